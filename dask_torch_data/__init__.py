@@ -1,0 +1,87 @@
+"""Train PyTorch models on arrays and tables that live in a Dask cluster."""
+
+# Every `dask` command imports this package, so each name is loaded on first use.
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from dask_torch_data import embedding, testing, training
+    from dask_torch_data._catalog import (
+        list_published,
+        named_array,
+        named_dataframe,
+        named_series,
+        publish,
+        unpublish,
+    )
+    from dask_torch_data._dataset import DaskDataset
+    from dask_torch_data._errors import (
+        DaskTorchDataError,
+        DataUnavailableError,
+        LaunchError,
+        NameExistsError,
+        NameNotFoundError,
+    )
+    from dask_torch_data._launch import launch
+    from dask_torch_data._prefetch_sampler import PrefetchSampler
+    from dask_torch_data._sampler import DaskDistributedSampler
+    from dask_torch_data._sources.windows import windows
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DaskDataset",
+    "DaskDistributedSampler",
+    "DaskTorchDataError",
+    "DataUnavailableError",
+    "LaunchError",
+    "NameExistsError",
+    "NameNotFoundError",
+    "PrefetchSampler",
+    "embedding",
+    "launch",
+    "list_published",
+    "named_array",
+    "named_dataframe",
+    "named_series",
+    "publish",
+    "testing",
+    "training",
+    "unpublish",
+    "windows",
+]
+
+_COMPANIONS = ("embedding", "testing", "training")
+_MODULE_OF = {
+    "DaskDataset": "_dataset",
+    "DaskDistributedSampler": "_sampler",
+    "DaskTorchDataError": "_errors",
+    "DataUnavailableError": "_errors",
+    "LaunchError": "_errors",
+    "NameExistsError": "_errors",
+    "NameNotFoundError": "_errors",
+    "PrefetchSampler": "_prefetch_sampler",
+    "launch": "_launch",
+    "list_published": "_catalog",
+    "named_array": "_catalog",
+    "named_dataframe": "_catalog",
+    "named_series": "_catalog",
+    "publish": "_catalog",
+    "unpublish": "_catalog",
+    "windows": "_sources.windows",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _COMPANIONS:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(_importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,42 @@
+"""Tunable defaults, kept in Dask's configuration under ``torch-data``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import dask
+from dask.utils import parse_bytes, parse_timedelta
+
+DEFAULTS = {
+    "timeout": "60s",
+    "connect-timeout": "5s",
+    "read-ahead": "64MiB",
+    "prefetch-limit": "256MiB",
+    "recipe-limit": "512MiB",
+}
+
+dask.config.update_defaults({"torch-data": DEFAULTS})
+
+
+def seconds(name: str) -> float:
+    """Return the duration ``torch-data.<name>``."""
+    return float(_positive(name, parse_timedelta, "duration"))
+
+
+def nbytes(name: str) -> int:
+    """Return the size ``torch-data.<name>``."""
+    return int(_positive(name, parse_bytes, "size"))
+
+
+def _positive(name: str, parse: Callable[[Any], float], kind: str) -> float:
+    setting = dask.config.get(f"torch-data.{name}", DEFAULTS[name])
+    try:
+        if (value := parse(setting)) > 0:
+            return value
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"torch-data.{name} must be a positive {kind}, but it is {setting!r}. "
+        f"Set it to a value such as {DEFAULTS[name]!r}."
+    )

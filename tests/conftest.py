@@ -1,0 +1,47 @@
+import os
+
+# Set before Dask and torch load, and inherited by every process that a test starts.
+os.environ.pop("DASK_SCHEDULER_ADDRESS", None)
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["MPLBACKEND"] = "Agg"
+
+import pytest
+from distributed import Client
+from hypothesis import HealthCheck, settings
+
+from dask_torch_data._cluster import connect
+from tests.support import local_cluster
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=50,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two worker processes of one thread, shared by the tests that do them no harm."""
+    with local_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    """The default client, on the shared cluster. Names are unpublished afterwards."""
+    with Client(cluster) as client:
+        yield client
+        for name in client.list_datasets():
+            client.unpublish_dataset(name)
+
+
+@pytest.fixture(autouse=True)
+def _close_the_packages_clients():
+    yield
+    while connect._ours:
+        connect._ours.popitem()[1].close()
