@@ -1,0 +1,113 @@
+"""Where a sampler's next iteration begins, in whatever order a loader makes its calls."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class _Loaded(NamedTuple, Generic[T]):
+    place: T
+    epoch: int
+    finished: bool
+    by_loader: bool
+
+
+class Bookmark(Generic[T]):
+    """A sampler's epoch, and a loaded place that waits for the next iteration.
+
+    Loaders call ``iter`` more often than they iterate, so the place is used up only when an index
+    is asked for. ``StatefulDataLoader`` holds a state back until it is iterated, which is after
+    the user's ``set_epoch``. It can be told from a user, since it calls ``iter`` just before
+    ``load_state_dict``. If its own iterator had ended, it then opens another at once.
+    """
+
+    def __init__(self) -> None:
+        self.epoch = 0
+        self.epoch_is_fresh = False  # set, and not yet iterated
+        self.epoch_was_set = False
+        self._opening = False
+        self._loaded: _Loaded[T] | None = None
+        self._opened_since_load = 0
+
+    @property
+    def place(self) -> T | None:
+        """Where the next iteration resumes, or ``None`` if it starts whole."""
+        loaded = self._loaded
+        if loaded is None or loaded.epoch != self.epoch:
+            return None
+        reopened = loaded.finished and loaded.by_loader and self._opened_since_load > 1
+        # Where nobody numbers the epochs, a new iterator is the only sign of the next one.
+        return None if reopened and not self.epoch_was_set else loaded.place
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = integer("epoch", epoch)
+        self.epoch_is_fresh = self.epoch_was_set = True
+        self._opening = False
+
+    def load(self, place: T, epoch: int, finished: bool) -> None:
+        moved_on = self.epoch_is_fresh and (finished or self._opening) and epoch < self.epoch
+        if moved_on or (finished and epoch + 1 == self.epoch):
+            self._loaded = None
+            return
+        self.epoch = epoch
+        self._loaded = _Loaded(place, epoch, finished, by_loader=self._opening)
+        self._opened_since_load = 0
+
+    def open(self) -> None:
+        """Note a call of ``iter``."""
+        self._opening = True
+        self._opened_since_load += 1
+
+    def begin(self) -> T | None:
+        """Note that an iteration's first index is asked for, and return its place."""
+        place, loaded = self.place, self._loaded
+        may_reopen = loaded and loaded.finished and loaded.by_loader and self._opened_since_load < 2
+        if not may_reopen:
+            self._loaded = None
+        self.epoch_is_fresh = self._opening = False
+        return place
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    """Return an argument as a plain ``int``."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but it is {value!r}. Pass an int.") from None
+    if least is not None and number < least:
+        raise ValueError(
+            f"{name} must be at least {least}, but it is {number}. Pass {least} or more."
+        )
+    return number
+
+
+def check_format(state: Any, owner: str, version: int, keys: set[str]) -> None:
+    """Refuse anything but a state of this version, with these keys."""
+    remedy = f"Pass what {owner}.state_dict() returned."
+    if not isinstance(state, Mapping):
+        raise TypeError(f"A state must be a dict, but this is a {type(state).__name__}. {remedy}")
+    if state.get("version", version) != version:
+        raise ValueError(
+            f"This release reads states of version {version}, but this one has version "
+            f"{state['version']!r}. Upgrade dask-torch-data to the release that saved it."
+        )
+    if missing := sorted({"version", *keys} - set(state)):
+        raise ValueError(f"This is not a {owner}'s state: it lacks {missing}. {remedy}")
+
+
+def check_consumed(consumed: Any, most: int, *, complete: bool) -> int:
+    """Return ``consumed``, which may overshoot only where a short last batch explains it."""
+    count = integer("consumed", consumed, least=0)
+    if count > most and not complete:
+        raise ValueError(
+            f"consumed cannot exceed what the sampler has to hand out so far, but consumed={count} "
+            f"and that is {most}. Count on this rank only, and from 0 each time an iteration "
+            "begins, also after a resume."
+        )
+    return min(count, most)

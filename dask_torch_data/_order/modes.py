@@ -1,0 +1,69 @@
+"""What a mode is, and the modes that need nothing but the number of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from dask_torch_data._order.hashing import derive_key, permute, shuffled
+
+Order = Callable[[np.ndarray], np.ndarray]
+"""One epoch's global order: given ascending positions, it returns their rows. Both are int64."""
+
+
+class Mode:
+    """A way of ordering ``size`` positions in each epoch.
+
+    ``facts`` holds whatever else decides the order, which a saved state has to match.
+    """
+
+    name: str
+
+    def __init__(self, size: int, **facts: int | str) -> None:
+        self.size = size
+        self.facts = facts
+
+    def order(self, seed: int, epoch: int) -> Order:
+        raise NotImplementedError
+
+
+class Sequential(Mode):
+    name = "sequential"
+
+    def order(self, seed: int, epoch: int) -> Order:
+        return lambda positions: positions
+
+
+class TorchShuffle(Mode):
+    """The permutation that torch's ``DistributedSampler`` draws."""
+
+    name = "shuffled"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.int32 if self.size < 2**31 else torch.int64
+
+    def order(self, seed: int, epoch: int) -> Order:
+        generator = torch.Generator().manual_seed(seed + epoch)
+        rows = torch.randperm(
+            self.size, generator=generator, dtype=self.dtype, device="cpu"
+        ).numpy()
+        return lambda positions: rows[positions].astype(np.int64, copy=False)
+
+
+class Stateless(Mode):
+    """A keyed permutation, evaluated position by position."""
+
+    name = "stateless"
+
+    # A Feistel network over a few bits is measurably uneven, and a table this small is free.
+    _LARGEST_TABLE = 2**14
+
+    def order(self, seed: int, epoch: int) -> Order:
+        key = derive_key("stateless", seed, epoch)
+        if self.size <= self._LARGEST_TABLE:
+            return shuffled(self.size, key).take
+        return partial(permute, size=self.size, key=key)

@@ -1,0 +1,276 @@
+"""The distributed sampler."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sized
+from functools import partial
+from itertools import chain
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from dask_torch_data import _feed
+from dask_torch_data._bookmark import Bookmark, check_consumed, check_format, integer
+from dask_torch_data._handout import LARGEST_PIECE, Handout, HeadStart, Piece
+from dask_torch_data._order.modes import Mode
+from dask_torch_data._order.share import Share
+from dask_torch_data._sampler_options import choose_mode, find_rank
+
+_STATE_VERSION = 1
+
+
+class _Iteration(NamedTuple):
+    epoch: int
+    share: Share
+    handout: Handout
+
+
+class DaskDistributedSampler(DistributedSampler[int]):
+    """Split a dataset between ranks, and fetch each rank's rows before they are read.
+
+    Seed and epoch define one global order, whatever the number of ranks. Rank ``r`` of ``n`` takes
+    positions ``r, r + n, r + 2n, ...`` of it. These orders never change between releases.
+
+    Parameters
+    ----------
+    dataset : sized dataset
+        A ``DaskDataset``, or a ``Subset`` or ``ConcatDataset`` of them. Any other dataset works
+        without read-ahead.
+    num_replicas, rank : int, optional
+        By default from the process group, then ``RANK`` with ``WORLD_SIZE``, else 0 of 1. They are
+        looked up when used, so the sampler may be made before the process group.
+    shuffle : bool, "stateless" or "block"
+        ``True`` is the order of torch's ``DistributedSampler``. ``"stateless"`` takes constant
+        memory. ``"block"`` shuffles chunks and mixes rows across a pool, for ``persist=False``.
+    seed : int
+        The same on every rank.
+    drop_last : bool
+        Make the ranks equal by dropping the last rows, instead of repeating the first.
+    pad : bool
+        ``False`` repeats and drops nothing, so ranks may differ by one row: for exact evaluation.
+    weights : array-like, Dask collection or name, optional
+        One per row. Rows are drawn with replacement, in proportion to them.
+    epoch_size : int, optional
+        The number of weighted draws over all ranks. By default, ``len(dataset)``.
+    pool_bytes : int or str, optional
+        The size of the pool for ``shuffle="block"``, such as ``"512MB"``. By default, 1 GiB.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool | Literal["stateless", "block"] = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        *,
+        pad: bool = True,
+        weights: Any = None,
+        epoch_size: int | None = None,
+        pool_bytes: int | str | None = None,
+    ) -> None:
+        # The base class's constructor is not called: it would fix the rank here and now.
+        self._ranks = None if num_replicas is None else integer("num_replicas", num_replicas, 1)
+        self._rank = None if rank is None else integer("rank", rank, 0)
+        if rank is not None and num_replicas is not None:
+            find_rank(self._rank, self._ranks)
+        if drop_last and not pad:
+            raise ValueError(
+                "pad=False keeps every row, but drop_last=True drops some. Pass only one of them."
+            )
+        self.dataset = dataset  # type: ignore[assignment]
+        self.shuffle = shuffle  # type: ignore[assignment]
+        self.seed = integer("seed", seed)
+        self.drop_last = drop_last
+        self._pad = pad
+        self._mode = choose_mode(dataset, shuffle, weights, epoch_size, pool_bytes)
+        self._rows = len(dataset)
+        self._bookmark: Bookmark[int] = Bookmark()
+        self._current: _Iteration | None = None  # the one that state_dict describes
+        self._previous: _Iteration | None = None  # the last one begun
+        self._head_start: HeadStart | None = None
+        self._warned = False
+
+    @property
+    def rank(self) -> int:
+        return find_rank(self._rank, self._ranks)[0]
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        self._rank = integer("rank", rank, 0)
+
+    @property
+    def num_replicas(self) -> int:
+        return find_rank(self._rank, self._ranks)[1]
+
+    @num_replicas.setter
+    def num_replicas(self, num_replicas: int) -> None:
+        self._ranks = integer("num_replicas", num_replicas, 1)
+
+    @property
+    def epoch(self) -> int:
+        return self._bookmark.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._bookmark.set_epoch(epoch)
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self._share())
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return self._share().total
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next iteration. A loaded position in this epoch is kept."""
+        self.epoch = epoch
+
+    def generate_indices(self) -> np.ndarray:
+        """Return this rank's indices for the whole epoch as an int64 array. Nothing is fetched."""
+        share, order = self._share(), self._mode.order(self.seed, self.epoch)
+        indices = np.empty(len(share), dtype=np.int64)
+        for first in range(0, len(indices), LARGEST_PIECE):
+            indices[first : first + LARGEST_PIECE] = share.take(order, first, LARGEST_PIECE)
+        return indices
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Return the global position, as a small JSON-safe dict.
+
+        Parameters
+        ----------
+        consumed : int, optional
+            How many rows this rank has trained on since this iteration began. By default, how many
+            indices it has handed out, which is too many when loader workers draw ahead.
+        """
+        if self._current and self._current.epoch == self.epoch:
+            _, share, handout = self._current
+            count = handout.count
+            if consumed is not None:
+                count = check_consumed(consumed, count, complete=handout.complete)
+            # With pad=False a rank that has run out may be one row short of the others.
+            finished = handout.ran_out and count == len(share)
+        else:
+            share, finished = self._share(self._bookmark.place or 0), False
+            count = 0 if consumed is None else check_consumed(consumed, len(share), complete=False)
+        position = share.size if finished else share.position_after(count)
+        return {
+            "version": _STATE_VERSION,
+            **self._identity(),
+            "epoch": self.epoch,
+            "position": position,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the epoch, and make the next iteration resume at the saved position.
+
+        The state may come from any rank of a job with any number of ranks. A finished epoch's state
+        does not undo a ``set_epoch`` of a later one.
+        """
+        keys = {"mode", "rows", "seed", "epoch", "position"}
+        check_format(state, "DaskDistributedSampler", _STATE_VERSION, keys)
+        differences = [
+            f"{key} is {state.get(key)!r} in the state and {value!r} here"
+            for key, value in self._identity().items()
+            if state.get(key) != value
+        ]
+        if differences:
+            raise ValueError(
+                f"A state resumes only the order that it was saved from, but "
+                f"{'; '.join(differences)}. Use the same data and options, or start afresh with "
+                "set_epoch(state['epoch'])."
+            )
+        position = integer("The state's position", state["position"])
+        if not 0 <= position <= self._mode.size:
+            raise ValueError(
+                f"A state's position must be between 0 and {self._mode.size}, but it is "
+                f"{position}. Pass what state_dict() returned, unchanged."
+            )
+        epoch = integer("The state's epoch", state["epoch"])
+        self._bookmark.load(position, epoch, finished=position == self._mode.size)
+        self._current = self._previous = None
+
+    def __iter__(self) -> Iterator[int]:
+        self._bookmark.open()
+        self._current = None
+        return chain.from_iterable(self._pieces())
+
+    def __repr__(self) -> str:
+        try:
+            share = self._share()
+            split = f"rank {share.rank} of {share.ranks}, {len(share):,} of {share.total:,} indices"
+        except ValueError:
+            split = "rank not known yet"
+        parts = [self._mode.name, f"{self._rows:,} rows", split]
+        parts += [f"seed {self.seed}", f"epoch {self.epoch}"]
+        if "pool_bytes" in self._mode.facts:
+            parts.append(f"pool of {self._mode.facts['pool_bytes']:,} bytes")
+        if start := self._bookmark.place:
+            parts.append(f"resumes at {start:,}")
+        return f"<{type(self).__name__}: {', '.join(parts)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the epoch and a loaded position, and no part in a running iteration."""
+        running = dict.fromkeys(["_current", "_previous", "_head_start"])
+        return {**vars(self), **running, "_bookmark": copy.copy(self._bookmark)}
+
+    def _identity(self) -> dict[str, Any]:
+        return {"mode": self._mode.name, "rows": self._rows, "seed": self.seed, **self._mode.facts}
+
+    def _share(self, start: int = 0) -> Share:
+        rank, ranks = find_rank(self._rank, self._ranks)
+        size = self._mode.size
+        if self.drop_last:
+            return Share(size, start, rank, ranks, "drop")
+        return Share(size, start, rank, ranks, "pad" if self._pad else "keep")
+
+    def _pieces(self) -> Iterator[Iterator[int]]:
+        """Run one iteration. Being a generator, it reads epoch and rank at the first ``next``."""
+        epoch, share = self.epoch, self._share(self._bookmark.place or 0)
+        self._warn_of_mistakes(share)
+        self._bookmark.begin()
+        handout = self._head_start and self._head_start.claim(self._signature(epoch, share))
+        self._head_start = None
+        handout = handout or _begin(self.dataset, self._mode, self.seed, epoch, share)
+        self._current = self._previous = _Iteration(epoch, share, handout)
+        yield from handout.pieces(near_end=partial(self._get_head_start, epoch + 1, handout.feed))
+
+    def _get_head_start(self, epoch: int, feed: _feed.Feed) -> None:
+        if self._head_start is None and feed.wants_next_epoch:
+            share = self._share()
+            begin = partial(_begin, self.dataset, self._mode, self.seed, epoch, share)
+            self._head_start = HeadStart(self._signature(epoch, share), begin, feed)
+
+    def _signature(self, epoch: int, share: Share) -> Hashable:
+        return (self.seed, epoch, share) if self.shuffle else share
+
+    def _warn_of_mistakes(self, share: Share) -> None:
+        if self.shuffle and self.shuffle != "block":
+            _feed.warn_if_rereading(self.dataset)
+        previous = self._previous
+        again = previous and previous.epoch == self.epoch and previous.handout.complete
+        forgotten = again and self.shuffle and len(share) and not self._bookmark.epoch_is_fresh
+        if forgotten and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Epoch {self.epoch} ran to its end and is starting again in the same order. "
+                "Call sampler.set_epoch(epoch) before each epoch to get a new one.",
+                stacklevel=3,
+            )
+
+
+def _begin(dataset: Any, mode: Mode, seed: int, epoch: int, share: Share) -> Handout:
+    order, drawn = mode.order(seed, epoch), 0
+
+    def draw(count: int) -> Piece | None:
+        nonlocal drawn
+        rows = share.take(order, drawn, count)
+        drawn += len(rows)
+        return Piece(rows, rows) if rows.size else None
+
+    return Handout(draw, _feed.Feed(dataset, ranks=share.ranks))

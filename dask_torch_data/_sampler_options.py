@@ -1,0 +1,115 @@
+"""A sampler's arguments, checked and turned into a mode and a rank."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+from dask.utils import format_bytes, parse_bytes
+from distributed.system import MEMORY_LIMIT
+
+from dask_torch_data import _feed
+from dask_torch_data._bookmark import integer
+from dask_torch_data._order.blocks import Blocks
+from dask_torch_data._order.modes import Mode, Sequential, Stateless, TorchShuffle
+from dask_torch_data._order.weighted import Weighted
+
+DEFAULT_POOL_BYTES = 2**30  # it decides the order, so it is not configurable and never changes
+
+
+def choose_mode(
+    dataset: Any, shuffle: bool | str, weights: Any, epoch_size: Any, pool_bytes: Any
+) -> Mode:
+    """Return the mode that the options describe, with the dataset prepared for it."""
+    if not hasattr(dataset, "__len__") or isinstance(dataset, str):
+        raise TypeError(
+            f"A sampler needs a dataset with a length, but got a {type(dataset).__name__}. "
+            "Pass a map-style dataset, such as DaskDataset(name)."
+        )
+    if shuffle not in (True, False, "stateless", "block"):
+        raise ValueError(
+            f"shuffle must be True, False, 'stateless' or 'block', but it is {shuffle!r}."
+        )
+    if pool_bytes is not None and shuffle != "block":
+        raise ValueError(
+            f"pool_bytes applies only to shuffle='block', but shuffle={shuffle!r}. "
+            "Pass shuffle='block', or leave pool_bytes out."
+        )
+    if weights is not None and shuffle in (False, "stateless", "block"):
+        raise ValueError(
+            f"weights draw rows in a random order of their own, but shuffle={shuffle!r} asks for "
+            "another. Leave out either shuffle or weights."
+        )
+    if epoch_size is not None and weights is None:
+        raise ValueError(
+            f"epoch_size is the number of weighted draws, but epoch_size={epoch_size!r} came with "
+            "no weights. Pass weights (all ones for even draws), or leave epoch_size out."
+        )
+
+    if shuffle == "block":
+        pool = _pool_bytes(pool_bytes)
+        _feed.prepare(dataset, pool_bytes=pool)
+        return Blocks(*_feed.block_layout(dataset, pool), pool)
+    _feed.prepare(dataset)
+    rows = len(dataset)
+    if weights is not None:
+        size = rows if epoch_size is None else integer("epoch_size", epoch_size, least=1)
+        return Weighted(_feed.load_vector(weights, dataset), rows, size)
+    if shuffle == "stateless":
+        return Stateless(rows)
+    return _if_it_fits(TorchShuffle(rows)) if shuffle else Sequential(rows)
+
+
+def _pool_bytes(value: Any) -> int:
+    if value is None:
+        return DEFAULT_POOL_BYTES
+    if isinstance(value, str | float):
+        try:
+            value = parse_bytes(value)
+        except (ValueError, OverflowError):
+            raise ValueError(
+                f"pool_bytes must be a size, but it is {value!r}. "
+                "Pass a number of bytes, or a string such as '512MB'."
+            ) from None
+    return integer("pool_bytes", value, least=1)
+
+
+def _if_it_fits(mode: TorchShuffle) -> TorchShuffle:
+    local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    needed = mode.size * mode.dtype.itemsize * (int(local_ranks) if local_ranks.isdecimal() else 1)
+    if needed > MEMORY_LIMIT // 2:
+        raise ValueError(
+            f"shuffle=True keeps a whole permutation on every rank, but for {mode.size:,} rows "
+            f"that takes {format_bytes(needed)}, over half of this machine's "
+            f"{format_bytes(MEMORY_LIMIT)}. Pass shuffle='stateless', which needs no memory."
+        )
+    return mode
+
+
+def find_rank(rank: int | None, ranks: int | None) -> tuple[int, int]:
+    """Fill in what is not given: from the process group, else the environment, else 0 of 1."""
+    if rank is None or ranks is None:
+        found_rank, found_ranks = (0, 1) if ranks == 1 else _surroundings()
+        rank = found_rank if rank is None else rank
+        ranks = found_ranks if ranks is None else ranks
+    if not 0 <= rank < ranks:
+        raise ValueError(
+            f"rank must be in the interval [0, {ranks - 1}] for num_replicas={ranks}, but it is "
+            f"{rank}. Pass both rank and num_replicas, or neither."
+        )
+    return rank, ranks
+
+
+def _surroundings() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    rank, ranks = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not rank or not ranks:  # Lightning's launcher sets WORLD_SIZE alone
+        return 0, 1
+    if not (rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks)):
+        raise ValueError(
+            f"RANK must be a whole number below WORLD_SIZE, but the environment has RANK={rank!r} "
+            f"and WORLD_SIZE={ranks!r}. Correct them, or pass rank and num_replicas."
+        )
+    return int(rank), int(ranks)
