@@ -24,8 +24,8 @@ if _typing.TYPE_CHECKING:
         NameNotFoundError,
     )
     from dask_torch_data._launch import launch
-    from dask_torch_data._prefetch_sampler import PrefetchSampler
-    from dask_torch_data._sampler import DaskDistributedSampler
+    from dask_torch_data._sampling.distributed_sampler import DaskDistributedSampler
+    from dask_torch_data._sampling.prefetch_sampler import PrefetchSampler
     from dask_torch_data._sources.windows import windows
 
 __version__ = "0.1.0"
@@ -55,13 +55,13 @@ __all__ = [
 _COMPANIONS = ("embedding", "testing", "training")
 _MODULE_OF = {
     "DaskDataset": "_dataset",
-    "DaskDistributedSampler": "_sampler",
+    "DaskDistributedSampler": "_sampling.distributed_sampler",
     "DaskTorchDataError": "_errors",
     "DataUnavailableError": "_errors",
     "LaunchError": "_errors",
     "NameExistsError": "_errors",
     "NameNotFoundError": "_errors",
-    "PrefetchSampler": "_prefetch_sampler",
+    "PrefetchSampler": "_sampling.prefetch_sampler",
     "launch": "_launch",
     "list_published": "_catalog",
     "named_array": "_catalog",

@@ -13,11 +13,11 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from dask_torch_data import _feed
-from dask_torch_data._bookmark import Bookmark, check_consumed, check_format, integer
-from dask_torch_data._handout import LARGEST_PIECE, Handout, HeadStart, Piece
 from dask_torch_data._order.modes import Mode
 from dask_torch_data._order.share import Share
-from dask_torch_data._sampler_options import choose_mode, find_rank
+from dask_torch_data._sampling.bookmark import Bookmark, check_consumed, check_format, integer
+from dask_torch_data._sampling.handout import LARGEST_PIECE, Handout, HeadStart, Piece
+from dask_torch_data._sampling.options import choose_mode, find_rank
 
 _STATE_VERSION = 1
 

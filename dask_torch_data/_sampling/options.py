@@ -10,10 +10,10 @@ from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
 
 from dask_torch_data import _feed
-from dask_torch_data._bookmark import integer
 from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.modes import Mode, Sequential, Stateless, TorchShuffle
 from dask_torch_data._order.weighted import Weighted
+from dask_torch_data._sampling.bookmark import integer
 
 DEFAULT_POOL_BYTES = 2**30  # it decides the order, so it is not configurable and never changes
 

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from dask_torch_data import _feed, _replay
-from dask_torch_data._bookmark import Bookmark, check_consumed, check_format, integer
-from dask_torch_data._handout import Handout, Piece
+from dask_torch_data import _feed
+from dask_torch_data._sampling import replay
+from dask_torch_data._sampling.bookmark import Bookmark, check_consumed, check_format, integer
+from dask_torch_data._sampling.handout import Handout, Piece
 
 _STATE_VERSION = 1
 
@@ -22,7 +23,7 @@ _STATE_VERSION = 1
 class _Iteration(NamedTuple):
     epoch: int
     start: int
-    origin: _replay.Origin
+    origin: replay.Origin
     handout: Handout
 
 
@@ -51,7 +52,7 @@ class PrefetchSampler(Sampler[Any]):
         self.sampler = sampler
         self.dataset = dataset
         self._bookmark: Bookmark[Mapping[str, Any]] = Bookmark()
-        self._carried: _replay.Snapshot | None = None  # how a loaded, finished epoch left things
+        self._carried: replay.Snapshot | None = None  # how a loaded, finished epoch left things
         self._current: _Iteration | None = None  # the one that state_dict describes
         self._previous: _Iteration | None = None  # the last one begun
 
@@ -63,7 +64,7 @@ class PrefetchSampler(Sampler[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the wrapped sampler, or the one inside it, if it takes one."""
         self._bookmark.set_epoch(epoch)
-        _replay.set_epoch(self.sampler, self.epoch)
+        replay.set_epoch(self.sampler, self.epoch)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return how this iteration began, and how much of it has been handed out.
@@ -106,7 +107,7 @@ class PrefetchSampler(Sampler[Any]):
         epoch = integer("The state's epoch", state["epoch"]) if numbered else 0
         self._bookmark.load(dict(state), epoch, state["finished"])
         if numbered:
-            _replay.set_epoch(self.sampler, self.epoch)
+            replay.set_epoch(self.sampler, self.epoch)
         self._carried = state["snapshot"] if state["finished"] else None
         self._current = None
 
@@ -141,8 +142,8 @@ class PrefetchSampler(Sampler[Any]):
         """The epoch, unless the wrapped sampler is left to keep its own."""
         return self.epoch if self._bookmark.epoch_was_set or self.epoch else None
 
-    def _between_epochs(self) -> _replay.Snapshot:
-        return self._carried or _replay.snapshot(self.sampler)
+    def _between_epochs(self) -> replay.Snapshot:
+        return self._carried or replay.snapshot(self.sampler)
 
     def _state(self, count: int, snapshot: Any, finished: bool = False) -> dict[str, Any]:
         return {
@@ -164,14 +165,14 @@ class PrefetchSampler(Sampler[Any]):
         items: Iterator[Any]
         previous, start = self._previous, 0
         if place and place["finished"]:
-            items, origin = iter(()), _replay.Origin(place["snapshot"])
+            items, origin = iter(()), replay.Origin(place["snapshot"])
         elif previous and isinstance(self.sampler, Iterator) and not place:
             # A generator cannot start again: go on with what the last iteration drew ahead.
             items = chain(previous.handout.take_back(), self.sampler)
             start, origin = previous.start + previous.handout.count, previous.origin
         else:
             start, snapshot = (place["count"], place["snapshot"]) if place else (0, self._carried)
-            items, origin = _replay.run(self.sampler, snapshot, start, self._numbered_epoch())
+            items, origin = replay.run(self.sampler, snapshot, start, self._numbered_epoch())
             self._carried = None
         source = _Source(items, len(self.dataset))
         handout = Handout(source.draw, _feed.Feed(self.dataset))
@@ -192,14 +193,14 @@ class _Source:
         items: list[Any] = []
         try:
             if self._batched is None:
-                items.extend(map(_replay.detach, islice(self._items, 1)))
+                items.extend(map(replay.detach, islice(self._items, 1)))
                 self._batched = bool(items) and _is_batch(items[0])
             if not self._batched:
                 items.extend(islice(self._items, count - len(items)))
             else:
                 count -= sum(map(len, items))
                 while count > 0 and (more := list(islice(self._items, 1))):
-                    items.append(_replay.detach(more[0]))
+                    items.append(replay.detach(more[0]))
                     count -= max(len(more[0]), 1) if _is_batch(more[0]) else 1
         except Exception as error:
             self._items, self._error = iter(()), error

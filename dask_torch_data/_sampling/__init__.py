@@ -1,0 +1,1 @@
+"""The samplers: they walk an order, tell the read-ahead what is coming, and save their place."""
