@@ -17,15 +17,14 @@ How many rows a block has given by any tick is a formula, so any position is loo
 
 from __future__ import annotations
 
-from bisect import bisect_right
-
 import numpy as np
 
-from dask_torch_data._order.hashing import derive_key, digest, hash64, permute, shuffled
+from dask_torch_data._order.hashing import Permutations, derive_key, digest, hash64, shuffled
 from dask_torch_data._order.modes import Mode, Order
 
 _FEWEST_BLOCKS = 4
 _TICKS_PER_POOL = 32
+_ROUNDS = 4  # few, since every row goes through two permutations
 _LARGEST_TABLE = 2**18  # cells of ticks by blocks, in one look-up
 
 
@@ -63,6 +62,8 @@ class Blocks(Mode):
         super().__init__(int(self.sizes.sum()), pool_bytes=pool_bytes, layout=digest(*layout))
 
     def order(self, seed: int, epoch: int) -> Order:
+        if not self.size:
+            return lambda positions: positions
         return _Timetable(self, seed, epoch).rows_at
 
 
@@ -80,6 +81,14 @@ def _stays(nbytes: np.ndarray, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]
     return np.maximum(enter, first) - first, np.minimum(leave, last) - first
 
 
+def _cells_of(slots: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Return the cell that each slot falls in, given the cells' sizes and ends."""
+    if ends[-1] > 32 * len(slots):
+        return ends.searchsorted(slots, side="right")
+    # Listing every slot's cell is much cheaper than searching, unless few of them are wanted.
+    return np.repeat(np.arange(len(counts), dtype=np.int32), counts).take(slots).astype(np.intp)
+
+
 class _Timetable:
     """One epoch of the block order. Its arrays list the blocks in the order they are visited."""
 
@@ -88,58 +97,61 @@ class _Timetable:
         self._rows = blocks.rows
         self._sizes = blocks.sizes[visit]
         self._first_row = (np.cumsum(blocks.sizes) - blocks.sizes)[visit]
-        self._rows_before = np.concatenate([[0], np.cumsum(self._sizes)])
         self._enter, self._leave = _stays(blocks.nbytes[visit], blocks.pool_bytes)
         self._stay = self._leave - self._enter
         # Rounding starts at a random phase, or all blocks of few rows would give them at once.
         phases = hash64(visit, derive_key("block phase", seed, epoch))
         self._phase = (phases % self._stay.astype(np.uint64)).astype(np.int64)
-        self._row_keys = hash64(visit, derive_key("block rows", seed, epoch))
-        self._tick_key = derive_key("block tick", seed, epoch)
+        row_keys = hash64(visit, derive_key("block rows", seed, epoch))
+        self._within_block = Permutations(self._sizes, row_keys, _ROUNDS)
+        tick_sizes = self._tick_sizes()
+        self._tick_starts = np.concatenate([[0], np.cumsum(tick_sizes)])
+        tick_keys = hash64(np.arange(len(tick_sizes)), derive_key("block tick", seed, epoch))
+        self._within_tick = Permutations(tick_sizes, tick_keys, _ROUNDS)
 
     def rows_at(self, positions: np.ndarray) -> np.ndarray:
-        first, last = self._tick_at(positions[0]), self._tick_at(positions[-1])
+        first, last = self._tick_starts.searchsorted(positions[[0, -1]], side="right") - 1
         ticks = np.arange(first, last + 1)
-        oldest, beyond = self._pool(ticks)
-        width = int((beyond - oldest).max())
+        starts = self._tick_starts[ticks]
+        oldest = self._leave.searchsorted(ticks, side="right")
+        width = int((self._enter.searchsorted(ticks, side="right") - oldest).max())
         if first < last and len(ticks) * width > _LARGEST_TABLE:
-            cut = positions.searchsorted(self._start_of((first + last + 1) // 2))
-            return np.concatenate([self.rows_at(part) for part in np.split(positions, [cut])])
+            halves = np.split(positions, [positions.searchsorted(starts[len(starts) // 2])])
+            return np.concatenate([self.rows_at(half) for half in halves])
 
         # A table with a line for each tick, and a cell for each block that may be in the pool.
         blocks = np.minimum(oldest, len(self._sizes) - width)[:, None] + np.arange(width)
-        given = self._given(blocks, ticks[:, None])
-        counts = self._given(blocks, ticks[:, None] + 1) - given
-        cell_ends = self._start_of(first) + np.cumsum(counts)
-        tick_sizes, tick_ends = counts.sum(axis=1), cell_ends[width - 1 :: width]
+        given = self._given(blocks, ticks[:, None] + 1)
+        counts = (given - self._given(blocks, ticks[:, None])).ravel()
+        cell_ends = np.cumsum(counts)
 
         # Shuffle within the tick, find the cell, then shuffle within that cell's block.
-        tick = tick_ends.searchsorted(positions, side="right")
-        start, keys = (tick_ends - tick_sizes)[tick], hash64(ticks, self._tick_key)[tick]
-        slot = start + permute(positions - start, tick_sizes[tick], keys)
-        cell = cell_ends.searchsorted(slot, side="right")
-        block = blocks.ravel()[cell]
-        nth = slot + ((given + counts).ravel() - cell_ends)[cell]
-        found = self._first_row[block] + permute(nth, self._sizes[block], self._row_keys[block])
-        return found if self._rows is None else self._rows[found]
+        tick = ticks
+        if first < last:
+            tick = ticks.repeat(np.diff(positions.searchsorted(starts), append=len(positions)))
+        start = self._tick_starts.take(tick)
+        slot = self._within_tick.look_up(positions - start, tick)
+        slot += start - starts[0]
+        cell = _cells_of(slot, counts, cell_ends)
+        block = blocks.take(cell)
+        slot += (given.ravel() - cell_ends).take(cell)
+        found = self._within_block.look_up(slot, block)
+        found += self._first_row.take(block)
+        return found if self._rows is None else self._rows.take(found)
 
-    def _pool(self, tick: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the range of blocks that are in the pool during a tick."""
-        tick = np.asarray(tick)
-        return self._leave.searchsorted(tick, "right"), self._enter.searchsorted(tick, "right")
-
-    def _given(self, block: slice | np.ndarray, tick: int | np.ndarray) -> np.ndarray:
+    def _given(self, block: slice | np.ndarray, tick: np.ndarray) -> np.ndarray:
         """Return how many rows each block has given before a tick."""
         stay = self._stay[block]
         elapsed = np.minimum(np.maximum(tick - self._enter[block], 0), stay)
         return (elapsed * self._sizes[block] + self._phase[block]) // stay
 
-    def _start_of(self, tick: int) -> int:
-        oldest, beyond = self._pool(tick)
-        return int(self._rows_before[oldest] + self._given(slice(oldest, beyond), tick).sum())
-
-    def _tick_at(self, position: int) -> int:
-        # The position comes during the stay of the block that would hold it if nothing mixed.
-        block = self._rows_before.searchsorted(position, side="right") - 1
-        stay = range(self._enter[block], self._leave[block])
-        return stay[bisect_right(stay, position, key=self._start_of) - 1]
+    def _tick_sizes(self) -> np.ndarray:
+        longest = int(self._stay.max())
+        sizes = np.zeros(self._enter[-1] + longest, dtype=np.int64)
+        before = np.zeros_like(self._sizes)
+        for elapsed in range(longest):
+            tick = self._enter + elapsed
+            after = self._given(slice(None), tick + 1)
+            np.add.at(sizes, tick, after - before)
+            before = after
+        return sizes

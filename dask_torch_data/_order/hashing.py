@@ -6,11 +6,8 @@ import hashlib
 
 import numpy as np
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_FIRST = np.uint64(0xBF58476D1CE4E5B9)  # the multipliers of SplitMix64
-_SECOND = np.uint64(0x94D049BB133111EB)
 _HALF = np.uint64(32)
-_ROUND_PAIRS = 4
+_FIRST = np.zeros(1, dtype=np.intp)
 
 
 def derive_key(purpose: str, seed: int, epoch: int) -> np.uint64:
@@ -29,10 +26,10 @@ def digest(*arrays: np.ndarray) -> str:
 
 
 def hash64(values: np.ndarray, key: np.uint64) -> np.ndarray:
-    """Return 64 random bits for each value. Distinct values get distinct results."""
-    bits = values.astype(np.uint64) * _GOLDEN + key
-    bits = (bits ^ (bits >> np.uint64(30))) * _FIRST
-    bits = (bits ^ (bits >> np.uint64(27))) * _SECOND
+    """Return 64 random bits for each value, by SplitMix64. Distinct values get distinct bits."""
+    bits = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + key
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
 
 
@@ -51,44 +48,58 @@ def shuffled(size: int, key: np.uint64) -> np.ndarray:
     return np.argsort(hash64(np.arange(size), key)).astype(np.int64, copy=False)
 
 
-def permute(values: np.ndarray, size: int | np.ndarray, key: np.uint64 | np.ndarray) -> np.ndarray:
-    """Look values up in a keyed permutation of ``range(size)``, without building it.
+class Permutations:
+    """Keyed permutations of ``range(size)``, one for each size, that are never built.
 
-    ``size`` and ``key`` are either shared or given for each value.
+    Each is a Feistel network over a roughly square grid of ``height`` by ``2**width`` that just
+    holds the size. Its halves have 32 bits, which NumPy multiplies several times faster than 64.
     """
-    sizes, keys = np.asarray(size, dtype=np.uint64), np.asarray(key, dtype=np.uint64)
-    result = _feistel(values.astype(np.uint64), sizes, keys)
-    # The network's domain is a little larger than the size: follow each stray's cycle back in.
-    strays = np.flatnonzero(result >= sizes)
-    while strays.size:
-        their_sizes, their_keys = (a[strays] if a.ndim else a for a in (sizes, keys))
-        result[strays] = moved = _feistel(result[strays], their_sizes, their_keys)
-        strays = strays[moved >= their_sizes]
-    return result.view(np.int64)
+
+    def __init__(self, sizes: np.ndarray, keys: np.ndarray, rounds: int) -> None:
+        self._rounds = rounds
+        self._sizes = sizes.astype(np.uint64)
+        width = np.maximum(np.frexp(sizes)[1] >> 1, 1)
+        height = -(-sizes >> width)
+        self._grids = np.stack([a.astype(np.uint32) for a in (width, height, keys, keys >> _HALF)])
+
+    def look_up(self, values: np.ndarray, which: np.ndarray = _FIRST) -> np.ndarray:
+        """Return where each value goes. ``which`` picks one permutation, or one for each value."""
+        sizes = self._sizes.take(which)
+        result = self._feistel(values.astype(np.uint64), which)
+        # The grid is a little larger than the size: follow each stray's cycle back in.
+        strays = np.flatnonzero(result >= sizes)
+        while strays.size:
+            theirs = which[strays] if len(which) > 1 else which
+            result[strays] = moved = self._feistel(result[strays], theirs)
+            strays = strays[moved >= self._sizes.take(theirs)]
+        return result.view(np.int64)
+
+    def _feistel(self, values: np.ndarray, which: np.ndarray) -> np.ndarray:
+        width, height, key, step = self._grids.take(which, axis=1)
+        wide_width, wide_height = width.astype(np.uint64), height.astype(np.uint64)
+        spare_bits = 32 - width
+        step |= 1
+        high = (values >> wide_width).astype(np.uint32)
+        low = values.astype(np.uint32) << spare_bits >> spare_bits
+        for _ in range(self._rounds // 2):
+            key += step
+            shift = _round(low, key).astype(np.uint64)
+            shift *= wide_height
+            shift >>= _HALF
+            high += shift.astype(np.uint32)
+            np.minimum(high, high - height, out=high)  # the remainder: a negative difference wraps
+            key += step
+            low ^= _round(high, key) >> spare_bits
+        result = high.astype(np.uint64)
+        result <<= wide_width
+        result |= low
+        return result
 
 
-def _feistel(values: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Permute a roughly square grid of ``height`` by ``2**width`` that just holds the size."""
-    one = np.uint64(1)
-    width = (np.frexp(sizes)[1] // 2).astype(np.uint64)
-    mask = (one << width) - one
-    height = (sizes + mask) >> width
-    high, low = values >> width, values & mask
-    keys = keys.copy()
-    for _ in range(_ROUND_PAIRS):
-        keys += _GOLDEN
-        high += _round(low, keys) * height >> _HALF
-        np.minimum(high, high - height, out=high)  # modulo height, since the difference wraps
-        keys += _GOLDEN
-        low ^= _round(high, keys) & mask
-    return high << width | low
-
-
-def _round(half: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Return 32 random bits for each value."""
-    bits = half ^ keys
-    bits *= _FIRST
-    bits ^= bits >> _HALF
-    bits *= _SECOND
-    bits >>= _HALF
+def _round(half: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """Return 32 bits for each value, of which the highest are the most random."""
+    bits = half ^ key
+    bits *= np.uint32(0x85EBCA6B)  # the multipliers of MurmurHash3's finaliser
+    bits ^= bits >> np.uint32(15)
+    bits *= np.uint32(0xC2B2AE35)
     return bits

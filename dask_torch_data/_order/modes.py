@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
 
-from dask_torch_data._order.hashing import derive_key, permute, shuffled
+from dask_torch_data._order.hashing import Permutations, derive_key, shuffled
 
 Order = Callable[[np.ndarray], np.ndarray]
 """One epoch's global order: given ascending positions, it returns their rows. Both are int64."""
@@ -66,4 +65,4 @@ class Stateless(Mode):
         key = derive_key("stateless", seed, epoch)
         if self.size <= self._LARGEST_TABLE:
             return shuffled(self.size, key).take
-        return partial(permute, size=self.size, key=key)
+        return Permutations(np.array([self.size]), np.array([key]), rounds=8).look_up
