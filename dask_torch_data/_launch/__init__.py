@@ -1,0 +1,154 @@
+"""Runs a function or a script as a group of torch ranks on the hosts of a Dask cluster.
+
+The caller packs a `job`, finds `seating` for it, and runs each attempt as a `group`::
+
+    caller ── task.hold, on a Dask worker ── keeper ── rank ── loader workers
+           └─ task.hold, beside rank 0 ───── keeper ── store
+
+Code that runs on a worker imports names from its neighbours, never their modules: the scheduler
+pickles a task again, and would then refer to a module that the worker lacks.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+import os
+import pickle
+import sys
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dask_torch_data._cluster.connect import require_client, seceded
+from dask_torch_data._errors import LaunchError
+from dask_torch_data._launch import job
+from dask_torch_data._launch.failure import Failure
+from dask_torch_data._launch.group import PRIORITY, Group
+from dask_torch_data._launch.placement import Seat
+from dask_torch_data._launch.seating import find_seats
+
+__all__ = ["launch"]
+
+
+def launch(
+    target: Callable[..., Any] | str | os.PathLike[str],
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    world_size: int | None = None,
+    client: Any = None,
+    backend: str | None = None,
+    max_restarts: int = 0,
+    timeout: float | None = None,
+) -> list[Any]:
+    """Run a function or a script on the cluster, once per rank, and return the ranks' results.
+
+    Each rank is its own process on a Dask worker's host, with torchrun's environment variables and
+    the scheduler's address. Its output is shown here as it comes. However this call ends, and also
+    if the calling process dies, no process is left behind.
+
+    Parameters
+    ----------
+    target : callable or path
+        A function, which is called with the process group initialised, or a script on this
+        machine, which initialises its own. Local modules that it imports are sent along.
+    args, kwargs
+        The function's arguments, or in ``args`` the script's command line.
+    world_size : int, optional
+        The number of ranks. By default, one for each Dask worker.
+    client : Client, cluster, address or scheduler file, optional
+        By default the current client, then Dask's configuration.
+    backend : str, optional
+        By default ``"nccl"`` if workers have GPUs, else ``"gloo"``. NCCL takes a GPU per rank.
+    max_restarts : int
+        How often to start all ranks again after a failure or the loss of a worker.
+    timeout : float, optional
+        Seconds for the whole call, restarts included.
+
+    Returns
+    -------
+    list
+        What each rank returned, in rank order. A script's ranks give ``None``.
+
+    Raises
+    ------
+    LaunchError
+        If a rank failed, with its ``rank`` and ``traceback``, or if the time ran out.
+    DataUnavailableError
+        If the cluster cannot be reached, or goes away.
+    """
+    _check_options(world_size, backend, max_restarts, timeout)
+    deadline = time.monotonic() + (timeout or math.inf)
+    packed = job.pack(target, args, kwargs)
+    client = require_client(client, "launch")
+    if client.scheduler.address.startswith("inproc://"):
+        raise ValueError(
+            "Ranks are processes and must be able to reach the cluster, but this one exists only "
+            f"inside this process ({client.scheduler.address}). Start it with processes=True."
+        )
+    run_id = uuid.uuid4().hex
+    shared = client.submit(bytes, packed, key=f"launch-job-{run_id}", priority=PRIORITY)
+    seats: list[Seat] = []
+    try:
+        with seceded():
+            for restarts in itertools.count():
+                seats = find_seats(client, world_size, backend, seats, deadline)
+                world_size, backend = len(seats), seats[0].backend
+                environment = {
+                    "TORCHELASTIC_RUN_ID": run_id,
+                    "TORCHELASTIC_RESTART_COUNT": str(restarts),
+                    "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
+                }
+                try:
+                    with Group(client, seats, environment) as group:
+                        results = group.run(shared, deadline)
+                    break
+                except Failure as failure:
+                    if failure.final or restarts == max_restarts:
+                        raise failure.error(restarts) from None
+                    notice = f"[launch] Restart {restarts + 1} of {max_restarts}: {failure.error()}"
+                    print(notice, file=sys.stderr, flush=True)
+    except TimeoutError:
+        raise LaunchError(
+            f"The launch did not finish within timeout={timeout} s, so its ranks were stopped. "
+            "Raise timeout, or check that all ranks make the same collective calls."
+        ) from None
+    finally:
+        shared.release()
+    return [_load(rank, result) for rank, result in enumerate(results)]
+
+
+def _check_options(world_size: Any, backend: Any, max_restarts: Any, timeout: Any) -> None:
+    if world_size is not None:
+        _check_count("world_size", world_size, 1, "Leave it out for one rank per worker.")
+    _check_count("max_restarts", max_restarts, 0, "Leave it out for no restarts.")
+    if backend is not None and not (isinstance(backend, str) and backend):
+        raise TypeError(f"backend must be a name, but it is {backend!r}. Pass 'gloo' or 'nccl'.")
+    if timeout is not None:
+        rule = f"timeout must be a positive number of seconds, but it is {timeout!r}."
+        if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+            raise TypeError(f"{rule} Leave it out for no limit.")
+        if not float(timeout) > 0:
+            raise ValueError(f"{rule} Leave it out for no limit.")
+
+
+def _check_count(name: str, value: Any, least: int, remedy: str) -> None:
+    message = f"{name} must be an integer of at least {least}, but it is {value!r}. {remedy}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(message)
+    if int(value) < least:
+        raise ValueError(message)
+
+
+def _load(rank: int, result: bytes) -> Any:
+    try:
+        return pickle.loads(result)
+    except Exception as error:
+        raise LaunchError(
+            f"Rank {rank} finished, but its result cannot be unpickled here ({error!r}). "
+            "Return plain data, with tensors on the CPU.",
+            rank,
+        ) from error

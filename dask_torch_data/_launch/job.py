@@ -1,0 +1,144 @@
+"""Packs a function or a script, with what it needs, for hosts that have none of it."""
+
+from __future__ import annotations
+
+import dis
+import importlib.resources
+import io
+import linecache
+import numbers
+import os
+import pickle
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from dask_torch_data._launch import local_code
+
+
+def pack(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> bytes:
+    """Return the job as a pickle of built-in types, so a Dask worker loads none of its code."""
+    if isinstance(args, str | bytes) or not isinstance(args, Sequence):
+        raise TypeError(f"args must be a tuple or a list, but it is {args!r}. Pass args=(value,).")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a mapping, but it is {kwargs!r}. Pass a dict.")
+    if isinstance(target, str | os.PathLike):
+        job = _script(Path(target), args, kwargs)
+    elif callable(target):
+        job = _function(target, tuple(args), dict(kwargs or {}))
+    else:
+        raise TypeError(
+            f"target must be a function or a script's path, but it is {target!r}. "
+            "Pass the function itself, and its arguments as args=."
+        )
+    return pickle.dumps({**job, "cwd": os.getcwd()})
+
+
+def unpack(packed: bytes, directory: Path) -> dict[str, Any]:
+    """Write out the code that this host lacks, and return the job. This runs on the worker."""
+    job = pickle.loads(packed)
+    path, origins = [], {}
+    for index, (origin, files) in enumerate(job.pop("code").items()):
+        if all(_holds(Path(origin, name), source) for name, source in files.items()):
+            path.append(origin)  # in place, where the files beside the code are found too
+            continue
+        copy = directory / f"code-{index}"
+        for name, source in files.items():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(source)
+        path.append(str(copy))
+        origins[str(copy)] = origin
+    has_cwd = os.path.isdir(job["cwd"]) and os.access(job["cwd"], os.X_OK)
+    return {
+        **job,
+        "script": job["script"] and os.path.join(path[0], job["script"]),
+        "cwd": job["cwd"] if has_cwd else None,
+        "path": path,
+        "origins": origins,
+        "worker_path": [os.path.abspath(entry) for entry in sys.path],
+    }
+
+
+def _holds(file: Path, source: bytes) -> bool:
+    try:
+        return file.read_bytes() == source
+    except OSError:
+        return False
+
+
+def programs(main: str) -> dict[str, bytes]:
+    """Return the text of the program ``main``, and of its keeper."""
+    folder = importlib.resources.files(f"{__package__}.programs")
+    return {name: (folder / f"{name}.py").read_bytes() for name in ("keeper", main)}
+
+
+def _script(path: Path, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    if kwargs:
+        raise ValueError(
+            f"A script takes only command-line arguments, but kwargs is {kwargs!r}. "
+            "Pass them as args=['--name', 'value']."
+        )
+    for arg in args:
+        if not isinstance(arg, str | os.PathLike | numbers.Real):
+            raise TypeError(
+                f"A script's arguments must be strings, paths or numbers, but one is {arg!r}. "
+                "To pass objects, launch a function."
+            )
+    try:
+        script = path.expanduser().resolve()
+        source = script.read_bytes()
+    except OSError as error:
+        raise ValueError(
+            f"The script must be a readable file on this machine, but {str(path)!r} is not "
+            f"({error.strerror}). Correct the path, and pass the script's arguments as args=."
+        ) from None
+    code = local_code.collect(local_code.imported_by(source), first=script.parent)
+    code[str(script.parent)][script.name] = source
+    argv = [os.fsdecode(arg) if isinstance(arg, os.PathLike) else str(arg) for arg in args]
+    return {"script": script.name, "argv": argv, "code": code}
+
+
+def _function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    call = io.BytesIO()
+    pickler = _NotingPickler(call)
+    try:
+        pickler.dump((function, args, kwargs))
+        pickler.dump(dict(pickler.definitions))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
+        raise TypeError(
+            "The function, its arguments and the globals it uses must be picklable, but they are "
+            f"not ({error}). Make such things as clients, locks and open files inside the function."
+        ) from error
+    code = local_code.collect(name.partition(".")[0] for name in pickler.modules)
+    return {"script": None, "call": call.getvalue(), "cells": pickler.cells, "code": code}
+
+
+class _NotingPickler(cloudpickle.Pickler):
+    """Notes the modules that a pickle needs, and what it takes from a notebook or main script."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+        self.definitions: dict[str, Any] = {}
+        self.cells: dict[str, list[str]] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.ModuleType):
+            self.modules.add(obj.__name__)
+        elif isinstance(obj, types.CodeType):
+            self.cells[obj.co_filename] = linecache.getlines(obj.co_filename)
+            steps = dis.get_instructions(obj)
+            self.modules.update(step.argval for step in steps if step.opname == "IMPORT_NAME")
+            # cloudpickle drops the file's name, which tracebacks need to show the source.
+            make, fields = self.dispatch_table[types.CodeType](obj)
+            return make, tuple(obj.co_filename if f == "<dynamic-code>" else f for f in fields)
+        elif isinstance(obj, type | types.FunctionType):
+            self.modules.add(str(obj.__module__))
+            own = vars(sys.modules["__main__"]).get(obj.__qualname__) is obj
+            if own and obj.__module__ == "__main__":
+                self.definitions[obj.__qualname__] = obj
+        return super().reducer_override(obj)

@@ -1,0 +1,89 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dask_torch_data import LaunchError
+from dask_torch_data._launch.placement import Worker, place
+from dask_torch_data._launch.seating import name_gpus
+
+
+def worker(host, port, gpus="", threads=1, has_torch=True):
+    address = f"tcp://{host}:{port}"
+    return Worker(address, address, host, threads, "python", has_torch, tuple(gpus.split()))
+
+
+def gpu_of(seat):
+    """The GPU that ``cuda:LOCAL_RANK`` means in this rank."""
+    return seat.environment["CUDA_VISIBLE_DEVICES"].split(",")[int(seat.environment["LOCAL_RANK"])]
+
+
+@given(st.lists(st.sampled_from("abc"), min_size=1, max_size=7), st.none() | st.integers(1, 20))
+def test_ranks_are_numbered_as_torchrun_does_and_spread_evenly(hosts, world_size):
+    workers = [worker(host, port) for port, host in enumerate(hosts)]
+    seats = place(workers, world_size, None)
+    assert len(seats) == (world_size or len(workers))
+    used = [seat.worker.host for seat in seats]
+    assert used == sorted(used)
+    for rank, seat in enumerate(seats):
+        expected = {
+            "RANK": rank,
+            "WORLD_SIZE": len(seats),
+            "LOCAL_RANK": rank - used.index(seat.worker.host),
+            "LOCAL_WORLD_SIZE": used.count(seat.worker.host),
+            "GROUP_RANK": sorted(set(used)).index(seat.worker.host),
+            "GROUP_WORLD_SIZE": len(set(used)),
+        }
+        assert {name: int(seat.environment[name]) for name in expected} == expected
+        assert seat.backend == "gloo" and "CUDA_VISIBLE_DEVICES" not in seat.environment
+    loads = [sum(seat.worker == each for seat in seats) for each in workers]
+    assert max(loads) - min(loads) <= 1
+
+
+def test_dask_cuda_workers_keep_their_own_gpus():
+    rotations = ["2 0 1", "0 1 2", "1 2 0"]
+    workers = [worker(host, port, gpus) for host in "ab" for port, gpus in enumerate(rotations)]
+    seats = place(workers, None, None)
+    assert [(seat.worker.host, gpu_of(seat)) for seat in seats] == [
+        (host, gpu) for host in "ab" for gpu in "012"
+    ]
+    assert all(gpu_of(seat) == seat.worker.gpus[0] and seat.backend == "nccl" for seat in seats)
+
+
+@pytest.mark.parametrize(
+    ("visible", "world_size", "expected"),
+    [
+        (["0 1 2 3"], 3, ["0", "1", "2"]),
+        (["0 1", "0 1"], None, ["0", "1"]),
+        (["10", "2"], None, ["2", "10"]),
+        (["GPU-b", "GPU-a"], None, ["GPU-a", "GPU-b"]),
+        (["", "5", ""], None, ["5"]),
+    ],
+)
+def test_each_rank_gets_a_gpu_of_its_own_worker(visible, world_size, expected):
+    workers = [worker("a", port, gpus, has_torch=bool(gpus)) for port, gpus in enumerate(visible)]
+    seats = place(workers, world_size, None)
+    assert [gpu_of(seat) for seat in seats] == expected
+    assert all(gpu_of(seat) in seat.worker.gpus for seat in seats)
+
+
+def test_nccl_never_shares_a_gpu_but_gloo_may():
+    workers = [worker("a", port, "0") for port in range(2)]
+    with pytest.raises(LaunchError, match=r"2 ranks .* 1 GPUs. Pass world_size=1 or backend="):
+        place(workers, None, None)
+    assert ["CUDA_VISIBLE_DEVICES" in s.environment for s in place(workers, 2, "gloo")] == [0, 0]
+    assert gpu_of(place(workers, 1, "gloo")[0]) == "0"
+    with pytest.raises(LaunchError, match=r"0 GPUs. Pass backend='gloo'"):
+        place([worker("a", 1)], None, "cpu:gloo,cuda:nccl")
+
+
+def test_ranks_share_their_workers_threads():
+    assert [seat.threads for seat in place([worker("a", 1, threads=8)], 3, None)] == [2, 2, 2]
+    assert [seat.threads for seat in place([worker("a", 1, threads=1)], 2, None)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("count", "visible", "names"),
+    [(2, None, ("0", "1")), (2, "3, 1", ("3", "1")), (1, "2,-1,0", ("2",)), (0, "", ())],
+)
+def test_gpus_are_named_as_the_worker_sees_them(count, visible, names):
+    assert name_gpus(count, visible) == names
