@@ -15,7 +15,8 @@ from torch.utils.data import DistributedSampler
 from dask_torch_data import _feed
 from dask_torch_data._order.modes import Mode
 from dask_torch_data._order.share import Share
-from dask_torch_data._sampling.bookmark import Bookmark, check_consumed, check_format, integer
+from dask_torch_data._sampling.bookmark import Bookmark
+from dask_torch_data._sampling.checks import check_consumed, check_format, integer
 from dask_torch_data._sampling.handout import LARGEST_PIECE, Handout, HeadStart, Piece
 from dask_torch_data._sampling.options import choose_mode, find_rank
 
@@ -23,6 +24,7 @@ _STATE_VERSION = 1
 
 
 class _Iteration(NamedTuple):
+    seed: int
     epoch: int
     share: Share
     handout: Handout
@@ -149,7 +151,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
             indices it has handed out, which is too many when loader workers draw ahead.
         """
         if self._current and self._current.epoch == self.epoch:
-            _, share, handout = self._current
+            share, handout = self._current.share, self._current.handout
             count = handout.count
             if consumed is not None:
                 count = check_consumed(consumed, count, complete=handout.complete)
@@ -237,7 +239,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
         handout = self._head_start and self._head_start.claim(self._signature(epoch, share))
         self._head_start = None
         handout = handout or _begin(self.dataset, self._mode, self.seed, epoch, share)
-        self._current = self._previous = _Iteration(epoch, share, handout)
+        self._current = self._previous = _Iteration(self.seed, epoch, share, handout)
         yield from handout.pieces(near_end=partial(self._get_head_start, epoch + 1, handout.feed))
 
     def _get_head_start(self, epoch: int, feed: _feed.Feed) -> None:
@@ -252,8 +254,8 @@ class DaskDistributedSampler(DistributedSampler[int]):
     def _warn_of_mistakes(self, share: Share) -> None:
         if self.shuffle and self.shuffle != "block":
             _feed.warn_if_rereading(self.dataset)
-        previous = self._previous
-        again = previous and previous.epoch == self.epoch and previous.handout.complete
+        last = self._previous
+        again = last and last.handout.complete and last[:2] == (self.seed, self.epoch)
         forgotten = again and self.shuffle and len(share) and not self._bookmark.epoch_is_fresh
         if forgotten and not self._warned:
             self._warned = True

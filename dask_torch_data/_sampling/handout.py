@@ -106,7 +106,8 @@ class Handout:
             self.feed.close()
 
     def take_back(self) -> list[Any]:
-        """Remove and return the items that were drawn and not handed out."""
+        """End the iteration, and return the items that were drawn and not handed out."""
+        self._draw = None
         items = list(self._current)
         self._released -= len(items)
         while self._queue:

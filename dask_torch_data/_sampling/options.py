@@ -13,7 +13,7 @@ from dask_torch_data import _feed
 from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.modes import Mode, Sequential, Stateless, TorchShuffle
 from dask_torch_data._order.weighted import Weighted
-from dask_torch_data._sampling.bookmark import integer
+from dask_torch_data._sampling.checks import integer, is_dataset
 
 DEFAULT_POOL_BYTES = 2**30  # it decides the order, so it is not configurable and never changes
 
@@ -22,7 +22,7 @@ def choose_mode(
     dataset: Any, shuffle: bool | str, weights: Any, epoch_size: Any, pool_bytes: Any
 ) -> Mode:
     """Return the mode that the options describe, with the dataset prepared for it."""
-    if not hasattr(dataset, "__len__") or isinstance(dataset, str):
+    if not is_dataset(dataset):
         raise TypeError(
             f"A sampler needs a dataset with a length, but got a {type(dataset).__name__}. "
             "Pass a map-style dataset, such as DaskDataset(name)."

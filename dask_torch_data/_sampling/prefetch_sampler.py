@@ -14,7 +14,8 @@ from torch.utils.data import Sampler
 
 from dask_torch_data import _feed
 from dask_torch_data._sampling import replay
-from dask_torch_data._sampling.bookmark import Bookmark, check_consumed, check_format, integer
+from dask_torch_data._sampling.bookmark import Bookmark
+from dask_torch_data._sampling.checks import check_consumed, check_format, integer, is_dataset
 from dask_torch_data._sampling.handout import Handout, Piece
 
 _STATE_VERSION = 1
@@ -42,7 +43,7 @@ class PrefetchSampler(Sampler[Any]):
     """
 
     def __init__(self, sampler: Iterable[Any], dataset: Sized) -> None:
-        if not isinstance(sampler, Iterable) or not isinstance(dataset, Sized):
+        if not isinstance(sampler, Iterable) or not is_dataset(dataset):
             raise TypeError(
                 "PrefetchSampler takes an iterable of indices and then a sized dataset, but "
                 f"got a {type(sampler).__name__} and a {type(dataset).__name__}. "
@@ -55,6 +56,7 @@ class PrefetchSampler(Sampler[Any]):
         self._carried: replay.Snapshot | None = None  # how a loaded, finished epoch left things
         self._current: _Iteration | None = None  # the one that state_dict describes
         self._previous: _Iteration | None = None  # the last one begun
+        self._spare: Iterator[Any] = iter(())  # drawn from a generator, and not handed out
 
     @property
     def epoch(self) -> int:
@@ -102,6 +104,13 @@ class PrefetchSampler(Sampler[Any]):
                 f"{state['length']} in the state and {self._length()} here. Wrap the same sampler, "
                 "on the same number of ranks."
             )
+        if self._previous and isinstance(self.sampler, Iterator):
+            raise ValueError(
+                f"Resuming runs the wrapped sampler from its start, but this "
+                f"{type(self.sampler).__name__} has been drawn from and cannot start again. "
+                "Load the state into a PrefetchSampler around a new one."
+            )
+        replay.check_fits(self.sampler, state["snapshot"])
         integer("The state's count", state["count"], least=0)
         numbered = state["epoch"] is not None
         epoch = integer("The state's epoch", state["epoch"]) if numbered else 0
@@ -168,7 +177,8 @@ class PrefetchSampler(Sampler[Any]):
             items, origin = iter(()), replay.Origin(place["snapshot"])
         elif previous and isinstance(self.sampler, Iterator) and not place:
             # A generator cannot start again: go on with what the last iteration drew ahead.
-            items = chain(previous.handout.take_back(), self.sampler)
+            self._spare = iter([*previous.handout.take_back(), *self._spare])
+            items = chain(self._spare, self.sampler)
             start, origin = previous.start + previous.handout.count, previous.origin
         else:
             start, snapshot = (place["count"], place["snapshot"]) if place else (0, self._carried)

@@ -95,18 +95,20 @@ def detach(item: Any) -> Any:
     return copy.copy(item) if isinstance(item, list | np.ndarray) else item
 
 
-def _restore(sampler: Any, saved: Snapshot, epoch: int | None) -> None:
-    generators = _generators(sampler)
+def check_fits(sampler: Any, saved: Snapshot) -> None:
     stateful = saved["sampler"] is not None
-    if len(generators) != len(saved["generators"]) or stateful != _is_stateful(sampler):
+    if len(_generators(sampler)) != len(saved["generators"]) or stateful != _is_stateful(sampler):
         raise ValueError(
             "A state resumes only the sampler that it was saved from, but this "
             f"{type(sampler).__name__} differs in having a generator or a state_dict. "
             "Build it as it was built then."
         )
-    for generator, state in zip(generators, saved["generators"], strict=True):
+
+
+def _restore(sampler: Any, saved: Snapshot, epoch: int | None) -> None:
+    for generator, state in zip(_generators(sampler), saved["generators"], strict=True):
         generator.set_state(_decode(state))
-    if stateful:
+    if saved["sampler"] is not None:
         sampler.load_state_dict(copy.deepcopy(saved["sampler"]))
     if epoch is not None and not saved["drawn"]:
         set_epoch(sampler, epoch)
