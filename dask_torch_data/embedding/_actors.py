@@ -1,0 +1,257 @@
+"""Starts a table's actors and calls them, always under a deadline.
+
+Dask's ``Actor`` handle has no time-out, and by default sends every call through the scheduler. So
+this module and `_shard.read_chunk` speak the workers' ``actor_execute`` request themselves.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import pickle
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from distributed import Client, Future
+from distributed.protocol import to_serialize
+
+from dask_torch_data import _config, _shipping
+from dask_torch_data._cluster import connect
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data.embedding._shard import Shard
+
+_WATCH_SECONDS = 0.5  # how long a call runs before the scheduler is asked whether it can succeed
+_RETRY_SECONDS = 0.1
+TIDY_SECONDS = 2  # how long to wait for a request that only frees space
+
+Request = dict[str, Any]
+
+
+class Lost(DataUnavailableError):
+    """A shard's rows no longer exist."""
+
+
+def ask(client: Client, method: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
+    """Call a method of the client or of its scheduler, but give up on a silent scheduler."""
+    timeout = _config.seconds("timeout")
+
+    async def call() -> Any:
+        return await method(*args, **kwargs)  # on the client's loop, its methods are awaitable
+
+    asking = asyncio.run_coroutine_threadsafe(call(), client.loop.asyncio_loop)
+    try:
+        return asking.result(timeout)
+    except OSError as error:
+        raise DataUnavailableError(
+            f"The Dask scheduler failed to answer within {timeout:g} s ({error!r}). "
+            "Check that it is running."
+        ) from error
+    finally:
+        asking.cancel()
+
+
+@contextlib.contextmanager
+def started(client: Client, workers: Sequence[str]) -> Iterator[list[Future]]:
+    """Start a blank shard on each of ``workers``. They last only if published within the block."""
+    token, timeout = uuid.uuid4().hex, _config.seconds("timeout")
+    futures = [
+        # Handed over as bytes: a scheduler that has this package would pass a class on by name.
+        client.submit(
+            pickle.loads,
+            _blank_shard(),
+            key=f"table-shard-{token}{index:04x}",
+            actor=True,
+            workers=[worker],
+            priority=1_000_000,
+        )
+        for index, worker in enumerate(workers)
+    ]
+    try:
+        with connect.seceded():
+            for worker, future in zip(workers, futures, strict=True):
+                try:
+                    error = future.exception(timeout)
+                except TimeoutError:
+                    raise DataUnavailableError(
+                        f"Starting a shard needs a free thread for a moment, but {worker} had "
+                        f"none for {timeout:g} s. Try again later, or raise torch-data.timeout."
+                    ) from None
+                if error:
+                    raise error
+        yield futures
+    finally:
+        for future in futures:
+            future.release()
+
+
+@functools.cache
+def _blank_shard() -> bytes:
+    return _shipping.dumps(Shard())
+
+
+class Actors:
+    """The shards of one table, as seen from one client."""
+
+    def __init__(self, client: Client, name: str, keys: Sequence[str], workers: Sequence[str]):
+        self.client, self.name, self.keys, self.workers = client, name, keys, workers
+        self._direct: dict[str, bool] = {}  # the route to each worker that last answered
+
+    def attempt(
+        self, requests: Mapping[int, Request], *, repeatable: bool, timeout: float | None = None
+    ) -> dict[int, Any]:
+        """Send each shard its request, all at once, and return each one's result or error.
+
+        A request that is not ``repeatable`` is sent at most once.
+        """
+        if not requests:
+            return {}
+        timeout = timeout or _config.seconds("timeout")
+        gathering = asyncio.run_coroutine_threadsafe(
+            self._gather(requests, repeatable, timeout), self.client.loop.asyncio_loop
+        )
+        try:
+            return gathering.result(timeout + 1)
+        except TimeoutError:  # the client was closed meanwhile, and its loop with it
+            return {shard: self._unanswered(shard, "the client stopped") for shard in requests}
+        finally:
+            gathering.cancel()
+
+    def call(self, requests: Mapping[int, Request], *, repeatable: bool = True) -> dict[int, Any]:
+        """Like `attempt`, but raise the gravest error."""
+        outcomes = self.attempt(requests, repeatable=repeatable)
+        if error := gravest(outcomes.values()):
+            raise error
+        return outcomes
+
+    def work_through(self, jobs: Sequence[tuple[int, Request]]) -> list[Any]:
+        """Run ``(shard, request)`` jobs, one at a time on each shard, and return their results."""
+        queues: dict[int, list[int]] = {}
+        for position, (shard, _) in enumerate(jobs):
+            queues.setdefault(shard, []).append(position)
+        results = [None] * len(jobs)
+        for heads in zip_longest(*queues.values()):
+            positions = [position for position in heads if position is not None]
+            outcomes = self.call(dict(jobs[position] for position in positions), repeatable=False)
+            for position in positions:
+                results[position] = outcomes[jobs[position][0]]
+        return results
+
+    def free(self) -> None:
+        """Empty the shards now. Dask frees them too, but until then they would accept pushes."""
+        requests = {shard: {"method": "free"} for shard in range(len(self.keys))}
+        self.attempt(requests, repeatable=True, timeout=TIDY_SECONDS)
+
+    def responsive(self) -> int | None:
+        """Return a shard whose worker answered its last request, if there is one."""
+        return next((i for i, worker in enumerate(self.workers) if worker in self._direct), None)
+
+    def failure_message(self, shard: int, cause: str) -> str:
+        return (
+            f"Cannot reach shard {shard} of table {self.name!r} on worker {self.workers[shard]} "
+            f"({cause}). If the worker is only slow, raise torch-data.timeout. If it is gone, "
+            f"restore the last save with ShardedTable.load(path, {self.name!r}, overwrite=True)."
+        )
+
+    async def _gather(
+        self, requests: Mapping[int, Request], repeatable: bool, timeout: float
+    ) -> dict[int, Any]:
+        tasks = {
+            shard: asyncio.ensure_future(self._outcome(shard, request, repeatable, timeout))
+            for shard, request in requests.items()
+        }
+        deadline = time.monotonic() + timeout
+        outcomes: dict[int, Any] = {}
+        try:
+            while len(outcomes) < len(tasks) and (left := deadline - time.monotonic()) > 0:
+                waiting = {shard: task for shard, task in tasks.items() if shard not in outcomes}
+                await asyncio.wait(waiting.values(), timeout=min(left, _WATCH_SECONDS))
+                running = [shard for shard, task in waiting.items() if not task.done()]
+                for shard in await self._missing(running):
+                    outcomes[shard] = self._lost(shard)
+                outcomes |= {shard: task.result() for shard, task in waiting.items() if task.done()}
+        finally:
+            for shard, task in tasks.items():
+                if task.cancel():  # not awaited: closing a frozen worker's connection can block
+                    self._direct.pop(self.workers[shard], None)
+        for shard in tasks.keys() - outcomes.keys():
+            outcomes[shard] = self._unanswered(shard, f"no answer within {timeout:g} s")
+        return outcomes
+
+    async def _missing(self, shards: list[int]) -> list[int]:
+        """Return those of ``shards`` that the scheduler says are gone."""
+        if not shards or self.client.status != "running":
+            return []
+        try:
+            asking = self.client.scheduler.who_has(keys=[self.keys[shard] for shard in shards])
+            holders = await asyncio.wait_for(asking, _WATCH_SECONDS)
+        except OSError:
+            return []
+        return [s for s in shards if self.workers[s] not in holders[self.keys[s]]]
+
+    async def _outcome(self, shard: int, request: Request, repeatable: bool, timeout: float) -> Any:
+        worker = self.workers[shard]
+        while True:
+            sent = False
+            try:
+                if (direct := self._direct.get(worker)) is None:
+                    direct = self._direct[worker] = await self._probe(shard, timeout)
+                sent = True
+                reply = await self._send(shard, request, direct)
+            except Exception as error:
+                self._direct.pop(worker, None)
+                if isinstance(error, KeyError) or await self._missing([shard]):
+                    return self._lost(shard)
+                if not isinstance(error, OSError) or (sent and not repeatable):
+                    return self._unanswered(shard, repr(error))
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            if reply["status"] == "OK":
+                return reply["result"]
+            error_there = reply["exception"]
+            lost = isinstance(error_there, ReferenceError)
+            return self._lost(shard) if lost else error_there
+
+    async def _probe(self, shard: int, timeout: float) -> bool:
+        """Tell whether a worker answers directly, or only through the scheduler."""
+        patience = min(_config.seconds("connect-timeout"), timeout / 2)
+        if await self._answers_directly(shard, patience):
+            return True
+        await self._send(shard, {"method": "ping"}, False)
+        return await self._answers_directly(shard, _WATCH_SECONDS)  # it may only have been busy
+
+    async def _answers_directly(self, shard: int, patience: float) -> bool:
+        if self.client.direct_to_workers is not False:
+            with contextlib.suppress(OSError):
+                await asyncio.wait_for(self._send(shard, {"method": "ping"}, True), patience)
+                return True
+        return False
+
+    async def _send(self, shard: int, request: Request, direct: bool) -> dict[str, Any]:
+        arguments = {
+            name: value if isinstance(value, str) else to_serialize(value)
+            for name, value in request.items()
+        }
+        message = {"actor": self.keys[shard], "function": "__call__", "kwargs": arguments}
+        if direct:
+            return await self.client.rpc(self.workers[shard]).actor_execute(**message)
+        message["op"] = "actor_execute"
+        return await self.client.scheduler.proxy(worker=self.workers[shard], msg=message)
+
+    def _unanswered(self, shard: int, cause: str) -> DataUnavailableError:
+        return DataUnavailableError(self.failure_message(shard, cause))
+
+    def _lost(self, shard: int) -> Lost:
+        return Lost(
+            f"Shard {shard} of table {self.name!r} was lost from worker {self.workers[shard]}. "
+            f"Restore the last save with ShardedTable.load(path, {self.name!r}, overwrite=True)."
+        )
+
+
+def gravest(outcomes: Iterable[Any]) -> Exception | None:
+    """Return one of the errors among ``outcomes``: a loss if there is one."""
+    errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+    return max(errors, key=lambda error: isinstance(error, Lost), default=None)

@@ -1,0 +1,132 @@
+"""The saved form of a table: a manifest, and a folder of ``.npy`` pieces that it lists.
+
+Each save writes a new folder and then replaces the manifest in one step, so a reader finds either
+the old save or the new one. Only the workers touch storage.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import uuid
+from dataclasses import asdict
+from typing import Any
+
+from fsspec.core import split_protocol
+
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data.embedding._actors import TIDY_SECONDS, Actors
+from dask_torch_data.embedding._layout import Settings
+from dask_torch_data.embedding._shard import Store
+
+_FORMAT = "dask-torch-data table"
+_VERSION = 1
+_MANIFEST = "manifest.json"
+_FOLDER = re.compile("rows-[0-9a-f]{32}")
+
+
+def store_at(path: str | os.PathLike[str], options: dict[str, Any] | None) -> Store:
+    url = os.fspath(path)
+    if not url:
+        raise ValueError("path must name a folder, but it is empty. Pass a path or an fsspec URL.")
+    if split_protocol(url)[0] is None:  # the workers' current directory is not the caller's
+        url = os.path.abspath(os.path.expanduser(url))
+    return url, dict(options or {})
+
+
+def save(actors: Actors, settings: Settings, store: Store) -> None:
+    folder = f"rows-{uuid.uuid4().hex}"
+    jobs = [
+        (shard, {"start": start, "stop": stop, "file": f"{folder}/{start:012}.npy"})
+        for shard, start, stop in settings.pieces(len(actors.keys))
+    ]
+    try:
+        written = actors.work_through(
+            [(shard, {"method": "save", "store": store, **piece}) for shard, piece in jobs]
+        )
+    except BaseException:
+        _discard(actors, store, folder, TIDY_SECONDS)
+        raise
+    pieces: list[dict[str, Any]] = [
+        {**piece, "bytes": size, "sha256": digest}
+        for (_, piece), (size, digest) in zip(jobs, written, strict=True)
+    ]
+    body = {"format": _FORMAT, "version": _VERSION, "settings": asdict(settings)}
+    body |= {"folder": folder, "pieces": pieces}
+    content = json.dumps({**body, "sha256": _checksum(body)}, indent=1).encode()
+
+    # Only the folder that this save supersedes is removed: another may be a save in progress.
+    superseded = ""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        superseded = _parse(_storage(actors, "read", store, file=_MANIFEST))["folder"]
+    sizes = {piece["file"]: piece["bytes"] for piece in pieces}
+    _storage(actors, "commit", store, file=_MANIFEST, content=content, sizes=sizes)
+    if _FOLDER.fullmatch(superseded):
+        _discard(actors, store, superseded)
+
+
+def read_manifest(actors: Actors, store: Store) -> tuple[Settings, list[dict[str, Any]]]:
+    try:
+        manifest = _parse(_storage(actors, "read", store, file=_MANIFEST))
+    except FileNotFoundError as error:
+        raise _refusal(store, f"the workers find no {_MANIFEST} there") from error
+    except (OSError, ValueError) as error:
+        raise _refusal(store, error) from error
+    return Settings(**manifest["settings"]), manifest["pieces"]
+
+
+def restore(actors: Actors, settings: Settings, store: Store, pieces: list[dict[str, Any]]) -> None:
+    bounds = settings.bounds(len(actors.keys))
+    jobs = []
+    for piece in pieces:
+        for shard in range(len(actors.keys)):
+            start, stop = max(piece["start"], bounds[shard]), min(piece["stop"], bounds[shard + 1])
+            if start < stop:
+                request = {"start": start, "stop": stop, "store": store, "piece": piece}
+                jobs.append((shard, {"method": "load", **request}))
+    try:
+        actors.work_through(jobs)
+    except OSError as error:
+        raise _refusal(store, error) from error
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    try:
+        manifest = json.loads(content)
+        kind, version, checksum = manifest["format"], manifest["version"], manifest.pop("sha256")
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{_MANIFEST} is damaged, or is not a table's") from error
+    if (kind, version) != (_FORMAT, _VERSION):
+        raise ValueError(
+            f"{_MANIFEST} is in format {kind!r}, version {version!r}, and this release reads "
+            f"version {_VERSION}; a later version needs a later dask-torch-data"
+        )
+    if checksum != _checksum(manifest):
+        raise ValueError(f"{_MANIFEST} does not match its checksum")
+    return manifest
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def _refusal(store: Store, cause: object) -> DataUnavailableError:
+    return DataUnavailableError(
+        f"Cannot load a table from {store[0]}: {cause}. Check that the path is one given to a "
+        "save that finished and that all workers can read it, or load another save."
+    )
+
+
+def _storage(actors: Actors, action: str, store: Store, **arguments: Any) -> Any:
+    request = {"method": "storage", "action": action, "store": store, **arguments}
+    return actors.call({0: request}, repeatable=action == "read")[0]
+
+
+def _discard(actors: Actors, store: Store, folder: str, timeout: float | None = None) -> None:
+    """Remove a folder that no manifest lists. Failing to do so costs only space."""
+    request = {"method": "storage", "action": "remove", "store": store, "folder": folder}
+    if (shard := actors.responsive()) is not None:
+        actors.attempt({shard: request}, repeatable=False, timeout=timeout)

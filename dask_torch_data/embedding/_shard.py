@@ -1,0 +1,190 @@
+"""All that runs on a Dask worker. It is shipped by value, and uses nothing else of the package."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import io
+import os
+import uuid
+from typing import Any
+
+import distributed
+import fsspec
+import numpy as np
+from fsspec.implementations.local import LocalFileSystem
+
+ADAGRAD_EPSILON = 1e-10  # torch.optim.Adagrad's default
+INIT_BLOCK_VALUES = 1 << 16  # decides the initial values, so it never changes
+
+Store = tuple[str, dict[str, Any]]  # an fsspec URL and its options
+
+
+class Shard:
+    """A range of a table's rows, held by a Dask actor.
+
+    Dask never spills, copies or moves an actor, and does not retire its worker. The actor's task
+    makes only a blank shard, so that a rerun of it could not bring the initial values back.
+
+    The methods are coroutines, so they run on the worker's event loop, one at a time between
+    awaits. That is what makes a push atomic. Slow work goes to a thread.
+    """
+
+    # Shaped (planes, rows, dim): the weights, then for Adagrad the sums of squared gradients.
+    _state: np.ndarray | None = None
+
+    async def __call__(self, method: str, **arguments: Any) -> Any:
+        return await getattr(self, method)(**arguments)
+
+    async def ping(self) -> None:
+        """Show that the actor can be reached."""
+
+    async def allocate(self, first: int, shape: tuple[int, int, int], lr: float) -> None:
+        self._first, self._lr = first, lr
+        self._state = np.zeros(shape, np.float32)
+
+    async def free(self) -> None:
+        self._state = None
+
+    async def read(self, start: int, stop: int) -> np.ndarray:
+        return self._rows(start, stop)[0].copy()
+
+    async def pull(self, ids: np.ndarray) -> np.ndarray:
+        return self._planes()[0].take(ids - self._first, axis=0)
+
+    async def push(self, ids: np.ndarray, gradients: np.ndarray) -> None:
+        """Take one optimiser step on distinct rows."""
+        weights, *squares = self._planes()
+        at = ids - self._first
+        step = gradients * np.float32(-self._lr)
+        if squares:
+            total = squares[0].take(at, axis=0)
+            total += np.square(gradients)
+            squares[0][at] = total
+            step /= np.sqrt(total, out=total) + np.float32(ADAGRAD_EPSILON)
+        step += weights.take(at, axis=0)
+        weights[at] = step
+
+    async def draw(self, start: int, stop: int, seed: int) -> None:
+        await asyncio.to_thread(_draw_normal, self._rows(start, stop)[0], start, seed)
+
+    async def save(self, start: int, stop: int, store: Store, file: str) -> tuple[int, str]:
+        """Write rows as they are at this moment, and return the file's size and SHA-256."""
+        return await asyncio.to_thread(_save, self._rows(start, stop).copy(), store, file)
+
+    async def load(self, start: int, stop: int, store: Store, piece: dict[str, Any]) -> None:
+        """Read rows that lie within one saved piece."""
+        rows = self._rows(start, stop)
+        saved = await asyncio.to_thread(_load, store, piece)
+        rows[...] = saved[:, start - piece["start"] : stop - piece["start"]]
+
+    async def storage(self, action: str, store: Store, **arguments: Any) -> Any:
+        """Act on storage for the trainer, which may have no access of its own."""
+        function: Any = {"read": _read, "commit": _commit, "remove": _remove}[action]
+        return await asyncio.to_thread(function, store, **arguments)
+
+    def _planes(self) -> np.ndarray:
+        if self._state is None:
+            raise ReferenceError("the shard holds no rows")
+        return self._state
+
+    def _rows(self, start: int, stop: int) -> np.ndarray:
+        return self._planes()[:, start - self._first : stop - self._first]
+
+
+def read_chunk(
+    scheduler: str, worker: str, key: str, start: int, stop: int, timeout: float, failure: str
+) -> np.ndarray:
+    """The task behind one chunk of ``to_dask_array``."""
+    try:
+        host = distributed.get_worker()
+    except ValueError:
+        host = distributed.get_client(scheduler, timeout)
+
+    async def read() -> np.ndarray:
+        request = {"method": "read", "start": start, "stop": stop}
+        reply = await host.rpc(worker).actor_execute(actor=key, function="__call__", kwargs=request)
+        if reply["status"] != "OK":
+            raise reply["exception"]
+        return reply["result"]
+
+    try:
+        reading = asyncio.wait_for(read(), timeout)
+        return asyncio.run_coroutine_threadsafe(reading, host.loop.asyncio_loop).result()
+    except (OSError, KeyError, ReferenceError) as error:
+        try:
+            from dask_torch_data import DataUnavailableError
+        except ImportError:
+            raise RuntimeError(failure) from error
+        raise DataUnavailableError(failure) from error
+
+
+def _draw_normal(out: np.ndarray, start: int, seed: int) -> None:
+    """Fill rows from blocks with a generator each, which do not move with the shards' bounds."""
+    stop, dim = start + len(out), out.shape[1]
+    size = max(1, INIT_BLOCK_VALUES // dim)
+    for block in range(start // size, -(-stop // size)):
+        generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(block,)))
+        values = generator.standard_normal((size, dim), np.float32)
+        first = block * size
+        low, high = max(start, first), min(stop, first + size)
+        out[low - start : high - start] = values[low - first : high - first]
+
+
+def _locate(store: Store, file: str) -> tuple[Any, str]:
+    url, options = store
+    fs, root = fsspec.core.url_to_fs(url, **options)
+    fs.invalidate_cache()  # other workers write here too
+    return fs, f"{root.rstrip('/')}/{file}"
+
+
+def _read(store: Store, file: str) -> bytes:
+    fs, path = _locate(store, file)
+    return fs.cat_file(path)
+
+
+def _write(store: Store, file: str, content: bytes | memoryview) -> None:
+    fs, path = _locate(store, file)
+    fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+    with fs.open(path, "wb") as stream:
+        stream.write(content)
+        if isinstance(fs, LocalFileSystem):
+            stream.flush()
+            os.fsync(stream.fileno())
+
+
+def _remove(store: Store, folder: str) -> None:
+    fs, path = _locate(store, folder)
+    with contextlib.suppress(FileNotFoundError):
+        fs.rm(path, recursive=True)
+
+
+def _save(rows: np.ndarray, store: Store, file: str) -> tuple[int, str]:
+    buffer = io.BytesIO()
+    np.save(buffer, rows, allow_pickle=False)
+    content = buffer.getbuffer()
+    _write(store, file, content)
+    return len(content), hashlib.sha256(content).hexdigest()
+
+
+def _load(store: Store, piece: dict[str, Any]) -> np.ndarray:
+    content = _read(store, piece["file"])
+    if hashlib.sha256(content).hexdigest() != piece["sha256"]:
+        raise OSError(f"{piece['file']} does not match its checksum")
+    return np.load(io.BytesIO(content), allow_pickle=False)
+
+
+def _commit(store: Store, file: str, content: bytes, sizes: dict[str, int]) -> None:
+    """Replace ``file`` in one step, provided that this worker sees what all of them wrote."""
+    for piece, size in sizes.items():
+        fs, path = _locate(store, piece)
+        if not fs.exists(path) or fs.size(path) != size:
+            raise OSError(
+                f"A table must be saved where all workers see the same files, but {path} was "
+                "written by one and is missing on another. Use a shared disk or an object store."
+            )
+    draft = f"{file}.{uuid.uuid4().hex}"
+    _write(store, draft, content)
+    fs, path = _locate(store, file)
+    fs.mv(_locate(store, draft)[1], path)

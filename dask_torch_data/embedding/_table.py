@@ -1,0 +1,247 @@
+"""The handle through which trainers use a table."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.task_spec import Task
+from distributed import Client
+
+from dask_torch_data import _config, _shipping
+from dask_torch_data._arguments import one_of, positive_number, whole_number
+from dask_torch_data._cluster import connect
+from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
+from dask_torch_data.embedding import _actors, _batch, _checkpoint, _registry
+from dask_torch_data.embedding._actors import Actors
+from dask_torch_data.embedding._layout import PLANES, Settings
+from dask_torch_data.embedding._shard import read_chunk
+
+
+class ShardedTable:
+    """A ``rows`` by ``dim`` table of float32 and its optimiser, kept on the Dask workers.
+
+    Get one from `create`, `open` or `load`. This object is only a handle: it holds no rows, can be
+    pickled and shared between threads, and the table outlives it until `drop` is called.
+
+    Attributes
+    ----------
+    name : str
+    shape : tuple of int
+        ``(rows, dim)``.
+    shards : int
+    """
+
+    def __init__(self, entry: _registry.Entry, client: Client) -> None:
+        self._entry = entry
+        self._scheduler: str = client.scheduler.address
+        self._actors: Actors | None = Actors(client, entry.name, entry.keys, entry.workers)
+        self._bounds = entry.settings.bounds(self.shards)
+
+    @classmethod
+    def create(
+        cls,
+        name: str,
+        rows: int,
+        dim: int,
+        *,
+        shards: int | None = None,
+        optimizer: str = "sgd",
+        lr: float = 0.01,
+        init: str = "normal",
+        seed: int = 0,
+        client: Any = None,
+        overwrite: bool = False,
+    ) -> ShardedTable:
+        """Make a table. Call this on one rank, and `open` on the others.
+
+        Parameters
+        ----------
+        shards : int, optional
+            How many ranges of rows to deal out to the workers. By default, one for each.
+        optimizer : {"sgd", "adagrad"}
+            As in ``torch.optim``, with its defaults and the learning rate ``lr``.
+        init : {"normal", "zeros"}
+            Standard normal values depend on ``seed`` and ``dim``, and not on ``shards``.
+        overwrite : bool
+            Replace any table of this name, once the new one is complete.
+        """
+        settings = Settings(
+            whole_number("rows", rows, 1),
+            whole_number("dim", dim, 1),
+            one_of("optimizer", optimizer, PLANES),
+            positive_number("lr", lr, or_zero=True),
+        )
+        one_of("init", init, ("normal", "zeros"))
+        draw = {"method": "draw", "seed": whole_number("seed", seed, 0)}
+        with _registry.building(_client_for(name, client), name, shards, overwrite) as build:
+            build.allocate(settings)
+            if init == "normal":
+                pieces = settings.pieces(len(build.actors.keys))
+                jobs = [(i, {**draw, "start": start, "stop": stop}) for i, start, stop in pieces]
+                build.actors.work_through(jobs)
+            return cls(build.publish(settings), build.actors.client)
+
+    @classmethod
+    def open(cls, name: str, *, client: Any = None) -> ShardedTable:
+        """Return the table called ``name``."""
+        client = _client_for(name, client)
+        return cls(_registry.require(client, name), client)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        name: str,
+        *,
+        shards: int | None = None,
+        client: Any = None,
+        overwrite: bool = False,
+        storage_options: dict[str, Any] | None = None,
+    ) -> ShardedTable:
+        """Restore what `save` wrote, bit for bit, onto any number of shards.
+
+        A missing, partial or damaged save raises `DataUnavailableError` naming the file, and
+        changes nothing on the cluster.
+        """
+        store = _checkpoint.store_at(path, storage_options)
+        with _registry.building(_client_for(name, client), name, shards, overwrite) as build:
+            settings, pieces = _checkpoint.read_manifest(build.actors, store)
+            build.allocate(settings)
+            _checkpoint.restore(build.actors, settings, store, pieces)
+            return cls(build.publish(settings), build.actors.client)
+
+    @property
+    def name(self) -> str:
+        return self._entry.name
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._entry.settings.rows, self._entry.settings.dim
+
+    @property
+    def shards(self) -> int:
+        return len(self._entry.keys)
+
+    def pull(self, ids: Any) -> Any:
+        """Return a copy of the rows, shaped ``(*ids.shape, dim)``.
+
+        A tensor of ids gives a tensor on the same device, and anything else a NumPy array.
+        """
+        rows, dim = self.shape
+        wanted = _batch.as_ids(ids, rows)
+        distinct, inverse = np.unique(wanted.reshape(-1), return_inverse=True)
+        parts = dict(_batch.split(distinct, self._bounds))
+        with self._connected() as actors:
+            replies = actors.call(
+                {shard: {"method": "pull", "ids": distinct[at]} for shard, at in parts.items()}
+            )
+        found = np.concatenate([np.empty((0, dim), np.float32), *(replies[s] for s in parts)])
+        result = found.take(inverse, axis=0).reshape(*wanted.shape, dim)
+        if _batch.is_tensor(ids):
+            return sys.modules["torch"].from_numpy(result).to(ids.device)
+        return result
+
+    def push(self, ids: Any, gradients: Any) -> None:
+        """Take one optimiser step on the rows, and return when every shard has taken it.
+
+        ``gradients`` is shaped ``(*ids.shape, dim)``, and those of a repeated id are summed first.
+        Bad input changes nothing. A push is never sent twice: if a shard fails, the error says
+        which shards took the step.
+        """
+        rows, dim = self.shape
+        ids = _batch.as_ids(ids, rows)
+        gradients = _batch.as_gradients(gradients, (*ids.shape, dim))
+        ids, gradients = _batch.sum_repeats(ids.reshape(-1), gradients)
+        requests = {
+            shard: {"method": "push", "ids": ids[at], "gradients": gradients[at]}
+            for shard, at in _batch.split(ids, self._bounds)
+        }
+        with self._connected() as actors:
+            outcomes = actors.attempt(requests, repeatable=False)
+            if error := _actors.gravest(outcomes.values()):
+                done = sorted(shard for shard, outcome in outcomes.items() if outcome is None)
+                kind = _actors.Lost if isinstance(error, _actors.Lost) else DataUnavailableError
+                raise kind(
+                    f"This push was applied on shards {done}, and may or may not have been on "
+                    f"shards {sorted(outcomes.keys() - done)}, so do not repeat it. {error}"
+                ) from None
+
+    def save(
+        self, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
+    ) -> None:
+        """Have the workers write the rows and the optimiser's state to a folder or fsspec URL.
+
+        An earlier save there stays whole until this one is complete. Pushes may go on meanwhile,
+        but then different rows are saved at different moments.
+        """
+        store = _checkpoint.store_at(path, storage_options)
+        with self._connected() as actors:
+            _checkpoint.save(actors, self._entry.settings, store)
+
+    def to_dask_array(self) -> da.Array:
+        """Return the weights as a lazy array, which reads them when it is computed."""
+        name, timeout = f"table-rows-{uuid.uuid4().hex}", _config.seconds("timeout")
+        read, graph, sizes = _shipping.ByValue(read_chunk), {}, []
+        with self._connected() as actors:
+            empty = {"method": "read", "start": 0, "stop": 0}
+            actors.call(dict.fromkeys(range(self.shards), empty))  # report a loss now
+        for index, (shard, start, stop) in enumerate(self._entry.settings.pieces(self.shards)):
+            where = self._scheduler, actors.workers[shard], actors.keys[shard]
+            failure = actors.failure_message(shard, "its chunk of to_dask_array failed")
+            graph[name, index, 0] = Task(
+                (name, index, 0), read, *where, start, stop, timeout, failure
+            )
+            sizes.append(stop - start)
+        return da.Array(graph, name, (tuple(sizes), (self.shape[1],)), np.float32)
+
+    def drop(self) -> None:
+        """Delete the table for every handle, and free its name. Safe to repeat."""
+        with self._connected() as actors:
+            _registry.remove(actors.client, self._entry)
+            actors.free()
+
+    def __repr__(self) -> str:
+        settings = self._entry.settings
+        return (
+            f"ShardedTable({self.name!r}, rows={settings.rows}, dim={settings.dim}, "
+            f"shards={self.shards}, optimizer={settings.optimizer!r}, lr={settings.lr})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_actors": None}
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Actors]:
+        """Give the shards through a working client, and tell a dropped table from a lost one."""
+        actors = self._actors
+        running = actors is not None and actors.client.status == "running"
+        client = connect.require_client(
+            actors.client if actors and running else self._scheduler, f"Table {self.name!r}"
+        )
+        if actors is None or client is not actors.client:
+            entry = self._entry
+            actors = self._actors = Actors(client, entry.name, entry.keys, entry.workers)
+        try:
+            yield actors
+        except _actors.Lost as loss:
+            if _registry.find(client, self.name) == self._entry:
+                raise DataUnavailableError(str(loss)) from None
+            raise NameNotFoundError(
+                f"Table {self.name!r} was dropped or replaced after it was opened. "
+                "Get a new handle from ShardedTable.open, create or load."
+            ) from None
+
+
+def _client_for(name: str, client: Any) -> Client:
+    if not isinstance(name, str):
+        raise TypeError(f"A table's name must be a str, but it is {name!r}. Pass one like 'items'.")
+    if not name:
+        raise ValueError("A table's name must not be empty. Pass one like 'items'.")
+    return connect.require_client(client, f"Table {name!r}")
