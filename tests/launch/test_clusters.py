@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 import sysconfig
 import venv
@@ -52,19 +53,20 @@ def test_several_hosts_that_lack_this_package(tmp_path, monkeypatch, capsys):
     assert sorted(capsys.readouterr().out.splitlines()) == [f"[rank {r}] {seen}" for r in range(3)]
 
 
-def test_no_worker_and_a_worker_without_torch_are_errors(tmp_path):
+def test_no_worker_a_worker_without_torch_and_a_frozen_worker_are_errors(tmp_path):
     python = python_without(tmp_path / "env", "torch")
+    impatient = {"torch-data.timeout": "1s"}
     with local_cluster(0) as cluster, Client(cluster):
-        with (
-            dask.config.set({"torch-data.timeout": "1s"}),
-            pytest.raises(dtd.LaunchError, match=r"had none for 1 s|did not in 1 s"),
-        ):
+        with dask.config.set(impatient), pytest.raises(dtd.LaunchError, match="had none for 1 s"):
             dtd.launch(print)
-        with (
-            worker(cluster.scheduler_address, python, "127.0.0.1"),
-            pytest.raises(dtd.LaunchError, match=f"torch is not installed on .* for {python}"),
-        ):
-            dtd.launch(print)  # waits for the worker to arrive
+        with worker(cluster.scheduler_address, python) as process:
+            with pytest.raises(dtd.LaunchError, match=f"torch is not installed on .* for {python}"):
+                dtd.launch(print)  # waits for the worker to arrive
+            process.send_signal(signal.SIGSTOP)
+            with dask.config.set(impatient), pytest.raises(dtd.LaunchError, match="frozen workers"):
+                dtd.launch(print)
+            with pytest.raises(dtd.LaunchError, match=r"timeout=0\.2 s"):
+                dtd.launch(print, timeout=0.2)
 
 
 def test_a_cluster_inside_this_process_is_refused(monkeypatch):
