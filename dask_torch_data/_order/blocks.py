@@ -81,12 +81,17 @@ def _stays(nbytes: np.ndarray, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]
     return np.maximum(enter, first) - first, np.minimum(leave, last) - first
 
 
-def _cells_of(slots: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Return the cell that each slot falls in, given the cells' sizes and ends."""
-    if ends[-1] > 32 * len(slots):
-        return ends.searchsorted(slots, side="right")
-    # Listing every slot's cell is much cheaper than searching, unless few of them are wanted.
-    return np.repeat(np.arange(len(counts), dtype=np.int32), counts).take(slots).astype(np.intp)
+def _cells_of(slots: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Return ``ends.searchsorted(slots, "right")``, several times faster.
+
+    The cell of every ``2**shift``-th slot is listed. Only slots in another cell are searched for.
+    """
+    shift = (int(ends[-1]) // (4 * len(slots))).bit_length()
+    listed = np.arange(len(ends)).repeat(np.diff(-(-ends >> shift), prepend=0))
+    cells = listed.take(slots >> shift)
+    missed = np.flatnonzero(slots >= ends.take(cells))
+    cells[missed] = ends.searchsorted(slots[missed], side="right")
+    return cells
 
 
 class _Timetable:
@@ -122,8 +127,7 @@ class _Timetable:
         # A table with a line for each tick, and a cell for each block that may be in the pool.
         blocks = np.minimum(oldest, len(self._sizes) - width)[:, None] + np.arange(width)
         given = self._given(blocks, ticks[:, None] + 1)
-        counts = (given - self._given(blocks, ticks[:, None])).ravel()
-        cell_ends = np.cumsum(counts)
+        cell_ends = np.cumsum(given - self._given(blocks, ticks[:, None]))
 
         # Shuffle within the tick, find the cell, then shuffle within that cell's block.
         tick = ticks
@@ -132,7 +136,7 @@ class _Timetable:
         start = self._tick_starts.take(tick)
         slot = self._within_tick.look_up(positions - start, tick)
         slot += start - starts[0]
-        cell = _cells_of(slot, counts, cell_ends)
+        cell = _cells_of(slot, cell_ends)
         block = blocks.take(cell)
         slot += (given.ravel() - cell_ends).take(cell)
         found = self._within_block.look_up(slot, block)

@@ -18,7 +18,7 @@ from dask_torch_data._feed import Feed
 
 logger = logging.getLogger(__name__)
 
-LARGEST_PIECE = 2**14
+LARGEST_PIECE = 2**15
 _FIRST_PIECE = 2**10
 
 
