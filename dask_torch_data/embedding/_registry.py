@@ -32,13 +32,22 @@ class Entry:
     keys: tuple[str, ...]
     workers: tuple[str, ...]
 
+    def actors(self, client: Client) -> Actors:
+        return Actors(client, self.name, self.keys, self.workers)
+
 
 def find(client: Client, name: str) -> Entry | None:
+    return _find_and_hold(client, name)[0]
+
+
+def _find_and_hold(client: Client, name: str) -> tuple[Entry | None, list[Future]]:
+    """Also return futures that keep the actors: a worker logs an error if asked for a gone one."""
     found = ask(client, client.get_dataset, (_NAMESPACE, name), default=None)
     if found is None:
-        return None
+        return None, []
     keys = tuple(future.key for future in found["actors"])
-    return Entry(name, Settings(**found["settings"]), keys, tuple(found["workers"]))
+    entry = Entry(name, Settings(**found["settings"]), keys, tuple(found["workers"]))
+    return entry, found["actors"]
 
 
 def require(client: Client, name: str) -> Entry:
@@ -54,9 +63,11 @@ def require(client: Client, name: str) -> Entry:
 
 
 def remove(client: Client, entry: Entry) -> None:
-    """Forget a table, unless its name has passed to another."""
-    if find(client, entry.name) == entry:
+    """Forget and empty a table, unless its name has passed to another."""
+    current, _hold = _find_and_hold(client, entry.name)
+    if current == entry:
         ask(client, client.unpublish_dataset, (_NAMESPACE, entry.name))
+        entry.actors(client).free()
 
 
 @contextlib.contextmanager
@@ -103,7 +114,7 @@ class Build:
 
     def publish(self, settings: Settings) -> Entry:
         client, name, workers = self.actors.client, self.actors.name, tuple(self.actors.workers)
-        old = find(client, name) if self.overwrite else None
+        old, _hold = _find_and_hold(client, name)
         value = {"settings": asdict(settings), "workers": workers, "actors": self.futures}
         try:
             ask(
@@ -111,8 +122,8 @@ class Build:
             )
         except KeyError:
             raise _taken(name) from None
-        if old:
-            Actors(client, name, old.keys, old.workers).free()
+        if old and self.overwrite:
+            old.actors(client).free()
         return Entry(name, settings, tuple(self.actors.keys), workers)
 
 

@@ -41,7 +41,7 @@ class ShardedTable:
     def __init__(self, entry: _registry.Entry, client: Client) -> None:
         self._entry = entry
         self._scheduler: str = client.scheduler.address
-        self._actors: Actors | None = Actors(client, entry.name, entry.keys, entry.workers)
+        self._actors: Actors | None = entry.actors(client)
         self._bounds = entry.settings.bounds(self.shards)
 
     @classmethod
@@ -205,7 +205,6 @@ class ShardedTable:
         """Delete the table for every handle, and free its name. Safe to repeat."""
         with self._connected() as actors:
             _registry.remove(actors.client, self._entry)
-            actors.free()
 
     def __repr__(self) -> str:
         settings = self._entry.settings
@@ -226,8 +225,7 @@ class ShardedTable:
             actors.client if actors and running else self._scheduler, f"Table {self.name!r}"
         )
         if actors is None or client is not actors.client:
-            entry = self._entry
-            actors = self._actors = Actors(client, entry.name, entry.keys, entry.workers)
+            actors = self._actors = self._entry.actors(client)
         try:
             yield actors
         except _actors.Lost as loss:
