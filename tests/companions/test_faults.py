@@ -76,6 +76,33 @@ def test_a_frozen_scheduler_stops_neither_pulls_nor_the_clock(client, bare_clust
             ShardedTable.open("t")
 
 
+def test_workers_out_of_reach_are_called_through_the_scheduler(client, monkeypatch):
+    refused = []
+
+    def refuse(address):
+        refused.append(address)
+        raise ConnectionRefusedError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(client, "rpc", refuse)
+        table = ShardedTable.create("t", 2, 1, init="zeros", lr=1)
+        table.push([0, 1], [[-1], [-2]])
+        assert set(refused) == set(client.nthreads())
+        refused.clear()
+        assert weights(table).tolist() == [[1], [2]]
+        assert not refused  # the route is remembered
+
+
+def test_the_lazy_array_of_a_table_that_is_gone_fails(client):
+    table = ShardedTable.create("t", 2, 1)
+    array = table.to_dask_array()
+    table.drop()
+    with pytest.raises(RuntimeError, match=r"ShardedTable\.load"):  # the workers lack our errors
+        array.compute()
+    with pytest.raises(dtd.DataUnavailableError, match=r"ShardedTable\.load"):
+        array.compute(scheduler="sync")
+
+
 def test_creating_on_busy_workers_times_out(client):
     def occupy():
         Event("go").wait(30)
@@ -97,7 +124,11 @@ def test_creating_on_busy_workers_times_out(client):
 
 
 def test_a_cluster_without_workers_and_one_that_is_gone():
-    with contextlib.closing(BareCluster()) as cluster, Client(cluster.scheduler_address) as client:
+    with (
+        dask.config.set(scheduler=None),  # clients that end out of order leave this set
+        contextlib.closing(BareCluster()) as cluster,
+        Client(cluster.scheduler_address) as client,
+    ):
         with pytest.raises(dtd.DataUnavailableError, match="has none"):
             ShardedTable.create("t", 2, 1)
         cluster.add_workers(1)

@@ -130,6 +130,15 @@ def test_a_table_outlives_its_client_and_its_handle_pickles(client):
         assert handle.pull([2]).item() == 1
 
 
+def test_a_forked_loader_worker_can_pull(client):
+    table = ShardedTable.create("t", 4, 2)
+    expected = weights(table)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    [rows] = torch.utils.data.DataLoader(range(4), 4, collate_fn=table.pull, **options)
+    assert_array_equal(rows, expected)
+    assert_array_equal(weights(table), expected)
+
+
 def test_a_client_need_not_be_the_default(bare_cluster):
     with Client(bare_cluster.scheduler_address, set_as_default=False) as client:
         table = ShardedTable.create("t", 4, 1, init="zeros", client=client)
