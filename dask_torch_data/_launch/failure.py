@@ -48,6 +48,7 @@ def from_event(event: dict[str, Any], rank: int | None, address: str) -> Failure
             f"{who} was lost with its Dask worker {address}. "
             "See that worker's log; max_restarts= lets a launch outlive a worker.",
             rank,
+            knock_on=rank is None,  # rank 0 is lost with the store, and is the one to name
         )
     who = f"{who} (on {address})"
     if event["kind"] == "crashed":

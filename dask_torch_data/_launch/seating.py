@@ -79,14 +79,15 @@ async def describe(dask_worker: Any) -> dict[str, Any] | None:
         return None
     importlib.invalidate_caches()
     has_torch = importlib.util.find_spec("torch") is not None
-    may_have_gpus = has_torch and any(map(os.path.exists, GPU_DRIVERS))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    may_have_gpus = has_torch and visible != "" and any(map(os.path.exists, GPU_DRIVERS))
     count = await asyncio.to_thread(_count_gpus) if may_have_gpus else 0
     return {
         "id": dask_worker.id,
         "threads": dask_worker.state.nthreads,
         "python": sys.executable,
         "has_torch": has_torch,
-        "gpus": name_gpus(count, os.environ.get("CUDA_VISIBLE_DEVICES")),
+        "gpus": name_gpus(count, visible),
     }
 
 

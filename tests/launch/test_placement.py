@@ -1,10 +1,12 @@
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_torch_data import LaunchError
 from dask_torch_data._launch.placement import Worker, place
-from dask_torch_data._launch.seating import name_gpus
+from dask_torch_data._launch.seating import _count_gpus, name_gpus
 
 
 def worker(host, port, gpus="", threads=1, has_torch=True):
@@ -87,3 +89,13 @@ def test_ranks_share_their_workers_threads():
 )
 def test_gpus_are_named_as_the_worker_sees_them(count, visible, names):
     assert name_gpus(count, visible) == names
+
+
+def test_gpus_are_counted_by_the_workers_torch_in_another_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.fspath(tmp_path))
+    fake = tmp_path / "torch.py"
+    fake.write_text("print('a banner')\nclass cuda:\n    def device_count(): return 3")
+    assert _count_gpus() == 3
+    fake.write_text("raise OSError('no libcuda')")
+    with pytest.raises(RuntimeError, match=r"(?s)cannot count the GPUs.*no libcuda"):
+        _count_gpus()

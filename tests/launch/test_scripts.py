@@ -98,3 +98,16 @@ def test_every_way_to_fail_is_told(client, tmp_path, ending, message):
 def test_a_dask_task_can_launch_on_its_own_thread(client, tmp_path):
     script = write(tmp_path / "nothing.py", "")
     assert client.submit(dtd.launch, os.fspath(script)).result(timeout=100) == [None, None]
+
+
+def test_a_ranks_orphans_are_reaped_while_it_runs(client, tmp_path):
+    script = write(
+        tmp_path / "orphan.py",
+        """
+        import subprocess, time, psutil
+        orphan = int(subprocess.check_output("sleep 0.1 & echo $!", shell=True))
+        while psutil.pid_exists(orphan):
+            time.sleep(0.02)
+        """,
+    )
+    assert dtd.launch(script, world_size=1, timeout=60) == [None]

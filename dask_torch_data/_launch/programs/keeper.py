@@ -31,10 +31,13 @@ def main(worker: int, directory: str, status: int, command: list[str]) -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         child = subprocess.Popen(command, close_fds=False)
-        while child.poll() is None and not signals and os.getppid() == worker:
-            time.sleep(POLL_SECONDS)
-        if child.returncode is not None:
-            os.write(status, str(child.returncode).encode())
+        while not signals and os.getppid() == worker:
+            pid, state = os.waitpid(-1, os.WNOHANG)  # adopted orphans are ours to reap too
+            if pid == child.pid:
+                os.write(status, str(os.waitstatus_to_exitcode(state)).encode())
+                break
+            if not pid:
+                time.sleep(POLL_SECONDS)
     finally:
         end_descendants()
         shutil.rmtree(directory, ignore_errors=True)
