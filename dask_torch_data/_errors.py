@@ -41,3 +41,7 @@ class LaunchError(DaskTorchDataError):
         super().__init__(message)
         self.rank = rank
         self.traceback = traceback
+
+
+class TooLargeError(ValueError, MemoryError):
+    """Misuse: data that cannot fit in memory. Callers may expect either built-in type."""

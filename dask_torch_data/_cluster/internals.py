@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import distributed.client
 import distributed.utils
-from distributed import Client
+from distributed import Client, Future
 from distributed.worker import thread_state
 
 
@@ -30,3 +32,21 @@ def occupies_task_thread() -> bool:
         return False
     task = execution["worker"].state.tasks.get(thread_state.key)
     return task is not None and task.state != "long-running"
+
+
+def published(client: Client, name: str) -> list[Any]:
+    """Return a list of the value published as ``name``, if any, without binding its futures.
+
+    ``Client.get_dataset`` would take them from another client of this process that has the frame.
+    """
+    (entry,) = client.sync(client.scheduler.publish_get, names=[name])
+    return [] if entry is None else [entry["data"]]
+
+
+def claim(client: Client, keys: list[Any]) -> list[Future] | None:
+    """Return new futures that keep ``keys`` alive, unless the scheduler has forgotten one."""
+    futures = [Future(key, client) for key in keys]
+    client._send_to_scheduler({"op": "client-desires-keys", "keys": keys})
+    client.unpublish_dataset(uuid.uuid4().hex)  # returns once the message above has been handled
+    states = client.sync(client.scheduler.get_task_status, keys=keys)
+    return futures if all(states.values()) else None

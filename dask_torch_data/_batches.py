@@ -1,0 +1,89 @@
+"""Operations on batches: arrays, sparse matrices and tensors, alone or in tuples and dicts."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._remote.extension import objects
+
+_IMMUTABLE = (str, bytes, type(None), int, float, bool)
+
+
+def is_sparse(value: Any) -> bool:
+    scipy = sys.modules.get("scipy.sparse")
+    return scipy is not None and hasattr(scipy, "issparse") and scipy.issparse(value)
+
+
+def like(model: tuple[Any, ...], fields: Sequence[Any]) -> tuple[Any, ...]:
+    """Return a tuple, with the field names of ``model`` if it has any."""
+    return type(model)(*fields) if hasattr(model, "_fields") else tuple(fields)
+
+
+def apply(function: Callable[..., Any], *batches: Any) -> Any:
+    """Call ``function`` on each column of batches of one structure, and keep that structure."""
+    first = batches[0]
+    if isinstance(first, Mapping):
+        return {key: apply(function, *(batch[key] for batch in batches)) for key in first}
+    if isinstance(first, tuple):
+        return like(first, [apply(function, *fields) for fields in zip(*batches, strict=True)])
+    return function(*batches)
+
+
+def columns(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping | tuple):
+        for field in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from columns(field)
+    else:
+        yield batch
+
+
+def take(batch: Any, picks: np.ndarray) -> Any:
+    """Return some rows, sharing nothing with ``batch``."""
+    if type(batch) is np.ndarray:
+        taken = batch.take(picks, 0)
+        return _unshared(taken) if taken.dtype.hasobject else taken
+    if isinstance(batch, Mapping | tuple):
+        return apply(lambda column: take(column, picks), batch)
+    return batch[picks]
+
+
+def join(batches: Sequence[Any]) -> Any:
+    """Return the rows of several batches, one after another."""
+    return batches[0] if len(batches) == 1 else apply(_concatenate, *batches)
+
+
+def stack(rows: Sequence[Any]) -> Any:
+    """Make a batch of rows. Values that form no array become an array of objects."""
+    return apply(_stack, *rows)
+
+
+def _concatenate(*parts: Any) -> Any:
+    if is_sparse(parts[0]):
+        return sys.modules["scipy.sparse"].vstack(parts, format="csr")
+    return np.concatenate(parts, dtype=parts[0].dtype)  # which keeps the byte order
+
+
+def _stack(*values: Any) -> Any:
+    first = values[0]
+    if is_sparse(first):
+        return _concatenate(*values)
+    if isinstance(first, bool | int | float | complex | np.number | np.bool_):
+        return np.array(values)
+    if hasattr(first, "shape") and not isinstance(first, str | bytes):
+        if any(getattr(value, "shape", None) != first.shape for value in values):
+            return objects(values)
+        torch = sys.modules.get("torch")
+        return torch.stack(values) if torch and torch.is_tensor(first) else np.stack(values)
+    return objects(values)
+
+
+def _unshared(array: np.ndarray) -> np.ndarray:
+    if array.dtype.names:
+        return copy.deepcopy(array)
+    copies = [value if type(value) in _IMMUTABLE else copy.deepcopy(value) for value in array.flat]
+    return objects(copies).reshape(array.shape)

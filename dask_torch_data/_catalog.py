@@ -1,0 +1,180 @@
+"""Names for data on a cluster. They are Dask's own published datasets."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.core import flatten
+from distributed import Client
+
+from dask_torch_data._cluster import connect, names
+from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._cluster.internals import claim
+from dask_torch_data._errors import DataUnavailableError, NameExistsError
+from dask_torch_data._graphs import internals, pairing
+from dask_torch_data._graphs.chunking import as_collection
+from dask_torch_data._graphs.recipe import Recipe, is_array
+from dask_torch_data._homes.persisted import Persisted
+from dask_torch_data._progress import progress_bar
+from dask_torch_data._remote.lineage import name_of
+from dask_torch_data._sources import inputs, survey
+from dask_torch_data._sources.opening import Wanted, refuse_if_too_large
+
+_ATTEMPTS = 5
+
+
+def publish(
+    name: str, data: Any, *, client: Any = None, overwrite: bool = False, persist: bool = True
+) -> Any:
+    """Put data in the cluster's memory under a name that outlives this process.
+
+    If computing the data fails, this raises the cause, and the name stays as it was.
+
+    Parameters
+    ----------
+    name : str
+    data
+        A Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, or an
+        ``xarray.DataArray``.
+    client : Client, cluster, address or scheduler file, optional
+        By default the current client, then ``DASK_SCHEDULER_ADDRESS``.
+    overwrite : bool
+        Replace what has this name. Datasets that are open keep their rows.
+    persist : bool
+        ``False`` publishes only the recipe, for data larger than the cluster's memory.
+
+    Returns
+    -------
+    The published Dask collection.
+    """
+    names.check(name)
+    data = inputs.as_data(data, repr(name))
+    client = connect.require_client(client, f"Publishing {name!r}")
+    if not overwrite and name in names.listed(client):  # before the work; the scheduler decides
+        raise _taken(name)
+    collection = data if dask.is_dask_collection(data) else as_collection(data, client)
+    if persist:
+        collection = _persisted(name, collection, client)
+    else:
+        pairing.refuse_if_not_repeatable(Recipe.of([collection]), [repr(name)])
+    with names.reaching(client):
+        try:
+            client.publish_dataset(collection, name=name, override=overwrite)
+        except KeyError:
+            raise _taken(name) from None
+        names.set_edition(client, name, "" if persist else uuid.uuid4().hex[:12])
+    return collection
+
+
+def unpublish(name: str, *, client: Any = None) -> None:
+    """Remove a name. Its memory is freed once no open dataset or collection uses it."""
+    names.check(name)
+    client = connect.require_client(client, f"Unpublishing {name!r}")
+    if name not in names.listed(client):
+        raise names.not_found(client, name)
+    with names.reaching(client):
+        client.unpublish_dataset(name)
+
+
+def list_published(*, client: Any = None) -> list[str]:
+    """Return the published names, sorted."""
+    return names.listed(connect.require_client(client, "Listing names"))
+
+
+def named_array(name: str, *, client: Any = None, wait: float = 0) -> da.Array:
+    """Return a published Dask array, waiting up to ``wait`` seconds for the name to appear."""
+    return _named(name, client, wait, "array")
+
+
+def named_series(name: str, *, client: Any = None, wait: float = 0) -> Any:
+    """Return a published Dask Series, waiting up to ``wait`` seconds for the name to appear."""
+    return _named(name, client, wait, "series")
+
+
+def named_dataframe(name: str, *, client: Any = None, wait: float = 0) -> Any:
+    """Return a published Dask DataFrame, waiting up to ``wait`` seconds for the name to appear."""
+    return _named(name, client, wait, "dataframe")
+
+
+def _taken(name: str) -> NameExistsError:
+    return NameExistsError(
+        f"The name {name!r} is already published. Pass overwrite=True to replace its data, or "
+        "choose another name."
+    )
+
+
+def _persisted(name: str, collection: Any, client: Client) -> Any:
+    label = repr(name)
+    if not is_array(collection):
+        collection = collection.optimize()  # which settles its divisions
+    recipe = Recipe.of([collection])
+    if recipe.graph:
+        recipe = recipe.renewed(uuid.uuid4().hex[:12])
+    chunks = range(len(recipe.keys))
+    home = Persisted(recipe, [label] * len(chunks), Endpoint.of(client))
+    with contextlib.closing(home):
+        if recipe.graph:
+            memory = home.routes.link.call("capacity")["memory"]
+            refuse_if_too_large([Wanted(label, collection)], memory, "the cluster")
+        with progress_bar(f"Publishing {label}", len(chunks)) as report:
+            home.compute(recipe, report)
+            summaries = home.describe(chunks)  # so that a chunk that changes from now on is noticed
+        sizes = survey.chunk_sizes(collection, label, summaries)
+        return _held(collection, recipe.keys, client, sizes)
+
+
+def _held(like: Any, keys: list[Any], client: Client, sizes: Sequence[Any] | None = None) -> Any:
+    """Return a collection over ``keys`` that keeps them alive, or ``None`` if they are gone."""
+    if (futures := claim(client, keys)) is None:
+        return None
+    if not is_array(like):
+        return internals.frame_over(dict(zip(keys, futures, strict=True)), like)
+    positions = [key[1:] for key in flatten(like.__dask_keys__())]
+    name = name_of(keys[0])
+    if keys != [(name, *position) for position in positions]:
+        name = f"published-{uuid.uuid4().hex}"
+    graph = {(name, *position): future for position, future in zip(positions, futures, strict=True)}
+    chunks = like.chunks if sizes is None else tuple(map(tuple, sizes))
+    return da.Array(graph, name, chunks, meta=internals.meta_of(like))
+
+
+_KINDS: dict[str, Callable[[Any], bool]] = {
+    "array": lambda value: isinstance(value, da.Array),
+    "series": lambda value: inputs.is_a(value, "dask.dataframe", "Series"),
+    "dataframe": lambda value: inputs.is_a(value, "dask.dataframe", "DataFrame"),
+}
+
+
+def _named(name: str, client: Any, wait: float, kind: str) -> Any:
+    names.check(name)
+    if not isinstance(wait, numbers.Real) or not float(wait) >= 0:
+        raise ValueError(f"wait must be 0 or more seconds, but it is {wait!r}.")
+    client = connect.require_client(client, f"Reading the name {name!r}")
+    for _ in range(_ATTEMPTS):  # an overwrite may come between finding the keys and holding them
+        value = names.look_up(client, name, wait)
+        if isinstance(value, np.ndarray) or inputs.is_pandas(value):
+            value = as_collection(value, client)
+        if not _KINDS[kind](value):
+            other = next((other for other, test in _KINDS.items() if test(value)), None)
+            raise TypeError(
+                f"named_{kind} needs a Dask {kind}, but {name!r} is a {type(value).__name__}. "
+                f"Use {f'named_{other}' if other else 'Client.get_dataset'} instead."
+            )
+        recipe = Recipe.of([value])
+        if recipe.graph and not recipe.inputs:
+            return value
+        if recipe.graph:
+            return client.get_dataset(name, default=value)
+        if (held := _held(value, recipe.keys, client)) is not None:
+            return held
+    raise DataUnavailableError(
+        f"The name {name!r} is published, but its data is gone: the cluster was restarted, or "
+        "scattered data died with its worker. Publish it again with overwrite=True."
+    )

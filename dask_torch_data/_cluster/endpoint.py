@@ -1,0 +1,113 @@
+"""A cluster's address and credentials, and the connection that this process's datasets share."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+from distributed import Client
+from distributed.security import Security
+
+from dask_torch_data import _forking
+from dask_torch_data._cluster.connect import current_client
+from dask_torch_data._cluster.link import Link
+from dask_torch_data._cluster.routes import Atlas, Routes
+from dask_torch_data._errors import DataUnavailableError
+
+_known: dict[tuple[str, str, bool], Endpoint] = {}
+
+
+class Endpoint:
+    """One cluster. The connection is open for as long as it has a user."""
+
+    def __init__(
+        self, address: str, identity: str, security: Security | None, role: str, atlas: Atlas
+    ) -> None:
+        self.address, self.identity, self.atlas = address, identity, atlas
+        self._security, self._role = security, role
+        self.after_fork()
+        _forking.watch(self)
+
+    @staticmethod
+    def of(client: Client) -> Endpoint:
+        address, identity = client.scheduler.address, _identity(client)
+        atlas = Atlas(never_direct=client.direct_to_workers is False)
+        role = "worker" if client.id.startswith("Client-worker-") else "client"
+        fresh = Endpoint(address, identity, client.security, role, atlas)
+        return _known.setdefault((address, identity, atlas.never_direct), fresh)
+
+    def seen_from_here(self) -> Endpoint:
+        """Prefer this process's own client: a Dask task has other addresses and credentials."""
+        client = current_client()
+        if client and client.status == "running" and _identity(client) == self.identity:
+            return Endpoint.of(client)
+        return self
+
+    def join(self, user: str) -> Routes:
+        """Return the connection, which is a new one if the last has broken."""
+        with self._lock:
+            if self._routes and self._routes.link.broken:
+                self._close()
+            if self._routes is None:
+                self._routes = Routes(Link(self.address, self._connection_args()), self.atlas)
+            self._users.add(user)
+            return self._routes
+
+    def leave(self, user: str) -> None:
+        """Free what ``user`` holds. This runs in finalizers, so it waits for nobody."""
+        if user not in self._users:
+            return
+        self._users.discard(user)
+        if routes := self._routes:
+            routes.link.tell("release", session=routes.link.session, holder=user)
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._users:
+                    self._close()
+            finally:
+                self._lock.release()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._routes: Routes | None = None
+        self._users: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        security, atlas = self._security, self.atlas
+        if not _forking.spawning():
+            atlas = Atlas(atlas.never_direct)
+            if security and "\n" in f"{security.tls_client_key}{security.tls_client_cert}":
+                security = None  # a private key stays out of pickles that may be stored
+        return Endpoint, (self.address, self.identity, security, self._role, atlas)
+
+    def _close(self) -> None:
+        routes, self._routes = self._routes, None
+        if routes:
+            routes.close()
+
+    def _connection_args(self) -> dict[str, Any]:
+        if self.address.startswith("inproc://") and self.address.split("/")[3] != str(os.getpid()):
+            raise DataUnavailableError(
+                "A cluster made with processes=False can be read only by the process that made it, "
+                "but this is another one. Pass num_workers=0 to the DataLoader, or make the "
+                "cluster with processes=True."
+            )
+        try:
+            args = (self._security or Security()).get_connection_args(self._role)
+        except OSError as error:
+            raise self._no_credentials(str(error)) from error
+        if self.address.startswith("tls://") and args["ssl_context"] is None:
+            raise self._no_credentials("none is configured")
+        return args
+
+    def _no_credentials(self, cause: str) -> DataUnavailableError:
+        return DataUnavailableError(
+            f"Reading from {self.address} needs a TLS certificate, but {cause}. Connect a Client "
+            "with security= in this process first, or set distributed.comm.tls in Dask's "
+            "configuration."
+        )
+
+
+def _identity(client: Client) -> str:
+    return client.scheduler_info(n_workers=0)["id"]

@@ -1,0 +1,167 @@
+"""Turns batches and rows into what ``default_collate`` would give, and into tensors beyond that."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dask_torch_data import _batches, _torch_internals
+from dask_torch_data._rows import Record, Row
+
+_NATIVE = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+
+
+class Collated:
+    """A finished batch, which passes through ``default_collate`` as if it were the only row."""
+
+    __slots__ = ("batch",)
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+
+def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
+    """Collate a whole batch in one step. Values that make no tensor come in a ``sequence``."""
+    if type(batch) is np.ndarray:
+        flags = batch.flags
+        if batch.dtype in _NATIVE and flags.carray:
+            return torch.from_numpy(batch)
+        return _from_array(batch, name, sequence)
+    if isinstance(batch, tuple):
+        fields = [collate_batch(field, number, tuple) for number, field in enumerate(batch)]
+        return _batches.like(batch, fields) if hasattr(batch, "_fields") else fields
+    if isinstance(batch, Mapping):
+        return {key: collate_batch(field, key) for key, field in batch.items()}
+    if isinstance(batch, torch.Tensor):
+        return batch
+    if isinstance(batch, list):
+        return collate_rows(sequence(batch))
+    if _batches.is_sparse(batch):
+        return _from_sparse(batch.tocsr(), name)
+    return _from_array(np.asarray(batch), name, sequence)
+
+
+def collate_rows(rows: Sequence[Any], collate_fn_map: Any = None, name: Any = None) -> Any:
+    """Like ``default_collate``, but also for the values that it refuses."""
+    usual = _torch_internals.handlers() if collate_fn_map is None else collate_fn_map
+    arrays = functools.partial(_collate_arrays, usual=usual, name=name)
+    more: dict[Any, Callable[..., Any]] = {
+        np.ndarray: arrays,
+        (np.number, np.bool_, np.datetime64, np.void): arrays,
+        type(None): lambda values, collate_fn_map: values,
+    }
+    if scipy := sys.modules.get("scipy.sparse"):
+        more[scipy.sparray, scipy.spmatrix] = arrays
+    return _torch_internals.collate(rows, collate_fn_map={**more, **usual, np.ndarray: arrays})
+
+
+def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_map: Any) -> Any:
+    first = values[0]
+    if _batches.is_sparse(first):
+        return collate_batch(_batches.join(values), name)
+    form = type(first), first.dtype, first.shape
+    if all((type(one), getattr(one, "dtype", 0), np.shape(one)) == form for one in values):
+        return collate_batch(np.array(values, first.dtype), name, type(values))
+    return _torch_internals.collate(values, collate_fn_map=usual)
+
+
+def _collate_fields(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    first = rows[0]
+
+    def column(field: Any, sequence: type) -> Any:
+        values = sequence([row[field] for row in rows])
+        if first.is_loose(field):
+            return sequence([_tensor_if_numeric(value, field) for value in values])
+        if isinstance(values[0], np.generic) and not isinstance(values[0], str | bytes):
+            return _collate_arrays(values, usual=collate_fn_map, name=field, collate_fn_map=None)
+        return collate_rows(values, collate_fn_map, field)
+
+    if isinstance(first, Record):
+        return {key: column(key, list) for key in first}
+    if any(len(row) != len(first) for row in rows):
+        raise RuntimeError("each element in list of batch should be of equal size")
+    return [column(number, tuple) for number in range(len(first))]
+
+
+def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
+    dtype = array.dtype
+    if dtype.names:
+        return {field: collate_batch(array[field], field) for field in dtype.names}
+    if dtype.kind == "O" and array.ndim == 1:
+        return sequence([_tensor_if_numeric(value, name) for value in array])
+    if dtype.kind in "OSUTV":
+        return sequence(array.tolist() if array.ndim == 1 else array)
+    if dtype.kind in "mM":
+        array = _nanoseconds(array, name)
+    elif dtype.char in "gG":
+        array = _doubles(array, name)
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+
+
+def _tensor_if_numeric(value: Any, name: Any) -> Any:
+    numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufcmM"
+    return _from_array(value, name, list) if numeric else value
+
+
+def _nanoseconds(array: np.ndarray, name: Any) -> np.ndarray:
+    if np.isnat(array).any():
+        raise ValueError(
+            f"{_called(name)} has a missing time, which int64 nanoseconds cannot show. Fill it "
+            "first (fillna), drop those rows, or convert it in batch_transform."
+        )
+    try:
+        nanoseconds = array.astype(f"{array.dtype.kind}8[ns]", casting="same_kind")
+        if (nanoseconds.astype(array.dtype) == array).all():
+            return nanoseconds.view(np.int64)
+    except (TypeError, OverflowError):
+        pass
+    raise ValueError(
+        f"{_called(name)} has {array.dtype} values that int64 nanoseconds cannot hold, which reach "
+        "292 years from 1970. Convert it in batch_transform, with astype('int64')."
+    )
+
+
+def _doubles(array: np.ndarray, name: Any) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        doubles = array.astype(float if array.dtype.kind == "f" else complex)
+    if not np.array_equal(doubles, array, equal_nan=True):
+        raise ValueError(
+            f"{_called(name)} has {array.dtype} values that no torch type holds exactly. "
+            f"Round them first, with astype('{doubles.dtype}')."
+        )
+    return doubles
+
+
+def _from_sparse(csr: Any, name: Any) -> torch.Tensor:
+    if not csr.has_canonical_format:
+        csr = csr.copy()
+        csr.sum_duplicates()
+    _use_up_the_beta_warning()
+    starts, columns = (torch.from_numpy(a.astype(np.int64)) for a in (csr.indptr, csr.indices))
+    values = _from_array(csr.data, name, list)
+    return torch.sparse_csr_tensor(starts, columns, values, csr.shape, check_invariants=False)
+
+
+@functools.cache
+def _use_up_the_beta_warning() -> None:
+    with warnings.catch_warnings(action="ignore"):
+        torch.zeros(1, 1).to_sparse_csr()
+
+
+def _called(name: Any) -> str:
+    return "The batch" if name is None else f"Column {name!r}"
+
+
+_torch_internals.handlers().update(
+    {
+        Collated: lambda rows, collate_fn_map=None: rows[0].batch,
+        Row: _collate_fields,
+        Record: _collate_fields,
+    }
+)

@@ -1,0 +1,1 @@
+"""Turns Dask collections into plain graphs with one key for each chunk."""

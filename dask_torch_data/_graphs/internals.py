@@ -1,0 +1,77 @@
+"""Every use of Dask's task specification and expressions, which are not public interfaces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dask._task_spec import Alias, GraphNode, convert_legacy_graph, cull
+from dask.base import collections_to_expr
+from dask.core import flatten
+
+__all__ = ["Alias", "GraphNode", "cull"]
+
+Graph = dict[Any, GraphNode]
+Annotations = dict[str, dict[Any, Any]]
+
+
+def optimise(collections: Sequence[Any]) -> tuple[Graph, Annotations, list[list[Any]]]:
+    """Optimise arrays together, or frames together. Also return each one's keys."""
+    expression = collections_to_expr(list(collections)).optimize()
+    graph = convert_legacy_graph(expression.__dask_graph__())
+    keys = [list(flatten(keys)) for keys in expression.__dask_keys__()]
+    return graph, expression.__dask_annotations__(), keys
+
+
+def frame_over(futures: dict[Any, Any], like: Any) -> Any:
+    """Return a frame like ``like`` whose partitions are these futures, in this order."""
+    from dask.dataframe.dask_expr import from_graph
+
+    divisions = like.divisions if like.npartitions == len(futures) else (None,) * (len(futures) + 1)
+    return from_graph(futures, like._meta, divisions, list(futures), "published")
+
+
+def meta_of(collection: Any) -> Any:
+    return collection._meta
+
+
+def name_of(collection: Any) -> str:
+    return collection._name
+
+
+def stored_lengths(frame: Any) -> list[int] | None:
+    """Return the partitions' lengths if they are known without reading them, as for Parquet."""
+    from dask.dataframe.dask_expr._expr import Lengths, Literal
+
+    lengths = Lengths(frame.expr).simplify()
+    return [int(length) for length in lengths.value] if isinstance(lengths, Literal) else None
+
+
+def share_steps(frames: Sequence[Any], worth_it: Callable[[Graph], bool]) -> list[Any]:
+    """Return equal frames in which the optimiser cannot copy the chosen common steps.
+
+    It would otherwise give each frame a step of its own, with only that frame's columns.
+    """
+    from dask.dataframe.dask_expr import from_graph, new_collection
+
+    expressions, done = [frame.expr for frame in frames], set()
+    fixed: Graph = {}
+    while True:
+        walks = [{step._name: step for step in whole.walk()} for whole in expressions]
+        common = [
+            step
+            for number, walk in enumerate(walks)
+            for name, step in walk.items()
+            if name not in done and any(name in other for other in walks[:number])
+        ]
+        if not common:
+            return list(map(new_collection, expressions))
+        step = min(common, key=lambda step: step._depth())
+        done.add(step._name)
+        ready = step.optimize()
+        graph = convert_legacy_graph(ready.__dask_graph__())
+        if worth_it({key: graph[key] for key in graph.keys() - fixed.keys()}):
+            fixed |= graph
+            keys = ready.__dask_keys__()
+            stand_in = from_graph(graph, step._meta, ready.divisions, keys, "shared").expr
+            expressions = [whole.substitute(step, stand_in) for whole in expressions]

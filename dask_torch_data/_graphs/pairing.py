@@ -1,0 +1,70 @@
+"""Keeps sources paired across a shuffle, which orders its rows differently on every run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dask_torch_data._graphs import internals
+from dask_torch_data._graphs.recipe import Recipe, is_array
+from dask_torch_data._remote.lineage import is_shuffle, shuffles_behind
+
+# Names the shuffles behind some keys that the scheduler has.
+Lineage = Callable[[list[Any]], Sequence[str]]
+
+
+def paired_recipe(collections: Sequence[Any], labels: Sequence[str], lineage: Lineage) -> Recipe:
+    """Return a recipe in which all shuffled sources come from one run of the same shuffles."""
+    recipe = Recipe.of(collections)
+    if len(collections) < 2 or not _at_odds(recipe, lineage):
+        return recipe
+    frames = [one for one in collections if not is_array(one)]
+    if len(frames) > 1:
+        shared = iter(internals.share_steps(frames, lambda graph: any(map(is_shuffle, graph))))
+        recipe = Recipe.of([one if is_array(one) else next(shared) for one in collections])
+    if odd := _at_odds(recipe, lineage):
+        raise ValueError(
+            f"Sources pair by position, but {labels[odd[0]]} and {labels[odd[1]]} come from "
+            "separate runs of a shuffle, merge or sort, which can order their rows differently. "
+            "Put the columns in one DataFrame, persist or publish that, and take every source "
+            "from the result."
+        )
+    return recipe
+
+
+def refuse_if_not_repeatable(recipe: Recipe, labels: Sequence[str]) -> None:
+    """Refuse to load on demand what cannot be computed a few chunks at a time."""
+    for label, keys in zip(labels, recipe.outputs, strict=True):
+        if shuffles_behind(keys, recipe.dependencies):
+            raise ValueError(
+                f"With persist=False each chunk is computed alone, but {label} comes from a "
+                "shuffle, merge or sort of the whole frame. Write the result to Parquet and read "
+                "that, or pass persist=True."
+            )
+    if recipe.has_barrier:
+        raise ValueError(
+            f"With persist=False each chunk is computed alone, but {' or '.join(labels)} is "
+            "rechunked as a whole. Pass method='tasks' to rechunk, or store the data in the new "
+            "chunks."
+        )
+
+
+def _at_odds(recipe: Recipe, lineage: Lineage) -> tuple[int, int] | None:
+    """Return two sources with different shuffles behind them."""
+    first: tuple[int, set[str]] | None = None
+    for number, keys in enumerate(recipe.outputs):
+        futures = []
+
+        def dependencies(key: Any, futures: list[Any] = futures) -> Any:
+            if key not in recipe.graph:
+                futures.append(key)
+            return recipe.dependencies(key)
+
+        shuffles = shuffles_behind(keys, dependencies)
+        if futures:
+            shuffles.update(lineage(futures))
+        if shuffles and first and shuffles != first[1]:
+            return first[0], number
+        if shuffles:
+            first = number, shuffles
+    return None

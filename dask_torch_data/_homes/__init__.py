@@ -1,0 +1,1 @@
+"""The places where chunks live. Each answers the same requests for rows."""

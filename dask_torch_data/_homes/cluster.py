@@ -1,0 +1,315 @@
+"""Chunks on Dask workers: finding them, asking for rows, and trying again when they have moved."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import pickle
+import threading
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data import _forking
+from dask_torch_data._cluster.connect import seceded
+from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._cluster.link import Link
+from dask_torch_data._cluster.routes import Line, Routes
+from dask_torch_data._errand import CalledOff, Errand
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._homes.gather import Gather, Share, destinations, divide, needed
+from dask_torch_data._homes.home import Home
+from dask_torch_data._homes.placement import NOWHERE, Placement
+from dask_torch_data._remote.summary import Summary, identity
+from dask_torch_data._remote.wire import TICK, OnSilence
+
+_SUSPICIOUS_SILENCE = 2.0
+
+
+class Forgotten(DataUnavailableError):
+    """Data was gone before it could be held. For a name, an overwrite may have just replaced it."""
+
+
+class _Setback(Exception):
+    """A worker did not deliver, and the scheduler may know a better one."""
+
+    def __init__(self, worker: str, cause: str, silence: float = 0.0) -> None:
+        self.worker, self.cause, self.silence = worker, cause, silence
+
+
+class OnCluster(Home):
+    """The read path that persisted and on-demand chunks share."""
+
+    def __init__(self, keys: list[Any], labels: list[str], endpoint: Endpoint) -> None:
+        super().__init__(keys, labels)
+        self.endpoint = endpoint
+        self.placement = Placement(len(keys))
+        self._fingerprints: list[int | None] = [None] * len(keys)
+        self._arrive(as_child=False, as_copy=False)
+
+    @property
+    def routes(self) -> Routes:
+        """The connection, on which this home's hold is in force."""
+        if (routes := self._routes) and not routes.link.broken:
+            return routes
+        with self._joining:
+            if self._closed:
+                raise CalledOff
+            if self._is_copy:
+                self.endpoint, self._is_copy = self.endpoint.seen_from_here(), False
+            if (routes := self.endpoint.join(self._holder)) is not self._routes:
+                if not self._is_child:  # its parent holds the chunks
+                    self._hold(routes.link)
+                self._routes = routes
+            return routes
+
+    def require(self, keys: list[Any]) -> None:
+        """Hold tasks that the cluster should have already, or raise `Forgotten`."""
+        link = self.routes.link
+        if unknown := link.call("hold", session=link.session, holder=self._holder, keys=keys):
+            key = keys[unknown[0]]
+            label = self.labels[self.keys.index(key) if key in self.keys else 0]
+            raise Forgotten(
+                f"The data of {label} needs {key!r}, which the "
+                f"scheduler at {link.address} does not have. The cluster was restarted, scattered "
+                "data died with its worker, or the data is on another cluster. Publish or persist "
+                "it again, or pass the client of its cluster."
+            )
+
+    def fetch(self, gathers: Sequence[Gather], errand: Errand) -> None:
+        chunks = needed(gathers)
+        if not len(chunks):
+            divide(gathers, self.placement.holder_of)
+            return
+        self._keep_the_scheduler_awake()
+        since = None  # when there last was progress, once there has been a setback
+        with self._reserved(chunks, errand) as renew:
+            while True:
+                holder_of = self.placement.holder_of.copy()
+                if (holder_of[chunks] == NOWHERE).any():
+                    holder_of, since = self.locate(chunks, errand, since, renew)
+                try:
+                    return self._exchange(divide(gathers, holder_of), errand)
+                except _Setback as setback:
+                    errand.check()
+                    errand.meter.add(retries=1)
+                    self.placement.forget(setback.worker)
+                    since = since or time.monotonic() - setback.silence
+                    if (waited := time.monotonic() - since) > errand.timeout:
+                        raise self._gave_up(errand, setback.worker, setback.cause) from None
+                    time.sleep(min(waited / 4, TICK))
+
+    def locate(
+        self,
+        chunks: np.ndarray,
+        errand: Errand,
+        since: float | None = None,
+        each_round: Callable[[], None] = lambda: None,
+    ) -> tuple[np.ndarray, float | None]:
+        """Wait until ``chunks`` are in memory. Return each one's holder, and the last progress."""
+        asked = np.concatenate([chunks, np.setdiff1d(self._worth_locating(), chunks)])
+        keys = [self.keys[chunk] for chunk in asked.tolist()]
+        progress, missing = since or time.monotonic(), len(chunks)
+        wait = 0.02  # only briefly, until a Dask task has given up its thread
+        with contextlib.ExitStack() as stack:
+            while True:
+                errand.check()
+                left = max(progress + errand.timeout - time.monotonic(), 2 * TICK)
+                reply = self.routes.link.call(
+                    "locate", keys=keys, needed=len(chunks), wait=wait, within=left + TICK
+                )
+                if "failure" in reply:
+                    raise self._lost(chunks[reply["failure"][0]], *reply["failure"][1:])
+                holder_of = self.placement.update(asked, reply["workers"])
+                absent = chunks[holder_of[chunks] == NOWHERE]
+                if not len(absent):
+                    return holder_of, since and progress
+                if reply["advancing"] or len(absent) < missing:
+                    progress = time.monotonic()
+                elif time.monotonic() - progress > errand.timeout:
+                    raise self._stuck(errand, absent[0])
+                missing, wait = len(absent), TICK
+                each_round()
+                stack.enter_context(seceded())
+
+    def expect(self, summaries: list[Summary]) -> None:
+        super().expect(summaries)
+        self._fingerprints = [summary["fingerprint"] for summary in summaries]
+        self.names = np.array(list(map(identity, self.keys, summaries)), np.int64)
+
+    def close(self) -> None:
+        self._closed, self._routes = True, None
+        self.endpoint.leave(self._holder)
+
+    def after_fork(self) -> None:
+        self._arrive(as_child=True, as_copy=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_is_child": _forking.spawning()}
+        for name in ("_holder", "_joining", "_routes", "_awake_until"):
+            del state[name]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._arrive(as_child=self._is_child, as_copy=not self._is_child)
+
+    @abstractmethod
+    def _hold(self, link: Link) -> None:
+        """Keep what this home needs alive during a session."""
+
+    @abstractmethod
+    def _reserved(
+        self, chunks: np.ndarray, errand: Errand
+    ) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Make sure that ``chunks`` are wanted in memory, with a function that renews that."""
+
+    @abstractmethod
+    def _worth_locating(self) -> np.ndarray:
+        """Return chunks to ask about while the scheduler is being asked anyway."""
+
+    def _noted(
+        self,
+        pool: str | None,
+        keys: list[Any],
+        chunks: Sequence[int],
+        describe: Callable[[Sequence[int]], list[Summary]],
+    ) -> list[Summary]:
+        """Return the summaries that the chunks' first reader left on the scheduler."""
+        link = self.routes.link
+        notes = list(link.call("notes", pool=pool, keys=keys, notes=[None] * len(keys)))
+        if lacking := [number for number, note in enumerate(notes) if note is None]:
+            summaries = describe([chunks[number] for number in lacking])
+            for number, summary in zip(lacking, summaries, strict=True):
+                notes[number] = pickle.dumps(summary)
+            notes = link.call("notes", pool=pool, keys=keys, notes=notes)
+        return list(map(pickle.loads, notes))
+
+    def _arrive(self, *, as_child: bool, as_copy: bool) -> None:
+        self._is_child, self._is_copy, self._closed = as_child, as_copy, False
+        self._holder = f"torch-data-{uuid.uuid4().hex}"
+        self._joining = threading.Lock()
+        self._routes: Routes | None = None
+        self._awake_until = 0.0
+        _forking.watch(self)
+
+    def _keep_the_scheduler_awake(self) -> None:
+        link = self.routes.link
+        if link.idle_timeout and time.monotonic() > self._awake_until:
+            self._awake_until = time.monotonic() + link.idle_timeout / 8
+            link.tell("stay_awake")
+
+    def _exchange(self, shares_of: dict[int, list[Share]], errand: Errand) -> None:
+        """Send every worker its request, and only then receive the replies."""
+        routes = self.routes
+        work = {self.placement.workers[holder]: shares for holder, shares in shares_of.items()}
+        borrowed = {worker: routes.borrow(worker) for worker in work}
+        sent = []
+        try:
+            for worker, shares in work.items():
+                watch = self._watch(worker, shares, errand)
+                if isinstance(line := borrowed[worker], concurrent.futures.Future):
+                    line = borrowed[worker] = routes.link.wait(line, watch)
+                    routes.warn_of_detours()
+                asks = self.asks(shares)
+                line.send((asks, self._tickets(shares, unasked=True)), on_silence=watch)
+                errand.meter.add(requests=1)
+                sent.append((worker, line, asks, watch))
+            for worker, line, asks, watch in sent:
+                self._receive(worker, line, work[worker], asks, watch, errand)
+                routes.give_back(worker, line)
+                del borrowed[worker]
+        except OSError as error:
+            routes.forget(worker)
+            self.placement.suspect(worker)
+            raise _Setback(worker, f"the connection failed ({error})") from error
+        finally:
+            for line in borrowed.values():
+                routes.discard(line)
+
+    def _receive(
+        self,
+        worker: str,
+        line: Line,
+        shares: list[Share],
+        asks: list[Any],
+        watch: OnSilence,
+        errand: Errand,
+    ) -> None:
+        before = line.received
+        reply = line.receive(watch)
+        if reply[0] == "send tickets":
+            line.send((asks, self._tickets(shares, unasked=False)), on_silence=watch)
+            reply = line.receive(watch)
+        if reply[0] == "missing":
+            raise _Setback(worker, "it does not have a chunk that the scheduler lists there")
+        if reply[0] != "ok":
+            raise self.refusal(shares, *reply)
+        line.fill(destinations(shares, reply[1]), watch)
+        errand.meter.add(bytes_fetched=line.received - before)
+
+    def _tickets(self, shares: list[Share], *, unasked: bool) -> dict[int, Any]:
+        """Say what the chunks' names stand for. A worker that has verified them needs none."""
+        if unasked and self._fingerprints[shares[0].chunks[0]] is not None:
+            return {}
+        return {
+            int(self.names[chunk]): (
+                self.keys[chunk],
+                self.outlines[chunk],
+                self._fingerprints[chunk],
+            )
+            for share in shares
+            for chunk in share.chunks.tolist()
+        }
+
+    def _watch(self, worker: str, shares: list[Share], errand: Errand) -> OnSilence:
+        """Return what to do while a worker is silent: look for another that has its chunks."""
+
+        def on_silence(silence: float) -> None:
+            errand.check()
+            if silence >= errand.timeout:
+                raise self._gave_up(errand, worker, "it does not answer, and may be frozen")
+            keys = [self.keys[chunk] for share in shares for chunk in share.chunks.tolist()]
+            left = errand.timeout - silence
+            reply = self.routes.link.call("locate", keys=keys, needed=0, wait=0, within=left)
+            copies = reply["workers"]
+            if any(worker not in holders for holders in copies):
+                raise _Setback(worker, "it has left the cluster", silence)
+            suspicious = silence >= min(_SUSPICIOUS_SILENCE, errand.timeout / 4)
+            if suspicious and all(self.placement.has_other(worker, others) for others in copies):
+                self.placement.suspect(worker)
+                raise _Setback(worker, "it does not answer", silence)
+
+        return on_silence
+
+    def _lost(self, chunk: int, cause: str, pickled: bytes | None) -> Exception:
+        if not cause:
+            return DataUnavailableError(
+                f"{self.title(chunk)} is lost, and the scheduler has no recipe for it: it was "
+                "scattered to a worker that died, the cluster was restarted, or every holder of "
+                "it has closed. Publish the data again, from files if it must outlive a worker."
+            )
+        error = self.failed(chunk, cause)
+        with contextlib.suppress(Exception):
+            error.__cause__ = pickle.loads(pickled or b"")
+        return error
+
+    def _gave_up(self, errand: Errand, worker: str, cause: str) -> Exception:
+        errand.timed_out = True
+        return DataUnavailableError(
+            f"No rows of {' or '.join(dict.fromkeys(self.labels))} came from the Dask worker at "
+            f"{worker} for {errand.timeout:g} s: {cause}. Restart that worker, so that its chunks "
+            "are computed again, or raise torch-data.timeout."
+        )
+
+    def _stuck(self, errand: Errand, chunk: int) -> Exception:
+        errand.timed_out = True
+        return DataUnavailableError(
+            f"{self.title(chunk)} is not in memory, and no worker has worked towards it for "
+            f"{errand.timeout:g} s. Check that the cluster has running workers with memory to "
+            "spare, or raise torch-data.timeout."
+        )

@@ -1,0 +1,84 @@
+"""On-demand chunks on a cluster, in a pool that every reader of the same recipe shares."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data import _config
+from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._cluster.link import Link
+from dask_torch_data._errand import Errand
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._graphs.recipe import Recipe
+from dask_torch_data._homes.cluster import OnCluster
+from dask_torch_data._homes.home import OnDemand
+from dask_torch_data._homes.placement import NOWHERE
+from dask_torch_data._remote.summary import Summary
+
+
+class ClusterPool(OnCluster, OnDemand):
+    def __init__(self, recipe: Recipe, labels: list[str], endpoint: Endpoint) -> None:
+        super().__init__(recipe.keys, labels, endpoint)
+        self._pool = f"torch-data-pool-{recipe.token()}"
+        self._inputs = recipe.inputs
+        self._recipe: Any = recipe.packed()  # offered again if the connection breaks
+
+    def measure(self) -> list[str]:
+        """Learn the cluster's size, and return its workers."""
+        capacity = self.routes.link.call("capacity")
+        self.memory, self.threads = capacity["memory"], capacity["threads"]
+        return capacity["workers"]
+
+    def lease(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
+        # Never connects: this may run in a finalizer, and fetches take leases of their own.
+        if routes := self._routes:
+            routes.link.tell("lease", **self._lease(routes.link, holder, chunks, spare))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_recipe": None}
+
+    def _describe_some(self, chunks: Sequence[int]) -> list[Summary]:
+        return self._noted(self._pool, list(chunks), chunks, super()._describe_some)
+
+    def _hold(self, link: Link) -> None:
+        link.call("hold", session=link.session, holder=self._holder, keys=self._inputs)
+        link.call_patiently(
+            "offer",
+            holder=self._holder,
+            pool=self._pool,
+            recipe=self._recipe,
+            patience=_config.seconds("timeout"),
+        )
+
+    @contextlib.contextmanager
+    def _reserved(self, chunks: np.ndarray, errand: Errand) -> Iterator[Callable[[], None]]:
+        holder, spare = uuid.uuid4().hex, errand.pool_bytes // 2
+
+        def renew() -> None:
+            link = self.routes.link
+            if not link.call("lease", **self._lease(link, holder, chunks.tolist(), spare)):
+                raise DataUnavailableError(
+                    f"{self.title(chunks[0])} cannot be loaded, because the dataset that was "
+                    "first opened has been closed. Keep it open while its copies are read."
+                )
+
+        try:
+            renew()
+            self.placement.holder_of[chunks] = NOWHERE  # they may have been loaded anew
+            yield renew
+        finally:
+            self.lease(holder, [], spare)
+
+    def _worth_locating(self) -> np.ndarray:
+        return np.empty(0, np.intp)
+
+    def _lease(
+        self, link: Link, holder: str, chunks: Sequence[int], spare: int | None
+    ) -> dict[str, Any]:
+        holder = f"{link.session}-{holder}"  # so that it ends with the session
+        return {"pool": self._pool, "holder": holder, "chunks": self.sizes(chunks), "spare": spare}

@@ -1,0 +1,175 @@
+"""On-demand chunks with no cluster: loaded by local threads, and served to loader workers.
+
+A loader worker never loads a chunk itself. It would read storage a second time, and some storage
+libraries freeze in a forked child.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import threading
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from dask.system import CPU_COUNT
+from distributed.system import MEMORY_LIMIT
+
+from dask_torch_data import _config, _forking
+from dask_torch_data._errand import CalledOff, Errand
+from dask_torch_data._graphs.recipe import Recipe
+from dask_torch_data._homes.gather import Gather, destinations, divide, needed
+from dask_torch_data._homes.hatch import Hatch, Visitor
+from dask_torch_data._homes.home import OnDemand
+from dask_torch_data._homes.memory import fetch_here
+from dask_torch_data._remote.buffers import Recycler
+from dask_torch_data._remote.chunks import opened, outline, same_outline
+from dask_torch_data._remote.leases import Leases
+from dask_torch_data._remote.serve import answer
+from dask_torch_data._remote.summary import summarise
+from dask_torch_data._remote.take import Refused, Result
+from dask_torch_data._remote.wire import TICK
+
+Loads = dict[int, concurrent.futures.Future[dict[int, Any]]]
+
+
+class LocalPool(OnDemand):
+    memory = MEMORY_LIMIT
+    threads = max(CPU_COUNT, 4)
+
+    def __init__(self, recipe: Recipe, labels: list[str]) -> None:
+        super().__init__(recipe.keys, labels)
+        self._recipe = recipe
+        self._start(None)
+
+    def lease(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
+        if self._visitor:
+            self._visitor.tell(("lease", holder, list(chunks), spare))
+        else:
+            self._update(holder, chunks, spare)
+
+    def fetch(self, gathers: Sequence[Gather], errand: Errand) -> None:
+        chunks = needed(gathers).tolist()
+        if self._visitor is None:
+            with self._loaded(chunks, errand) as loads:
+                fetch_here(self, gathers, lambda *ask: self._find(loads, *ask), errand)
+            return
+        for shares in divide(gathers, np.zeros(len(self.keys), np.int8)).values():
+            with self._visitor.line(errand) as wire:
+                wire.send(("rows", self.asks(shares), chunks, errand.pool_bytes))
+                reply = wire.receive(lambda _: errand.check())
+                if isinstance(reply, Exception):
+                    raise reply
+                if reply[0] != "ok":
+                    raise self.refusal(shares, *reply)
+                wire.fill(destinations(shares, reply[1]), lambda _: errand.check())
+
+    def close(self) -> None:
+        if self._visitor:
+            self._visitor.close()
+            return
+        self._hatch.close()
+        self._loaders.shutdown(wait=False, cancel_futures=True)
+        self._loads = {}
+
+    def after_fork(self) -> None:
+        self._visitor: Visitor | None = Visitor(self._path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        if _forking.spawning():
+            return _restore, (state, None, self._path)
+        return _restore, (state, self._recipe, None)
+
+    def _start(self, parent: str | None) -> None:
+        _forking.watch(self)
+        if parent:
+            self._path, self._visitor = parent, Visitor(parent)
+            return
+        self._visitor = None
+        self._lock = threading.RLock()
+        self._leases = Leases(_config.seconds("timeout"))
+        self._loads: Loads = {}
+        self._loaders = concurrent.futures.ThreadPoolExecutor(self.threads, "torch-data-load")
+        self._hatch = Hatch(self._respond)
+        self._path: str = self._hatch.path
+
+    def _respond(self, request: tuple[Any, ...]) -> Result:
+        if request[0] == "lease":
+            self._update(*request[1:])
+            return None, []
+        _, asks, chunks, pool_bytes = request
+        try:
+            with self._loaded(chunks, Errand(pool_bytes=pool_bytes)) as loads:
+                return answer(asks, lambda *ask: self._find(loads, *ask), Recycler(keep=0))
+        except Exception as error:
+            return error, []
+
+    def _update(self, holder: str, chunks: Sequence[int], spare: int | None) -> Loads:
+        with self._lock:
+            kept = self._leases.update(holder, self.sizes(chunks), spare)
+            loads = {chunk: self._loads[chunk] for chunk in kept if chunk in self._loads}
+            # Sources cut from one stored array have the same chunk positions: read that once.
+            together: dict[Any, list[int]] = {}
+            for chunk in chunks:
+                if chunk not in loads or _has_failed(loads[chunk]):
+                    together.setdefault(self.keys[chunk][1], []).append(chunk)
+            for group in together.values():
+                loads.update(dict.fromkeys(group, self._loaders.submit(self._load, group)))
+            for load in set(self._loads.values()) - set(loads.values()):
+                load.cancel()
+            self._loads = loads
+            return loads
+
+    def _load(self, chunks: list[int]) -> dict[int, Any]:
+        try:
+            values = self._recipe.compute_here(chunks, threads=False)
+        except Exception as error:
+            if len(chunks) > 1:  # find the one to blame
+                return {chunk: self._load([chunk])[chunk] for chunk in chunks}
+            raise self.failed(chunks[0], repr(error)) from error
+        return {
+            chunk: (value, outline(value), opened(value))
+            for chunk, value in zip(chunks, values, strict=True)
+        }
+
+    @contextlib.contextmanager
+    def _loaded(self, chunks: list[int], errand: Errand) -> Iterator[Loads]:
+        holder = uuid.uuid4().hex
+        try:
+            loads = self._update(holder, chunks, errand.pool_bytes // 2)
+            while concurrent.futures.wait({loads[chunk] for chunk in chunks}, TICK).not_done:
+                errand.check()
+                if any(loads[chunk].cancelled() for chunk in chunks):
+                    raise CalledOff  # the dataset was closed
+                with self._lock:
+                    self._leases.renew(holder)
+            for chunk in chunks:
+                loads[chunk].result()
+            yield loads
+        finally:
+            self._update(holder, [], errand.pool_bytes // 2)
+
+    def _find(self, loads: Loads, operation: str, names: np.ndarray) -> Iterable[Any]:
+        found = []
+        for position, chunk in enumerate(names.tolist()):
+            value, shape, content = loads[chunk].result()[chunk]
+            if operation == "describe":
+                content = summarise(value, fingerprinted=False)
+            elif not same_outline(shape, self.outlines[chunk]):
+                raise Refused("misshapen", position, shape)
+            found.append(content)
+        return found
+
+
+def _has_failed(load: concurrent.futures.Future[Any]) -> bool:
+    return load.done() and (load.cancelled() or load.exception() is not None)
+
+
+def _restore(state: dict[str, Any], recipe: Recipe | None, parent: str | None) -> LocalPool:
+    pool = LocalPool.__new__(LocalPool)
+    vars(pool).update(state, _recipe=recipe)
+    pool._start(parent)
+    return pool

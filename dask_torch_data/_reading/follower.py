@@ -1,0 +1,162 @@
+"""Follows reads along a tape, and keeps spans in flight ahead of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from dask_torch_data._reading.span import Span
+from dask_torch_data._reading.tape import Tape
+from dask_torch_data._reading.window import Window
+
+_SPANS = 4
+_GROWTH = 16  # rows to be ahead by for each row read, so that a false start wastes little
+
+
+@dataclasses.dataclass(slots=True)
+class _Leg:
+    span: Span
+    key: bytes  # its indices as int64, which makes checking a batch one memcmp
+    position: int
+    used: int = 0  # bytes of the key
+
+
+# A span, the rows to cut from it, and whether they are its last.
+Part = tuple[Span, int, int, bool]
+
+
+class Follower:
+    """Reads ahead for one iteration of a sampler, in one process.
+
+    A reader takes ``batch`` indices every ``stride`` positions: loader workers take turns.
+
+    Parameters
+    ----------
+    least, most : int
+        How many rows to be ahead by at the start, and at most.
+    """
+
+    def __init__(
+        self,
+        tape: Tape,
+        start: Callable[[np.ndarray], Span],
+        least: int,
+        most: int,
+        readers: int,
+        window: Window | None,
+    ) -> None:
+        self.tape, self.edition = tape, tape.edition
+        self.batch = 0  # until a read has been recognised
+        self._start, self._least, self._most = start, least, most
+        self._readers, self._window = readers, window
+        self._legs: deque[_Leg] = deque()
+        self._stride = self._planned = self._served = 0
+        self._last_seen = self._last_step = -1
+
+    def claim(self, key: bytes) -> list[Part] | None:
+        """Return where the rows are if ``key`` holds the very next indices, and move past them."""
+        if not self._legs or not key:
+            return None
+        leg = self._legs[0]
+        if leg.key.startswith(key, leg.used):
+            return [self._use(leg, len(key))]
+        sizes, rest = [], memoryview(key)
+        for leg in self._legs:
+            sizes.append(size := min(len(rest), len(leg.key) - leg.used))
+            if not leg.key.startswith(rest[:size], leg.used):
+                return None
+            if not (rest := rest[size:]):
+                return [self._use(self._legs[0], size) for size in sizes]
+        return None
+
+    def seek(self, indices: np.ndarray) -> bool:
+        """Start again at ``indices``, if they show that reads have moved there for good."""
+        size, tape = len(indices), self.tape
+        turn = size * self._readers
+        if self.batch and tape.has(indices, position := self._position()):
+            return self._restart(position, size, self._stride // self.batch * size)
+        expected = self._last_seen + turn if self._last_seen >= 0 else 0
+        found = expected if tape.has(indices, expected) else tape.find(indices)
+        if found is None:
+            return False
+        first_sight = self._last_seen < 0
+        step, self._last_seen = found - self._last_seen, found
+        step, before, self._last_step = -1 if first_sight else step, self._last_step, step
+        if first_sight and found == 0 and self._readers == 1 and not self.batch:
+            return self._restart(0, size, size)
+        regular = step == turn or (step == before and step > 0 and step % turn == 0)
+        if regular and (self._readers == 1 or tape.dealt_evenly):
+            return self._restart(found, size, step)
+        if self._window and self._readers > 1 and not self._legs:
+            self._window.move(found, 2 * turn)
+        return False
+
+    def warm_up(self, batch: int, rows: int) -> None:
+        """Fetch the first ``rows`` before any has been read."""
+        self.batch = self._stride = batch
+        self._least = self._most
+        self._plan(min(rows, self._most // 2) // batch * batch)
+
+    def top_up(self) -> None:
+        if self._window:
+            self._window.move(self._position(), 2 * self._stride)
+        self._plan(max(min(max(self._least, _GROWTH * self._served), self._most), 2 * self.batch))
+
+    @property
+    def arrived(self) -> bool:
+        """Whether everything on the tape has been read."""
+        return not self._legs and self._planned >= self.tape.end
+
+    def stop(self) -> None:
+        self._drop_legs()
+        if self._window:
+            self._window.close()
+
+    def _use(self, leg: _Leg, nbytes: int) -> Part:
+        start = leg.used
+        leg.used = stop = start + nbytes
+        if last := stop == len(leg.key):
+            self._legs.popleft()
+            self._served += stop >> 3
+        return leg.span, start >> 3, stop >> 3, last
+
+    def _position(self) -> int:
+        if not self._legs:
+            return self._planned
+        batches, rows = divmod(self._legs[0].used >> 3, self.batch)
+        return self._legs[0].position + batches * self._stride + rows
+
+    def _restart(self, position: int, batch: int, stride: int) -> bool:
+        if self._legs:  # they were fetched for nothing, so be more careful
+            self._least = self._served = 0
+        self._drop_legs()
+        self._planned, self.batch, self._stride = position, batch, stride
+        self.top_up()
+        return True
+
+    def _drop_legs(self) -> None:
+        while self._legs:
+            self._legs.pop().span.call_off()
+
+    def _plan(self, ahead: int) -> None:
+        """Start spans until about ``ahead`` rows are in flight or waiting to be read."""
+        batch, stride = self.batch, self._stride
+        wanted = max(ahead // _SPANS // batch, 1)
+        room = ahead - sum(len(leg.key) - leg.used for leg in self._legs) // 8
+        while room >= wanted * batch:
+            position = self._planned
+            batches = min(wanted, (self.tape.end - position + stride - batch) // stride)
+            if batches > 0:
+                indices = self.tape.read(position, position + (batches - 1) * stride + batch)
+            else:  # the epoch's last batch may be short
+                indices = self.tape.read(position, position + batch)
+            if not len(indices):
+                return
+            self._planned += batches * stride if batches > 0 else len(indices)
+            if stride > batch:
+                indices = indices[np.arange(len(indices)) % stride < batch]
+            self._legs.append(_Leg(self._start(indices), indices.tobytes(), position))
+            room -= len(indices)

@@ -1,0 +1,55 @@
+"""Rows that are being fetched in the background."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from dask_torch_data._cluster.connect import seceded
+from dask_torch_data._errand import Errand
+from dask_torch_data._sources.source import Fetched
+
+Fetch = Callable[[np.ndarray, Errand], list[Fetched]]
+
+
+class Span:
+    """One fetch on a thread of its own, which ends with it."""
+
+    def __init__(self, indices: np.ndarray, fetch: Fetch, errand: Errand) -> None:
+        self._errand = errand
+        self._fetched: list[Fetched] | None = None
+        self._timeout: Exception | None = None
+        self._done = threading.Event()
+        args = (indices, fetch)
+        threading.Thread(target=self._run, args=args, name="torch-data-span", daemon=True).start()
+
+    def result(self) -> list[Fetched] | None:
+        """Wait for the rows. ``None`` means that they did not come, and should be asked for anew.
+
+        The cause may be a row that this read does not need. Only a time-out is raised, since
+        asking again would make the caller wait twice as long.
+        """
+        if self._fetched is None and not self._done.is_set():
+            began = time.perf_counter()
+            if not self._done.wait(0.1):
+                with seceded():
+                    self._done.wait()
+            self._errand.meter.add(wait_seconds=time.perf_counter() - began)
+            if self._timeout:
+                raise self._timeout
+        return self._fetched
+
+    def call_off(self) -> None:
+        self._errand.called_off = True
+
+    def _run(self, indices: np.ndarray, fetch: Fetch) -> None:
+        try:
+            self._fetched = fetch(indices, self._errand)
+        except Exception as error:
+            if self._errand.timed_out:
+                self._timeout = error.with_traceback(None)
+        finally:
+            self._done.set()

@@ -1,0 +1,187 @@
+"""Decides what a column holds, and makes the rows of any chunk conform to that."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._remote.extension import as_numpy, objects
+
+# A column's kind, dtype and the shape of one row of it. The kinds:
+#   values   NumPy's own types
+#   strings  text or bytes, or None
+#   lists    arrays of numbers; their shape is None where it varies
+#   objects  anything else
+#   blank    nothing but missing values, so the chunk says nothing about the column
+Column = tuple[str, np.dtype, tuple[int, ...] | None]
+
+OBJECT = np.dtype(object)
+_MISSING_TYPES = ("NoneType", "NAType", "NaTType", "MaskedConstant")
+
+
+class Unrepresentable(ValueError):
+    """Completes the sentence "Column 'x' ..."."""
+
+
+def classify(values: Any, plain: np.ndarray) -> Column:
+    """Describe one chunk's column, given also as ``plain = as_numpy(values)``."""
+    shape = plain.shape[1:]
+    text = plain.dtype.kind == "T" or (plain.dtype.kind in "US" and np.ma.isMaskedArray(plain))
+    if text or (not isinstance(values, np.ndarray) and values.dtype.type in (str, bytes)):
+        return "strings", OBJECT, shape
+    if plain.dtype != OBJECT:
+        return "values", plain.dtype, shape
+    present = [value for value in _filled(plain).flat if not _is_missing(value)]
+    types = set(map(type, present))
+    if not types:
+        return "blank", OBJECT, shape
+    if all(issubclass(kind, str | bytes) for kind in types):
+        return "strings", OBJECT, shape
+    if not shape and all(issubclass(kind, list | np.ndarray) for kind in types):
+        return _classify_lists(present)
+    return "objects", OBJECT, shape
+
+
+def unite(parts: list[Column]) -> Column:
+    """Describe a whole column, given its description in each chunk."""
+    telling = {part for part in parts if part[0] != "blank"}
+    if not telling:
+        return "objects", OBJECT, parts[0][2]
+    kinds, dtypes, shapes = (set(field) for field in zip(*telling, strict=True))
+    if kinds == {"lists"}:
+        # Empty lists fit any dtype.
+        dtypes = {dtype for _, dtype, shape in telling if shape != (0,)} or dtypes
+    shape = next(iter(shapes)) if len(shapes) == 1 else None
+    if len(kinds) == 1 and (dtype := _common(dtypes)) is not None:
+        return kinds.pop(), dtype, shape
+    return "objects", OBJECT, () if "lists" in kinds else shape
+
+
+def layout(column: Column) -> tuple[np.dtype, tuple[int, ...]]:
+    """Return the dtype and row shape of the arrays that carry this column."""
+    _, dtype, shape = column
+    return (OBJECT, ()) if shape is None else (dtype, shape)
+
+
+def conform(values: Any, column: Column) -> np.ndarray:
+    """Return rows taken from a chunk in their column's `layout`."""
+    kind, dtype, shape = column
+    plain = as_numpy(values)
+    if kind == "values":
+        return _exactly(_filled(plain), dtype)
+    if plain.dtype.kind in "mM":
+        plain = objects(list(_filled(plain).flat)).reshape(plain.shape)
+    plain = _filled(plain.astype(object, copy=False))
+    if kind == "strings":
+        return objects([None if _is_missing(v) else v for v in plain.flat]).reshape(plain.shape)
+    if kind == "objects":
+        return plain
+    lists = [_conform_list(value, dtype, shape) for value in plain]
+    if shape is None:
+        return objects(lists)
+    if any(array.shape != shape for array in lists):
+        raise Unrepresentable(
+            f"held lists of shape {shape} when it was opened, but no longer does. "
+            "Make its computation deterministic."
+        )
+    return np.array(lists, dtype)
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return False
+    return type(value).__name__ in _MISSING_TYPES or (isinstance(value, float) and value != value)
+
+
+def _classify_lists(lists: list[Any]) -> Column:
+    try:
+        arrays = list(map(np.asanyarray, lists))
+    except ValueError:  # nested lists of uneven lengths
+        return "objects", OBJECT, ()
+    shapes = {array.shape for array in arrays}
+    dtype = _common({array.dtype for array in arrays if array.size} or {arrays[0].dtype})
+    if dtype is None or dtype.kind not in "biufcmM":
+        return "objects", OBJECT, ()
+    return "lists", dtype, shapes.pop() if len(shapes) == 1 else None
+
+
+def _common(dtypes: set[np.dtype]) -> np.dtype | None:
+    """Return the dtype that NumPy would join these into, unless it changes what they mean."""
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    kinds = {dtype.kind for dtype in dtypes}
+    if len(kinds) > 1 and not kinds <= set("biufc"):
+        return None
+    try:
+        return np.result_type(*dtypes)
+    except TypeError:
+        return None
+
+
+def _conform_list(value: Any, dtype: np.dtype, shape: tuple[int, ...] | None) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype == dtype:
+        return value
+    if _is_missing(value):
+        if shape is None or dtype.kind not in "fc":
+            raise Unrepresentable(
+                "has a missing list, which a tensor cannot show. Fill or drop those rows first."
+            )
+        return np.full(shape, np.nan, dtype)
+    array = _filled(np.asanyarray(value))
+    if isinstance(value, list) and array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():
+        array = np.array(value, object)  # NumPy may have rounded an integer beside a float
+    return _exactly(array, dtype)
+
+
+def _filled(values: np.ndarray) -> np.ndarray:
+    """Replace masked values by their dtype's own mark for a missing value."""
+    if not isinstance(values, np.ma.MaskedArray):
+        return values
+    data, missing = np.asarray(values.data), np.ma.getmaskarray(values)
+    if data.dtype.names:
+        data = data.copy()
+        for name in data.dtype.names or ():
+            data[name] = _filled(values[name])
+        return data
+    if not missing.any():
+        return data
+    marks = {"f": np.nan, "c": np.nan, "m": "NaT", "M": "NaT", "O": None}
+    if data.dtype.kind not in marks:
+        raise _no_mark(data.dtype)
+    data = data.copy()
+    data[missing] = marks[data.dtype.kind]
+    return data
+
+
+def _exactly(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Cast ``values``, or refuse if that would change one."""
+    if np.can_cast(values.dtype, dtype, "equiv") or not values.size:
+        return values.astype(dtype, copy=False)
+    if values.dtype == OBJECT and all(map(_is_missing, values.flat)):
+        return _filled(np.ma.masked_all(values.shape, dtype))
+    if values.dtype.kind == "f" and dtype.kind in "biu" and np.isnan(values).any():
+        raise _no_mark(dtype)
+    try:
+        with np.errstate(all="ignore"):
+            cast = _cast(values, dtype)
+            kept = (cast == values) & (_cast(cast, values.dtype) == values)
+        if (kept | ((cast != cast) & (values != values))).all():
+            return cast
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise Unrepresentable(
+        f"is read as {dtype}, but one of its chunks holds {values.dtype} values that this would "
+        "change. Give every chunk the same dtype with astype, and declare that dtype to Dask."
+    )
+
+
+def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return (values if dtype.kind in "cO" else values.real).astype(dtype)
+
+
+def _no_mark(dtype: np.dtype) -> Unrepresentable:
+    return Unrepresentable(
+        f"has a missing value, which {dtype} cannot show. Fill it first (fillna, or "
+        "dask.array.ma.filled), drop those rows, or convert it to a float type to read NaN."
+    )

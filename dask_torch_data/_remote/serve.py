@@ -1,0 +1,60 @@
+"""Answers requests for rows, wherever the chunks are.
+
+A request is a list of asks, ``(operation, chunk names, counts, arguments)``. The reply is
+``("ok", one answer per ask)`` followed by the bulk bytes, or ``(reason, ask number, *details)``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._remote.buffers import Recycler
+from dask_torch_data._remote.take import Refused, Result, perform
+from dask_torch_data._remote.wire import TICK, Wire
+
+Beat = Callable[[], None]
+
+
+def answer(
+    asks: list[Any], find: Callable[[str, np.ndarray], Iterable[Any]], memory: Recycler
+) -> Result:
+    """Answer a request. ``find`` gives summaries for ``"describe"``, else opened chunks."""
+    answers, bulk = [], []
+    for number, (operation, names, counts, args) in enumerate(asks):
+        try:
+            chunks = find(operation, names)
+            if operation == "describe":
+                answers.append(list(chunks))
+                continue
+            if operation == "wide rows" and not isinstance(chunks, list):
+                operation = "rows"  # views would keep every chunk that was spilled in memory
+            small, large = perform(operation, chunks, counts, args, memory)
+        except Refused as refusal:
+            return (refusal.args[0], number, *refusal.args[1:]), []
+        except Exception as error:
+            return ("failed", number, f"{type(error).__name__}: {error}"), []
+        answers.append(small)
+        bulk += large
+    return ("ok", answers), bulk
+
+
+def serve(wire: Wire, respond: Callable[[Any, Beat], Result]) -> None:
+    """Answer requests on one connection until the reader closes it."""
+    last = 0.0
+
+    def beat() -> None:
+        nonlocal last
+        if time.monotonic() - last > TICK / 2:
+            wire.beat()
+            last = time.monotonic()
+
+    with contextlib.suppress(OSError), contextlib.closing(wire):
+        while True:
+            request = wire.receive()
+            last = time.monotonic()
+            wire.send(*respond(request, beat))

@@ -1,0 +1,1 @@
+"""Users' inputs made into one form: which entries of which chunks make up each row."""

@@ -1,0 +1,83 @@
+"""Gathers boxes out of a dense array, across the borders of its chunks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._homes.gather import Gather
+from dask_torch_data._remote.buffers import Recycler, raw
+from dask_torch_data._sources.dense import Dense
+from dask_torch_data._sources.source import Fetched
+
+
+class Boxes(Gather):
+    """Boxes of one ``shape``, with ``steps`` between their elements, at each of ``corners``.
+
+    An entry is the part of one box that lies in one chunk.
+    """
+
+    operation = "boxes"
+
+    def __init__(
+        self,
+        array: Dense,
+        corners: np.ndarray,
+        shape: tuple[int, ...],
+        steps: tuple[int, ...],
+        memory: Recycler,
+    ) -> None:
+        self._column, self._steps, self._memory = array.column, steps, memory
+        self._shape = (len(corners), *shape)
+        box = np.arange(len(corners) if all(shape) else 0)
+        chunks = np.zeros_like(box)
+        # For each entry and axis: where it begins in its chunk, its size, and its place in its box.
+        parts = np.empty((len(box), 3, 0), np.int64)
+        for number, (axis, size, step) in enumerate(zip(array.axes, shape, steps, strict=True)):
+            start = corners[box, number]
+            first, last = axis.locate(start)[0], axis.locate(start + (size - 1) * step)[0]
+            crossed = last - first + 1
+            entry = np.repeat(np.arange(len(box)), crossed)
+            chunk = np.arange(len(entry)) + (first - crossed.cumsum() + crossed)[entry]
+            start = start[entry]
+            low = np.maximum(-((start - axis.starts[chunk]) // step), 0)
+            high = np.minimum(-((start - axis.stops[chunk]) // step), size)
+            part = np.stack([start + low * step - axis.starts[chunk], high - low, low], axis=1)
+            kept = high > low
+            entry = entry[kept]
+            box, chunks = box[entry], chunks[entry] * len(axis.sizes) + chunk[kept]
+            parts = np.concatenate([parts[entry], part[kept, :, None]], axis=2)
+        self._box, self._parts = box, parts
+        super().__init__(chunks + array.chunks.start, array.subjects)
+
+    def begin(self, order: np.ndarray) -> None:
+        self._order = order
+        self._out = self._memory.empty(self._shape, self._column[1])
+        self._staged: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def arguments(self, run: slice) -> tuple[Any, ...]:
+        return self._parts[self._order[run], :2], [self._column], self._steps
+
+    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+        entries = self._order[run]
+        sizes, lows = self._parts[entries, 1], self._parts[entries, 2]
+        bounds = zip(
+            self._box[entries].tolist(), lows.tolist(), (lows + sizes).tolist(), strict=True
+        )
+        places = [self._out[box, *map(slice, low, high)] for box, low, high in bounds]
+        if answer:  # objects come in the answer, not as bytes
+            pieces = np.split(answer[0], sizes.prod(axis=1).cumsum()[:-1])
+            self._staged += zip(places, pieces, strict=True)
+            return []
+        views = []
+        for place in places:
+            if not place.flags.c_contiguous:
+                self._staged.append((place, place := np.empty(place.shape, place.dtype)))
+            views.append(raw(place))
+        return views
+
+    def result(self) -> Fetched:
+        for place, piece in self._staged:
+            place[...] = piece.reshape(place.shape)
+        return Fetched(self._out)

@@ -1,0 +1,106 @@
+"""What arrays, tables and sparse matrices share: a grid of chunks, and taking whole rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._homes.gather import Gather
+from dask_torch_data._homes.home import Home
+from dask_torch_data._remote.buffers import Recycler, raw
+from dask_torch_data._remote.columns import Column, layout
+from dask_torch_data._sources.axis import Axis
+from dask_torch_data._sources.source import Source
+
+_WIDE = 1 << 13  # bytes from which a row is worth moving on its own
+
+
+class Chunked(Source):
+    """A source whose chunks are numbered in C order from ``first``."""
+
+    def __init__(self, home: Home, label: str, first: int, sizes: Sequence[Sequence[int]]) -> None:
+        self.home, self.label = home, label
+        self.axes = list(map(Axis, sizes))
+        self.shape = tuple(axis.length for axis in self.axes)
+        self.tiles = math.prod(map(len, sizes[1:]))  # the chunks that one row crosses
+        self.chunks = range(first, first + len(sizes[0]) * self.tiles)
+        self.row_bytes = float(self._bytes_before()[-1]) / max(self.shape[0], 1)
+
+    def borders(self) -> np.ndarray:
+        return np.unique(np.append(self.axes[0].stops, 0))
+
+    def chunk_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        before, locate = self._bytes_before(), self.axes[0].locate
+        return before[locate(stops - 1)[0] + 1] - before[locate(starts)[0]]
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's first chunk by its number in the home, and its offset there."""
+        chunks, offsets = self.axes[0].locate(rows)
+        if self.tiles > 1:
+            chunks *= self.tiles
+        chunks += self.chunks.start
+        return chunks, offsets.astype(np.int32 if self.shape[0] < 2**31 else np.int64)
+
+    def _bytes_before(self) -> np.ndarray:
+        nbytes = self.home.nbytes[self.chunks.start : self.chunks.stop]
+        return np.append(0, nbytes.reshape(-1, self.tiles).sum(axis=1).cumsum())
+
+
+class Rows(Gather):
+    """Gathers rows into one array for each column."""
+
+    def __init__(
+        self,
+        chunks: np.ndarray,
+        offsets: np.ndarray,
+        columns: list[Column],
+        subjects: Sequence[str],
+        memory: Recycler,
+        *,
+        from_array: bool,
+    ) -> None:
+        super().__init__(chunks, subjects)
+        self._offsets, self._columns, self._memory = offsets, columns, memory
+        kind, dtype, shape = columns[0]
+        plain = from_array and kind == "values" and not dtype.hasobject
+        self._wide = plain and dtype.itemsize * math.prod(shape or ()) >= _WIDE
+        self.operation = "wide rows" if self._wide else "rows"
+
+    def begin(self, order: np.ndarray) -> None:
+        self._order, self._sorted = order, self._offsets.take(order)
+        self.arrays = [
+            self._memory.empty((len(order), *shape), dtype)
+            for dtype, shape in map(layout, self._columns)
+        ]
+
+    def arguments(self, run: slice) -> tuple[Any, ...]:
+        return self._sorted[run], self._columns
+
+    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+        if self._wide:  # each goes straight to its place
+            whole, size = raw(self.arrays[0]), self.arrays[0][0].nbytes
+            return [whole[row * size : (row + 1) * size] for row in self._order[run].tolist()]
+        with_objects = [array for array in self.arrays if array.dtype.hasobject]
+        for array, values in zip(with_objects, answer, strict=True):
+            array[run] = values
+        return [raw(array[run]) for array in self.arrays if not array.dtype.hasobject]
+
+    def where(self) -> np.ndarray | None:
+        """Return where each row is in `arrays`, unless they are in the order asked."""
+        return None if self._wide else inverse(self._order)
+
+
+def inverse(order: np.ndarray) -> np.ndarray:
+    where = np.empty_like(order)
+    where[order] = np.arange(len(order))
+    return where
+
+
+def describe(column: Column) -> str:
+    kind, dtype, shape = column
+    if kind == "lists":
+        return f"lists of {dtype}" + (f", shape {shape}" if shape else "")
+    return str(dtype) if kind == "values" else kind

@@ -1,0 +1,47 @@
+"""Dense arrays, chunked along any axes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_torch_data._homes.home import Home
+from dask_torch_data._remote.buffers import Recycler
+from dask_torch_data._remote.columns import Column
+from dask_torch_data._sources.chunked import Chunked, Rows, describe
+from dask_torch_data._sources.source import Fetched, Plan
+
+
+class Dense(Chunked):
+    def __init__(
+        self, home: Home, label: str, first: int, sizes: Sequence[Sequence[int]], column: Column
+    ) -> None:
+        super().__init__(home, label, first, sizes)
+        self.column = column
+        self.dtypes = {None: describe(column)}
+        self.subjects = [f"The array {label}"]
+
+    def plan(self, rows: np.ndarray, memory: Recycler) -> Plan:
+        chunks, offsets = self.locate(rows)
+        if self.tiles == 1:
+            whole = Rows(chunks, offsets, [self.column], self.subjects, memory, from_array=True)
+            return Plan([whole], lambda: Fetched(whole.arrays[0], whole.where()))
+
+        kind, dtype, _ = self.column
+        tiles = []
+        spans = [map(slice, axis.starts.tolist(), axis.stops.tolist()) for axis in self.axes[1:]]
+        for number, place in enumerate(itertools.product(*spans)):
+            column = kind, dtype, tuple(span.stop - span.start for span in place)
+            tile = Rows(chunks + number, offsets, [column], self.subjects, memory, from_array=True)
+            tiles.append((place, tile))
+
+        def assemble() -> Fetched:
+            out = memory.empty((len(rows), *self.shape[1:]), dtype)
+            for place, tile in tiles:
+                where = tile.where()
+                out[:, *place] = tile.arrays[0] if where is None else tile.arrays[0][where]
+            return Fetched(out)
+
+        return Plan([tile for _, tile in tiles], assemble)

@@ -1,0 +1,244 @@
+"""Opens a dataset's inputs: looks names up, chooses where chunks live, and computes them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import dask
+from dask.utils import format_bytes
+from distributed import Client, futures_of
+from distributed.system import MEMORY_LIMIT
+
+from dask_torch_data._cluster import connect, names
+from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._errors import DataUnavailableError, TooLargeError
+from dask_torch_data._graphs import internals, pairing
+from dask_torch_data._graphs.recipe import Recipe
+from dask_torch_data._homes.cluster import Forgotten
+from dask_torch_data._homes.cluster_pool import ClusterPool
+from dask_torch_data._homes.home import Home
+from dask_torch_data._homes.local_pool import LocalPool
+from dask_torch_data._homes.memory import InMemory
+from dask_torch_data._homes.persisted import Persisted
+from dask_torch_data._remote.summary import Summary
+from dask_torch_data._sources import inputs, survey
+from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.windows import Windowed, Windows
+
+_ATTEMPTS = 5
+
+
+@dataclasses.dataclass(eq=False)
+class Wanted:
+    """Data to open. ``edition`` tells publications of one recipe apart."""
+
+    label: str
+    data: Any
+    on_demand: bool = False
+    edition: str = ""
+
+
+def open_sources(
+    given: Sequence[tuple[str, Any]], client: Any, persist: bool | None
+) -> list[Source]:
+    """Open inputs, each given with what to call it unless it is a name."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            return _open(given, client, persist)
+        except Forgotten as error:  # unless a name was overwritten just now, it stays that way
+            if not attempts_left:
+                raise DataUnavailableError(*error.args) from None
+    raise AssertionError("unreachable")
+
+
+def refuse_if_too_large(wanted: Sequence[Wanted], memory: int, whose: str) -> None:
+    nbytes = sum(survey.least_bytes(one.data) for one in wanted)
+    if memory and nbytes > memory:
+        raise TooLargeError(
+            f"Persisted data must fit in memory, but {' with '.join(one.label for one in wanted)} "
+            f"takes at least {format_bytes(nbytes)}, and {whose} has {format_bytes(memory)}. Pass "
+            "persist=False to read chunks on demand, and shuffle='block' to the sampler. If more "
+            "workers are on their way, wait for them first."
+        )
+
+
+def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -> list[Source]:
+    unique: dict[Any, Wanted] = {}  # the same data given twice is opened once
+    chosen = []
+    for label, value in given:
+        while isinstance(value, Windows):
+            value = value.source
+        if isinstance(value, str):
+            client = connect.require_client(client, f"Reading the name {value!r}")
+            if value not in unique:
+                unique[value] = _look_up(value, client, persist)
+            chosen.append(unique[value])
+            continue
+        data = inputs.as_data(value, label)
+        identity = id(data)
+        if dask.is_dask_collection(data):
+            identity = (internals.name_of(data),)  # type: ignore[assignment]
+        chosen.append(unique.setdefault(identity, Wanted(label, data, persist is False)))
+
+    for one in unique.values():
+        inputs.refuse_if_rowless(one.data, one.label)
+    lazy = [one for one in unique.values() if dask.is_dask_collection(one.data)]
+    here = [one for one in unique.values() if one not in lazy]
+    with contextlib.ExitStack() as undo:
+        opener = _Opener(_client_for(lazy, client) if lazy else None, undo)
+        with opener.connected():
+            opener.open_collections(lazy)
+        opener.open_in_memory(here)
+        sources = [
+            _viewed(opener.sources[one], value)
+            for one, (_, value) in zip(chosen, given, strict=True)
+        ]
+        _check_lengths(sources)
+        undo.pop_all()
+    return sources
+
+
+def _look_up(name: str, client: Client, persist: bool | None) -> Wanted:
+    data = inputs.as_data(names.look_up(client, name), repr(name))
+    return Wanted(repr(name), data, not persist, names.edition(client, name))
+
+
+def _client_for(lazy: list[Wanted], client: Any) -> Client | None:
+    if client is None:  # persisted collections know their cluster
+        for one in lazy:
+            for future in futures_of(one.data)[:1]:
+                if future.client and future.client.status == "running":
+                    return connect.find_client(future.client)
+    return connect.find_client(client)
+
+
+def _viewed(source: Source, value: Any) -> Source:
+    return Windowed(_viewed(source, value.source), value) if isinstance(value, Windows) else source
+
+
+def _check_lengths(sources: list[Source]) -> None:
+    if len({source.shape[0] for source in sources}) > 1:
+        lengths = ", ".join(f"{source.label} has {source.shape[0]}" for source in sources)
+        raise ValueError(
+            f"Sources pair by position, so they must have equal lengths, but {lengths} rows. "
+            "Cut or filter them alike."
+        )
+
+
+class _Opener:
+    """Makes homes, which ``undo`` closes if anything goes wrong later."""
+
+    def __init__(self, client: Client | None, undo: contextlib.ExitStack) -> None:
+        self.sources: dict[Wanted, Source] = {}
+        self._endpoint = Endpoint.of(client) if client else None
+        self._undo = undo
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[None]:
+        if self._endpoint is None:
+            yield
+            return
+        user = uuid.uuid4().hex
+        self._link = self._endpoint.join(user).link
+        try:
+            yield
+        finally:
+            self._endpoint.leave(user)
+
+    def open_in_memory(self, wanted: list[Wanted]) -> None:
+        if wanted:
+            labels = [one.label for one in wanted]
+            home = InMemory(labels, labels, [one.data for one in wanted])
+            self._finish(home, wanted, [1] * len(wanted), home.describe(range(len(wanted))))
+
+    def open_collections(self, wanted: list[Wanted]) -> None:
+        # What is in memory already stays there, whatever persist says.
+        on_demand = [one for one in wanted if one.on_demand and Recipe.of([one.data]).graph]
+        if persisted := [one for one in wanted if one not in on_demand]:
+            self._open_persisted(persisted)
+        if on_demand:
+            self._open_on_demand(on_demand)
+
+    def _open_persisted(self, wanted: list[Wanted]) -> None:
+        collections, labels = [one.data for one in wanted], [one.label for one in wanted]
+        recipe = pairing.paired_recipe(collections, labels, self._shuffles)
+        to_compute = [
+            one for one, keys in zip(wanted, recipe.outputs, strict=True) if keys[0] in recipe.graph
+        ]
+        if to_compute:
+            recipe = _in_edition(recipe, to_compute)
+        chunks = range(len(recipe.keys))
+        home: Home
+        if self._endpoint is None:
+            self._refuse_futures(recipe, labels)
+            refuse_if_too_large(to_compute, MEMORY_LIMIT, "this machine")
+            values = recipe.compute_here(chunks, threads=True)
+            home = InMemory(recipe.keys, _chunk_labels(recipe, labels), values)
+        else:
+            refuse_if_too_large(to_compute, self._link.call("capacity")["memory"], "the cluster")
+            home = Persisted(recipe, _chunk_labels(recipe, labels), self._endpoint)
+            self._undo.callback(home.close)
+            home.compute(recipe)
+            home.routes.probe(home.placement.workers)
+        self._finish(home, wanted, list(map(len, recipe.outputs)), home.describe(chunks))
+
+    def _open_on_demand(self, wanted: list[Wanted]) -> None:
+        labels = [one.label for one in wanted]
+        # Tuning would join small files, by a rule that depends on the columns selected.
+        with dask.config.set({"optimization.tune.active": False}):
+            recipe = Recipe.of([one.data for one in wanted])
+        pairing.refuse_if_not_repeatable(recipe, labels)
+        recipe = _in_edition(recipe, wanted)
+        home: Home
+        if self._endpoint is None:
+            self._refuse_futures(recipe, labels)
+            home = LocalPool(recipe, _chunk_labels(recipe, labels))
+            self._undo.callback(home.close)
+        else:
+            home = ClusterPool(recipe, _chunk_labels(recipe, labels), self._endpoint)
+            self._undo.callback(home.close)
+            home.require(recipe.inputs)
+            home.routes.probe(home.measure())
+        counts = list(map(len, recipe.outputs))
+        summaries: list[Summary] = []
+        for one, chunks in zip(wanted, _ranges(counts), strict=True):
+            summaries += survey.survey_on_demand(one.data, home, chunks)
+        # On-demand chunks may differ from one epoch to the next, as with random augmentation.
+        self._finish(home, wanted, counts, [{**one, "fingerprint": None} for one in summaries])
+
+    def _finish(
+        self, home: Home, wanted: list[Wanted], counts: list[int], summaries: list[Summary]
+    ) -> None:
+        home.expect(summaries)
+        for one, chunks in zip(wanted, _ranges(counts), strict=True):
+            own = summaries[chunks.start : chunks.stop]
+            self.sources[one] = survey.build(one.data, one.label, home, chunks.start, own)
+
+    def _shuffles(self, keys: list[Any]) -> Sequence[str]:
+        return self._link.call("shuffles", keys=keys) if self._endpoint else ()
+
+    @staticmethod
+    def _refuse_futures(recipe: Recipe, labels: list[str]) -> None:
+        if recipe.inputs:
+            raise DataUnavailableError(
+                f"{' or '.join(labels)} was persisted on a cluster, but no cluster is known. "
+                f"{connect.HOW_TO_CONNECT}"
+            )
+
+
+def _in_edition(recipe: Recipe, wanted: list[Wanted]) -> Recipe:
+    edition = "".join(one.edition for one in wanted)
+    return recipe.renewed(edition) if edition else recipe
+
+
+def _chunk_labels(recipe: Recipe, labels: list[str]) -> list[str]:
+    return [label for label, keys in zip(labels, recipe.outputs, strict=True) for _ in keys]
+
+
+def _ranges(counts: list[int]) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))

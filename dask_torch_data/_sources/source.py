@@ -1,0 +1,80 @@
+"""What every kind of source does."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_torch_data import _batches
+from dask_torch_data._homes.gather import Gather
+from dask_torch_data._homes.home import Home
+from dask_torch_data._remote.buffers import Recycler
+
+_WORTH_A_VIEW = 1 << 18
+
+
+class Fetched(NamedTuple):
+    """One source's rows. Row ``i`` as asked is ``values[where[i]]``, or ``values[i]``."""
+
+    values: Any
+    where: np.ndarray | None = None
+
+    def cut(self, start: int, stop: int) -> Any:
+        """Hand over consecutive rows. Each row may be handed over only once."""
+        values, where = self
+        if where is not None:
+            return _batches.take(values, where[start:stop])
+        if type(values) is np.ndarray and not values.dtype.hasobject:
+            rows = values[start:stop]  # a view keeps all of them alive, so a small one is copied
+            return rows if rows.nbytes >= _WORTH_A_VIEW or len(rows) == len(values) else rows.copy()
+        return _batches.take(values, np.arange(start, stop))
+
+    def pick(self, rows: np.ndarray) -> Any:
+        """Return a copy of any rows."""
+        return _batches.take(self.values, rows if self.where is None else self.where[rows])
+
+
+class Plan(NamedTuple):
+    """What to fetch for some rows, and what makes the result once that has been done."""
+
+    gathers: Sequence[Gather]
+    finish: Callable[[], Fetched]
+
+
+class Source(ABC):
+    """Rows along axis 0.
+
+    Attributes
+    ----------
+    label : str
+        What to call it in an error.
+    shape : tuple of int
+    dtypes : dict
+        A description of each column's type, by its label, or by ``None`` if there are no columns.
+    row_bytes : float
+        The size of an average row.
+    chunks : range
+        The numbers of its chunks in ``home``.
+    """
+
+    home: Home
+    label: str
+    shape: tuple[int, ...]
+    dtypes: dict[Any, str]
+    row_bytes: float
+    chunks: range
+
+    @abstractmethod
+    def plan(self, rows: np.ndarray, memory: Recycler) -> Plan:
+        """Plan to fetch ``rows``, which are in range and not negative."""
+
+    @abstractmethod
+    def borders(self) -> np.ndarray:
+        """Return, in ascending order, 0, the rows at which other chunks begin, and the length."""
+
+    @abstractmethod
+    def chunk_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Return the size of the chunks that each range of rows comes from."""

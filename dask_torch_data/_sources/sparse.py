@@ -1,0 +1,90 @@
+"""Sparse matrices, whose rows travel and arrive as CSR."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._homes.gather import Gather
+from dask_torch_data._homes.home import Home
+from dask_torch_data._remote.buffers import Recycler, raw
+from dask_torch_data._remote.columns import Column
+from dask_torch_data._remote.take import index_dtype
+from dask_torch_data._sources.chunked import Chunked, inverse
+from dask_torch_data._sources.source import Fetched, Plan
+
+
+class Sparse(Chunked):
+    def __init__(
+        self, home: Home, label: str, first: int, sizes: Sequence[Sequence[int]], dtype: np.dtype
+    ) -> None:
+        super().__init__(home, label, first, sizes)
+        self._dtype = dtype
+        self.dtypes = {None: f"sparse {dtype}"}
+
+    def plan(self, rows: np.ndarray, memory: Recycler) -> Plan:
+        chunks, offsets = self.locate(rows)
+        subject = f"The array {self.label}"
+        tiles = [
+            _SparseRows(
+                chunks + number, offsets, ("values", self._dtype, (width,)), subject, memory
+            )
+            for number, width in enumerate(self.axes[1].sizes.tolist())
+        ]
+
+        def finish() -> Fetched:
+            from scipy.sparse import hstack
+
+            if len(tiles) == 1:
+                return tiles[0].result()
+            parts = [tile.result().cut(0, len(rows)) for tile in tiles]
+            return Fetched(hstack(parts, format="csr"))
+
+        return Plan(tiles, finish)
+
+
+class _SparseRows(Gather):
+    operation = "sparse"
+
+    def __init__(
+        self,
+        chunks: np.ndarray,
+        offsets: np.ndarray,
+        column: Column,
+        subject: str,
+        memory: Recycler,
+    ) -> None:
+        super().__init__(chunks, [subject])
+        self._offsets, self._column, self._memory = offsets, column, memory
+
+    def begin(self, order: np.ndarray) -> None:
+        self._order = order
+        self._lengths = np.zeros(len(order) + 1, np.int64)
+        self._parts: dict[int, tuple[np.ndarray, np.ndarray]] = {-1: self._arrays(0)}
+
+    def arguments(self, run: slice) -> tuple[Any, ...]:
+        return self._offsets[self._order[run]], [self._column]
+
+    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+        self._lengths[1:][run] = answer
+        self._parts[run.start] = self._arrays(int(answer.sum()))
+        return list(map(raw, self._parts[run.start]))
+
+    def result(self) -> Fetched:
+        from scipy.sparse import csr_array
+
+        starts = self._lengths.cumsum()
+        data, indices = self._arrays(int(starts[-1]))
+        parts = [self._parts[start] for start in sorted(self._parts)]
+        np.concatenate([part[0] for part in parts], out=data)
+        np.concatenate([part[1] for part in parts], out=indices)
+        if starts[-1] < 2**31:
+            starts = starts.astype(indices.dtype)  # or SciPy would widen the indices
+        shape = (len(self._order), *(self._column[2] or ()))
+        return Fetched(csr_array((data, indices, starts), shape), inverse(self._order))
+
+    def _arrays(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        empty = self._memory.empty
+        return empty((size,), self._column[1]), empty((size,), index_dtype(self._column))

@@ -1,0 +1,126 @@
+"""Learns what a collection's chunks hold, and builds the source that reads them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+import numpy as np
+
+from dask_torch_data._graphs import internals
+from dask_torch_data._graphs.recipe import is_array
+from dask_torch_data._homes.home import Home
+from dask_torch_data._remote.chunks import same_outline
+from dask_torch_data._remote.columns import unite
+from dask_torch_data._remote.summary import READABLE, Summary, summarise
+from dask_torch_data._sources.dense import Dense
+from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.sparse import Sparse
+from dask_torch_data._sources.table import Table
+
+
+def declared_shapes(collection: Any) -> list[tuple[int, ...]] | None:
+    """Return each chunk's shape, if that is known without computing it."""
+    if not is_array(collection):
+        lengths = internals.stored_lengths(collection)
+        return None if lengths is None else [(length,) for length in lengths]
+    if math.isnan(collection.size):
+        return None
+    return [
+        tuple(int(sizes[i]) for sizes, i in zip(collection.chunks, index, strict=True))
+        for index in np.ndindex(collection.numblocks)
+    ]
+
+
+def least_bytes(collection: Any) -> int:
+    """Return a size that the collection is known to reach in memory."""
+    meta = internals.meta_of(collection)
+    if is_array(collection):
+        known = isinstance(meta, np.ndarray) and not math.isnan(collection.size)
+        return int(collection.nbytes) if known else 0
+    dtypes = meta.dtypes if meta.ndim == 2 else [meta.dtype]
+    width = sum(dtype.itemsize for dtype in dtypes if isinstance(dtype, np.dtype))
+    return width * sum(internals.stored_lengths(collection) or [0])
+
+
+def survey_on_demand(collection: Any, home: Home, chunks: range) -> list[Summary]:
+    """Summarise chunks that are not in memory, loading as few of them as possible."""
+    shapes = declared_shapes(collection)
+    if shapes is None or len(shapes) != len(chunks):
+        return home.describe(chunks)
+    if is_array(collection) and isinstance(internals.meta_of(collection), np.ndarray):
+        sample = summarise(np.empty((1,) * collection.ndim, collection.dtype), fingerprinted=False)
+    else:
+        sample = summarise(internals.meta_of(collection), fingerprinted=False)
+    columns = sample["columns"]
+    if sample["outline"][0] != "sparse" and all(kind == "values" for kind, _, _ in columns):
+        density = float(sum(dtype.itemsize for _, dtype, _ in columns))
+    else:
+        fullest = max(range(len(shapes)), key=lambda number: math.prod(shapes[number]))
+        (sample,) = home.describe([chunks[fullest]])
+        if any(kind not in ("values", "strings") for kind, _, _ in sample["columns"]):
+            return home.describe(chunks)  # only all of them tell whether lists have one length
+        density = sample["nbytes"] / max(math.prod(shapes[fullest]), 1)
+    kind, _, labels = sample["outline"]
+    return [
+        {
+            "outline": (kind, shape, labels),
+            "columns": sample["columns"],
+            "nbytes": round(density * math.prod(shape)),
+            "fingerprint": None,
+        }
+        for shape in shapes
+    ]
+
+
+def build(data: Any, label: str, home: Home, first: int, summaries: list[Summary]) -> Source:
+    """Return the source for ``data``, whose chunks begin at ``first`` in ``home``."""
+    sizes = chunk_sizes(data, label, summaries)
+    telling = [one for one in summaries if all(one["outline"][1])] or summaries
+    kind, _, labels = telling[0]["outline"]
+    if kind not in READABLE:
+        raise TypeError(
+            f"Chunks must be NumPy arrays, SciPy or pydata sparse matrices, or pandas objects, but "
+            f"{label} has a {kind}. Convert its chunks with map_blocks or map_partitions."
+        )
+    for other in telling:
+        other_kind, _, other_labels = other["outline"]
+        if not same_outline((other_kind, other_labels), (kind, labels)):
+            raise ValueError(
+                f"All chunks of a source must be alike, but {label} has a {kind} {labels or ''} and "
+                f"a {other_kind} {other_labels or ''}. Give them one type and the same columns."
+            )
+    by_column = [list(parts) for parts in zip(*(one["columns"] for one in telling), strict=True)]
+    if kind in ("series", "frame"):
+        columns = list(map(unite, by_column))
+        return Table(home, label, first, sizes, columns, labels if kind == "frame" else None)
+    if len(sizes) == 1:
+        return Dense(home, label, first, sizes, unite(by_column[0]))
+    holds, dtype, _ = unite([(holds, dtype, ()) for holds, dtype, _ in by_column[0]])
+    if kind == "sparse":
+        return Sparse(home, label, first, sizes, dtype)
+    return Dense(home, label, first, sizes, (holds, dtype, tuple(map(sum, sizes[1:]))))
+
+
+def chunk_sizes(data: Any, label: str, summaries: list[Summary]) -> Sequence[Sequence[int]]:
+    """Return the chunks' sizes along each axis, checking that they form the declared grid."""
+    shapes = [summary["outline"][1] for summary in summaries]
+    if not dask.is_dask_collection(data):
+        return [[length] for length in shapes[0]]
+    if not is_array(data):
+        return [[shape[0] if shape else 0 for shape in shapes]]
+    sizes = [list(axis) for axis in data.chunks]
+    for index, shape in zip(np.ndindex(data.numblocks), shapes, strict=True):
+        for axis, position, length in zip(sizes, index, shape, strict=False):
+            if math.isnan(axis[position]):
+                axis[position] = length
+        declared = tuple(axis[position] for axis, position in zip(sizes, index, strict=True))
+        if shape != declared:
+            raise ValueError(
+                f"A chunk must have the shape that its array declares, but chunk {index} of {label} "
+                f"has {shape}, not {declared}. Pass the right chunks= where the array is made, as "
+                "in map_blocks."
+            )
+    return [list(map(int, axis)) for axis in sizes]
