@@ -1,0 +1,209 @@
+"""What the scheduler knows about a name. No chunk is loaded, and no worker is asked."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import pickle
+import statistics
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import dask
+import numpy as np
+from dask.utils import format_bytes
+from distributed import Client
+
+from dask_torch_data._cli.shell import one_line, table
+from dask_torch_data._cluster import names
+from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._cluster.routes import Routes
+from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
+from dask_torch_data._graphs import internals
+from dask_torch_data._graphs.recipe import Recipe, is_array
+from dask_torch_data._sources import inputs, survey
+
+
+@dataclasses.dataclass
+class Facts:
+    """A name's data. ``None`` stands for what is not known without reading it.
+
+    Attributes
+    ----------
+    state : str
+        ``"in memory"``, ``"on demand"``, ``"computing"``, ``"lost"``, ``"on the scheduler"`` for
+        a value that is no Dask array or frame, or ``"unreadable"``. The last may have a `problem`.
+    tiles : int
+        How many chunks one row crosses.
+    """
+
+    name: str
+    kind: str = "unknown"
+    state: str = "unreadable"
+    problem: str = ""
+    shape: list[int | None] | None = None
+    dtype: str | None = None
+    columns: dict[str, str] | None = None
+    chunks: int = 0
+    tiles: int = 1
+    chunk_bytes: list[int] | None = None
+    holders: Sequence[Sequence[str]] = ()
+
+    @property
+    def nbytes(self) -> int | None:
+        return None if self.chunk_bytes is None else sum(self.chunk_bytes)
+
+    def by_worker(self) -> dict[str, dict[str, int]]:
+        shares: dict[str, dict[str, int]] = {}
+        for chunk, workers in enumerate(self.holders):
+            for worker in workers:
+                share = shares.setdefault(worker, {"chunks": 0, "bytes": 0})
+                share["chunks"] += 1
+                share["bytes"] += self.chunk_bytes[chunk] if self.chunk_bytes else 0
+        return dict(sorted(shares.items()))
+
+    def as_json(self) -> dict[str, Any]:
+        fields = ("name", "kind", "state", "shape", "dtype", "columns", "chunks")
+        return {
+            **{field: getattr(self, field) for field in fields},
+            "bytes": self.nbytes,
+            "workers": self.by_worker(),
+            "problem": self.problem or None,
+        }
+
+
+@contextlib.contextmanager
+def routes_of(client: Client) -> Iterator[Routes]:
+    endpoint, user = Endpoint.of(client), uuid.uuid4().hex
+    try:
+        yield endpoint.join(user)
+    finally:
+        endpoint.leave(user)
+
+
+def of(client: Client, name: str) -> Facts:
+    value = names.look_up(client, name)
+    if inputs.is_dask_frame(value) or (dask.is_dask_collection(value) and is_array(value)):
+        with routes_of(client) as routes:
+            return _of_collection(client, routes, name, value)
+    facts = Facts(name, type(value).__name__, "on the scheduler")
+    if isinstance(value, np.ndarray) or inputs.is_pandas(value):
+        facts.shape = list(value.shape)
+        _note_types(facts, value)
+    return facts
+
+
+def of_all(client: Client, listed: Sequence[str]) -> list[Facts]:
+    """Like `of`, but one odd name does not hide the others."""
+    found = []
+    for name in listed:
+        try:
+            found.append(of(client, name))
+        except NameNotFoundError:
+            pass  # unpublished just now
+        except Exception as error:
+            if isinstance(error, DataUnavailableError) and client.status != "running":
+                raise
+            found.append(Facts(name, problem=one_line(error)))
+    return found
+
+
+def _of_collection(client: Client, routes: Routes, name: str, value: Any) -> Facts:
+    meta = internals.meta_of(value)
+    with dask.config.set({"optimization.tune.active": False}):  # as when it is opened
+        recipe = Recipe.of([value])
+    facts = Facts(name, chunks=len(recipe.keys), state="on demand")
+    _note_types(facts, meta)
+    if is_array(value):
+        facts.kind = "array" if isinstance(meta, np.ndarray) else "sparse array"
+        facts.shape = [None if np.isnan(length) else int(length) for length in value.shape]
+        facts.tiles = int(np.prod(value.numblocks[1:]))
+    else:
+        facts.kind = "dataframe" if meta.ndim == 2 else "series"
+        facts.shape = [None, *meta.shape[1:]]
+
+    shapes = None
+    needed = recipe.inputs if recipe.graph else recipe.keys
+    reply = routes.link.call("locate", keys=needed, needed=len(needed), wait=0)
+    if "failure" in reply:
+        facts.state, facts.problem = "lost", reply["failure"][1] or "the scheduler has no recipe"
+    elif not recipe.graph:
+        facts.holders = reply["workers"]
+        facts.state = "in memory" if all(facts.holders) else "computing"
+        notes = routes.link.call("notes", pool=None, keys=needed, notes=[None] * len(needed))
+        if all(notes):  # left by publish, or by the first reader
+            summaries = list(map(pickle.loads, notes))
+            shapes = [summary["outline"][1] for summary in summaries]
+            facts.chunk_bytes = [int(summary["nbytes"]) for summary in summaries]
+        elif facts.state == "in memory":
+            sizes = client.nbytes(needed, summary=False)
+            facts.chunk_bytes = [sizes[key] for key in needed]
+    if shapes is None:
+        with contextlib.suppress(OSError):  # Parquet files that only the workers see
+            shapes = survey.declared_shapes(value)
+        if shapes and facts.kind == "array" and facts.chunk_bytes is None:
+            facts.chunk_bytes = [int(np.prod(shape)) * meta.dtype.itemsize for shape in shapes]
+    if shapes and facts.shape[:1] == [None]:
+        facts.shape[0] = sum(shape[0] for shape in shapes[:: facts.tiles])
+    return facts
+
+
+def _note_types(facts: Facts, sample: Any) -> None:
+    if hasattr(sample, "columns"):
+        facts.columns = {str(label): str(dtype) for label, dtype in sample.dtypes.items()}
+    else:
+        facts.dtype = str(sample.dtype)
+
+
+def listing(found: Sequence[Facts]) -> str:
+    rows = [
+        (one.name, one.kind, _shape(one), _types(one), _size(one), one.chunks or "-", one.state)
+        for one in found
+    ]
+    return table([("NAME", "KIND", "SHAPE", "TYPE", "SIZE", "CHUNKS", "STATE"), *rows])
+
+
+def headline(facts: Facts) -> str:
+    size = "" if facts.nbytes is None else f"{_size(facts)} in "
+    chunks = f"{facts.chunks:,} chunk{'s' * (facts.chunks != 1)}"
+    return f"{facts.name!r}: {facts.kind} of {_shape(facts)}, {size}{chunks}, {facts.state}"
+
+
+def description(facts: Facts) -> str:
+    chunks = f"{facts.chunks:,}"
+    if sizes := facts.chunk_bytes:
+        least, usual, most = (format_bytes(f(sizes)) for f in (min, statistics.median_low, max))
+        chunks += f" of {usual}" if least == most else f" of {least} to {most}, median {usual}"
+    rows = [
+        ("name", facts.name),
+        ("kind", facts.kind),
+        ("shape", _shape(facts)),
+        ("type", _types(facts)),
+        ("size", _size(facts)),
+        ("chunks", chunks if facts.chunks else "-"),
+        ("state", f"{facts.state}: {facts.problem}" if facts.problem else facts.state),
+    ]
+    tables = [table(rows)]
+    if facts.columns:
+        tables.append(table([("COLUMN", "TYPE"), *facts.columns.items()]))
+    if shares := facts.by_worker():
+        held = [(who, one["chunks"], format_bytes(one["bytes"])) for who, one in shares.items()]
+        tables.append(table([("WORKER", "CHUNKS", "SIZE"), *held]))
+    return "\n\n".join(tables)
+
+
+def _shape(facts: Facts) -> str:
+    lengths = ("?" if length is None else f"{length:,}" for length in facts.shape or ())
+    return " x ".join(lengths) or "-"
+
+
+def _types(facts: Facts) -> str:
+    if facts.columns is None:
+        return facts.dtype or "-"
+    kinds = set(facts.columns.values())
+    return kinds.pop() if len(kinds) == 1 else "mixed"
+
+
+def _size(facts: Facts) -> str:
+    return "?" if facts.nbytes is None else format_bytes(facts.nbytes)
