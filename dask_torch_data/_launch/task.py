@@ -74,12 +74,15 @@ def hold(spec: Spec, job: bytes | None) -> bytes | None:
         cleanup.callback(tell, "ended")
         if not wanted():
             return None
-        directory = Path(tempfile.mkdtemp(prefix="dask-torch-data-")).resolve()
+        # Dask purges a dead worker's directory, should the keeper have been killed with it.
+        directory = Path(tempfile.mkdtemp(prefix="launch-", dir=worker.local_directory)).resolve()
         cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
         for name, text in spec["programs"].items():
             (directory / f"{name}.py").write_bytes(text)
         # These have no names, so the keeper can remove the directory before we read them.
-        status, failure, result = (cleanup.enter_context(tempfile.TemporaryFile()) for _ in "123")
+        status, failure, result = (
+            cleanup.enter_context(tempfile.TemporaryFile(dir=directory)) for _ in range(3)
+        )
 
         if job is None:
             listener = cleanup.enter_context(_listen(worker))
