@@ -104,6 +104,8 @@ def main():
         histories = dtd.launch(
             compare, args=(options.rounds,), world_size=options.ranks, backend="gloo"
         )[0]
+        for name in dtd.list_published():
+            dtd.unpublish(name)
     for name, history in histories.items():
         print(f"{name}: accuracy {history[-1]:.3f}")
     plot(histories, options.output / "federated.png")

@@ -85,7 +85,8 @@ def main():
     path = options.output / "sparse-linear-weights"
 
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, **loopback) as cluster, Client(cluster):
+    cluster = LocalCluster(n_workers=2, processes=False, protocol="tcp", **loopback)
+    with cluster, Client(cluster):
         publish_documents(options.features)
         trained = ShardedTable.create(
             "weights", options.features, 1, optimizer="adagrad", lr=0.3, init="zeros"
@@ -94,6 +95,10 @@ def main():
         trained.save(path)
         loaded = ShardedTable.load(path, "loaded-weights", shards=3)
         (before, accuracy), (after, _) = evaluate(trained), evaluate(loaded)
+        trained.drop()
+        loaded.drop()
+        for name in dtd.list_published():
+            dtd.unpublish(name)
     print(f"test accuracy {accuracy:.3f}")
     print(f"same predictions on {trained.shards} and {loaded.shards} shards: {before.equal(after)}")
 
