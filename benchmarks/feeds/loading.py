@@ -1,0 +1,23 @@
+"""The stock ``DataLoader``, set up alike for every contender that uses it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from benchmarks.timing import Feed, Setting
+
+
+def through_loader(setting: Setting, dataset: Any, sampler: Any = None, **options: Any) -> Feed:
+    """Read ``dataset`` in torch's exact shuffle, unless another sampler is given."""
+    if sampler is None:
+        sampler = DistributedSampler(dataset, num_replicas=1, rank=0)
+    if options.get("num_workers"):
+        options |= {"persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = DataLoader(dataset, setting.work.batch, sampler=sampler, **options)
+
+    def epoch(number: int) -> Iterable[Any]:
+        sampler.set_epoch(number)
+        return loader
+
+    return Feed(epoch, rows=len(dataset))

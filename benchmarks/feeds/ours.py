@@ -1,0 +1,118 @@
+"""This package, on data that the cluster holds in memory."""
+
+import dataclasses
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from distributed import Client, LocalCluster
+from torch.utils import data
+
+from benchmarks.cluster import publish
+from benchmarks.feeds.loading import through_loader
+from benchmarks.timing import Feed, Figures, Setting, run_epoch
+from benchmarks.workloads import Weather
+from dask_torch_data import DaskDataset, DaskDistributedSampler, PrefetchSampler, windows
+
+
+def _open(setting: Setting, client: Any = None) -> DaskDataset:
+    work = setting.work
+    source = windows("data", work.PATCH, stride=work.STRIDE) if type(work) is Weather else "data"
+    return DaskDataset(source, "labels", client=client or setting.address)
+
+
+def _shuffled(setting: Setting, dataset: Any, **options: Any) -> Feed:
+    return through_loader(setting, dataset, DaskDistributedSampler(dataset), **options)
+
+
+def direct(setting: Setting, num_workers: int = 0) -> Feed:
+    return _shuffled(setting, _open(setting), num_workers=num_workers)
+
+
+def relayed(setting: Setting) -> Feed:
+    return _shuffled(setting, _open(setting, Client(setting.address, direct_to_workers=False)))
+
+
+def beside_local_cluster(setting: Setting) -> Feed:
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    client = Client(LocalCluster(n_workers=2, threads_per_worker=1, **addresses))
+    publish(setting.work, client)
+    return _shuffled(setting, _open(setting, client))
+
+
+def subset(setting: Setting) -> Feed:
+    generator = torch.Generator().manual_seed(0)
+    return _shuffled(setting, data.random_split(_open(setting), [0.9, 0.1], generator)[0])
+
+
+def prefetched(setting: Setting, around: str) -> Feed:
+    """Read through a ``PrefetchSampler``, and time the sampler inside it alone too."""
+    rows, batch = setting.work.rows, setting.work.batch
+    dataset = _open(setting)
+    make: Any = {
+        "random": lambda: data.RandomSampler(dataset),
+        "weighted": lambda: data.WeightedRandomSampler(torch.rand(rows) + 0.5, rows),
+        "subset": lambda: data.SubsetRandomSampler(range(rows)),
+        "batch": lambda: data.BatchSampler(data.RandomSampler(dataset), batch, drop_last=False),
+        "endless": lambda: _endless(rows),
+    }[around]
+    sampler = PrefetchSampler(make(), dataset)
+    if around == "batch":
+        loader = data.DataLoader(dataset, batch_sampler=sampler)
+    else:
+        loader = data.DataLoader(dataset, batch, sampler=sampler)
+
+    def own_cost(seconds: float) -> Figures:
+        alone = min(_seconds_to_draw(make(), rows) for _ in range(2))
+        return {"net_rows_per_second": rows / (seconds - alone) if seconds > alone else None}
+
+    if around != "endless":
+        return Feed(lambda _: loader, may_repeat=around == "weighted", afterwards=own_cost)
+    stream, rows = iter(loader), rows // batch * batch
+    return Feed(lambda _: itertools.islice(stream, rows // batch), rows, afterwards=own_cost)
+
+
+def _endless(rows: int) -> Iterator[int]:
+    while True:
+        yield from torch.randperm(rows).tolist()
+
+
+def _seconds_to_draw(sampler: Any, count: int) -> float:
+    start = time.perf_counter()
+    deque(itertools.islice(sampler, count), maxlen=0)
+    return time.perf_counter() - start
+
+
+def with_training_step(setting: Setting) -> Feed:
+    """After the timed epochs, run more with a step that takes as long as a batch took to load.
+
+    The step sleeps, as a process does while its accelerator works.
+    """
+    work = setting.work
+    dataset = _open(setting)
+    feed = _shuffled(setting, dataset)
+
+    def paced(seconds: float) -> Figures:
+        step_seconds = seconds / work.rows * work.batch
+        stepping = 0.0
+
+        def step(features: Any, labels: Any) -> None:
+            nonlocal stepping
+            start = time.perf_counter()
+            time.sleep(step_seconds)
+            stepping += time.perf_counter() - start
+
+        in_loader, blocked, steps = [], [], []
+        for number in range(1000, 1001 + setting.repeats):
+            stepping, waited = 0.0, dataset.stats().wait_seconds
+            epoch = run_epoch(feed, number, work.rows, setting.cap, step)
+            in_loader.append(100 * (1 - stepping / epoch.seconds))
+            blocked.append(100 * (dataset.stats().wait_seconds - waited) / epoch.seconds)
+            steps.append(1e3 * stepping / work.rows * work.batch)
+        # The first of these epochs did not follow one at this pace.
+        return {"step_ms": steps[1:], "in_loader": in_loader[1:], "blocked": blocked[1:]}
+
+    return dataclasses.replace(feed, afterwards=paced)

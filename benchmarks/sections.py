@@ -1,0 +1,262 @@
+"""The suite's sections: which trials each runs, which figures it shows, and its targets."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.contenders import CONTENDERS, RANKS_AND_WORKERS, WRAPPED
+
+# Gives the median of a figure of a trial, which is named "workload/contender".
+Median = Callable[[str, str], float]
+
+RATE = "rows_per_second"
+SPEED = {
+    "shuffle": "shuffle",
+    RATE: "rows/s",
+    "cold_first_ms": "first batch, cold, ms",
+    "first_ms": "first batch, later epochs, ms",
+    "cpu_us_per_row": "reader CPU, µs/row",
+    "memory_mb": "peak reader memory growth, MB",
+    "bytes_moved": "bytes moved per byte",
+}
+RELATIONS = {
+    "at least": operator.ge,
+    "over": operator.gt,
+    "at most": operator.le,
+    "under": operator.lt,
+}
+
+
+class Target(NamedTuple):
+    label: str
+    value: Callable[[Median], float]
+    relation: str | None = None  # None for a figure that is only reported
+    bound: float = 0
+
+
+@dataclasses.dataclass
+class Section:
+    trials: list[str]
+    targets: list[Target]
+    tables: tuple[dict[str, str], ...] = (SPEED,)
+    note: str = ""
+
+
+def _on(workload: str, contenders: str) -> list[str]:
+    return [f"{workload}/{contender}" for contender in contenders.split()]
+
+
+def _label(trial: str) -> str:
+    return CONTENDERS[trial.partition("/")[2]].label
+
+
+def _speed(trial: str, other: str, relation: str | None = "at least", bound: float = 0) -> Target:
+    """Compare a trial's speed with that of another trial, or a contender on the same workload."""
+    workload = trial.partition("/")[0]
+    other = other if "/" in other else f"{workload}/{other}"
+    label = f"{workload}: {_label(trial)} ÷ {_label(other)}"
+    return Target(label, lambda median: median(trial, RATE) / median(other, RATE), relation, bound)
+
+
+def _figure(trial: str, figure: str, what: str, relation: str, bound: float) -> Target:
+    label = f"{trial.partition('/')[0]}: {_label(trial)}: {what}"
+    return Target(label, lambda median: median(trial, figure), relation, bound)
+
+
+def _memory(workload: str) -> Target:
+    def growth(median: Median) -> float:
+        return median(f"{workload}/ours", "memory_mb") - 8e-6 * median(f"{workload}/ours", "rows")
+
+    return Target(f"{workload}: memory growth less 8 bytes an index, MB", growth, "under", 256)
+
+
+def _first_batch(median: Median) -> float:
+    epoch_ms = 1e3 * median("tabular/tensor", "rows") / median("tabular/tensor", RATE)
+    return 100 * median("tabular/ours", "cold_first_ms") / epoch_ms
+
+
+def _cost_growth(workload: str) -> Target:
+    def growth(median: Median) -> float:
+        return 100 * (median("tabular/ours", RATE) / median(f"{workload}/ours", RATE) - 1)
+
+    return Target(f"{workload}: growth of the time per row, %", growth, "under", 30)
+
+
+def _prefetching(trial: str) -> Target:
+    def share(median: Median) -> float:
+        return median(trial, "net_rows_per_second") / median("tabular/ours", RATE)
+
+    return Target(f"{_label(trial)}, its own cost aside ÷ our sampler", share, "at least", 0.8)
+
+
+def _traffic(trial: str) -> list[Target]:
+    def growth(median: Median) -> float:
+        return median(trial, "later_messages") / median(trial, "first_messages")
+
+    def tasks(median: Median) -> float:
+        return 1000 * median(trial, "later_tasks") / median(trial, "later_batches")
+
+    return [
+        _figure(trial, "bytes_moved", "bytes moved per byte", "under", 1.1),
+        Target(f"{_label(trial)}: messages in four more epochs ÷ the first", growth, "at most", 1),
+        Target(f"{_label(trial)}: Dask tasks per 1,000 batches", tasks, "under", 1),
+    ]
+
+
+def _out_of_core(kind: str) -> list[Target]:
+    trial = f"store/ours-{kind}"
+
+    def growth(median: Median) -> float:
+        return 100 * (median(trial, "workers_late_mb") / median(trial, "workers_early_mb") - 1)
+
+    return [
+        _figure(trial, "store_to_memory", "size on disk ÷ workers' memory", "at least", 4),
+        _figure(trial, "restarts", "workers restarted", "at most", 0),
+        _figure(trial, "spilled_mb", "spilled, MB", "at most", 0),
+        Target(
+            "growth of the workers' peak memory between the epoch's halves, %", growth, "under", 10
+        ),
+        _speed(trial, f"scan-{kind}", "at least", 0.8),
+        _speed(trial, "litdata-store", "over", 1),
+    ]
+
+
+def _accuracy_lost(median: Median) -> float:
+    return median("sorted/order-exact", "accuracy") - median("sorted/order-block", "accuracy")
+
+
+_PEERS = "compute memmap huggingface litdata ray-exact ray-buffer take loopback-1 loopback-2"
+_PREFETCH = [f"tabular/prefetch-{around}" for around in WRAPPED]
+_STEPS = _on("tabular", "ours-step ours-step-delay") + _on("images", "ours-step ours-step-delay")
+_RANKS = [f"tabular/ranks-{ranks}-on-{workers}" for ranks, workers in RANKS_AND_WORKERS]
+_HEALTH = {
+    "workers_early_mb": "workers' peak memory, first half of the epoch, MB",
+    "workers_late_mb": "second half, MB",
+}
+
+SECTIONS = {
+    "tabular": Section(
+        _on("tabular", f"ours tensor {_PEERS}"),
+        [
+            _speed("tabular/ours", "tensor", "at least", 15),
+            _speed("tabular/ours", "ray-exact", "at least", 3),
+            _speed("tabular/ours", "ray-buffer", "at least", 3),
+            Target("cold first batch, % of a TensorDataset epoch", _first_batch, "at most", 5),
+            _memory("tabular"),
+        ],
+    ),
+    "small-batches": Section(
+        _on("small-batches", "ours tensor compute take"),
+        [_speed("small-batches/ours", "tensor", "at least", 6)],
+    ),
+    "many-chunks": Section(
+        ["many-chunks/ours", "tabular/tensor"],
+        [_speed("many-chunks/ours", "tabular/tensor", "at least", 8)],
+    ),
+    "images": Section(
+        _on("images", f"ours tensor {_PEERS}"),
+        [
+            _speed("images/ours", "tensor", None),
+            _speed("images/ours", "loopback-1", "at least", 0.7),
+            _speed("images/ours", "loopback-2", "at least", 0.7),
+            _speed("images/ours", "ray-exact", "over", 1),
+            _speed("images/ours", "ray-buffer", "over", 1),
+        ],
+    ),
+    "loader-workers": Section(
+        _on("tabular", "ours-workers tensor-workers")
+        + _on("images", "ours-workers tensor-workers"),
+        [
+            target
+            for trial in ("tabular/ours-workers", "images/ours-workers")
+            for target in (
+                _speed(trial, "tensor-workers", "at least", 1),
+                _figure(trial, "bytes_moved", "bytes moved per byte", "at most", 1.1),
+            )
+        ],
+        note="Loader workers are forked and persistent. Their CPU and private memory are counted.",
+    ),
+    "local-cluster": Section(
+        _on("tabular", "ours-beside tensor"),
+        [_speed("tabular/ours-beside", "tensor", "at least", 7)],
+        note="The reader's process also runs the scheduler, whose CPU and memory are counted.",
+    ),
+    "relay": Section(
+        _on("tabular", "ours ours-relay"),
+        [_speed("tabular/ours-relay", "ours", "at least", 1 / 3)],
+    ),
+    "samplers": Section(
+        ["tabular/ours", *_PREFETCH, "tabular/ours-subset"],
+        [*map(_prefetching, _PREFETCH), _speed("tabular/ours-subset", "ours", "at least", 0.8)],
+        ({**SPEED, "net_rows_per_second": "rows/s, the wrapped sampler's time aside"},),
+    ),
+    "waiting": Section(
+        _STEPS,
+        [
+            _figure(trial, figure, what, "under", 2)
+            for trial in _STEPS
+            for figure, what in [("blocked", "% blocked on rows"), ("in_loader", "% in the loader")]
+        ],
+        (
+            {
+                RATE: "rows/s with no step",
+                "step_ms": "step, ms",
+                "blocked": "blocked on rows, %",
+                "in_loader": "in the loader, %",
+            },
+        ),
+        "The step sleeps for as long as a batch took to load on the same link. Time blocked on "
+        "rows is `stats().wait_seconds`. Time in the loader is all that is not the step, so it "
+        "includes `DataLoader`'s own work and the start of each epoch.",
+    ),
+    "scaling": Section(
+        ["tabular/ours", "10x-rows/ours", "10x-chunks/ours"],
+        [_cost_growth("10x-rows"), _cost_growth("10x-chunks"), _memory("10x-rows")],
+    ),
+    "ranks": Section(
+        _RANKS,
+        [target for trial in _RANKS for target in _traffic(trial)],
+        (
+            {
+                "bytes_moved": "bytes moved per byte",
+                "first_messages": "scheduler messages to open and read an epoch",
+                "later_messages": "messages in four more epochs",
+                "later_batches": "batches in them",
+                "later_tasks": "Dask tasks in them",
+            },
+        ),
+        "Messages are all that the scheduler receives, except Dask's own heartbeats.",
+    ),
+    "click-log": Section(
+        _on("click-log", "ours dict-rows"), [_speed("click-log/ours", "dict-rows", "at least", 10)]
+    ),
+    "single-cell": Section(
+        _on("single-cell", "ours csr-rows"), [_speed("single-cell/ours", "csr-rows", "at least", 5)]
+    ),
+    "weather": Section(
+        _on("weather", "ours slicing xbatcher"),
+        [
+            _speed("weather/ours", "slicing", "at least", 0.5),
+            _speed("weather/ours", "xbatcher", "at least", 20),
+        ],
+    ),
+    "zarr": Section(
+        _on("store", "ours-zarr scan-zarr annbatch litdata-store"),
+        [*_out_of_core("zarr"), _speed("store/ours-zarr", "annbatch", "over", 1)],
+        (SPEED, _HEALTH),
+        "The Zarr store is compressed with Zstandard, and LitData's files are not compressed. "
+        "Files are read from the page cache where they fit. annbatch delivers NumPy arrays.",
+    ),
+    "parquet": Section(
+        _on("store", "ours-parquet scan-parquet litdata-store"),
+        _out_of_core("parquet"),
+        (SPEED, _HEALTH),
+    ),
+    "quality": Section(
+        _on("sorted", "order-exact order-block order-none"),
+        [Target("points of accuracy lost to the block shuffle", _accuracy_lost, "at most", 1)],
+        ({"accuracy": "final held-out accuracy, %"},),
+        "A two-layer network is trained for three epochs, once for each seed.",
+    ),
+}

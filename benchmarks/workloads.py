@@ -1,0 +1,232 @@
+"""The data that contenders read, and the check of what they deliver.
+
+A row's label is its number, and its features follow from that number. So any batch, in any order,
+can be checked value by value, and no data set needs a reference copy.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+
+class WrongRows(Exception):
+    """A contender delivered something other than the data."""
+
+
+@functools.cache
+def _noise(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """About 16 MB of random rows, which is more than a compressor sees at once."""
+    count = 2**24 // (math.prod(shape) * np.dtype(dtype).itemsize) | 1
+    rng = np.random.default_rng(0)
+    if np.dtype(dtype).kind == "f":
+        return rng.standard_normal((count, *shape), dtype)
+    return rng.integers(0, 256, (count, *shape), dtype)
+
+
+def _values(ids: np.ndarray, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Cycle through the noise, adding one on each lap so that no two rows are equal."""
+    noise = _noise(shape, dtype)
+    laps, places = np.divmod(ids, len(noise))
+    values = noise[places]
+    values += laps.astype(dtype).reshape(-1, *[1] * len(shape))
+    return values
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """An array of features beside int64 labels. ``length`` and ``chunk`` count along axis 0."""
+
+    title: str
+    length: int
+    chunk: int
+    batch: int
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+    @property
+    def rows(self) -> int:
+        return self.length
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize + 8
+
+    def scaled(self, scale: float) -> "Dense":
+        return dataclasses.replace(self, length=max(round(self.length * scale), 64))
+
+    def features(self, ids: np.ndarray) -> Any:
+        return _values(ids, self.shape, self.dtype)
+
+    def matches(self, features: Any, ids: np.ndarray) -> bool:
+        return _same(features, self.features(ids))
+
+    def blocks(self) -> list[range]:
+        starts = range(0, self.length, self.chunk)
+        return [range(start, min(start + self.chunk, self.length)) for start in starts]
+
+    def in_memory(self) -> Any:
+        whole = np.empty((self.length, *self.shape), self.dtype)
+        for block in self.blocks():
+            whole[block.start : block.stop] = _values(np.asarray(block), self.shape, self.dtype)
+        return whole
+
+    def lazy(self) -> Any:
+        make = functools.partial(_values, shape=self.shape, dtype=self.dtype)
+        return self._from_ids(make, self.shape, np.empty((0,) * (1 + len(self.shape)), self.dtype))
+
+    def lazy_labels(self) -> da.Array:
+        return da.arange(self.rows, chunks=(tuple(map(len, self.blocks())),), dtype="int64")
+
+    def _from_ids(self, make: Any, shape: tuple[int, ...], meta: Any) -> da.Array:
+        ids = da.arange(self.length, chunks=self.chunk)
+        axes = range(1, 1 + len(shape))
+        return ids.map_blocks(make, chunks=(*ids.chunks, *shape), new_axis=list(axes), meta=meta)
+
+
+class ClickLog(Dense):
+    """A frame of 13 float32 and 26 int64 columns, in uneven partitions."""
+
+    FLOATS, INTEGERS = 13, 26
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * self.FLOATS + 8 * self.INTEGERS + 8
+
+    def features(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        floats = _values(ids, (self.FLOATS,), "float32").T
+        integers = _values(ids, (self.INTEGERS,), "int64").T
+        columns = {f"f{number}": column.copy() for number, column in enumerate(floats)}
+        return columns | {f"i{number}": column.copy() for number, column in enumerate(integers)}
+
+    def matches(self, features: Any, ids: np.ndarray) -> bool:
+        wanted = self.features(ids)
+        return list(features) == list(wanted) and all(_same(features[c], wanted[c]) for c in wanted)
+
+    def blocks(self) -> list[range]:
+        cuts = np.random.default_rng(0).integers(1, self.length, self.length // self.chunk)
+        borders = np.unique([0, *cuts, self.length]).tolist()
+        return list(map(range, borders, borders[1:]))
+
+    def in_memory(self) -> dict[str, np.ndarray]:
+        return self.features(np.arange(self.length))
+
+    def lazy(self) -> Any:
+        import dask.dataframe as dd
+        import pandas as pd
+
+        return dd.from_map(lambda ids: pd.DataFrame(self.features(np.asarray(ids))), self.blocks())
+
+
+class SingleCell(Dense):
+    """A CSR matrix with one value in every 50 columns."""
+
+    SPACING = 50
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[0] // self.SPACING * 8 + 4 + 8
+
+    def features(self, ids: np.ndarray) -> Any:
+        from scipy.sparse import csr_array
+
+        count = self.shape[0] // self.SPACING
+        columns = _values(ids, (count,), "int32") % self.SPACING
+        columns += np.arange(count, dtype="int32") * self.SPACING
+        starts = np.arange(len(ids) + 1, dtype="int32") * count
+        values = _values(ids, (count,), self.dtype)
+        return csr_array((values.ravel(), columns.ravel(), starts), shape=(len(ids), *self.shape))
+
+    def matches(self, features: Any, ids: np.ndarray) -> bool:
+        wanted = self.features(ids)
+        return (
+            features.shape == wanted.shape
+            and np.array_equal(features.crow_indices(), wanted.indptr)
+            and np.array_equal(features.col_indices(), wanted.indices)
+            and _same(features.values(), wanted.data)
+        )
+
+    def in_memory(self) -> Any:
+        return self.features(np.arange(self.length))
+
+    def lazy(self) -> da.Array:
+        return self._from_ids(self.features, self.shape, self.features(np.arange(0)))
+
+
+class Weather(Dense):
+    """Patches of a field, which slide along time and tile the map."""
+
+    PATCH, STRIDE = (3, 48, 48), (1, 48, 48)
+
+    @functools.cached_property
+    def grid(self) -> tuple[int, ...]:
+        axes = zip((self.length, *self.shape), self.PATCH, self.STRIDE, strict=True)
+        return tuple((length - size) // stride + 1 for length, size, stride in axes)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.PATCH) * 4 + 8
+
+    def features(self, ids: np.ndarray) -> np.ndarray:
+        noise = _noise(self.shape, self.dtype)
+        steps, height, width = self.PATCH
+        patches = []
+        for t, y, x in np.transpose(np.unravel_index(ids, self.grid)) * self.STRIDE:
+            laps, places = np.divmod(np.arange(t, t + steps), len(noise))
+            patch = noise[places, y : y + height, x : x + width]
+            patches.append(patch + laps.astype(self.dtype)[:, None, None])
+        return np.stack(patches)
+
+    def lazy_labels(self) -> da.Array:
+        return da.arange(self.rows, chunks=self.chunk * math.prod(self.grid[1:]), dtype="int64")
+
+
+def _same(found: Any, wanted: np.ndarray) -> bool:
+    found = np.asarray(found)
+    return found.dtype == wanted.dtype and np.array_equal(found, wanted)
+
+
+class Checker:
+    """Compares an epoch's batches with the data, and remembers which rows came."""
+
+    def __init__(self, work: Dense) -> None:
+        self._work = work
+        self._seen = np.full(work.rows, False)
+        self.delivered = 0
+        work.features(np.arange(1))  # builds the noise now, before memory is measured
+
+    def check(self, features: Any, labels: Any) -> None:
+        ids = np.asarray(labels).astype("int64")
+        if not (ids.min() >= 0 and ids.max() < self._work.rows):
+            raise WrongRows(f"A batch holds labels that are not in the data: {ids}.")
+        if not self._work.matches(features, ids):
+            raise WrongRows(f"A batch's features are not those of its labels, {ids}.")
+        self._seen[ids] = True
+        self.delivered += len(ids)
+
+    def check_no_repeats(self) -> None:
+        if repeats := self.delivered - np.count_nonzero(self._seen):
+            raise WrongRows(f"{repeats} rows were repeated within an epoch.")
+
+
+WORKLOADS = {
+    "tabular": Dense("1M x 64 float32 in 100 chunks", 1_000_000, 10_000, 256, (64,)),
+    "small-batches": Dense("500k x 32 float32 in 100 chunks", 500_000, 5_000, 32, (32,)),
+    "many-chunks": Dense("1M x 64 float32 in 4,000 chunks", 1_000_000, 250, 256, (64,)),
+    "10x-rows": Dense("10M x 64 float32 in 1,000 chunks", 10_000_000, 10_000, 256, (64,)),
+    "10x-chunks": Dense("1M x 64 float32 in 1,000 chunks", 1_000_000, 1_000, 256, (64,)),
+    "images": Dense("8,000 x 3 x 224 x 224 uint8", 8_000, 100, 64, (3, 224, 224), "uint8"),
+    "click-log": ClickLog("1M rows of 13 float and 26 int columns", 1_000_000, 25_000, 1024, (39,)),
+    "single-cell": SingleCell("200k x 20k CSR at 2% density", 200_000, 5_000, 4096, (20_000,)),
+    "weather": Weather("3 x 48 x 48 patches of 2000 x 192 x 384", 2_000, 50, 16, (192, 384)),
+    "store": Dense("1.3M x 1024 float32 in 640 chunks", 1_310_720, 2_048, 256, (1024,)),
+    # Only its sizes are used: the rows must be learnable, so the quality benchmark makes its own.
+    "sorted": Dense("50k x 32 float32 in 500 chunks, sorted by label", 50_000, 100, 64, (32,)),
+}
