@@ -18,3 +18,18 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# annbatch needs Python 3.12 or later. It is skipped if neither PYTHON nor this one is that new.
+NEWER_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python) python3.12)
+
+.venv-bench/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet torch==2.13.0
+	.venv-bench/bin/pip install --quiet --editable '.[peers]' torch==2.13.0
+	.venv-bench/bin/pip install --quiet --no-deps litdata
+	-.venv-bench/bin/pip show --quiet annbatch || { $(NEWER_PYTHON) -m venv .venv-annbatch && \
+		.venv-annbatch/bin/pip install --quiet 'annbatch[zarrs]' distributed; }
+	touch $@
+
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks --json benchmarks/results/latest.json $(ARGS)
