@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import os
 import pickle
 import sys
 import threading
@@ -14,6 +15,11 @@ from typing import Any
 import cloudpickle
 
 _registering = threading.Lock()
+os.register_at_fork(
+    before=_registering.acquire,
+    after_in_parent=_registering.release,
+    after_in_child=_registering.release,
+)
 
 
 class ByValue:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
 import os
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import dask
 import distributed
-from distributed import Client
+from distributed import Client, Security
+from distributed.comm import connect
 
 from dask_torch_data import _config
 from dask_torch_data._cluster import internals
@@ -125,7 +128,10 @@ def _connect(address: str, security: Any) -> Client:
                 return known
         if _inherited:
             internals.revive_offload_thread()
+        security = security or _security_for(address)
         try:
+            with ThreadPoolExecutor(1) as thread:  # in a notebook, this one has an event loop
+                thread.submit(asyncio.run, _knock(address, security)).result()
             client = Client(
                 address,
                 security=security,
@@ -134,11 +140,26 @@ def _connect(address: str, security: Any) -> Client:
             )
         except (OSError, TypeError, RuntimeError) as error:
             raise DataUnavailableError(
-                f"Cannot reach a Dask scheduler at {address} ({error}). Check that it is running, "
+                f"Cannot reach a Dask scheduler at {address} "
+                f"({str(error) or 'it does not answer'}). Check that it is running, "
                 "that the address is right and, with TLS, that the certificates are configured."
             ) from error
         _ours[address] = client
         return client
+
+
+async def _knock(address: str, security: Security | None) -> None:
+    """Raise unless something answers as Dask does. A ``Client`` would wait for that for ever."""
+    arguments = (security or Security()).get_connection_args("client")
+    async with asyncio.timeout(_config.seconds("timeout")):
+        comm = await connect(address, _config.seconds("connect-timeout"), **arguments)
+        await comm.close()
+
+
+def _security_for(address: str) -> Security | None:
+    """Return the credentials of a client that the user has connected to ``address``."""
+    known = (client for client in internals.live_clients() if client.status == "running")
+    return next((one.security for one in known if one.scheduler.address == address), None)
 
 
 def _serves(client: Client, address: str) -> bool:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from typing import Any
 
 from distributed import Client
 from distributed.security import Security
 
 from dask_torch_data import _forking
+from dask_torch_data._cluster import internals
 from dask_torch_data._cluster.connect import current_client
-from dask_torch_data._cluster.link import Link
+from dask_torch_data._cluster.link import Link, SchedulerLost
 from dask_torch_data._cluster.routes import Atlas, Routes
 from dask_torch_data._errors import DataUnavailableError
 
@@ -31,26 +33,31 @@ class Endpoint:
 
     @staticmethod
     def of(client: Client) -> Endpoint:
-        address, identity = client.scheduler.address, _identity(client)
+        address, identity = client.scheduler.address, internals.scheduler_id(client)
         atlas = Atlas(never_direct=client.direct_to_workers is False)
-        role = "worker" if client.id.startswith("Client-worker-") else "client"
+        role = "worker" if internals.belongs_to_worker(client) else "client"
         fresh = Endpoint(address, identity, client.security, role, atlas)
         return _known.setdefault((address, identity, atlas.never_direct), fresh)
 
     def seen_from_here(self) -> Endpoint:
         """Prefer this process's own client: a Dask task has other addresses and credentials."""
         client = current_client()
-        if client and client.status == "running" and _identity(client) == self.identity:
+        if (
+            client
+            and client.status == "running"
+            and internals.scheduler_id(client) == self.identity
+        ):
             return Endpoint.of(client)
         return self
 
     def join(self, user: str) -> Routes:
         """Return the connection, which is a new one if the last has broken."""
+        asked = time.monotonic()
         with self._lock:
             if self._routes and self._routes.link.broken:
                 self._close()
             if self._routes is None:
-                self._routes = Routes(Link(self.address, self._connection_args()), self.atlas)
+                self._routes = Routes(self._connect(asked), self.atlas)
             self._users.add(user)
             return self._routes
 
@@ -61,7 +68,8 @@ class Endpoint:
         self._users.discard(user)
         if routes := self._routes:
             routes.link.tell("release", session=routes.link.session, holder=user)
-        if self._lock.acquire(blocking=False):
+        # Again after releasing the lock, since another user may have left while it was held.
+        while self._routes and not self._users and self._lock.acquire(blocking=False):
             try:
                 if not self._users:
                     self._close()
@@ -72,6 +80,7 @@ class Endpoint:
         self._lock = threading.Lock()
         self._routes: Routes | None = None
         self._users: set[str] = set()
+        self._failure = (0.0, "")  # when and why connecting last failed
 
     def __reduce__(self) -> tuple[Any, ...]:
         security, atlas = self._security, self.atlas
@@ -80,6 +89,16 @@ class Endpoint:
             if security and "\n" in f"{security.tls_client_key}{security.tls_client_cert}":
                 security = None  # a private key stays out of pickles that may be stored
         return Endpoint, (self.address, self.identity, security, self._role, atlas)
+
+    def _connect(self, asked: float) -> Link:
+        """Threads that waited through a failed attempt share its error, and do not wait again."""
+        if self._failure[0] > asked:
+            raise SchedulerLost(self._failure[1])
+        try:
+            return Link(self.address, self._connection_args())
+        except SchedulerLost as error:
+            self._failure = time.monotonic(), str(error)
+            raise
 
     def _close(self) -> None:
         routes, self._routes = self._routes, None
@@ -107,7 +126,3 @@ class Endpoint:
             "with security= in this process first, or set distributed.comm.tls in Dask's "
             "configuration."
         )
-
-
-def _identity(client: Client) -> str:
-    return client.scheduler_info(n_workers=0)["id"]

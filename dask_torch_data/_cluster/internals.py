@@ -11,9 +11,26 @@ import distributed.utils
 from distributed import Client, Future
 from distributed.worker import thread_state
 
+from dask_torch_data import _config
+
 
 def live_clients() -> list[Client]:
     return list(Client._instances)
+
+
+def scheduler_id(client: Client) -> str:
+    """Tell schedulers apart without a request, which a forked child could not make."""
+    return client._scheduler_identity["id"]
+
+
+def belongs_to_worker(client: Client) -> bool:
+    return client.id.startswith("Client-worker-")
+
+
+def ask(client: Client, handler: str, **arguments: Any) -> Any:
+    """Call one of the scheduler's handlers. The client's own methods would wait for ever."""
+    call = getattr(client.scheduler, handler)
+    return client.sync(call, callback_timeout=_config.seconds("timeout"), **arguments)
 
 
 def make_default(client: Client) -> None:
@@ -39,14 +56,15 @@ def published(client: Client, name: str) -> list[Any]:
 
     ``Client.get_dataset`` would take them from another client of this process that has the frame.
     """
-    (entry,) = client.sync(client.scheduler.publish_get, names=[name])
+    (entry,) = ask(client, "publish_get", names=[name])
     return [] if entry is None else [entry["data"]]
 
 
 def claim(client: Client, keys: list[Any]) -> list[Future] | None:
-    """Return new futures that keep ``keys`` alive, unless the scheduler has forgotten one."""
+    """Return new futures that keep ``keys`` alive, unless the scheduler has let go of one."""
     futures = [Future(key, client) for key in keys]
     client._send_to_scheduler({"op": "client-desires-keys", "keys": keys})
-    client.unpublish_dataset(uuid.uuid4().hex)  # returns once the message above has been handled
-    states = client.sync(client.scheduler.get_task_status, keys=keys)
-    return futures if all(states.values()) else None
+    # This returns once the message above has been handled.
+    client.unpublish_dataset(uuid.uuid4().hex, callback_timeout=_config.seconds("timeout"))
+    states = ask(client, "get_task_status", keys=keys)
+    return None if {None, "released"} & set(states.values()) else futures

@@ -8,16 +8,19 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import threading
 import uuid
-from collections.abc import Coroutine
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from distributed.comm import Comm, connect
 from distributed.core import send_recv
 
 from dask_torch_data import _config, _forking, _shipping
+from dask_torch_data._errand import Meter
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._remote import scheduler
 from dask_torch_data._remote.wire import TICK, OnSilence
@@ -30,6 +33,10 @@ T = TypeVar("T")
 _inherited: list[Link] = []
 
 
+class SchedulerLost(DataUnavailableError):
+    """The scheduler is gone or silent, which no other choice of rows would change."""
+
+
 class Link:
     """Calls the scheduler's `ChunkService` from any thread, within one session."""
 
@@ -37,7 +44,8 @@ class Link:
         self.address = address
         self.session = f"torch-data-{uuid.uuid4().hex}"
         self.broken = False
-        self.idle_timeout: float | None = None
+        self._idle_timeout: float | None = None
+        self._meters: weakref.WeakSet[Meter] = weakref.WeakSet()
         self._connection_args = connection_args
         self._comms: set[Comm] = set()
         self._idle: list[Comm] = []
@@ -72,6 +80,15 @@ class Link:
                 logger.debug("The scheduler did not take %r", method, exc_info=True)
 
         self.start(tell())
+
+    def keep_awake_during(self, meter: Meter) -> None:
+        """Keep a scheduler that has an idle time-out up while ``meter`` counts.
+
+        Fetches alone would not do: a slow reader lives on rows read ahead for a long time.
+        """
+        if self._idle_timeout and meter not in self._meters:
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                self._loop.call_soon_threadsafe(self._meters.add, meter)
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         try:
@@ -139,22 +156,32 @@ class Link:
         return await self.connect(self.address, _config.seconds("connect-timeout"))
 
     async def _attach(self) -> None:
-        try:
-            reply = await self.request(
-                op="run_function", function=_shipping.dumps(scheduler.install)
-            )
-        except ValueError as error:  # distributed.scheduler.blocked-handlers
-            reply = {"status": "error", "exception_text": str(error)}
-        check_installed(reply, f"The scheduler at {self.address}")
+        run = functools.partial(self.request, op="run_function")
+        await install(run, scheduler.install, f"The scheduler at {self.address}")
         comm = self._idle.pop()
-        greeting = await send_recv(comm, op=scheduler.ATTACH, session=self.session)
-        self.idle_timeout = greeting["idle_timeout"]
-        self._watching = asyncio.create_task(self._watch(comm))
+        try:
+            greeting = await send_recv(comm, op=scheduler.ATTACH, session=self.session)
+        except OSError as error:
+            raise self._gone(str(error)) from error
+        self._duties = [asyncio.create_task(self._watch(comm))]
+        self._idle_timeout = greeting["idle_timeout"]
+        if self._idle_timeout:
+            self._duties.append(asyncio.create_task(self._keep_awake(self._idle_timeout / 8)))
 
     async def _watch(self, session: Comm) -> None:
         with contextlib.suppress(OSError):
             await session.read()
         self.broken = True
+
+    async def _keep_awake(self, interval: float) -> None:
+        before = None
+        while not self.broken:
+            counted = sum(meter.totals.rows + meter.totals.requests for meter in self._meters)
+            if counted != before:
+                with contextlib.suppress(SchedulerLost):
+                    await self._call("stay_awake", {})
+            before = counted
+            await asyncio.sleep(interval)
 
     async def _call(self, method: str, arguments: dict[str, Any]) -> Any:
         reply = await self.request(op=scheduler.CALL, method=method, arguments=arguments)
@@ -169,15 +196,22 @@ class Link:
 
         return self.wait(self.start(coroutine), give_up)
 
-    def _gone(self, cause: str) -> DataUnavailableError:
-        return DataUnavailableError(
+    def _gone(self, cause: str) -> SchedulerLost:
+        return SchedulerLost(
             f"Cannot reach the Dask scheduler at {self.address}: {cause}. Check that it is running "
             "and, with TLS, that this process has the certificates. If the cluster is a new one, "
             "publish the data and open the dataset again."
         )
 
 
-def check_installed(reply: dict[str, Any], who: str) -> None:
+async def install(run: Callable[..., Awaitable[Any]], code: Callable[..., None], who: str) -> None:
+    """Have a scheduler or a worker run ``code``, as ``Client.run`` would."""
+    try:
+        reply = await run(function=_shipping.dumps(code))
+    except (OSError, DataUnavailableError):
+        raise
+    except Exception as error:  # the handler is blocked, or the code cannot be unpickled
+        reply = {"status": "error", "exception_text": repr(error)}
     if reply["status"] != "OK":
         raise DataUnavailableError(
             f"{who} could not load the code that serves rows: {reply['exception_text']}. It needs "

@@ -27,7 +27,8 @@ def check(name: Any) -> None:
 
 def listed(client: Client) -> list[str]:
     with reaching(client):
-        return sorted(name for name in client.list_datasets() if isinstance(name, str))
+        names = internals.ask(client, "publish_list")
+    return sorted(name for name in names if isinstance(name, str))
 
 
 def look_up(client: Client, name: str, wait: float = 0) -> Any:
@@ -48,18 +49,19 @@ def not_found(client: Client, name: str, waited: float = 0) -> NameNotFoundError
     there = f"The nearest names are {nearest}." if others else "Nothing is published there."
     return NameNotFoundError(
         f"The name {name!r} is not published on {client.scheduler.address}"
-        f"{f' after {waited:g} s' if waited else ''}. {there} Correct the name, or publish it first."
+        f"{f' after {waited:g} s' if waited else ''}. {there} "
+        "Correct the name, or publish it first."
     )
 
 
 def edition(client: Client, name: str) -> str:
     """Return what tells this publication of a recipe from an earlier one of the same recipe."""
     with reaching(client):
-        return client.get_metadata([_EDITIONS, name], "")
+        return internals.ask(client, "get_metadata", keys=[_EDITIONS, name], default="")
 
 
 def set_edition(client: Client, name: str, edition: str) -> None:
-    client.set_metadata([_EDITIONS, name], edition)
+    internals.ask(client, "set_metadata", keys=[_EDITIONS, name], value=edition)
 
 
 @contextlib.contextmanager
@@ -70,6 +72,6 @@ def reaching(client: Client) -> Iterator[None]:
         yield
     except OSError as error:
         raise DataUnavailableError(
-            f"Cannot reach the Dask scheduler at {address} ({error}). Check that it is running, "
-            "and connect a new Client."
+            f"Cannot reach the Dask scheduler at {address} ({str(error) or 'it does not answer'}). "
+            "Check that it is running, and connect a new Client."
         ) from error

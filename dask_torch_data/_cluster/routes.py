@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import dataclasses
+import functools
 import pickle
 import warnings
 from collections.abc import Iterable, Sequence
@@ -13,8 +15,8 @@ from typing import Any
 import numpy as np
 from distributed.core import send_recv
 
-from dask_torch_data import _config, _shipping
-from dask_torch_data._cluster.link import Link, check_installed
+from dask_torch_data import _config
+from dask_torch_data._cluster.link import Link, SchedulerLost, install
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._remote import worker as service
 from dask_torch_data._remote.wire import OnSilence, Wire, detach
@@ -85,6 +87,7 @@ class Routes:
             return self._idle[worker].pop()
         except (KeyError, IndexError):
             if self.atlas.is_direct(worker):
+                self._sweep()
                 return self.link.start(self._open(worker))
             return Relay(self, worker)
 
@@ -105,8 +108,10 @@ class Routes:
         line.close()
 
     def forget(self, worker: str) -> None:
-        for wire in self._idle.pop(worker, ()):
-            self.discard(wire)
+        wires = self._idle.pop(worker, [])
+        with contextlib.suppress(IndexError):
+            while True:  # one by one, since another thread may be borrowing from this list
+                self.discard(wires.pop())
 
     def probe(self, workers: Iterable[str]) -> None:
         """Find the way to each worker now, so that loader workers need not each find it."""
@@ -144,6 +149,16 @@ class Routes:
             self.forget(worker)
         self.link.close()
 
+    def _sweep(self) -> None:
+        """Close the idle lines to workers that have left, which no request may ever find out."""
+        for worker, wires in list(self._idle.items()):
+            with contextlib.suppress(IndexError):
+                if (wire := wires.pop()).ended():
+                    wire.close()
+                    self.forget(worker)
+                else:
+                    self.give_back(worker, wire)
+
     async def _open(self, worker: str) -> Line:
         if worker in self.atlas.reached:
             return await self._upgrade(worker)
@@ -151,7 +166,7 @@ class Routes:
         detour = asyncio.create_task(self._try_detour(worker, direct))
         try:
             await asyncio.wait([direct, detour], return_when=asyncio.FIRST_COMPLETED)
-            if direct.done() and not isinstance(direct.exception(), OSError):
+            if direct.done() and isinstance(direct.exception(), DataUnavailableError | None):
                 return direct.result()
             await detour
             if direct.done() and not direct.exception():
@@ -159,8 +174,9 @@ class Routes:
             self.atlas.unreachable.add(worker)
             return Relay(self, worker)
         finally:
-            direct.cancel()
-            detour.cancel()
+            for task in (direct, detour):
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # or asyncio would log that nobody saw it
 
     async def _try_detour(self, worker: str, direct: asyncio.Task[Wire]) -> None:
         """Return only if the worker is alive, which tells a firewall from a crash or a freeze."""
@@ -172,8 +188,11 @@ class Routes:
         comm = await self.link.connect(worker, _config.seconds("timeout"))
         try:
             if worker not in self.atlas.installed or not await send_recv(comm, op=service.UPGRADE):
-                reply = await send_recv(comm, op="run", function=_shipping.dumps(service.install))
-                check_installed(reply, f"The Dask worker at {worker}")
+                await install(
+                    functools.partial(send_recv, comm, op="run"),
+                    service.install,
+                    f"The Dask worker at {worker}",
+                )
                 self.atlas.installed.add(worker)
                 await send_recv(comm, op=service.UPGRADE)
             self.atlas.reached.add(worker)
@@ -182,14 +201,14 @@ class Routes:
             comm.abort()
 
     async def _install_by_proxy(self, worker: str) -> None:
-        reply = await self._proxy(worker, op="run", function=_shipping.dumps(service.install))
-        check_installed(reply, f"The Dask worker at {worker}")
+        run = functools.partial(self._proxy, worker, op="run")
+        await install(run, service.install, f"The Dask worker at {worker}")
         self.atlas.installed.add(worker)
 
     async def _proxy(self, worker: str, **message: Any) -> Any:
         try:
             return await self.link.request(op="proxy", worker=worker, msg=message)
-        except DataUnavailableError as error:
+        except SchedulerLost as error:
             raise ConnectionError(error.__cause__) from error  # this may be the worker's doing
         except Exception as error:
             raise DataUnavailableError(

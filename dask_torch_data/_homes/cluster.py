@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import pickle
 import threading
@@ -17,28 +16,20 @@ import numpy as np
 from dask_torch_data import _forking
 from dask_torch_data._cluster.connect import seceded
 from dask_torch_data._cluster.endpoint import Endpoint
-from dask_torch_data._cluster.link import Link
-from dask_torch_data._cluster.routes import Line, Routes
+from dask_torch_data._cluster.link import Link, SchedulerLost
+from dask_torch_data._cluster.routes import Routes
 from dask_torch_data._errand import CalledOff, Errand
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._homes.gather import Gather, Share, destinations, divide, needed
+from dask_torch_data._homes.exchange import Setback, exchange
+from dask_torch_data._homes.gather import Gather, divide, needed
 from dask_torch_data._homes.home import Home
 from dask_torch_data._homes.placement import NOWHERE, Placement
 from dask_torch_data._remote.summary import Summary, identity
-from dask_torch_data._remote.wire import TICK, OnSilence
-
-_SUSPICIOUS_SILENCE = 2.0
+from dask_torch_data._remote.wire import TICK
 
 
 class Forgotten(DataUnavailableError):
     """Data was gone before it could be held. For a name, an overwrite may have just replaced it."""
-
-
-class _Setback(Exception):
-    """A worker did not deliver, and the scheduler may know a better one."""
-
-    def __init__(self, worker: str, cause: str, silence: float = 0.0) -> None:
-        self.worker, self.cause, self.silence = worker, cause, silence
 
 
 class OnCluster(Home):
@@ -48,7 +39,7 @@ class OnCluster(Home):
         super().__init__(keys, labels)
         self.endpoint = endpoint
         self.placement = Placement(len(keys))
-        self._fingerprints: list[int | None] = [None] * len(keys)
+        self.fingerprints: list[int | None] = [None] * len(keys)
         self._arrive(as_child=False, as_copy=False)
 
     @property
@@ -56,16 +47,21 @@ class OnCluster(Home):
         """The connection, on which this home's hold is in force."""
         if (routes := self._routes) and not routes.link.broken:
             return routes
+        if self._closed:
+            raise CalledOff
         with self._joining:
-            if self._closed:
-                raise CalledOff
             if self._is_copy:
                 self.endpoint, self._is_copy = self.endpoint.seen_from_here(), False
-            if (routes := self.endpoint.join(self._holder)) is not self._routes:
-                if not self._is_child:  # its parent holds the chunks
+        try:
+            routes = self.endpoint.join(self._holder)
+            with self._joining:
+                if routes is not self._routes and not self._is_child:  # whose parent holds them
                     self._hold(routes.link)
                 self._routes = routes
-            return routes
+        finally:
+            if self._closed:  # meanwhile, so there was not yet anything to free
+                self.close()
+        return routes
 
     def require(self, keys: list[Any]) -> None:
         """Hold tasks that the cluster should have already, or raise `Forgotten`."""
@@ -85,23 +81,13 @@ class OnCluster(Home):
         if not len(chunks):
             divide(gathers, self.placement.holder_of)
             return
-        self._keep_the_scheduler_awake()
-        since = None  # when there last was progress, once there has been a setback
-        with self._reserved(chunks, errand) as renew:
-            while True:
-                holder_of = self.placement.holder_of.copy()
-                if (holder_of[chunks] == NOWHERE).any():
-                    holder_of, since = self.locate(chunks, errand, since, renew)
-                try:
-                    return self._exchange(divide(gathers, holder_of), errand)
-                except _Setback as setback:
-                    errand.check()
-                    errand.meter.add(retries=1)
-                    self.placement.forget(setback.worker)
-                    since = since or time.monotonic() - setback.silence
-                    if (waited := time.monotonic() - since) > errand.timeout:
-                        raise self._gave_up(errand, setback.worker, setback.cause) from None
-                    time.sleep(min(waited / 4, TICK))
+        try:
+            self.routes.link.keep_awake_during(errand.meter)
+            with self._reserved(chunks, errand) as renew:
+                self._persevere(gathers, chunks, errand, renew)
+        except SchedulerLost:
+            errand.timed_out = True
+            raise
 
     def locate(
         self,
@@ -138,7 +124,7 @@ class OnCluster(Home):
 
     def expect(self, summaries: list[Summary]) -> None:
         super().expect(summaries)
-        self._fingerprints = [summary["fingerprint"] for summary in summaries]
+        self.fingerprints = [summary["fingerprint"] for summary in summaries]
         self.names = np.array(list(map(identity, self.keys, summaries)), np.int64)
 
     def close(self) -> None:
@@ -150,7 +136,7 @@ class OnCluster(Home):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_is_child": _forking.spawning()}
-        for name in ("_holder", "_joining", "_routes", "_awake_until"):
+        for name in ("_holder", "_joining", "_routes"):
             del state[name]
         return state
 
@@ -194,97 +180,30 @@ class OnCluster(Home):
         self._holder = f"torch-data-{uuid.uuid4().hex}"
         self._joining = threading.Lock()
         self._routes: Routes | None = None
-        self._awake_until = 0.0
         _forking.watch(self)
 
-    def _keep_the_scheduler_awake(self) -> None:
-        link = self.routes.link
-        if link.idle_timeout and time.monotonic() > self._awake_until:
-            self._awake_until = time.monotonic() + link.idle_timeout / 8
-            link.tell("stay_awake")
-
-    def _exchange(self, shares_of: dict[int, list[Share]], errand: Errand) -> None:
-        """Send every worker its request, and only then receive the replies."""
-        routes = self.routes
-        work = {self.placement.workers[holder]: shares for holder, shares in shares_of.items()}
-        borrowed = {worker: routes.borrow(worker) for worker in work}
-        sent = []
-        try:
-            for worker, shares in work.items():
-                watch = self._watch(worker, shares, errand)
-                if isinstance(line := borrowed[worker], concurrent.futures.Future):
-                    line = borrowed[worker] = routes.link.wait(line, watch)
-                    routes.warn_of_detours()
-                asks = self.asks(shares)
-                line.send((asks, self._tickets(shares, unasked=True)), on_silence=watch)
-                errand.meter.add(requests=1)
-                sent.append((worker, line, asks, watch))
-            for worker, line, asks, watch in sent:
-                self._receive(worker, line, work[worker], asks, watch, errand)
-                routes.give_back(worker, line)
-                del borrowed[worker]
-        except OSError as error:
-            routes.forget(worker)
-            self.placement.suspect(worker)
-            raise _Setback(worker, f"the connection failed ({error})") from error
-        finally:
-            for line in borrowed.values():
-                routes.discard(line)
-
-    def _receive(
+    def _persevere(
         self,
-        worker: str,
-        line: Line,
-        shares: list[Share],
-        asks: list[Any],
-        watch: OnSilence,
+        gathers: Sequence[Gather],
+        chunks: np.ndarray,
         errand: Errand,
+        renew: Callable[[], None],
     ) -> None:
-        before = line.received
-        reply = line.receive(watch)
-        if reply[0] == "send tickets":
-            line.send((asks, self._tickets(shares, unasked=False)), on_silence=watch)
-            reply = line.receive(watch)
-        if reply[0] == "missing":
-            raise _Setback(worker, "it does not have a chunk that the scheduler lists there")
-        if reply[0] != "ok":
-            raise self.refusal(shares, *reply)
-        line.fill(destinations(shares, reply[1]), watch)
-        errand.meter.add(bytes_fetched=line.received - before)
-
-    def _tickets(self, shares: list[Share], *, unasked: bool) -> dict[int, Any]:
-        """Say what the chunks' names stand for. A worker that has verified them needs none."""
-        if unasked and self._fingerprints[shares[0].chunks[0]] is not None:
-            return {}
-        return {
-            int(self.names[chunk]): (
-                self.keys[chunk],
-                self.outlines[chunk],
-                self._fingerprints[chunk],
-            )
-            for share in shares
-            for chunk in share.chunks.tolist()
-        }
-
-    def _watch(self, worker: str, shares: list[Share], errand: Errand) -> OnSilence:
-        """Return what to do while a worker is silent: look for another that has its chunks."""
-
-        def on_silence(silence: float) -> None:
-            errand.check()
-            if silence >= errand.timeout:
-                raise self._gave_up(errand, worker, "it does not answer, and may be frozen")
-            keys = [self.keys[chunk] for share in shares for chunk in share.chunks.tolist()]
-            left = errand.timeout - silence
-            reply = self.routes.link.call("locate", keys=keys, needed=0, wait=0, within=left)
-            copies = reply["workers"]
-            if any(worker not in holders for holders in copies):
-                raise _Setback(worker, "it has left the cluster", silence)
-            suspicious = silence >= min(_SUSPICIOUS_SILENCE, errand.timeout / 4)
-            if suspicious and all(self.placement.has_other(worker, others) for others in copies):
-                self.placement.suspect(worker)
-                raise _Setback(worker, "it does not answer", silence)
-
-        return on_silence
+        since = None  # when there last was progress, once there has been a setback
+        while True:
+            holder_of = self.placement.holder_of.copy()
+            if (holder_of[chunks] == NOWHERE).any():
+                holder_of, since = self.locate(chunks, errand, since, renew)
+            try:
+                return exchange(self, divide(gathers, holder_of), errand)
+            except Setback as setback:
+                errand.check()
+                self.placement.forget(setback.worker)
+                since = since or time.monotonic() - setback.silence
+                if (waited := time.monotonic() - since) >= errand.timeout:
+                    raise self._gave_up(errand, setback.worker, setback.cause) from None
+                errand.meter.add(retries=1)
+                time.sleep(min(max(waited - setback.silence, 0) / 4, TICK))
 
     def _lost(self, chunk: int, cause: str, pickled: bytes | None) -> Exception:
         if not cause:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dask_torch_data._cluster.endpoint import Endpoint
-from dask_torch_data._cluster.link import Link
+from dask_torch_data._cluster.link import Link, SchedulerLost
 from dask_torch_data._errand import Errand
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graphs.recipe import Recipe
@@ -39,7 +39,7 @@ class Persisted(OnCluster):
             )
         except DataUnavailableError as error:
             cause = error.__cause__
-            if cause is None or not recipe.graph or self.routes.link.broken:
+            if cause is None or not recipe.graph or isinstance(error, SchedulerLost):
                 raise
             cause.add_note(str(error).partition(" cannot be computed")[0] + " failed.")
             raise cause from None

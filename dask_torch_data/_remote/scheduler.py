@@ -92,6 +92,8 @@ class ChunkService:
 
     async def offer(self, holder: str, pool: str, recipe: Any, patience: float) -> None:
         """Let readers lease the chunks of ``recipe`` for as long as ``holder`` exists."""
+        if not any(holder in holders for holders in self.holds.values()):  # it left meanwhile
+            return
         if pool not in self.pools and recipe is not None:
             self.pools[pool] = Pool(self.tasks, pool, unpacked(recipe), patience)
         if pool in self.pools:

@@ -48,7 +48,11 @@ class Tasks:
         )
 
     def hold(self, holder: str, keys: Iterable[Any]) -> None:
-        self.scheduler.client_desires_keys([key for key in keys if self.known(key)], holder)
+        keys = list(filter(self.known, keys))
+        self.scheduler.client_desires_keys(keys, holder)
+        # A task that others descend from stays known after its result is freed.
+        freed = [key for key in keys if self.scheduler.tasks[key].state == "released"]
+        self.scheduler.transitions(dict.fromkeys(freed, "waiting"), f"{holder}-{time.time()}")
 
     def held(self, holder: str) -> set[Any]:
         client = self.scheduler.clients.get(holder)
@@ -67,7 +71,9 @@ class Tasks:
                 task.metadata.pop(PROTOCOL, None)
 
     def known(self, key: Any) -> bool:
-        return key in self.scheduler.tasks
+        """Tell whether a key has a result, or a recipe for one."""
+        task = self.scheduler.tasks.get(key)
+        return task is not None and (task.state != "released" or _computable(task))
 
     def dependencies(self, key: Any) -> list[Any]:
         task = self.scheduler.tasks.get(key)
@@ -107,7 +113,7 @@ class Tasks:
     def advancing(self, keys: Iterable[Any]) -> bool:
         """Tell whether a live worker is running a task that these keys wait for or queue behind."""
         for task in self._unfinished(keys):
-            if task.state == "processing" and _working(task.processing_on):
+            if task.state == "processing" and _working(task.processing_on, task):
                 return True
             if task.state == "queued":
                 return any(map(_working, self.scheduler.workers.values()))
@@ -138,11 +144,15 @@ class Tasks:
             seen |= fresh
 
 
-def _working(worker: Any) -> bool:
+def _computable(task: Any) -> bool:
+    return task.run_spec is not None and not task.has_lost_dependencies
+
+
+def _working(worker: Any, task: Any = None) -> bool:
+    """Of the tasks that have seceded, which may wait for ever, only ``task`` counts as work."""
     alive = time.time() - worker.last_seen < _HEARTBEAT_LAPSE
-    return (
-        alive and worker.status.name == "running" and bool(worker.processing - worker.long_running)
-    )
+    busy = task in worker.long_running or len(worker.processing) > len(worker.long_running)
+    return alive and busy and worker.status.name == "running"
 
 
 def _by_key(kind: str, values: dict[Any, Any]) -> Any:

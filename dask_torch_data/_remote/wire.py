@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import select
 import socket
 import ssl
 import struct
@@ -70,6 +71,12 @@ class Wire:
 
     def fill(self, views: Sequence[memoryview], on_silence: OnSilence | None = None) -> None:
         self.received += self._move(self._read, views, on_silence)
+
+    def ended(self) -> bool:
+        """Tell whether the peer has closed a connection on which nothing is expected."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
 
     def interrupt(self) -> None:
         """End the connection, and wake a thread that waits on it."""
