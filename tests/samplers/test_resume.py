@@ -1,6 +1,7 @@
 import json
 from itertools import islice
 
+import dask.array as da
 import numpy as np
 import pytest
 from torch.utils.data import DataLoader
@@ -171,6 +172,19 @@ def test_a_state_of_another_order_is_refused(saved, loading, message):
     sampler = samplers(*loading[:2])(**loading[2])
     with pytest.raises(ValueError, match=message):
         sampler.load_state_dict(state)
+
+
+def test_a_block_state_is_refused_for_other_chunks():
+    saved, sampler = (
+        dtd.DaskDistributedSampler(
+            dtd.DaskDataset(da.arange(60, chunks=chunks), persist=False),
+            shuffle="block",
+            pool_bytes=128,
+        )
+        for chunks in (2, 3)
+    )
+    with pytest.raises(ValueError, match=r"layout is .* in the state"):
+        sampler.load_state_dict(saved.state_dict())
 
 
 @pytest.mark.parametrize(
