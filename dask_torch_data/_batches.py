@@ -59,7 +59,16 @@ def join(batches: Sequence[Any]) -> Any:
 
 def stack(rows: Sequence[Any]) -> Any:
     """Make a batch of rows. Values that form no array become an array of objects."""
-    return apply(_stack, *rows)
+    first = rows[0]
+    if not hasattr(first, "is_loose"):
+        return apply(_stack, *rows)
+
+    def column(field: Any) -> Any:
+        return (objects if first.is_loose(field) else stack)([row[field] for row in rows])
+
+    if isinstance(first, Mapping):
+        return {key: column(key) for key in first}
+    return tuple(map(column, range(len(first))))
 
 
 def _concatenate(*parts: Any) -> Any:

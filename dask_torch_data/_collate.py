@@ -29,9 +29,11 @@ class Collated:
 def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
     """Collate a whole batch in one step. Values that make no tensor come in a ``sequence``."""
     if type(batch) is np.ndarray:
-        flags = batch.flags
-        if batch.dtype in _NATIVE and flags.carray:
-            return torch.from_numpy(batch)
+        if batch.dtype in _NATIVE and batch.flags.carray:
+            try:
+                return torch.from_numpy(batch)
+            except TypeError:  # ulonglong, which equals uint64 to NumPy but not to torch
+                pass
         return _from_array(batch, name, sequence)
     if isinstance(batch, tuple):
         fields = [collate_batch(field, number, tuple) for number, field in enumerate(batch)]
@@ -67,7 +69,7 @@ def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_
         return collate_batch(_batches.join(values), name)
     form = type(first), first.dtype, first.shape
     if all((type(one), getattr(one, "dtype", 0), np.shape(one)) == form for one in values):
-        return collate_batch(np.array(values, first.dtype), name, type(values))
+        return collate_batch(np.array(list(values), first.dtype), name, type(values))
     return _torch_internals.collate(values, collate_fn_map=usual)
 
 
@@ -101,7 +103,8 @@ def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
         array = _nanoseconds(array, name)
     elif dtype.char in "gG":
         array = _doubles(array, name)
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+    native = array.dtype.newbyteorder("=").str
+    return torch.from_numpy(np.require(array, native, "CAW").view(native))
 
 
 def _tensor_if_numeric(value: Any, name: Any) -> Any:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dask._task_spec import Alias, GraphNode, convert_legacy_graph, cull
+from dask._task_spec import Alias, GraphNode, TaskRef, _execute_subgraph, convert_legacy_graph, cull
 from dask.base import collections_to_expr
 from dask.core import flatten
 
@@ -21,6 +22,38 @@ def optimise(collections: Sequence[Any]) -> tuple[Graph, Annotations, list[list[
     graph = convert_legacy_graph(expression.__dask_graph__())
     keys = [list(flatten(keys)) for keys in expression.__dask_keys__()]
     return graph, expression.__dask_annotations__(), keys
+
+
+def unfused(graph: Graph, must_show: Callable[[Any], bool]) -> Graph:
+    """Take apart fused tasks that would repeat another task's step, or hide a step that must show.
+
+    ``to_dask_array`` fuses a frame's steps, so each array would run them anew, random ones too.
+    """
+    steps = [_steps(key, task) for key, task in graph.items()]
+    runs = Counter(key for own in steps for key, task in own.items() if type(task) is not Alias)
+    graph = dict(graph)
+    for own in steps:
+        if len(own) > 1 and any(runs[key] > 1 or must_show(key) for key in own):
+            graph |= own
+    return graph
+
+
+def _steps(key: Any, task: Any) -> Graph:
+    """Return a graph that computes ``key`` as ``task`` does, with one key for each step."""
+    function = getattr(task, "func", None)
+    if getattr(function, "__qualname__", None) == "SortValuesBlockwise.operation":
+        named = (f"sort_values-{key[0]}", *key[1:])  # its own name is just "operation"
+        return {key: Alias(key, named), named: task.substitute({}, key=named)}
+    if function is not _execute_subgraph:
+        return {key: task}
+    inner, last, names, *inputs = task.args
+    given = [one.key if isinstance(one, TaskRef) else None for one in inputs]
+    if given != list(names) or not all(isinstance(step, tuple) for step in inner):
+        return {key: task}  # its steps have placeholders for keys
+    steps: Graph = {key: Alias(key, last)}
+    for step, inner_task in inner.items():
+        steps |= _steps(step, inner_task)
+    return steps
 
 
 def frame_over(futures: dict[Any, Any], like: Any) -> Any:
@@ -41,8 +74,13 @@ def name_of(collection: Any) -> str:
 
 def stored_lengths(frame: Any) -> list[int] | None:
     """Return the partitions' lengths if they are known without reading them, as for Parquet."""
-    from dask.dataframe.dask_expr._expr import Lengths, Literal
+    from dask.dataframe.dask_expr._expr import Lengths, Literal, Partitions
+    from dask.dataframe.dask_expr.io.parquet import ReadParquetPyarrowFS
 
+    for step in frame.expr.walk():
+        chosen = isinstance(step, Partitions) or getattr(step, "_filtered", False)
+        if chosen or (isinstance(step, ReadParquetPyarrowFS) and step.calculate_divisions):
+            return None  # Dask would give the lengths in the order of the files
     lengths = Lengths(frame.expr).simplify()
     return [int(length) for length in lengths.value] if isinstance(lengths, Literal) else None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dask_torch_data._graphs import internals
 from dask_torch_data._graphs.recipe import Recipe, is_array
-from dask_torch_data._remote.lineage import is_shuffle, shuffles_behind
+from dask_torch_data._remote.lineage import is_shuffle, reorders, shuffles_behind
 
 # Names the shuffles behind some keys that the scheduler has.
 Lineage = Callable[[list[Any]], Sequence[str]]
@@ -20,22 +20,28 @@ def paired_recipe(collections: Sequence[Any], labels: Sequence[str], lineage: Li
         return recipe
     frames = [one for one in collections if not is_array(one)]
     if len(frames) > 1:
-        shared = iter(internals.share_steps(frames, lambda graph: any(map(is_shuffle, graph))))
+        shared = iter(internals.share_steps(frames, lambda graph: any(map(reorders, graph))))
         recipe = Recipe.of([one if is_array(one) else next(shared) for one in collections])
-    if odd := _at_odds(recipe, lineage):
+    refuse_if_unpaired([recipe], labels, lineage)
+    return recipe
+
+
+def refuse_if_unpaired(recipes: Sequence[Recipe], labels: Sequence[str], lineage: Lineage) -> None:
+    graph = {key: task for recipe in recipes for key, task in recipe.graph.items()}
+    outputs = [keys for recipe in recipes for keys in recipe.outputs]
+    if len(outputs) > 1 and (odd := _at_odds(Recipe(graph, {}, outputs), lineage)):
         raise ValueError(
             f"Sources pair by position, but {labels[odd[0]]} and {labels[odd[1]]} come from "
             "separate runs of a shuffle, merge or sort, which can order their rows differently. "
             "Put the columns in one DataFrame, persist or publish that, and take every source "
             "from the result."
         )
-    return recipe
 
 
 def refuse_if_not_repeatable(recipe: Recipe, labels: Sequence[str]) -> None:
     """Refuse to load on demand what cannot be computed a few chunks at a time."""
     for label, keys in zip(labels, recipe.outputs, strict=True):
-        if shuffles_behind(keys, recipe.dependencies):
+        if any(map(is_shuffle, shuffles_behind(keys, recipe.dependencies))):
             raise ValueError(
                 f"With persist=False each chunk is computed alone, but {label} comes from a "
                 "shuffle, merge or sort of the whole frame. Write the result to Parquet and read "

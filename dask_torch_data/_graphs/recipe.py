@@ -15,7 +15,7 @@ from dask.tokenize import tokenize
 
 from dask_torch_data._graphs import internals
 from dask_torch_data._graphs.internals import Alias, Annotations, Graph
-from dask_torch_data._remote.lineage import PUBLICATION, name_of
+from dask_torch_data._remote.lineage import PUBLICATION, name_of, reorders
 from dask_torch_data._remote.tasks import packed
 
 
@@ -47,6 +47,7 @@ class Recipe:
                 outputs.update(zip(group, keys, strict=True))
                 for kind, values in notes.items():
                     annotations.setdefault(kind, {}).update(values)
+        graph = internals.unfused(graph, reorders)
         resolved = [_past_aliases(outputs[i], graph) for i in range(len(collections))]
         wanted = [key for keys in resolved for key in keys if key in graph]
         return cls(_culled(graph, wanted), annotations, resolved)

@@ -10,6 +10,7 @@ from dask_torch_data._remote.extension import as_numpy, objects
 
 # A column's kind, dtype and the shape of one row of it. The kinds:
 #   values   NumPy's own types
+#   widened  integers that Dask's reader or pandas made floats, to show missing ones
 #   strings  text or bytes, or None
 #   lists    arrays of numbers; their shape is None where it varies
 #   objects  anything else
@@ -58,6 +59,17 @@ def unite(parts: list[Column]) -> Column:
     return "objects", OBJECT, () if "lists" in kinds else shape
 
 
+def as_declared(column: Column, declared: Any) -> Column:
+    """Allow for what pandas does to a table's column of integers or booleans that has a gap."""
+    kind, dtype, shape = column
+    if isinstance(declared, np.dtype):
+        if declared.kind in "iu" and kind == "values" and dtype == np.float64:
+            return "widened", dtype, shape
+        if declared.kind == "b" and kind == "objects":
+            return "values", declared, shape
+    return column
+
+
 def layout(column: Column) -> tuple[np.dtype, tuple[int, ...]]:
     """Return the dtype and row shape of the arrays that carry this column."""
     _, dtype, shape = column
@@ -68,7 +80,9 @@ def conform(values: Any, column: Column) -> np.ndarray:
     """Return rows taken from a chunk in their column's `layout`."""
     kind, dtype, shape = column
     plain = as_numpy(values)
-    if kind == "values":
+    if kind == "widened":
+        _refuse_if_rounded(plain)
+    if kind in ("values", "widened"):
         return _exactly(_filled(plain), dtype)
     if plain.dtype.kind in "mM":
         plain = objects(list(_filled(plain).flat)).reshape(plain.shape)
@@ -96,7 +110,7 @@ def _is_missing(value: Any) -> bool:
 
 def _classify_lists(lists: list[Any]) -> Column:
     try:
-        arrays = list(map(np.asanyarray, lists))
+        arrays = list(map(_as_array, lists))
     except ValueError:  # nested lists of uneven lengths
         return "objects", OBJECT, ()
     shapes = {array.shape for array in arrays}
@@ -104,6 +118,13 @@ def _classify_lists(lists: list[Any]) -> Column:
     if dtype is None or dtype.kind not in "biufcmM":
         return "objects", OBJECT, ()
     return "lists", dtype, shapes.pop() if len(shapes) == 1 else None
+
+
+def _as_array(value: Any) -> np.ndarray:
+    array = np.asanyarray(value)
+    if array.dtype == OBJECT and array.ndim == 1 and isinstance(next(iter(array), 0), np.ndarray):
+        return np.ma.stack(list(map(_as_array, array)))  # Arrow nests arrays in arrays
+    return array
 
 
 def _common(dtypes: set[np.dtype]) -> np.dtype | None:
@@ -128,7 +149,7 @@ def _conform_list(value: Any, dtype: np.dtype, shape: tuple[int, ...] | None) ->
                 "has a missing list, which a tensor cannot show. Fill or drop those rows first."
             )
         return np.full(shape, np.nan, dtype)
-    array = _filled(np.asanyarray(value))
+    array = _filled(_as_array(value))
     if isinstance(value, list) and array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():
         array = np.array(value, object)  # NumPy may have rounded an integer beside a float
     return _exactly(array, dtype)
@@ -158,10 +179,15 @@ def _exactly(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Cast ``values``, or refuse if that would change one."""
     if np.can_cast(values.dtype, dtype, "equiv") or not values.size:
         return values.astype(dtype, copy=False)
-    if values.dtype == OBJECT and all(map(_is_missing, values.flat)):
-        return _filled(np.ma.masked_all(values.shape, dtype))
-    if values.dtype.kind == "f" and dtype.kind in "biu" and np.isnan(values).any():
-        raise _no_mark(dtype)
+    if values.dtype == OBJECT and any(map(_is_missing, values.flat)):
+        present = ~np.vectorize(_is_missing)(values)
+        masked = np.ma.masked_all(values.shape, dtype)
+        masked[present] = _exactly(values[present], dtype)
+        return _filled(masked)
+    if values.dtype.kind == "f" and dtype.kind in "biu":
+        if np.isnan(values).any():
+            raise _no_mark(dtype)
+        _refuse_if_rounded(values)
     try:
         with np.errstate(all="ignore"):
             cast = _cast(values, dtype)
@@ -174,6 +200,15 @@ def _exactly(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         f"is read as {dtype}, but one of its chunks holds {values.dtype} values that this would "
         "change. Give every chunk the same dtype with astype, and declare that dtype to Dask."
     )
+
+
+def _refuse_if_rounded(integers: np.ndarray) -> None:
+    if integers.dtype == np.float64 and (abs(integers) >= 2.0**53).any():
+        raise Unrepresentable(
+            "is declared to hold integers, but a chunk has them as float64, which rounds them from "
+            "2**53 on. Use a nullable type, as with dtype_backend='numpy_nullable' in read_parquet, "
+            "or declare it to be float64 with astype."
+        )
 
 
 def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -57,11 +57,17 @@ def _from_arrow(array: Any) -> np.ndarray:
     if types.is_integer(kind) or types.is_boolean(kind):
         filled = array.fill_null(False if types.is_boolean(kind) else 0)
         return _masked(filled.to_numpy(zero_copy_only=False), missing)
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+    if _is_list(kind):
         flat = _from_arrow(array.flatten())
-        if len(array) and not flat.dtype.hasobject:
+        if len(array) and (not flat.dtype.hasobject or _is_list(kind.value_type)):
             lengths = pa.compute.list_value_length(array).fill_null(0).to_numpy()
             lists = objects(np.split(flat, np.cumsum(lengths)[:-1]))
             lists[missing] = None
             return lists
     return objects(array.to_pylist())
+
+
+def _is_list(kind: Any) -> bool:
+    from pyarrow import types
+
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)

@@ -1,4 +1,4 @@
-"""Finds the shuffles that a chunk comes from, whose row order differs from run to run."""
+"""Finds the steps behind a chunk that can order its rows differently from one run to the next."""
 
 from __future__ import annotations
 
@@ -8,7 +8,22 @@ from typing import Any
 # Marks the keys made for one call of `publish`.
 PUBLICATION = "-published-"
 
-_SHUFFLES = ("shuffle-transfer", "hash-join-transfer", "zpartd")
+_SHUFFLES = (
+    "shuffle-transfer",
+    "hash-join-transfer",
+    "zpartd",
+    "split-taskshuffle",
+    "split-simpleshuffle",
+)
+# These order rows by how the frame is partitioned, which Dask tunes to the columns selected.
+_BY_PARTITION = (
+    "blockwisemerge",
+    "broadcastjoin",
+    "split-broadcastjoin",
+    "drop_duplicates",
+    "sort_index",
+    "sort_values",
+)
 
 
 def name_of(key: Any) -> str:
@@ -19,18 +34,31 @@ def is_shuffle(key: Any) -> bool:
     return name_of(key).startswith(_SHUFFLES)
 
 
+def reorders(key: Any) -> bool:
+    return name_of(key).startswith(_SHUFFLES + _BY_PARTITION)
+
+
 def shuffles_behind(keys: Iterable[Any], dependencies: Callable[[Any], Iterable[Any]]) -> set[str]:
-    """Name the runs of the nearest shuffles behind ``keys``: two publications are two runs."""
+    """Name what decides the order of the rows of ``keys``. Equal names mean an equal order.
+
+    That is the runs of the nearest shuffles, where two publications are two runs. With no shuffle,
+    it is the number of partitions that were merged or sorted.
+    """
     found, seen, stack = set(), set(), [(key, "") for key in keys]
+    partitions: dict[str, int] = {}
     while stack:
         key, publication = stack.pop()
         if key in seen:
             continue
         seen.add(key)
-        if PUBLICATION in name_of(key):
-            publication = name_of(key).rpartition(PUBLICATION)[2]
+        name = name_of(key)
+        if PUBLICATION in name:
+            publication = name.rpartition(PUBLICATION)[2]
         if is_shuffle(key):
-            found.add(name_of(key) + publication)
-        else:
-            stack += [(dependency, publication) for dependency in dependencies(key)]
-    return found
+            found.add(name + publication)
+            continue
+        if name.startswith(_BY_PARTITION) and isinstance(key, tuple) and len(key) > 1:
+            step = next(filter(name.startswith, _BY_PARTITION))
+            partitions[step] = max(partitions.get(step, 0), key[1] + 1)
+        stack += [(dependency, publication) for dependency in dependencies(key)]
+    return found or {f"{step} of {count}" for step, count in partitions.items()}

@@ -103,4 +103,4 @@ def describe(column: Column) -> str:
     kind, dtype, shape = column
     if kind == "lists":
         return f"lists of {dtype}" + (f", shape {shape}" if shape else "")
-    return str(dtype) if kind == "values" else kind
+    return str(dtype) if kind in ("values", "widened") else kind

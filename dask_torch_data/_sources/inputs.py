@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask
@@ -62,6 +63,17 @@ def refuse_if_rowless(data: Any, label: str) -> None:
         raise ValueError(
             f"Rows run along axis 0, but {label} is 0-d. Give it an axis, with reshape(1) or [None]."
         )
+
+
+def refuse_if_transposed(given: Sequence[tuple[str, Any]]) -> None:
+    """Refuse xarray variables that have each other's rows along another axis."""
+    named = [(label, one.dims) for label, one in given if is_a(one, "xarray", "DataArray")]
+    for (label, dims), (other, rows) in itertools.permutations(named, 2):
+        if rows and rows[0] in dims[1:] and rows[0] != dims[0]:
+            raise ValueError(
+                f"Rows run along the first dimension, but {label} starts with {dims[0]!r} and "
+                f"{other} with {rows[0]!r}. Call transpose({rows[0]!r}, ...) on the data."
+            )
 
 
 def _loaded(variable: Any) -> Any:

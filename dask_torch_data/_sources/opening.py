@@ -70,9 +70,9 @@ def refuse_if_too_large(wanted: Sequence[Wanted], memory: int, whose: str) -> No
 def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -> list[Source]:
     unique: dict[Any, Wanted] = {}  # the same data given twice is opened once
     chosen = []
-    for label, value in given:
-        while isinstance(value, Windows):
-            value = value.source
+    bases = [(label, _base(value)) for label, value in given]
+    inputs.refuse_if_transposed(bases)
+    for label, value in bases:
         if isinstance(value, str):
             client = connect.require_client(client, f"Reading the name {value!r}")
             if value not in unique:
@@ -117,6 +117,10 @@ def _client_for(lazy: list[Wanted], client: Any) -> Client | None:
     return connect.find_client(client)
 
 
+def _base(value: Any) -> Any:
+    return _base(value.source) if isinstance(value, Windows) else value
+
+
 def _viewed(source: Source, value: Any) -> Source:
     return Windowed(_viewed(source, value.source), value) if isinstance(value, Windows) else source
 
@@ -159,14 +163,22 @@ class _Opener:
     def open_collections(self, wanted: list[Wanted]) -> None:
         # What is in memory already stays there, whatever persist says.
         on_demand = [one for one in wanted if one.on_demand and Recipe.of([one.data]).graph]
-        if persisted := [one for one in wanted if one not in on_demand]:
-            self._open_persisted(persisted)
+        persisted = [one for one in wanted if one not in on_demand]
+        labels = [one.label for one in persisted + on_demand]
+        kept = pairing.paired_recipe([one.data for one in persisted], labels, self._shuffles)
         if on_demand:
-            self._open_on_demand(on_demand)
+            # Tuning would join small files, by a rule that depends on the columns selected.
+            with dask.config.set({"optimization.tune.active": False}):
+                loaded = Recipe.of([one.data for one in on_demand])
+            pairing.refuse_if_not_repeatable(loaded, labels[len(persisted) :])
+            pairing.refuse_if_unpaired([kept, loaded], labels, self._shuffles)
+        if persisted:
+            self._open_persisted(persisted, kept)
+        if on_demand:
+            self._open_on_demand(on_demand, loaded)
 
-    def _open_persisted(self, wanted: list[Wanted]) -> None:
-        collections, labels = [one.data for one in wanted], [one.label for one in wanted]
-        recipe = pairing.paired_recipe(collections, labels, self._shuffles)
+    def _open_persisted(self, wanted: list[Wanted], recipe: Recipe) -> None:
+        labels = [one.label for one in wanted]
         to_compute = [
             one for one, keys in zip(wanted, recipe.outputs, strict=True) if keys[0] in recipe.graph
         ]
@@ -187,12 +199,8 @@ class _Opener:
             home.routes.probe(home.placement.workers)
         self._finish(home, wanted, list(map(len, recipe.outputs)), home.describe(chunks))
 
-    def _open_on_demand(self, wanted: list[Wanted]) -> None:
+    def _open_on_demand(self, wanted: list[Wanted], recipe: Recipe) -> None:
         labels = [one.label for one in wanted]
-        # Tuning would join small files, by a rule that depends on the columns selected.
-        with dask.config.set({"optimization.tune.active": False}):
-            recipe = Recipe.of([one.data for one in wanted])
-        pairing.refuse_if_not_repeatable(recipe, labels)
         recipe = _in_edition(recipe, wanted)
         home: Home
         if self._endpoint is None:

@@ -13,7 +13,7 @@ from dask_torch_data._graphs import internals
 from dask_torch_data._graphs.recipe import is_array
 from dask_torch_data._homes.home import Home
 from dask_torch_data._remote.chunks import same_outline
-from dask_torch_data._remote.columns import unite
+from dask_torch_data._remote.columns import as_declared, unite
 from dask_torch_data._remote.summary import READABLE, Summary, summarise
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Source
@@ -40,8 +40,7 @@ def least_bytes(collection: Any) -> int:
     if is_array(collection):
         known = isinstance(meta, np.ndarray) and not math.isnan(collection.size)
         return int(collection.nbytes) if known else 0
-    dtypes = meta.dtypes if meta.ndim == 2 else [meta.dtype]
-    width = sum(dtype.itemsize for dtype in dtypes if isinstance(dtype, np.dtype))
+    width = sum(dtype.itemsize for dtype in _dtypes(collection) if isinstance(dtype, np.dtype))
     return width * sum(internals.stored_lengths(collection) or [0])
 
 
@@ -50,10 +49,11 @@ def survey_on_demand(collection: Any, home: Home, chunks: range) -> list[Summary
     shapes = declared_shapes(collection)
     if shapes is None or len(shapes) != len(chunks):
         return home.describe(chunks)
-    if is_array(collection) and isinstance(internals.meta_of(collection), np.ndarray):
-        sample = summarise(np.empty((1,) * collection.ndim, collection.dtype), fingerprinted=False)
-    else:
-        sample = summarise(internals.meta_of(collection), fingerprinted=False)
+    meta = internals.meta_of(collection)
+    if isinstance(meta, np.ndarray):
+        empty = np.ma.masked_all if np.ma.isMaskedArray(meta) else np.empty
+        meta = empty((1,) * collection.ndim, collection.dtype)
+    sample = summarise(meta, fingerprinted=False)
     columns = sample["columns"]
     if sample["outline"][0] != "sparse" and all(kind == "values" for kind, _, _ in columns):
         density = float(sum(dtype.itemsize for _, dtype, _ in columns))
@@ -95,13 +95,19 @@ def build(data: Any, label: str, home: Home, first: int, summaries: list[Summary
     by_column = [list(parts) for parts in zip(*(one["columns"] for one in telling), strict=True)]
     if kind in ("series", "frame"):
         columns = list(map(unite, by_column))
+        if dask.is_dask_collection(data) and len(declared := _dtypes(data)) == len(columns):
+            columns = list(map(as_declared, columns, declared))
         return Table(home, label, first, sizes, columns, labels if kind == "frame" else None)
     if len(sizes) == 1:
-        return Dense(home, label, first, sizes, unite(by_column[0]))
-    holds, dtype, _ = unite([(holds, dtype, ()) for holds, dtype, _ in by_column[0]])
+        holds, dtype, shape = unite(by_column[0])
+    else:
+        holds, dtype, _ = unite([(holds, dtype, ()) for holds, dtype, _ in by_column[0]])
+        shape = tuple(map(sum, sizes[1:]))
     if kind == "sparse":
         return Sparse(home, label, first, sizes, dtype)
-    return Dense(home, label, first, sizes, (holds, dtype, tuple(map(sum, sizes[1:]))))
+    if is_array(data) and np.can_cast(dtype, data.dtype, "equiv"):
+        dtype = data.dtype  # pickling may have changed the byte order of some chunks
+    return Dense(home, label, first, sizes, (holds, dtype, shape))
 
 
 def chunk_sizes(data: Any, label: str, summaries: list[Summary]) -> Sequence[Sequence[int]]:
@@ -124,3 +130,7 @@ def chunk_sizes(data: Any, label: str, summaries: list[Summary]) -> Sequence[Seq
                 "in map_blocks."
             )
     return [list(map(int, axis)) for axis in sizes]
+
+
+def _dtypes(frame: Any) -> list[Any]:
+    return list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]

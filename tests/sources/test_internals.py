@@ -1,0 +1,93 @@
+"""Fails when Dask changes a non-public interface that `_graphs.internals` relies on."""
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+
+from dask_torch_data._graphs import internals
+from dask_torch_data._graphs.recipe import Recipe
+from dask_torch_data._remote.lineage import is_shuffle, name_of, reorders, shuffles_behind
+
+TABLE = pd.DataFrame({"a": [3, 1, 2, 1, 0], "b": range(5)})
+
+
+def frame(partitions=2):
+    return dd.from_pandas(TABLE, npartitions=partitions)
+
+
+def test_optimise_gives_a_plain_graph_with_keys_and_annotations():
+    with dask.annotate(retries=3):
+        array = da.arange(4, chunks=2) + 1
+    with dask.config.set({"optimization.fuse.active": False}):
+        graph, annotations, (keys,) = internals.optimise([array])
+    assert all(isinstance(task, internals.GraphNode) for task in graph.values())
+    assert np.concatenate(dask.get(internals.cull(graph, keys), keys)).tolist() == [1, 2, 3, 4]
+    assert [annotations["retries"][key] for key in keys] == [3, 3]
+
+
+def test_meta_and_name():
+    assert list(internals.meta_of(frame())) == ["a", "b"]
+    assert internals.meta_of(da.ones(3, dtype="i2")).dtype == "i2"
+    assert internals.name_of(frame().a) == internals.name_of(frame().a)
+    assert internals.name_of(frame().a) != internals.name_of(frame().b)
+
+
+def test_a_frame_over_futures_has_no_tasks_of_its_own(client):
+    futures = {future.key: future for future in client.scatter([TABLE[:3], TABLE[3:]])}
+    over = internals.frame_over(futures, frame())
+    recipe = Recipe.of([over])
+    assert (recipe.graph, recipe.keys) == ({}, list(futures))
+    assert over.divisions == frame().divisions
+    assert over.compute().equals(TABLE)
+
+
+def test_stored_lengths(tmp_path):
+    frame().to_parquet(tmp_path)
+    stored = dd.read_parquet(tmp_path)
+    assert internals.stored_lengths(stored.a + 1) == internals.stored_lengths(frame()) == [3, 2]
+    assert internals.stored_lengths(stored[stored.a > 1]) is None
+
+
+def test_shared_steps_run_once():
+    shuffled = frame().shuffle("a", shuffle_method="disk")
+    shared = internals.share_steps([shuffled.a, shuffled.b], lambda g: any(map(is_shuffle, g)))
+    recipe = Recipe.of(shared)
+    first, second = (shuffles_behind(keys, recipe.dependencies) for keys in recipe.outputs)
+    assert first == second
+    assert len(first) == 1
+
+
+def test_fused_steps_are_taken_apart_only_where_they_repeat():
+    steps = frame().map_partitions(pd.DataFrame.abs)
+    arrays = [(steps[name] + 1).to_dask_array() for name in "ab"]
+    name = internals.name_of(steps)
+    assert name not in map(name_of, Recipe.of(arrays[:1]).graph)
+    recipe = Recipe.of(arrays)
+    assert list(map(name_of, recipe.graph)).count(name) == 2
+    chunks = recipe.compute_here(range(4), threads=False)
+    assert np.concatenate(chunks).tolist() == [*(TABLE.a + 1), *(TABLE.b + 1)]
+
+
+@pytest.mark.parametrize("method", ["disk", "tasks", "p2p"])
+def test_shuffles_are_known_by_name(method):
+    for shuffled in (
+        frame().shuffle("a", shuffle_method=method),
+        frame().merge(frame(), on="a", shuffle_method=method, broadcast=False),
+    ):
+        assert any(map(is_shuffle, Recipe.of([shuffled.to_dask_array()]).graph))
+
+
+def test_steps_that_reorder_a_partition_are_known_by_name():
+    one = frame(1)
+    for reordered in (
+        one.sort_values("a"),
+        one.set_index("a"),
+        one.merge(frame(), on="a"),
+        frame(3).merge(frame(), on="a", broadcast=True, shuffle_method="tasks"),
+        one.drop_duplicates(),
+    ):
+        assert any(map(reorders, Recipe.of([reordered.to_dask_array()]).graph))
+    assert not any(map(reorders, Recipe.of([one.abs().to_dask_array()]).graph))
