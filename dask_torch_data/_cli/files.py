@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import math
 import os
 import uuid
@@ -108,8 +109,8 @@ def open_parquet(path: Path, chunk_rows: int | None, columns: Sequence[str], per
     # String conversion would turn lists into text, and tuning would join the chunks again.
     with dask.config.set({"dataframe.convert-string": False, "optimization.tune.active": False}):
         frame = dd.read_parquet(
-            str(path),
-            filesystem=LocalFileSystem(),  # so that the path is not taken for a pattern or a URL
+            glob.escape(str(path)),  # or a name with brackets would match nothing, silently
+            filesystem=LocalFileSystem(),  # or one with "::" would be taken for a URL
             parquet_file_extension=_parquet_suffixes(path) if path.is_dir() else None,
             split_row_groups="adaptive",
             blocksize="32MiB",
