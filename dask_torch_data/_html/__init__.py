@@ -1,0 +1,84 @@
+"""A dataset's view in a notebook.
+
+Styles are inline, and colours are the page's own or translucent, so that any theme suits them.
+"""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from dask.utils import format_bytes
+
+from dask_torch_data._html import cells, picture
+from dask_torch_data._html.glance import Glance, glance_at
+from dask_torch_data._html.markup import Markup, join, muted, table, tag
+from dask_torch_data._sources.source import Source
+
+if TYPE_CHECKING:
+    from dask_torch_data._dataset import DaskDataset
+
+_MOST_COLUMNS = 12
+
+
+def render(dataset: DaskDataset) -> str:
+    """Return the view. It loads no chunk, runs no transform, and waits only briefly for rows."""
+    reader = dataset._reader
+    sources, rows = reader.store.sources, len(reader.rows)
+    keys = dataset._keys or range(len(sources))
+    glances = glance_at(reader)
+
+    summary = [f"{rows:,} row{'s' * (rows != 1)}"]
+    if rows != len(reader.store):
+        summary[0] += f" of {len(reader.store):,}"
+    summary.append(format_bytes(round(rows * sum(source.row_bytes for source in sources))))
+    summary += ["closed"] * reader.closed
+    title = tag("div", tag("b", type(dataset).__name__), " ", muted(", ".join(summary)))
+
+    colours = picture.colours(glances)
+    overview = table(
+        ["", "source", "shape", "type", "size", "chunks", "where they live"],
+        [
+            [
+                tag("b", cells.brief(key)),
+                "" if one.source.label == f"source {key!r}" else cells.brief(one.source.label),
+                " \N{MULTIPLICATION SIGN} ".join(f"{n:,}" for n in (rows, *one.source.shape[1:])),
+                _types(one.source),
+                format_bytes(round(rows * one.source.row_bytes)),
+                f"{len(one.source.chunks):,}",
+                picture.strip(one, colours),
+            ]
+            for key, one in zip(keys, glances, strict=True)
+        ],
+    )
+    parts = [title, overview, picture.legend(glances, colours), _first_rows(keys, glances)]
+    notes = [f"{key}: {one.why_not}" for key, one in zip(keys, glances, strict=True) if one.why_not]
+    if dataset.transform or dataset.batch_transform:
+        notes.append("Rows are shown as stored, before the transforms.")
+    parts += [tag("div", muted(note)) for note in notes]
+    # The classes keep MathJax away from dollar signs in users' text.
+    return tag("div", *parts, class_="tex2jax_ignore mathjax_ignore", style="overflow-x:auto").text
+
+
+def _types(source: Source) -> Markup:
+    if None in source.dtypes:
+        return join([cells.brief(source.dtypes[None])])
+    shown = islice(source.dtypes.items(), _MOST_COLUMNS)
+    lines = [tag("div", cells.brief(name), " ", muted(cells.brief(kind))) for name, kind in shown]
+    if (more := len(source.dtypes) - _MOST_COLUMNS) > 0:
+        lines.append(tag("div", muted(f"and {more:,} more columns")))
+    return join(lines)
+
+
+def _first_rows(keys: Any, glances: list[Glance]) -> Markup:
+    heads, columns = [], []
+    for key, one in zip(keys, glances, strict=True):
+        if isinstance(one.rows, dict):
+            for name, values in islice(one.rows.items(), _MOST_COLUMNS):
+                heads.append(join([muted(f"{cells.brief(key)} "), cells.brief(name)]))
+                columns.append(cells.column(values))
+        elif one.rows is not None:
+            heads.append(join([cells.brief(key)]))
+            columns.append(cells.column(one.rows))
+    rows = [[muted(str(number)), *row] for number, row in enumerate(zip(*columns, strict=True))]
+    return table(["row", *heads], rows) if rows else join([])

@@ -1,0 +1,33 @@
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.support import ROOT
+
+PATH = ROOT / "examples/explore.ipynb"
+
+
+def test_it_is_stored_without_outputs():
+    cells = nbformat.read(PATH, as_version=4).cells
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+
+
+@pytest.mark.timeout(420)
+def test_it_runs_in_a_real_kernel(tmp_path):
+    notebook = nbformat.read(PATH, as_version=4)
+    patient = "from dask_torch_data._html import glance; glance.PATIENCE = 30"  # on a busy machine
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(patient))
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
+    shown = [output.data for output in outputs if "data" in output]
+
+    assert re.search(r"Publishing 'images' \[#+\] 9/9 chunks", printed)
+    (view,) = [one["text/html"] for one in shown if "<DaskDataset" in one["text/plain"]]
+    assert "<svg" in view and "data:image/png" in view
+    assert any(one["text/plain"].startswith("<DaskDistributedSampler: ") for one in shown)
+    assert sum("image/png" in one for one in shown) == 3
+    assert "[rank 1] " in printed
+    assert float(re.search(r"accuracy (\S+)", printed)[1]) > 0.8
