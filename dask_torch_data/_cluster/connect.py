@@ -129,16 +129,17 @@ def _connect(address: str, security: Any) -> Client:
         if _inherited:
             internals.revive_offload_thread()
         security = security or _security_for(address)
+        briefly, patiently = _config.seconds("connect-timeout"), _config.seconds("timeout")
         try:
             with ThreadPoolExecutor(1) as thread:  # in a notebook, this one has an event loop
-                thread.submit(asyncio.run, _knock(address, security)).result()
+                thread.submit(asyncio.run, _knock(address, security, briefly, patiently)).result()
             client = Client(
                 address,
                 security=security,
-                timeout=_config.seconds("connect-timeout"),
+                timeout=briefly,
                 set_as_default=current is None,
             )
-        except (OSError, TypeError, RuntimeError) as error:
+        except (OSError, TypeError, ValueError, RuntimeError) as error:
             raise DataUnavailableError(
                 f"Cannot reach a Dask scheduler at {address} "
                 f"({str(error) or 'it does not answer'}). Check that it is running, "
@@ -148,11 +149,11 @@ def _connect(address: str, security: Any) -> Client:
         return client
 
 
-async def _knock(address: str, security: Security | None) -> None:
+async def _knock(address: str, security: Security | None, briefly: float, patiently: float) -> None:
     """Raise unless something answers as Dask does. A ``Client`` would wait for that for ever."""
     arguments = (security or Security()).get_connection_args("client")
-    async with asyncio.timeout(_config.seconds("timeout")):
-        comm = await connect(address, _config.seconds("connect-timeout"), **arguments)
+    async with asyncio.timeout(patiently):
+        comm = await connect(address, briefly, **arguments)
         await comm.close()
 
 

@@ -71,7 +71,8 @@ def reaching(client: Client) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        cause = "it does not answer" if isinstance(error, TimeoutError) else error
         raise DataUnavailableError(
-            f"Cannot reach the Dask scheduler at {address} ({str(error) or 'it does not answer'}). "
+            f"Cannot reach the Dask scheduler at {address} ({cause}). "
             "Check that it is running, and connect a new Client."
         ) from error

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from distributed import KilledWorker
 
 from dask_torch_data import _forking
 from dask_torch_data._cluster.connect import seceded
@@ -212,9 +213,17 @@ class OnCluster(Home):
                 "scattered to a worker that died, the cluster was restarted, or every holder of "
                 "it has closed. Publish the data again, from files if it must outlive a worker."
             )
-        error = self.failed(chunk, cause)
+        raised = None
         with contextlib.suppress(Exception):
-            error.__cause__ = pickle.loads(pickled or b"")
+            raised = pickle.loads(pickled or b"")
+        error = self.failed(chunk, cause)
+        if isinstance(raised, KilledWorker):
+            error = DataUnavailableError(
+                f"{self.title(chunk)} cannot be computed: too many workers died while working on "
+                "it. Give them more memory or use smaller chunks; if they die for other reasons, "
+                "raise distributed.scheduler.allowed-failures. Then publish and open it again."
+            )
+        error.__cause__ = raised
         return error
 
     def _gave_up(self, errand: Errand, worker: str, cause: str) -> Exception:

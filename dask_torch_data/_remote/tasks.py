@@ -66,6 +66,7 @@ class Tasks:
         self.scheduler.client_releases_keys(released, holder)
         if keys is None:
             del self.scheduler.clients[holder]
+            self.scheduler._broker._topics.pop(holder, None)  # its log, which Dask never drops
         for task in filter(None, map(self.scheduler.tasks.get, released)):
             if task.metadata and not task.who_wants:
                 task.metadata.pop(PROTOCOL, None)

@@ -1,0 +1,161 @@
+"""Pins what we rely on in Dask and Python beyond their public interfaces."""
+
+import asyncio
+import multiprocessing
+import operator
+import pickle
+import subprocess
+import sys
+import time
+
+import distributed
+import distributed.utils
+import numpy as np
+import pytest
+from dask._task_spec import Task, TaskRef
+from distributed import Client, Scheduler, Worker
+from distributed.comm import connect, listen
+
+from dask_torch_data import _forking, _shipping
+from dask_torch_data._cluster import internals
+from dask_torch_data._remote import scheduler, worker
+from dask_torch_data._remote.tasks import Tasks, packed, unpacked
+from dask_torch_data._remote.wire import Wire, detach
+from tests.support import wait_until
+
+LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+
+
+def test_clients_are_listed_and_can_be_made_the_default(cluster):
+    with Client(cluster, set_as_default=False) as client:
+        assert any(one is client for one in internals.live_clients())
+        assert internals.scheduler_id(client) == cluster.scheduler.id
+        internals.make_default(client)
+        assert distributed.get_client() is client
+
+
+def test_a_task_knows_its_client_and_its_thread(client):
+    def task():
+        before = internals.occupies_task_thread()
+        distributed.secede()
+        deadline = time.monotonic() + 30
+        while internals.occupies_task_thread() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        mine = internals.belongs_to_worker(distributed.get_client())
+        return before, internals.occupies_task_thread(), mine
+
+    assert client.submit(task).result(120) == (True, False, True)
+    assert not internals.occupies_task_thread() and not internals.belongs_to_worker(client)
+
+
+def test_the_offload_thread_can_be_replaced(monkeypatch):
+    monkeypatch.setattr(distributed.utils, "_offload_executor", None)
+    internals.revive_offload_thread()
+    assert asyncio.run(distributed.utils.offload(operator.add, 1, 2)) == 3
+    distributed.utils._offload_executor.shutdown()
+
+
+def test_published_values_are_read_and_their_keys_claimed(client):
+    future = client.submit(operator.add, 1, 2, pure=False)
+    key = future.key
+    client.publish_dataset(future, name="three")
+    assert internals.published(client, "four") == []
+    assert [one.key for one in internals.published(client, "three")] == [key]
+    with Client(client.scheduler.address, set_as_default=False) as other:
+        (claimed,) = internals.claim(other, [key])
+        future.release()
+        client.unpublish_dataset("three")
+        assert claimed.result(30) == 3
+    wait_until(lambda: not internals.ask(client, "get_task_status", keys=[key])[key])
+
+
+def test_the_schedulers_tasks():
+    async def until(condition):
+        async with asyncio.timeout(30):
+            while not condition():
+                await asyncio.sleep(0.01)
+
+    async def run():
+        graph = {
+            "a": Task("a", operator.add, 1, 2),
+            "b": Task("b", operator.neg, TaskRef("a")),
+            "bad": Task("bad", operator.truediv, 1, 0),
+        }
+        async with Scheduler(port=0, idle_timeout="1h", **LOOPBACK) as node:
+            tasks = Tasks(node)
+            await tasks.submit("one", ["b", "bad"], graph, {"retries": {"b": 2}})
+            assert node.tasks["b"].retries == 2
+            assert tasks.held("one") == {"b", "bad"} and tasks.dependencies("b") == ["a"]
+            assert not tasks.advancing(["b"]) and tasks.failure("b") is None
+            async with Worker(node.address, nthreads=1, memory_limit="50GB", **LOOPBACK) as one:
+                await until(lambda: tasks.workers_with("b") and tasks.failure("bad"))
+                assert tasks.workers_with("b") == [one.address]
+                text, error = tasks.failure("bad")
+                assert "ZeroDivisionError" in text
+                assert isinstance(pickle.loads(error), ZeroDivisionError)
+                sizes = {"workers": [one.address], "threads": 1}
+                assert tasks.capacity() == {**sizes, "memory": one.memory_manager.memory_limit}
+                assert [tasks.note("b", note) for note in (None, b"1", b"2")] == [None, b"1", b"1"]
+
+                await until(lambda: "a" not in one.data)
+                tasks.hold("two", ["a", "unknown"])
+                assert tasks.advancing(["a"])
+                await until(lambda: tasks.workers_with("a"))
+                tasks.release("one")
+                assert set(node.tasks) == tasks.held("two") == {"a"}
+                assert "one" not in node.clients and "one" not in node.get_events()
+                assert tasks.failure("b") == ("", None)
+
+                assert tasks.idle_timeout() == 3600
+                await until(node.check_idle)
+                since = node.check_idle()
+                tasks.stay_awake()
+                assert node.check_idle() > since
+
+    asyncio.run(run())
+
+
+def test_packed_values_keep_their_arrays_out_of_the_pickle():
+    value = {"array": np.arange(100_000)}
+    assert np.shares_memory(unpacked(packed(value))["array"], value["array"])
+
+
+def test_a_comms_socket_can_be_taken_over():
+    async def run():
+        accepted = asyncio.Queue()
+        async with listen("tcp://127.0.0.1:0", accepted.put) as listener:
+            comms = [await connect(listener.contact_address), await accepted.get()]
+            sockets = list(map(detach, comms))
+        assert all(comm.closed() for comm in comms)
+        return [Wire(one, ticking=False) for one in sockets]
+
+    near, far = asyncio.run(run())
+    near.send("message", [memoryview(b"bulk")])
+    assert far.receive() == "message"
+    far.fill([memoryview(bulk := bytearray(4))])
+    assert bulk == b"bulk" and not far.ended()
+    near.close()
+    wait_until(far.ended)
+    far.close()
+
+
+def test_a_pickle_for_a_child_is_told_from_others():
+    class Witness:
+        def __reduce__(self):
+            seen.append(_forking.spawning())
+            raise pickle.PicklingError
+
+    seen = []
+    spawn = multiprocessing.get_context("spawn").Process(target=print, args=[Witness()])
+    for attempt in (spawn.start, lambda: pickle.dumps(Witness())):
+        with pytest.raises(pickle.PicklingError):
+            attempt()
+    assert seen == [True, False]
+
+
+def test_shipped_code_loads_without_the_package():
+    code = "import pickle, sys; sys.modules.update(torch=None, dask_torch_data=None); "
+    code += "print(*(pickle.loads(one).__name__ for one in pickle.load(sys.stdin.buffer)))"
+    shipped = pickle.dumps([_shipping.dumps(scheduler.install), _shipping.dumps(worker.install)])
+    loaded = subprocess.run([sys.executable, "-c", code], input=shipped, capture_output=True)
+    assert loaded.stdout == b"install install\n", loaded.stderr

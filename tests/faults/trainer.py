@@ -1,0 +1,23 @@
+"""Pauses early in an epoch, for a line of input: ``trainer.py ADDRESS NUM_WORKERS``."""
+
+import contextlib
+import sys
+
+import dask
+from torch.utils.data import DataLoader
+
+import dask_torch_data as dtd
+
+dask.config.set({"torch-data.read-ahead": "16KiB"})
+dataset = dtd.DaskDataset("features", "labels", client=sys.argv[1])
+sampler = dtd.DaskDistributedSampler(dataset)
+loader = DataLoader(dataset, 50, sampler=sampler, num_workers=int(sys.argv[2]))
+with contextlib.suppress(KeyboardInterrupt):
+    for step, _ in enumerate(loader):
+        if step == 5:
+            print("reading", flush=True)
+            if input() == "break":
+                break
+            print("going on", flush=True)
+    else:
+        sys.exit("The epoch was not cut short.")
