@@ -165,6 +165,11 @@ class DaskDataset(Dataset[Any]):
         parts.append(format_bytes(round(nbytes)) + (" on demand" if store.pool else ""))
         return f"<{type(self).__name__}: {', '.join(parts + ['closed'] * self._reader.closed)}>"
 
+    def _repr_html_(self) -> str:
+        from dask_torch_data import _html
+
+        return _html.render(self)
+
     def _adopt(self, reader: Reader) -> None:
         self._reader = reader
         weakref.finalize(self, reader.close)
@@ -205,8 +210,8 @@ class DaskDataset(Dataset[Any]):
 def _checked(batch: Any, size: int) -> Any:
     if isinstance(batch, list):
         batch = tuple(batch)
-    for column in _batches.columns(batch):
-        shape = getattr(column, "shape", (len(column),) if isinstance(column, list) else ())
+    for column in list(_batches.columns(batch)) or [batch]:
+        shape: Sequence[int] = getattr(column, "shape", (len(column),) if isinstance(column, list) else ())
         if tuple(shape[:1]) != (size,):
             found = f"{shape[0]} rows" if len(shape) else f"a {type(column).__name__} with no rows"
             raise ValueError(

@@ -91,6 +91,6 @@ class Visitor:
 
 def _parent_is_gone(error: OSError) -> DataUnavailableError:
     return DataUnavailableError(
-        f"The process that opened this dataset loads its chunks, but it cannot be reached: {error}. "
-        "Keep the dataset open there while its child processes read."
+        f"The process that opened this dataset loads its chunks, but it cannot be reached: "
+        f"{error}. Keep the dataset open there while its child processes read."
     )

@@ -39,6 +39,11 @@ class LocalPool(OnDemand):
     memory = MEMORY_LIMIT
     threads = max(CPU_COUNT, 4)
 
+    _visitor: Visitor | None  # in a child, which has none of what follows
+    _hatch: Hatch
+    _loaders: concurrent.futures.ThreadPoolExecutor
+    _loads: Loads
+
     def __init__(self, recipe: Recipe, labels: list[str]) -> None:
         super().__init__(recipe.keys, labels)
         self._recipe = recipe
@@ -75,7 +80,7 @@ class LocalPool(OnDemand):
         self._loads = {}
 
     def after_fork(self) -> None:
-        self._visitor: Visitor | None = Visitor(self._path)
+        self._visitor = Visitor(self._path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -91,10 +96,10 @@ class LocalPool(OnDemand):
         self._visitor = None
         self._lock = threading.RLock()
         self._leases = Leases(_config.seconds("timeout"))
-        self._loads: Loads = {}
+        self._loads = {}
         self._loaders = concurrent.futures.ThreadPoolExecutor(self.threads, "torch-data-load")
         self._hatch = Hatch(self._respond)
-        self._path: str = self._hatch.path
+        self._path = self._hatch.path
 
     def _respond(self, request: tuple[Any, ...]) -> Result:
         if request[0] == "lease":

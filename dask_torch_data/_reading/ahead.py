@@ -102,11 +102,11 @@ class ReadAhead:
                     return follower.claim(indices.tobytes())
         return None
 
-    def top_up(self) -> None:
+    def top_up(self, follower: Follower) -> None:
         with self._lock:
-            for follower in list(self._followers.values()):
-                if follower.batch and follower.edition == follower.tape.edition:
-                    follower.top_up()
+            tape = follower.tape
+            if self._followers.get(tape) is follower and follower.edition == tape.edition:
+                follower.top_up()
 
     def close(self) -> None:
         with self._lock:

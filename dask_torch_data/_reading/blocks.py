@@ -27,10 +27,11 @@ def default_pool_bytes(store: Store) -> int:
 def check_pool_fits(store: Store, pool_bytes: int) -> None:
     pool = store.pool
     if pool and 0 < pool.memory * _MOST_OF_MEMORY < min(pool_bytes, pool.nbytes.sum()):
+        advised = int(pool.memory * _ADVISED_OF_MEMORY)
         raise ValueError(
             f"The pool must leave room for the chunks that are loading, but pool_bytes is "
-            f"{format_bytes(pool_bytes)} and the memory for chunks is {format_bytes(pool.memory)} in "
-            f"all. Pass pool_bytes={int(pool.memory * _ADVISED_OF_MEMORY)}, or add memory."
+            f"{format_bytes(pool_bytes)} and the memory for chunks is "
+            f"{format_bytes(pool.memory)}. Pass pool_bytes={advised}, or add memory."
         )
 
 

@@ -24,8 +24,8 @@ class _Leg:
     used: int = 0  # bytes of the key
 
 
-# A span, the rows to cut from it, and whether they are its last.
-Part = tuple[Span, int, int, bool]
+# A span, the rows to cut from it and, if they are its last, the follower to top up afterwards.
+Part = tuple[Span, int, int, "Follower | None"]
 
 
 class Follower:
@@ -118,10 +118,11 @@ class Follower:
     def _use(self, leg: _Leg, nbytes: int) -> Part:
         start = leg.used
         leg.used = stop = start + nbytes
-        if last := stop == len(leg.key):
-            self._legs.popleft()
-            self._served += stop >> 3
-        return leg.span, start >> 3, stop >> 3, last
+        if stop < len(leg.key):
+            return leg.span, start >> 3, stop >> 3, None
+        self._legs.popleft()
+        self._served += stop >> 3
+        return leg.span, start >> 3, stop >> 3, self
 
     def _position(self) -> int:
         if not self._legs:

@@ -74,8 +74,8 @@ class Reader:
         if (nbytes := int(len(selection) * self.store.row_bytes)) > MEMORY_LIMIT // 2:
             raise TooLargeError(
                 f"Rows are held twice while they are put in order, but these {len(selection):,} "
-                f"take {format_bytes(nbytes)}, and this machine has {format_bytes(MEMORY_LIMIT)} of "
-                "memory. Read fewer rows at a time, as a DataLoader does."
+                f"take {format_bytes(nbytes)}, and this machine has {format_bytes(MEMORY_LIMIT)}. "
+                "Read fewer rows at a time, as a DataLoader does."
             )
         return indexing.as_array(selection)
 
@@ -123,12 +123,12 @@ class Reader:
 
     def _cut(self, parts: list[Part]) -> list[Any] | None:
         pieces = []
-        for span, start, stop, last in parts:
+        for span, start, stop, follower in parts:
             fetched = span.result()
             if fetched:
                 pieces.append([source.cut(start, stop) for source in fetched])
-            if last:
-                self.ahead.top_up()
+            if follower:
+                self.ahead.top_up(follower)
         if len(pieces) < len(parts):
             return None
         return (
