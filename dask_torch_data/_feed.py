@@ -138,7 +138,7 @@ def _select(
 def load_vector(source: Any, dataset: Any) -> np.ndarray:
     """Return all values of an array, a Dask collection, or a name on the dataset's cluster."""
     if not isinstance(source, str) and not dask.is_dask_collection(source):
-        return source.numpy(force=True) if hasattr(source, "is_cuda") else np.asarray(source)
+        return source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
     homes = (home for reader in _readers(dataset) for home in reader.store.homes)
     address = next((home.endpoint.address for home in homes if isinstance(home, OnCluster)), None)
     with DaskDataset(source, client=address, persist=True) as values:

@@ -5,6 +5,7 @@ os.environ.pop("DASK_SCHEDULER_ADDRESS", None)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 from distributed import Client

@@ -10,12 +10,16 @@ from pathlib import Path
 
 import psutil
 from distributed import LocalCluster
+from distributed.comm import inproc
 
 ROOT = Path(__file__).parent.parent
 
 
 def local_cluster(n_workers=2, **options):
     defaults = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1"}
+    if options.get("processes") is False and "protocol" not in options:
+        defaults["host"] = None
+        inproc.global_manager._ip = "127.0.0.1"  # or Dask looks for its route to a public address
     return LocalCluster(n_workers=n_workers, **{**defaults, **options})
 
 
