@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from benchmarks.cluster import Cluster
-from benchmarks.stores import WORKER_MEMORY
+from benchmarks.stores import POOL_BYTES, WORKER_MEMORY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,6 @@ WRAPPED = {
 }
 
 _USUAL, _SMALL = Cluster(), Cluster(memory_limit=WORKER_MEMORY)
-_TWO = {"num_workers": 2}
 _POOL = "chunks, then rows in 128 MiB"
 
 
@@ -42,9 +41,13 @@ def _ours(
     return Contender(label, f"feeds.ours.{function}", options, cluster=cluster)
 
 
+def _with_loader_workers(contender: Contender) -> Contender:
+    label, options = f"{contender.label}, 2 loader workers", {**contender.options, "num_workers": 2}
+    return dataclasses.replace(contender, label=label, options=options)
+
+
 CONTENDERS = {
     "ours": _ours("", "direct"),
-    "ours-workers": _ours("2 loader workers", "direct", num_workers=2),
     "ours-relay": _ours("through the scheduler", "relayed"),
     "ours-beside": _ours("beside a LocalCluster", "beside_local_cluster", None),
     "ours-subset": _ours("a Subset from random_split", "subset"),
@@ -62,7 +65,7 @@ CONTENDERS = {
     },
     **{
         f"ranks-{ranks}-on-{workers}": Contender(
-            f"{ranks} on {workers} workers",
+            f"{ranks} rank{'s' * (ranks > 1)} on {workers} workers",
             "ranks.traffic",
             {"ranks": ranks},
             cluster=Cluster(workers),
@@ -91,9 +94,6 @@ CONTENDERS = {
     "order-none": Contender("no shuffle", "quality.train", {"shuffle": False}),
     # Baselines
     "tensor": Contender("TensorDataset in RAM", "feeds.local.tensor_dataset"),
-    "tensor-workers": Contender(
-        "TensorDataset in RAM, 2 loader workers", "feeds.local.tensor_dataset", _TWO
-    ),
     "memmap": Contender("NumPy memmap", "feeds.local.memmap", cap=1.5),
     "dict-rows": Contender("a dict per row from NumPy columns", "feeds.local.dict_rows", cap=2),
     "csr-rows": Contender("CSR rows sliced and stacked", "feeds.local.csr_rows", cap=2),
@@ -110,18 +110,24 @@ CONTENDERS = {
     "litdata": Contender(
         "LitData",
         "feeds.lit.streaming",
+        {"chunk_bytes": 2**26},
         shuffle="chunks, then rows in 64 MiB",
         peer="litdata",
         cap=1.5,
     ),
     "litdata-store": Contender(
-        "LitData, its own format", "feeds.lit.streaming_store", shuffle=_POOL, peer="litdata", cap=3
+        "LitData, its own format",
+        "feeds.lit.streaming",
+        {"chunk_bytes": POOL_BYTES},
+        shuffle=_POOL,
+        peer="litdata",
+        cap=3,
     ),
     "ray-exact": Contender("Ray Data, random_shuffle", "feeds.ray_data.exact", peer="ray", cap=1.5),
     "ray-buffer": Contender(
         "Ray Data, local shuffle buffer",
         "feeds.ray_data.buffered",
-        shuffle="blocks, then rows in a buffer",
+        shuffle="blocks, then rows in 64 MiB",
         peer="ray",
         cap=2,
     ),
@@ -131,4 +137,8 @@ CONTENDERS = {
     "annbatch": Contender(
         "annbatch, Zarr", "feeds.ann.loader", shuffle=_POOL, peer="annbatch", cap=3
     ),
+}
+CONTENDERS |= {
+    f"{name}-workers": _with_loader_workers(CONTENDERS[name])
+    for name in ("ours", "tensor", "huggingface", "litdata", "litdata-store", "xbatcher")
 }

@@ -21,8 +21,9 @@ QUIET_PEERS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "RAY_DATA_USAGE_DISABLED": "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray finds its address by a route to public DNS
-    "RAY_USAGE_STATS_ENABLED": "0",  # these ask cloud metadata servers where they are
+    "RAY_USAGE_STATS_ENABLED": "0",
 }
 
 _MARK = "BENCHMARKS_NAMESPACE"

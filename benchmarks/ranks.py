@@ -9,14 +9,13 @@ import numpy as np
 from distributed import Client
 from torch.utils.data import DataLoader
 
+from benchmarks import remote
 from benchmarks.isolation import loopback_bytes
 from benchmarks.timing import Figures, Setting
 from benchmarks.workloads import Checker, WrongRows
 from dask_torch_data import DaskDataset, DaskDistributedSampler
 
 LATER_EPOCHS = 4
-# Dask's own, which follow the clock, and the message that reads the counts.
-_UNCOUNTED = {"heartbeat_worker", "heartbeat-client", "keep-alive", "run_function"}
 
 
 def traffic(setting: Setting, ranks: int) -> Figures:
@@ -28,15 +27,15 @@ def traffic(setting: Setting, ranks: int) -> Figures:
     for rank in range(ranks):
         fork.Process(target=_rank, args=(setting, ranks, rank, barrier, seen), daemon=True).start()
     with Client(setting.address) as client:
-        client.run_on_scheduler(_start_counting)
+        client.run_on_scheduler(remote.start_counting)
 
         def phase() -> tuple[Counter[str], int, int]:
-            messages, tasks = client.run_on_scheduler(_counts)
+            messages, tasks = client.run_on_scheduler(remote.messages_and_tasks)
             moved = loopback_bytes()
             barrier.wait()
             barrier.wait()
             moved = loopback_bytes() - moved
-            messages_now, tasks_now = client.run_on_scheduler(_counts)
+            messages_now, tasks_now = client.run_on_scheduler(remote.messages_and_tasks)
             return Counter(messages_now) - Counter(messages), tasks_now - tasks, moved
 
         first, _, first_moved = phase()
@@ -77,27 +76,3 @@ def _rank(setting: Setting, ranks: int, rank: int, barrier: Any, seen: Any) -> N
     except BaseException:
         barrier.abort()
         raise
-
-
-def _on_scheduler() -> tuple[Any, Any]:
-    """Return local functions, which travel by value, so that the scheduler imports no torch."""
-    uncounted = _UNCOUNTED
-
-    def start_counting(dask_scheduler: Any) -> None:
-        counts = dask_scheduler.benchmark_counts = Counter()
-
-        class Counting(dict):
-            def __getitem__(self, op: str) -> Any:
-                counts[op] += op not in uncounted
-                return super().__getitem__(op)
-
-        dask_scheduler.handlers = Counting(dask_scheduler.handlers)
-        dask_scheduler.stream_handlers = Counting(dask_scheduler.stream_handlers)
-
-    def counts(dask_scheduler: Any) -> tuple[dict[str, int], int]:
-        return dict(dask_scheduler.benchmark_counts), dask_scheduler.n_tasks
-
-    return start_counting, counts
-
-
-_start_counting, _counts = _on_scheduler()

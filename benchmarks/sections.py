@@ -119,6 +119,7 @@ def _out_of_core(kind: str) -> list[Target]:
         ),
         _speed(trial, f"scan-{kind}", "at least", 0.8),
         _speed(trial, "litdata-store", "over", 1),
+        _speed(trial, "litdata-store-workers", "over", 1),
     ]
 
 
@@ -127,6 +128,7 @@ def _accuracy_lost(median: Median) -> float:
 
 
 _PEERS = "compute memmap huggingface litdata ray-exact ray-buffer take loopback-1 loopback-2"
+_WITH_WORKERS = "ours-workers tensor-workers huggingface-workers litdata-workers"
 _PREFETCH = [f"tabular/prefetch-{around}" for around in WRAPPED]
 _STEPS = _on("tabular", "ours-step ours-step-delay") + _on("images", "ours-step ours-step-delay")
 _RANKS = [f"tabular/ranks-{ranks}-on-{workers}" for ranks, workers in RANKS_AND_WORKERS]
@@ -165,8 +167,7 @@ SECTIONS = {
         ],
     ),
     "loader-workers": Section(
-        _on("tabular", "ours-workers tensor-workers")
-        + _on("images", "ours-workers tensor-workers"),
+        _on("tabular", _WITH_WORKERS) + _on("images", _WITH_WORKERS),
         [
             target
             for trial in ("tabular/ours-workers", "images/ours-workers")
@@ -235,21 +236,22 @@ SECTIONS = {
         _on("single-cell", "ours csr-rows"), [_speed("single-cell/ours", "csr-rows", "at least", 5)]
     ),
     "weather": Section(
-        _on("weather", "ours slicing xbatcher"),
+        _on("weather", "ours slicing xbatcher xbatcher-workers"),
         [
             _speed("weather/ours", "slicing", "at least", 0.5),
             _speed("weather/ours", "xbatcher", "at least", 20),
+            _speed("weather/ours", "xbatcher-workers", "at least", 20),
         ],
     ),
     "zarr": Section(
-        _on("store", "ours-zarr scan-zarr annbatch litdata-store"),
+        _on("store", "ours-zarr scan-zarr annbatch litdata-store litdata-store-workers"),
         [*_out_of_core("zarr"), _speed("store/ours-zarr", "annbatch", "over", 1)],
         (SPEED, _HEALTH),
         "The Zarr store is compressed with Zstandard, and LitData's files are not compressed. "
         "Files are read from the page cache where they fit. annbatch delivers NumPy arrays.",
     ),
     "parquet": Section(
-        _on("store", "ours-parquet scan-parquet litdata-store"),
+        _on("store", "ours-parquet scan-parquet litdata-store litdata-store-workers"),
         _out_of_core("parquet"),
         (SPEED, _HEALTH),
     ),

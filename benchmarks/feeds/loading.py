@@ -8,12 +8,16 @@ from torch.utils.data import DataLoader, DistributedSampler
 from benchmarks.timing import Feed, Setting
 
 
+def worker_options(count: int) -> dict[str, Any]:
+    options = {"num_workers": count, "persistent_workers": True, "multiprocessing_context": "fork"}
+    return options if count else {}
+
+
 def through_loader(setting: Setting, dataset: Any, sampler: Any = None, **options: Any) -> Feed:
     """Read ``dataset`` in torch's exact shuffle, unless another sampler is given."""
     if sampler is None:
         sampler = DistributedSampler(dataset, num_replicas=1, rank=0)
-    if options.get("num_workers"):
-        options |= {"persistent_workers": True, "multiprocessing_context": "fork"}
+    options |= worker_options(options.get("num_workers", 0))
     loader = DataLoader(dataset, setting.work.batch, sampler=sampler, **options)
 
     def epoch(number: int) -> Iterable[Any]:

@@ -11,10 +11,10 @@ from typing import Any
 import dask
 import dask.array as da
 import dask.dataframe as dd
-import numpy as np
 import psutil
 from distributed import Client
 
+from benchmarks import remote
 from benchmarks.feeds.loading import through_loader
 from benchmarks.stores import POOL_BYTES, WORKER_MEMORY, stored, write_parquet, write_zarr
 from benchmarks.timing import Feed, Figures, Setting
@@ -54,17 +54,13 @@ def block_shuffle(setting: Setting, kind: str) -> Feed:
         return {
             "store_to_memory": size / (len(pids) * WORKER_MEMORY),
             "restarts": len(pids - set(client.run(os.getpid).values())),
-            "spilled_mb": sum(client.run(_spilled_bytes).values()) / 1e6,
+            "spilled_mb": sum(client.run(remote.spilled_bytes).values()) / 1e6,
             "workers_early_mb": max(memory[: half or 1]) / 1e6,
             "workers_late_mb": max(memory[half:]) / 1e6,
         }
 
     feed = through_loader(setting, dataset, sampler)
     return dataclasses.replace(feed, watch=watch, afterwards=health)
-
-
-def _spilled_bytes(dask_worker: Any) -> float:
-    return dask_worker.data.cumulative_metrics.get(("disk-write", "bytes"), 0)
 
 
 def scan(setting: Setting, kind: str) -> Feed:
@@ -75,7 +71,7 @@ def scan(setting: Setting, kind: str) -> Feed:
         data, labels = (array.to_delayed().ravel() for array in _arrays(path))
         chunks = list(map(dask.delayed(lambda *pair: pair), data, labels))
     else:
-        chunks = list(map(dask.delayed(_as_arrays), dd.read_parquet(path).to_delayed()))
+        chunks = list(map(dask.delayed(remote.as_arrays), dd.read_parquet(path).to_delayed()))
     chunks = dask.optimize(*chunks)
 
     def epoch(number: int) -> Iterator[Any]:
@@ -89,7 +85,3 @@ def scan(setting: Setting, kind: str) -> Feed:
                 yield coming.popleft().result()
 
     return Feed(epoch)
-
-
-def _as_arrays(frame: Any) -> tuple[np.ndarray, np.ndarray]:
-    return np.stack(frame["data"].to_numpy()), frame["labels"].to_numpy()

@@ -1,0 +1,34 @@
+"""What runs on the scheduler and the workers. It is kept apart so that they import no torch."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+# Dask's own, which follow the clock, and the message that reads the counts.
+_UNCOUNTED = {"heartbeat_worker", "heartbeat-client", "keep-alive", "run_function"}
+_messages: Counter[str] = Counter()
+
+
+class _CountingHandlers(dict):
+    def __getitem__(self, op: str) -> Any:
+        if op not in _UNCOUNTED:
+            _messages[op] += 1
+        return super().__getitem__(op)
+
+
+def start_counting(dask_scheduler: Any) -> None:
+    dask_scheduler.handlers = _CountingHandlers(dask_scheduler.handlers)
+    dask_scheduler.stream_handlers = _CountingHandlers(dask_scheduler.stream_handlers)
+
+
+def messages_and_tasks(dask_scheduler: Any) -> tuple[dict[str, int], int]:
+    return dict(_messages), dask_scheduler.n_tasks
+
+
+def spilled_bytes(dask_worker: Any) -> float:
+    return dask_worker.data.cumulative_metrics.get(("disk-write", "bytes"), 0)
+
+
+def as_arrays(frame: Any) -> tuple[np.ndarray, np.ndarray]:
+    return np.stack(frame["data"].to_numpy()), frame["labels"].to_numpy()
