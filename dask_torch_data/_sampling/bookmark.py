@@ -43,6 +43,11 @@ class Bookmark(Generic[T]):
         # Where nobody numbers the epochs, a new iterator is the only sign of the next one.
         return None if reopened and not self.epoch_was_set else loaded.place
 
+    @property
+    def epoch_is_chosen(self) -> bool:
+        """Whether the next iteration's epoch has been set or loaded."""
+        return self.epoch_is_fresh or self.place is not None
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = integer("epoch", epoch)
         self.epoch_is_fresh = self.epoch_was_set = True

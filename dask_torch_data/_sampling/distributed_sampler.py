@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from dask_torch_data import _feed
+from dask_torch_data import _feed, _frameworks
 from dask_torch_data._order.modes import Mode
 from dask_torch_data._order.share import Share
 from dask_torch_data._sampling.bookmark import Bookmark
@@ -131,7 +131,8 @@ class DaskDistributedSampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next iteration. A loaded position in this epoch is kept."""
-        self.epoch = epoch
+        if not _frameworks.is_a_loaders_own_count(self):
+            self.epoch = epoch
 
     def generate_indices(self) -> np.ndarray:
         """Return this rank's indices for the whole epoch as an int64 array. Nothing is fetched."""
@@ -233,6 +234,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
 
     def _pieces(self) -> Iterator[Iterator[int]]:
         """Run one iteration. Being a generator, it reads epoch and rank at the first ``next``."""
+        _frameworks.begin(self, epoch_is_chosen=self._bookmark.epoch_is_chosen)
         epoch, share = self.epoch, self._share(self._bookmark.place or 0)
         self._warn_of_mistakes(share)
         self._bookmark.begin()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from dask_torch_data import _feed
+from dask_torch_data import _feed, _frameworks
 from dask_torch_data._sampling import replay
 from dask_torch_data._sampling.bookmark import Bookmark
 from dask_torch_data._sampling.checks import check_consumed, check_format, integer, is_dataset
@@ -65,8 +65,9 @@ class PrefetchSampler(Sampler[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the wrapped sampler, or the one inside it, if it takes one."""
-        self._bookmark.set_epoch(epoch)
-        replay.set_epoch(self.sampler, self.epoch)
+        if not _frameworks.is_a_loaders_own_count(self):
+            self._bookmark.set_epoch(epoch)
+            replay.set_epoch(self.sampler, self.epoch)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return how this iteration began, and how much of it has been handed out.
@@ -165,6 +166,7 @@ class PrefetchSampler(Sampler[Any]):
         }
 
     def _pieces(self) -> Iterator[Iterator[Any]]:
+        _frameworks.begin(self, epoch_is_chosen=self._bookmark.epoch_is_chosen)
         source = self._begin(self._bookmark.begin())
         assert self._current
         yield from self._current.handout.pieces()
