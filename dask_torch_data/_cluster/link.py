@@ -69,13 +69,16 @@ class Link:
         """Like `call`, but wait for as long as the scheduler answers other calls."""
         return self.wait(self.start(self._call(method, arguments)), lambda _: self.call("capacity"))
 
+    def call_in_turn(self, method: str, **arguments: Any) -> Any:
+        """Like `call`, but after every earlier `tell`, which therefore cannot pile up."""
+        return self._answer(self._call_in_turn(method, arguments), _config.seconds("timeout"))
+
     def tell(self, method: str, **arguments: Any) -> None:
         """Call a method without waiting. Such calls arrive in order, or not at all."""
 
         async def tell() -> None:
             try:
-                async with self._in_order:
-                    await self._call(method, arguments)
+                await self._call_in_turn(method, arguments)
             except Exception:
                 logger.debug("The scheduler did not take %r", method, exc_info=True)
 
@@ -182,6 +185,10 @@ class Link:
                     await self._call("stay_awake", {})
             before = counted
             await asyncio.sleep(interval)
+
+    async def _call_in_turn(self, method: str, arguments: dict[str, Any]) -> Any:
+        async with self._in_order:
+            return await self._call(method, arguments)
 
     async def _call(self, method: str, arguments: dict[str, Any]) -> Any:
         reply = await self.request(op=scheduler.CALL, method=method, arguments=arguments)

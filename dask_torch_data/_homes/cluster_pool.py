@@ -61,7 +61,7 @@ class ClusterPool(OnCluster, OnDemand):
 
         def renew() -> None:
             link = self.routes.link
-            if not link.call("lease", **self._lease(link, holder, chunks.tolist(), spare)):
+            if not link.call_in_turn("lease", **self._lease(link, holder, chunks.tolist(), spare)):
                 raise DataUnavailableError(
                     f"{self.title(chunks[0])} cannot be loaded, because the dataset that was "
                     "first opened has been closed. Keep it open while its copies are read."
