@@ -206,8 +206,8 @@ def _refuse_if_rounded(integers: np.ndarray) -> None:
     if integers.dtype == np.float64 and (abs(integers) >= 2.0**53).any():
         raise Unrepresentable(
             "is declared to hold integers, but a chunk has them as float64, which rounds them from "
-            "2**53 on. Use a nullable type, as with dtype_backend='numpy_nullable' in read_parquet, "
-            "or declare it to be float64 with astype."
+            "2**53 on. Use a nullable type, as with dtype_backend='numpy_nullable' in "
+            "read_parquet, or declare it to be float64 with astype."
         )
 
 

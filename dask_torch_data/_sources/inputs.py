@@ -61,7 +61,7 @@ def as_data(value: Any, label: str) -> Any:
 def refuse_if_rowless(data: Any, label: str) -> None:
     if data.ndim == 0:
         raise ValueError(
-            f"Rows run along axis 0, but {label} is 0-d. Give it an axis, with reshape(1) or [None]."
+            f"Rows run along axis 0, but {label} is 0-d. Give it an axis, with reshape(1)."
         )
 
 

@@ -89,8 +89,8 @@ def build(data: Any, label: str, home: Home, first: int, summaries: list[Summary
         other_kind, _, other_labels = other["outline"]
         if not same_outline((other_kind, other_labels), (kind, labels)):
             raise ValueError(
-                f"All chunks of a source must be alike, but {label} has a {kind} {labels or ''} and "
-                f"a {other_kind} {other_labels or ''}. Give them one type and the same columns."
+                f"All chunks of a source must be alike, but {label} has a {kind} {labels or ''} "
+                f"and a {other_kind} {other_labels or ''}. Give them one type and the same columns."
             )
     by_column = [list(parts) for parts in zip(*(one["columns"] for one in telling), strict=True)]
     if kind in ("series", "frame"):
@@ -125,9 +125,9 @@ def chunk_sizes(data: Any, label: str, summaries: list[Summary]) -> Sequence[Seq
         declared = tuple(axis[position] for axis, position in zip(sizes, index, strict=True))
         if shape != declared:
             raise ValueError(
-                f"A chunk must have the shape that its array declares, but chunk {index} of {label} "
-                f"has {shape}, not {declared}. Pass the right chunks= where the array is made, as "
-                "in map_blocks."
+                f"A chunk must have the shape that its array declares, but chunk {index} of "
+                f"{label} has {shape}, not {declared}. Pass the right chunks= where the array is "
+                "made, as in map_blocks."
             )
     return [list(map(int, axis)) for axis in sizes]
 

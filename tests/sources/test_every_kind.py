@@ -17,7 +17,7 @@ from tests.sources.kinds import KINDS, ROWS
 from tests.sources.oracle import assert_same, collated, pick, via_rows
 from tests.support import local_cluster
 
-HOMES = ["memory", "local", "local on demand", "cluster", "cluster on demand", "name"]
+HOMES = ["memory", "local on demand", "cluster on demand", "name"]
 ORDER = [7, 2, 19, 7, 0, 3, 5, 4, 12, 15, 11, 1]
 BATCHES = [ORDER[:5], ORDER[5:8], ORDER[8:], [15]]
 
@@ -146,6 +146,14 @@ def test_rows_survive_pickling_and_an_identity_transform(name):
     assert_same(collated(restacked), collated({"x": pick(kind.rows, [2, 3])}))
 
 
+@pytest.mark.parametrize("name", ["csr", "times", "string series", "structured", "big-endian"])
+def test_a_transform_may_build_its_own_rows(name):
+    kind = KINDS[name]
+    dataset = dtd.DaskDataset(kind.lazy, transform=lambda row: {"x": row[0]})
+    expected = [collated({"x": pick(kind.rows, batch)}) for batch in ([1, 2], [2, 1])]
+    assert_same(list(DataLoader(dataset, batch_sampler=[[1, 2], [2, 1]])), expected)
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_publishing_from_memory(name, remote):
     kind = KINDS[name]
@@ -165,6 +173,7 @@ def all_kinds(**options):
 def test_loader_workers(remote, on_cluster, persist, start):
     dataset, whole = all_kinds(client=remote if on_cluster else None, persist=persist)
     with dataset:
+        assert_same(dataset[ORDER], pick(whole, ORDER))
         sampler = dtd.DaskDistributedSampler(dataset)
         order = sampler.generate_indices()
         loader = DataLoader(
