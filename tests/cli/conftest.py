@@ -1,5 +1,6 @@
 import json
 
+import dask
 import pytest
 from click.testing import CliRunner
 from distributed import Client
@@ -45,7 +46,8 @@ def bare_cluster():
 
 @pytest.fixture
 def shell(bare_cluster):
-    with Client(bare_cluster) as client:
+    patient = {"torch-data.connect-timeout": "60s"}  # a busy worker must not pass for a frozen one
+    with dask.config.set(patient), Client(bare_cluster) as client:
         yield Shell(client)
         for name in client.list_datasets():
             client.unpublish_dataset(name)

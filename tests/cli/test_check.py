@@ -93,7 +93,7 @@ def test_a_frozen_worker_fails_without_a_hang(shell):
     psutil.Process(pid).send_signal(signal.SIGSTOP)
     try:
         with dask.config.set({"torch-data.connect-timeout": "2s"}):
-            frozen, speed = troubles(shell, "x", seconds=1)
+            frozen, *_, speed = troubles(shell, "x", seconds=1)
     finally:
         psutil.Process(pid).send_signal(signal.SIGCONT)
     assert frozen[:2] == ("fail", "workers") and frozen[2].startswith(f"{worker} does not answer")
