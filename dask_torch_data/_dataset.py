@@ -211,7 +211,9 @@ def _checked(batch: Any, size: int) -> Any:
     if isinstance(batch, list):
         batch = tuple(batch)
     for column in list(_batches.columns(batch)) or [batch]:
-        shape: Sequence[int] = getattr(column, "shape", (len(column),) if isinstance(column, list) else ())
+        shape: Sequence[int] = getattr(
+            column, "shape", (len(column),) if isinstance(column, list) else ()
+        )
         if tuple(shape[:1]) != (size,):
             found = f"{shape[0]} rows" if len(shape) else f"a {type(column).__name__} with no rows"
             raise ValueError(

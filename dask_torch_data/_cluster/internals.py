@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import distributed.client
 import distributed.utils
-from distributed import Client, Future
+from distributed import Client, Future, threadpoolexecutor
 from distributed.worker import thread_state
 
 from dask_torch_data import _config
@@ -43,12 +44,11 @@ def revive_offload_thread() -> None:
 
 
 def occupies_task_thread() -> bool:
-    """Tell whether this is a Dask task that has not seceded."""
-    execution = getattr(thread_state, "execution_state", None)
-    if execution is None or getattr(thread_state, "actor", False):
+    """Tell whether this is a Dask task that has not seceded, or has rejoined."""
+    if not hasattr(thread_state, "execution_state") or getattr(thread_state, "actor", False):
         return False
-    task = execution["worker"].state.tasks.get(thread_state.key)
-    return task is not None and task.state != "long-running"
+    executor = getattr(threadpoolexecutor.thread_state, "executor", None)
+    return executor is not None and threading.current_thread() in executor._threads
 
 
 def published(client: Client, name: str) -> list[Any]:

@@ -36,6 +36,8 @@ class Forgotten(DataUnavailableError):
 class OnCluster(Home):
     """The read path that persisted and on-demand chunks share."""
 
+    _reloads = 0  # how often a read asks again for a chunk that the scheduler has forgotten
+
     def __init__(self, keys: list[Any], labels: list[str], endpoint: Endpoint) -> None:
         super().__init__(keys, labels)
         self.endpoint = endpoint
@@ -101,6 +103,7 @@ class OnCluster(Home):
         asked = np.concatenate([chunks, np.setdiff1d(self._worth_locating(), chunks)])
         keys = [self.keys[chunk] for chunk in asked.tolist()]
         progress, missing = since or time.monotonic(), len(chunks)
+        reloads = self._reloads
         wait = 0.02  # only briefly, until a Dask task has given up its thread
         with contextlib.ExitStack() as stack:
             while True:
@@ -110,7 +113,11 @@ class OnCluster(Home):
                     "locate", keys=keys, needed=len(chunks), wait=wait, within=left + TICK
                 )
                 if "failure" in reply:
-                    raise self._lost(chunks[reply["failure"][0]], *reply["failure"][1:])
+                    number, cause, pickled = reply["failure"]
+                    if cause or (reloads := reloads - 1) < 0:
+                        raise self._lost(chunks[number], cause, pickled)
+                    each_round()
+                    continue
                 holder_of = self.placement.update(asked, reply["workers"])
                 absent = chunks[holder_of[chunks] == NOWHERE]
                 if not len(absent):

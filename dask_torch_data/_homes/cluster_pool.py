@@ -22,6 +22,8 @@ from dask_torch_data._remote.summary import Summary
 
 
 class ClusterPool(OnCluster, OnDemand):
+    _reloads = 20  # the pool forgets a failed chunk whenever any reader has been told of it
+
     def __init__(self, recipe: Recipe, labels: list[str], endpoint: Endpoint) -> None:
         super().__init__(recipe.keys, labels, endpoint)
         self._pool = f"torch-data-pool-{recipe.token()}"
@@ -35,8 +37,8 @@ class ClusterPool(OnCluster, OnDemand):
         return capacity["workers"]
 
     def lease(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
-        # Never connects: this may run in a finalizer, and fetches take leases of their own.
-        if routes := self._routes:
+        # Ending a lease never connects, since that may happen in a finalizer.
+        if routes := self.routes if chunks else self._routes:
             routes.link.tell("lease", **self._lease(routes.link, holder, chunks, spare))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -67,6 +67,27 @@ class Blocks(Mode):
         return _Timetable(self, seed, epoch).rows_at
 
 
+def _visits(nbytes: np.ndarray, pool_bytes: int, key: np.uint64) -> np.ndarray:
+    """Return the blocks in a random order in which every pool's worth samples all of the data.
+
+    Neighbouring blocks are often alike, as in data sorted by label or time. So they are cut into as
+    many strata as the pool holds blocks, and each stratum gives its blocks at even intervals.
+    """
+    count = len(nbytes)
+    strata = min(count * pool_bytes // max(int(nbytes.sum()), 1), count)
+    blocks = shuffled(count, key)
+    if not 1 < strata < count:
+        return blocks
+    stratum = (blocks + blocks[0]) % count * strata // count
+    by_stratum = stratum.argsort(kind="stable")
+    stratum, sizes = stratum[by_stratum], np.bincount(stratum)
+    nth = np.arange(count) - (sizes.cumsum() - sizes)[stratum]
+    # Phases a golden ratio apart spread the strata of any shorter stretch evenly too.
+    phase = (stratum * 40503 + int(key) % 65536) % 65536
+    time = (nth * 65536 + phase) * 1024 // sizes[stratum]
+    return blocks[by_stratum][time.argsort(kind="stable")]
+
+
 def _stays(nbytes: np.ndarray, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each block's first tick and the tick after its last. Both ascend."""
     ticks, ends = _TICKS_PER_POOL, np.cumsum(nbytes)
@@ -98,7 +119,7 @@ class _Timetable:
     """One epoch of the block order. Its arrays list the blocks in the order they are visited."""
 
     def __init__(self, blocks: Blocks, seed: int, epoch: int) -> None:
-        visit = shuffled(len(blocks.sizes), derive_key("block visit", seed, epoch))
+        visit = _visits(blocks.nbytes, blocks.pool_bytes, derive_key("block visit", seed, epoch))
         self._rows = blocks.rows
         self._sizes = blocks.sizes[visit]
         self._first_row = (np.cumsum(blocks.sizes) - blocks.sizes)[visit]

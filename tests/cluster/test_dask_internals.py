@@ -6,7 +6,6 @@ import operator
 import pickle
 import subprocess
 import sys
-import time
 
 import distributed
 import distributed.utils
@@ -38,13 +37,12 @@ def test_a_task_knows_its_client_and_its_thread(client):
     def task():
         before = internals.occupies_task_thread()
         distributed.secede()
-        deadline = time.monotonic() + 30
-        while internals.occupies_task_thread() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        seceded = internals.occupies_task_thread()
+        distributed.rejoin()
         mine = internals.belongs_to_worker(distributed.get_client())
-        return before, internals.occupies_task_thread(), mine
+        return before, seceded, internals.occupies_task_thread(), mine
 
-    assert client.submit(task).result(120) == (True, False, True)
+    assert client.submit(task).result(120) == (True, False, True, True)
     assert not internals.occupies_task_thread() and not internals.belongs_to_worker(client)
 
 

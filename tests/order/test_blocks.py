@@ -106,3 +106,11 @@ def test_a_pool_too_small_to_mix_names_one_that_works():
         even(10, 100, pool=3)
     assert len(whole(even(10, 100, pool=4))) == 1000
     assert len(whole(even(2, 100, pool=2))) == 200
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_stretch_of_data_sorted_by_label_has_a_fair_share_of_each(seed):
+    sizes = np.full(500, 100)
+    labels = Blocks(sizes, sizes, None, 5000).order(seed, 0)(np.arange(50_000)) // 5000
+    for stretch in labels.reshape(-1, 2000):
+        assert np.bincount(stretch, minlength=10).min() > 100

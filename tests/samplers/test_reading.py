@@ -58,7 +58,7 @@ def test_the_next_epoch_gets_a_head_start(dataset):
     sampler = dtd.DaskDistributedSampler(dataset)
     rows_of(DataLoader(dataset, BATCH, sampler=sampler))
     wait_until(lambda: dataset.stats().bytes_fetched > 1.02 * ROWS * ROW_BYTES)
-    assert dataset.stats().bytes_fetched < 1.5 * ROWS * ROW_BYTES
+    assert dataset.stats().bytes_fetched < 1.1 * ROWS * ROW_BYTES
 
 
 def test_a_head_start_is_not_used_for_another_order(dataset):
