@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add, names = parser.add_argument, [*SECTIONS, *PROGRAMS]
     add("sections", nargs="*", metavar="SECTION", help=f"default all: {', '.join(names)}")
     add("--scale", type=float, default=1.0, help="multiplies the number of rows")
-    add("--repeats", type=int, default=3, help="the least number of timed epochs")
+    add("--repeats", type=int, default=3, help="timed epochs: more if short, two if long")
     add("--only", nargs="+", choices=CONTENDERS, metavar="CONTENDER", help="any of %(choices)s")
     add("--data", type=Path, help="keeps the data sets' files, about 22 GB, for later runs")
     add("--json", type=Path, help="takes the figures, and keeps those that are not measured again")

@@ -21,7 +21,7 @@ class Contender:
 
 
 OURS = "dask-torch-data"
-RANKS_AND_WORKERS = [(1, 2), (2, 2), (8, 2), (1, 8), (8, 8)]
+RANKS_AND_WORKERS = [(1, 2), (8, 2), (1, 8), (8, 8)]
 WRAPPED = {
     "random": "RandomSampler",
     "weighted": "WeightedRandomSampler",

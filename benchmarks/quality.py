@@ -29,7 +29,8 @@ def train(setting: Setting, shuffle: bool | str) -> Figures:
     )
     x = x.astype("float32")
     by_label = np.argsort(y[:rows], kind="stable")
-    sources = [da.from_array(a[by_label], (work.chunk, *a.shape[1:])) for a in (x, y)]
+    chunk = max(round(work.chunk * setting.scale), 1)  # so that the pool holds as many
+    sources = [da.from_array(a[by_label], (chunk, *a.shape[1:])) for a in (x, y)]
     dataset = DaskDataset(*sources, persist=shuffle != "block")
     pool = sum(source.nbytes for source in sources) // 10 if shuffle == "block" else None
     held_out = torch.from_numpy(x[rows:]), torch.from_numpy(y[rows:])

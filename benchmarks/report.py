@@ -11,10 +11,12 @@ from benchmarks.workloads import WORKLOADS
 Trials = dict[str, dict[str, Any]]
 
 LEGEND = """\
-Figures are medians over the timed epochs, with the least and the greatest in brackets. Before
-those, one epoch is checked value by value. Bytes moved are all that crosses loopback.
+Figures are medians over the timed epochs, with the least and the greatest in brackets. Epochs
+of over four seconds are timed only twice. Before those, one epoch is checked value by value.
+Bytes moved are all that crosses loopback, so not what comes from files or shared memory.
 † Epochs, also the checked one, were cut short after a few seconds. The rate is that of a whole
-epoch: the time to the first batch, and then every row at the pace seen."""
+epoch: the time to the first batch, and then every row at the pace seen. CPU and bytes include what
+was read ahead and never delivered."""
 
 
 def median(figure: Any) -> float:

@@ -14,7 +14,7 @@ from benchmarks import cluster
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
 
-TRIAL_SECONDS = 600
+TRIAL_SECONDS = 240
 # annbatch may need a newer Python than the rest, and then has an environment of its own.
 _OWN_PYTHON = {"annbatch": cluster.ROOT / ".venv-annbatch/bin/python"}
 

@@ -20,6 +20,7 @@ from benchmarks.isolation import loopback_bytes
 from benchmarks.workloads import Checker, Dense, WrongRows
 
 LEAST_SECONDS = 2.0  # short epochs are repeated for this long, at full scale
+MOST_SECONDS = 8.0  # long ones stop after this, once two are timed
 
 Figures = dict[str, Any]
 
@@ -102,9 +103,8 @@ def measure(open_feed: Callable[[], Feed], setting: Setting) -> Figures:
 
     epochs: list[Epoch] = []
     cpu, moved = [], []
-    until = time.monotonic() + LEAST_SECONDS * min(setting.scale, 1)
     before = counters()
-    while len(epochs) < setting.repeats or time.monotonic() < until:
+    while not _enough(epochs, setting):
         epochs.append(epoch := run_epoch(feed, len(epochs) + 1, rows, setting.cap))
         after = counters()
         cpu.append((after[0] - before[0]) / epoch.rows * 1e6)
@@ -122,6 +122,13 @@ def measure(open_feed: Callable[[], Feed], setting: Setting) -> Figures:
         "bytes_moved": moved,
         **feed.afterwards(statistics.median(epoch.seconds for epoch in epochs)),
     }
+
+
+def _enough(epochs: list[Epoch], setting: Setting) -> bool:
+    spent = sum(min(epoch.seconds, epoch.first_seconds + setting.cap) for epoch in epochs)
+    if len(epochs) >= 2 and spent > MOST_SECONDS:
+        return True
+    return len(epochs) >= setting.repeats and spent > LEAST_SECONDS * min(setting.scale, 1)
 
 
 class _LoaderWorkers:
