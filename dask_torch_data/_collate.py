@@ -73,6 +73,10 @@ def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_
     return _torch_internals.collate(values, collate_fn_map=usual)
 
 
+def _unwrap(rows: Sequence[Collated], *, collate_fn_map: Any = None) -> Any:
+    return rows[0].batch
+
+
 def _collate_fields(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     first = rows[0]
 
@@ -104,7 +108,7 @@ def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
     elif dtype.char in "gG":
         array = _doubles(array, name)
     native = array.dtype.newbyteorder("=").str
-    return torch.from_numpy(np.require(array, native, "CAW").view(native))
+    return torch.from_numpy(np.require(array, native, ["C", "A", "W"]).view(native))
 
 
 def _tensor_if_numeric(value: Any, name: Any) -> Any:
@@ -163,7 +167,7 @@ def _called(name: Any) -> str:
 
 _torch_internals.handlers().update(
     {
-        Collated: lambda rows, collate_fn_map=None: rows[0].batch,
+        Collated: _unwrap,
         Row: _collate_fields,
         Record: _collate_fields,
     }

@@ -59,7 +59,7 @@ def _at_odds(recipe: Recipe, lineage: Lineage) -> tuple[int, int] | None:
     """Return two sources with different shuffles behind them."""
     first: tuple[int, set[str]] | None = None
     for number, keys in enumerate(recipe.outputs):
-        futures = []
+        futures: list[Any] = []
 
         def dependencies(key: Any, futures: list[Any] = futures) -> Any:
             if key not in recipe.graph:

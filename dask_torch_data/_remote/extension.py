@@ -12,7 +12,7 @@ from dask_torch_data._remote.chunks import unwrapped
 def as_numpy(values: Any) -> np.ndarray:
     """Return ``values`` as an array, masked where a value is missing and NumPy cannot say so."""
     if isinstance(values, np.ndarray | np.generic):
-        return values if np.ma.isMaskedArray(values) else np.asarray(values)  # type: ignore[return-value]
+        return values if np.ma.isMaskedArray(values) else np.asarray(values)
     import pandas as pd
 
     dtype = values.dtype

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,9 @@ def perform(
     """Run one operation, in which ``counts[i]`` consecutive entries concern the i-th chunk."""
     stops = np.cumsum(counts).tolist()
     runs = zip(chunks, map(slice, [0, *stops], stops), strict=False)
-    take = {"rows": _rows, "wide rows": _wide_rows, "sparse": _sparse, "boxes": _boxes}[operation]
-    return take(runs, memory, *args)
+    takes: dict[str, Callable[..., Result]]
+    takes = {"rows": _rows, "wide rows": _wide_rows, "sparse": _sparse, "boxes": _boxes}
+    return takes[operation](runs, memory, *args)
 
 
 Runs = Iterator[tuple[Any, slice]]
