@@ -10,7 +10,7 @@ from typing import Any, Self
 from dask.utils import format_bytes
 from torch.utils.data import ConcatDataset, Dataset
 
-from dask_torch_data import _batches, _rows
+from dask_torch_data import _batches, _frameworks, _rows
 from dask_torch_data._collate import Collated, collate_batch, collate_rows
 from dask_torch_data._errand import Stats
 from dask_torch_data._reading import indexing
@@ -72,6 +72,7 @@ class DaskDataset(Dataset[Any]):
         self._adopt(Reader(store, range(len(store))))
 
     def __len__(self) -> int:
+        _frameworks.refuse_to_lose_the_sampler()
         return len(self._reader.rows)
 
     def __getitem__(self, index: Any) -> Any:

@@ -49,9 +49,8 @@ def is_a_loaders_own_count(sampler: Any) -> bool:
     inner = ""
     for name, variables in _callers():
         if name in _COUNTING_LOADERS and inner in _SETTERS:
-            _refuse_dispatch(
-                sampler, name, variables["self"]
-            )  # now, since only one rank will iterate
+            # Now, since only one rank will iterate.
+            _refuse_dispatch(sampler, name, variables["self"])
             return True
         inner = name
     return False

@@ -14,7 +14,7 @@ from tests.support import ROOT, run_python
 LAYERS = [
     "_cli",
     "_launch embedding testing training",
-    "_sampling _frameworks",
+    "_sampling",
     "_feed",
     "_dataset _concat _html _catalog",
     "_reading _collate _rows _progress",
@@ -22,7 +22,7 @@ LAYERS = [
     "_homes",
     "_cluster _graphs _order _batches",
     "_remote",
-    "_arguments _config _errand _errors _forking _shipping _torch_internals",
+    "_arguments _config _errand _errors _forking _frameworks _shipping _torch_internals",
 ]
 LAYER_OF = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 
@@ -85,8 +85,8 @@ def test_torchs_fetcher_still_shows_where_rows_go():
             return [bool(_torch_internals.goes_to_default_collate())]
 
     options = {"batch_sampler": [[0]]}
-    assert list(DataLoader(Probe(), **options))[0].item() is True
-    assert list(DataLoader(Subset(Probe(), [0]), **options))[0].item() is True
+    for dataset in (Probe(), Subset(Probe(), [0])):
+        assert next(iter(DataLoader(dataset, **options))).item() is True
     assert list(DataLoader(Probe(), collate_fn=list, **options)) == [[False]]
     assert Probe().__getitems__([0]) == [False]
 

@@ -163,7 +163,7 @@ def test_a_taken_name_is_left_alone(client):
 def test_a_name_of_the_wrong_kind(client):
     dtd.publish("series", pd.Series([1, 2]))
     client.publish_dataset(settings={"lr": 0.1})
-    with pytest.raises(TypeError, match="'series' is a Series. Use named_series"):
+    with pytest.raises(TypeError, match=r"'series' is a Series\. Use named_series"):
         dtd.named_array("series")
     with pytest.raises(TypeError, match="'settings' is a dict"):
         dtd.named_dataframe("settings")

@@ -45,7 +45,6 @@ def test_wrapping_that_only_costs_read_ahead_is_warned_of(job):
     assert "nothing can be read ahead" in job.warnings("wrapped sequence")
 
 
-@pytest.mark.xfail(strict=True, reason="DaskDataset.__len__ does not call the guard yet")
 def test_a_sampler_inside_a_batch_sampler_is_not_silently_replaced(job):
     assert "inside batch_sampler=" in job.refusal("replaced")
 
