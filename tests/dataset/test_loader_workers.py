@@ -26,7 +26,8 @@ def with_stats(rows):
 def epoch_of(loader):
     """Return the rows' numbers, and what the loader workers have requested and fetched so far."""
     batches, latest = [], {}
-    for batch, worker, latest[worker] in loader:
+    for batch, worker, stats in loader:
+        latest[worker] = stats
         batches.append(batch)
     stats = [one for each in latest.values() for one in each]
     return rows_of(batches), sum(s.requests for s in stats), sum(s.bytes_fetched for s in stats)

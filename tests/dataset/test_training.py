@@ -29,7 +29,8 @@ ours = dtd.DaskDataset("data", "labels")
 sampler = dtd.DaskDistributedSampler(ours)  # before the process group
 dist.init_process_group("gloo")
 theirs = TensorDataset(torch.arange(3999 * 6.0).reshape(-1, 6), torch.arange(3999))
-weights = [train(theirs, DistributedSampler(theirs), 0), train(ours, sampler, 0), train(ours, sampler, 2)]
+weights = [train(theirs, DistributedSampler(theirs), 0)]
+weights += [train(ours, sampler, workers) for workers in (0, 2)]
 with open(f"{sys.argv[1]}/{dist.get_rank()}.json", "w") as file:
     json.dump([weights, len(sampler)], file)
 dist.destroy_process_group()

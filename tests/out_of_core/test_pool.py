@@ -70,7 +70,8 @@ import json, sys, dask_torch_data as dtd, torch.distributed as dist
 from torch.utils.data import DataLoader
 dist.init_process_group("gloo")
 dataset = dtd.DaskDataset("x")
-sampler = dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=int(sys.argv[2]), pad=False)
+pool = int(sys.argv[2])
+sampler = dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=pool, pad=False)
 rows = []
 for (batch,) in DataLoader(dataset, 10, sampler=sampler, num_workers=dist.get_rank()):
     rows += batch[:, 0].tolist()
