@@ -23,6 +23,8 @@ _known: dict[tuple[str, str, bool], Endpoint] = {}
 class Endpoint:
     """One cluster. The connection is open for as long as it has a user."""
 
+    _routes: Routes | None
+
     def __init__(
         self, address: str, identity: str, security: Security | None, role: str, atlas: Atlas
     ) -> None:
@@ -78,7 +80,7 @@ class Endpoint:
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._routes: Routes | None = None
+        self._routes = None
         self._users: set[str] = set()
         self._failure = (0.0, "")  # when and why connecting last failed
 

@@ -36,6 +36,14 @@ class Forgotten(DataUnavailableError):
 class OnCluster(Home):
     """The read path that persisted and on-demand chunks share."""
 
+    # Each process has its own of these: see `_arrive`.
+    _routes: Routes | None
+    _joining: threading.Lock
+    _holder: str
+    _is_child: bool
+    _is_copy: bool
+    _closed: bool
+
     _reloads = 0  # how often a read asks again for a chunk that the scheduler has forgotten
 
     def __init__(self, keys: list[Any], labels: list[str], endpoint: Endpoint) -> None:
@@ -187,7 +195,7 @@ class OnCluster(Home):
         self._is_child, self._is_copy, self._closed = as_child, as_copy, False
         self._holder = f"torch-data-{uuid.uuid4().hex}"
         self._joining = threading.Lock()
-        self._routes: Routes | None = None
+        self._routes = None
         _forking.watch(self)
 
     def _persevere(

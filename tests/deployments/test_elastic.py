@@ -33,17 +33,15 @@ def test_idle_timeout_waits_for_a_slow_reader_but_not_for_an_idle_one(tmp_path):
             wait_until(lambda: "being idle" in shell.log())
 
 
-def test_adaptive_cluster_grows_from_nothing_and_shrinks_under_a_reader():
+def test_adaptive_cluster_shrinks_under_a_reader_but_keeps_its_data():
     def shrink():
         cluster.adapt(minimum=0, maximum=2, interval="100ms", wait_count=1)
         wait_until(lambda: len(cluster.scheduler.workers) == 1, 60)
 
-    with local_cluster(0) as cluster, cluster.get_client() as client:
-        cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=1)
+    with local_cluster(2) as cluster, cluster.get_client():
         with dtd.DaskDataset(*numbered()) as dataset:
-            cluster.adapt(minimum=2, maximum=2, interval="100ms")
-            client.wait_for_workers(2, 90)
-            read_epoch(dataset, shrink)
+            assert all(worker.has_what for worker in cluster.scheduler.workers.values())
+            assert read_epoch(dataset, shrink) > 0
             read_epoch(dataset)
             assert len(cluster.scheduler.workers) == 1
         wait_until(lambda: not cluster.scheduler.workers, 60)

@@ -75,7 +75,7 @@ def test_worker_freezes(shell, indirect):
 
 
 @pytest.mark.parametrize("port", ["refuses", "is silent"])
-def test_contact_address_that_only_the_scheduler_can_reach(shell, port):
+def test_contact_address_that_only_the_scheduler_can_reach(tmp_path, port):
     def translate(contact, real):  # as a NAT would, for the scheduler alone
         import distributed.core
 
@@ -84,7 +84,8 @@ def test_contact_address_that_only_the_scheduler_can_reach(shell, port):
 
         distributed.core.connect = connect
 
-    with socket.socket() as decoy:
+    with shell_cluster(tmp_path, 1) as shell, socket.socket() as decoy:  # a cluster warns once
+        publish_numbered(shell.client)
         decoy.bind(("127.0.0.1", 0))
         if port == "is silent":
             decoy.listen()
@@ -103,7 +104,6 @@ def test_contact_address_that_only_the_scheduler_can_reach(shell, port):
                 assert 0 < relayed(shell) - before < dataset.stats().requests  # only that worker
             read_epoch(dtd.DaskDataset("features", labels, client=shell.client), num_workers=1)
         assert sum(DETOUR in str(one.message) for one in warned) == 1
-        shell.kill(contact)
 
 
 @pytest.mark.parametrize(

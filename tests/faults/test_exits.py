@@ -80,8 +80,10 @@ def test_epoch_after_a_break_is_whole(dataset, options):
 
 def test_read_after_an_interrupted_one_gets_its_own_rows(shell, dataset):
     check(dataset[:], range(ROWS))
-    main = threading.main_thread().ident
+    interrupt = [threading.main_thread().ident, signal.SIGUSR1]
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     with frozen(shell.process(shell.busiest())), pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.7, signal.pthread_kill, [main, signal.SIGINT]).start()
+        threading.Timer(0.7, signal.pthread_kill, interrupt).start()
         dataset[0::2]
+    signal.signal(signal.SIGUSR1, before)
     check(dataset[1::2], range(1, ROWS, 2))

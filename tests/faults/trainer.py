@@ -1,6 +1,7 @@
 """Pauses early in an epoch, for a line of input: ``trainer.py ADDRESS NUM_WORKERS``."""
 
 import contextlib
+import signal
 import sys
 
 import dask
@@ -8,6 +9,7 @@ from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
 dask.config.set({"torch-data.read-ahead": "16KiB"})
 dataset = dtd.DaskDataset("features", "labels", client=sys.argv[1])
 sampler = dtd.DaskDistributedSampler(dataset)
