@@ -16,7 +16,7 @@ from distributed import Client
 
 from dask_torch_data._cluster import connect, names
 from dask_torch_data._cluster.endpoint import Endpoint
-from dask_torch_data._cluster.internals import claim
+from dask_torch_data._cluster.internals import claim, time_limit
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
 from dask_torch_data._graphs import internals, pairing
 from dask_torch_data._graphs.chunking import as_collection
@@ -66,7 +66,7 @@ def publish(
         pairing.refuse_if_not_repeatable(Recipe.of([collection]), [repr(name)])
     with names.reaching(client):
         try:
-            client.publish_dataset(collection, name=name, override=overwrite)
+            client.publish_dataset(collection, name=name, override=overwrite, **time_limit())
         except KeyError:
             raise _taken(name) from None
         names.set_edition(client, name, "" if persist else uuid.uuid4().hex[:12])
@@ -80,7 +80,7 @@ def unpublish(name: str, *, client: Any = None) -> None:
     if name not in names.listed(client):
         raise names.not_found(client, name)
     with names.reaching(client):
-        client.unpublish_dataset(name)
+        client.unpublish_dataset(name, **time_limit())
 
 
 def list_published(*, client: Any = None) -> list[str]:
@@ -171,7 +171,8 @@ def _named(name: str, client: Any, wait: float, kind: str) -> Any:
         if recipe.graph and not recipe.inputs:
             return value
         if recipe.graph:
-            return client.get_dataset(name, default=value)
+            with names.reaching(client):
+                return client.get_dataset(name, default=value, **time_limit())
         if (held := _held(value, recipe.keys, client)) is not None:
             return held
     raise DataUnavailableError(

@@ -15,7 +15,6 @@ LAYERS = [
     "_cli",
     "_launch embedding testing training",
     "_sampling",
-    "_feed",
     "_dataset _concat _html _catalog",
     "_reading _collate _rows _progress",
     "_sources",

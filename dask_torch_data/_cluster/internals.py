@@ -28,10 +28,14 @@ def belongs_to_worker(client: Client) -> bool:
     return client.id.startswith("Client-worker-")
 
 
+def time_limit() -> dict[str, float]:
+    """Return the keyword without which a client's method would wait for ever."""
+    return {"callback_timeout": _config.seconds("timeout")}
+
+
 def ask(client: Client, handler: str, **arguments: Any) -> Any:
-    """Call one of the scheduler's handlers. The client's own methods would wait for ever."""
-    call = getattr(client.scheduler, handler)
-    return client.sync(call, callback_timeout=_config.seconds("timeout"), **arguments)
+    """Call one of the scheduler's handlers."""
+    return client.sync(getattr(client.scheduler, handler), **time_limit(), **arguments)
 
 
 def make_default(client: Client) -> None:
@@ -65,6 +69,6 @@ def claim(client: Client, keys: list[Any]) -> list[Future] | None:
     futures = [Future(key, client) for key in keys]
     client._send_to_scheduler({"op": "client-desires-keys", "keys": keys})
     # This returns once the message above has been handled.
-    client.unpublish_dataset(uuid.uuid4().hex, callback_timeout=_config.seconds("timeout"))
+    client.unpublish_dataset(uuid.uuid4().hex, **time_limit())
     states = ask(client, "get_task_status", keys=keys)
     return None if {None, "released"} & set(states.values()) else futures

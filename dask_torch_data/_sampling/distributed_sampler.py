@@ -12,11 +12,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from dask_torch_data import _feed, _frameworks
+from dask_torch_data import _frameworks
 from dask_torch_data._order.modes import Mode
 from dask_torch_data._order.share import Share
 from dask_torch_data._sampling.bookmark import Bookmark
 from dask_torch_data._sampling.checks import check_consumed, check_format, integer
+from dask_torch_data._sampling.feed import Feed, warn_if_rereading
 from dask_torch_data._sampling.handout import LARGEST_PIECE, Handout, HeadStart, Piece
 from dask_torch_data._sampling.options import choose_mode, find_rank
 
@@ -244,7 +245,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
         self._current = self._previous = _Iteration(self.seed, epoch, share, handout)
         yield from handout.pieces(near_end=partial(self._get_head_start, epoch + 1, handout.feed))
 
-    def _get_head_start(self, epoch: int, feed: _feed.Feed) -> None:
+    def _get_head_start(self, epoch: int, feed: Feed) -> None:
         if self._head_start is None and feed.wants_next_epoch:
             share = self._share()
             begin = partial(_begin, self.dataset, self._mode, self.seed, epoch, share)
@@ -255,7 +256,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
 
     def _warn_of_mistakes(self, share: Share) -> None:
         if self.shuffle and self.shuffle != "block":
-            _feed.warn_if_rereading(self.dataset)
+            warn_if_rereading(self.dataset)
         last = self._previous
         again = last and last.handout.complete and last[:2] == (self.seed, self.epoch)
         forgotten = again and self.shuffle and len(share) and not self._bookmark.epoch_is_fresh
@@ -277,4 +278,4 @@ def _begin(dataset: Any, mode: Mode, seed: int, epoch: int, share: Share) -> Han
         drawn += len(rows)
         return Piece(rows, rows) if rows.size else None
 
-    return Handout(draw, _feed.Feed(dataset, ranks=share.ranks))
+    return Handout(draw, Feed(dataset, ranks=share.ranks))

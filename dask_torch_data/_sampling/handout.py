@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_torch_data._feed import Feed
+from dask_torch_data._sampling.feed import Feed
 
 logger = logging.getLogger(__name__)
 

@@ -5,15 +5,21 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import dask
+import numpy as np
 import torch.distributed as dist
 from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
 
-from dask_torch_data import _feed
+from dask_torch_data._dataset import DaskDataset
+from dask_torch_data._homes.cluster import OnCluster
 from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.modes import Mode, Sequential, Stateless, TorchShuffle
 from dask_torch_data._order.weighted import Weighted
 from dask_torch_data._sampling.checks import integer, is_dataset
+from dask_torch_data._sampling.feed import prepare
+from dask_torch_data._sampling.layout import block_layout
+from dask_torch_data._sampling.wrappers import readers_of
 
 DEFAULT_POOL_BYTES = 2**30  # it decides the order, so it is not configurable and never changes
 
@@ -49,16 +55,26 @@ def choose_mode(
 
     if shuffle == "block":
         pool = _pool_bytes(pool_bytes)
-        _feed.prepare(dataset, pool_bytes=pool)
-        return Blocks(*_feed.block_layout(dataset, pool), pool)
-    _feed.prepare(dataset)
+        prepare(dataset, pool_bytes=pool)
+        return Blocks(*block_layout(dataset, pool), pool)
+    prepare(dataset)
     rows = len(dataset)
     if weights is not None:
         size = rows if epoch_size is None else integer("epoch_size", epoch_size, least=1)
-        return Weighted(_feed.load_vector(weights, dataset), rows, size)
+        return Weighted(_load_vector(weights, dataset), rows, size)
     if shuffle == "stateless":
         return Stateless(rows)
     return _if_it_fits(TorchShuffle(rows)) if shuffle else Sequential(rows)
+
+
+def _load_vector(source: Any, dataset: Any) -> np.ndarray:
+    """Return all values of an array, a Dask collection, or a name on the dataset's cluster."""
+    if not isinstance(source, str) and not dask.is_dask_collection(source):
+        return source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
+    homes = (home for reader in readers_of(dataset) for home in reader.store.homes)
+    address = next((home.endpoint.address for home in homes if isinstance(home, OnCluster)), None)
+    with DaskDataset(source, client=address, persist=True) as values:
+        return np.asarray(values[:][0])
 
 
 def _pool_bytes(value: Any) -> int:

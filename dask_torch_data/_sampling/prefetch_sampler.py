@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from dask_torch_data import _feed, _frameworks
+from dask_torch_data import _frameworks
 from dask_torch_data._sampling import replay
 from dask_torch_data._sampling.bookmark import Bookmark
 from dask_torch_data._sampling.checks import check_consumed, check_format, integer, is_dataset
+from dask_torch_data._sampling.feed import Feed, prepare
 from dask_torch_data._sampling.handout import Handout, Piece
 
 _STATE_VERSION = 1
@@ -49,7 +50,7 @@ class PrefetchSampler(Sampler[Any]):
                 f"got a {type(sampler).__name__} and a {type(dataset).__name__}. "
                 "Call PrefetchSampler(sampler, dataset)."
             )
-        _feed.prepare(dataset)
+        prepare(dataset)
         self.sampler = sampler
         self.dataset = dataset
         self._bookmark: Bookmark[Mapping[str, Any]] = Bookmark()
@@ -187,7 +188,7 @@ class PrefetchSampler(Sampler[Any]):
             items, origin = replay.run(self.sampler, snapshot, start, self._numbered_epoch())
             self._carried = None
         source = _Source(items, len(self.dataset))
-        handout = Handout(source.draw, _feed.Feed(self.dataset))
+        handout = Handout(source.draw, Feed(self.dataset))
         self._current = self._previous = _Iteration(self.epoch, start, origin, handout)
         return source
 

@@ -1,11 +1,14 @@
 """Without its scheduler, a read that cannot go on fails within the time-out."""
 
+import contextlib
 import signal
 import threading
 
+import dask.array as da
 import pytest
 
 import dask_torch_data as dtd
+from dask_torch_data._cluster import names
 from tests.cluster.rows import ROWS, check, gives_up, publish_numbered, read_epoch
 from tests.cluster.shell import frozen, shell_cluster
 from tests.support import kill_tree, local_cluster, wait_until
@@ -69,6 +72,23 @@ def test_opening_a_name_on_a_frozen_scheduler(shell, by):
     client = shell.client if by == "client" else shell.address
     with frozen(shell.scheduler), gives_up(f"{shell.address}.*does not answer", timeout=1.5):
         dtd.DaskDataset("features", client=client)
+
+
+@pytest.mark.parametrize("change", ["publish", "unpublish"])
+def test_the_scheduler_freezes_while_a_name_changes(shell, monkeypatch, change):
+    def listed_then_frozen(client):
+        found = listed(client)
+        stack.enter_context(frozen(shell.scheduler))
+        return found
+
+    dtd.publish("old", da.ones(4), client=shell.client, persist=False)
+    listed = names.listed
+    monkeypatch.setattr(names, "listed", listed_then_frozen)
+    with contextlib.ExitStack() as stack, gives_up("does not answer", timeout=1.5):
+        if change == "publish":
+            dtd.publish("new", da.ones(4), client=shell.client, persist=False)
+        else:
+            dtd.unpublish("old", client=shell.client)
 
 
 def test_the_connection_drops_and_the_hold_is_taken_again(shell, dataset):

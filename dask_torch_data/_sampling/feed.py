@@ -1,21 +1,20 @@
-"""What a sampler needs from a dataset, which may be wrapped in ``Subset`` and ``ConcatDataset``."""
+"""Tells the Dask datasets under a sampler which of their rows will be read."""
 
 from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import dask
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data import _concat
 from dask_torch_data._dataset import DaskDataset
-from dask_torch_data._homes.cluster import OnCluster
-from dask_torch_data._reading import blocks, indexing
+from dask_torch_data._reading import blocks
 from dask_torch_data._reading.reader import Reader
+from dask_torch_data._sampling.wrappers import indices_of, readers_of
 
 _WARM_SHARE = 32  # at most this fraction of an epoch is fetched for one that may never come
 
@@ -37,7 +36,7 @@ def _branch(dataset: Any) -> _Branch:
     elif isinstance(dataset, Subset):
         readers, deal = _branch(dataset.dataset)
         if readers:
-            chosen = _indices_of(dataset)
+            chosen = indices_of(dataset)
             return _Branch(readers, lambda indices: deal(chosen.take(indices, mode="wrap")))
     elif isinstance(dataset, ConcatDataset):
         members = list(map(_branch, dataset.datasets))
@@ -50,28 +49,9 @@ def _branch(dataset: Any) -> _Branch:
     return _Branch([], lambda indices: [])
 
 
-def _readers(dataset: Any) -> Iterator[Reader]:
-    if isinstance(dataset, DaskDataset):
-        yield dataset._reader
-    elif isinstance(dataset, Subset | ConcatDataset):
-        for member in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
-            yield from _readers(member)
-
-
-_converted: weakref.WeakKeyDictionary[Any, tuple[Any, np.ndarray]] = weakref.WeakKeyDictionary()
-
-
-def _indices_of(subset: Subset[Any]) -> np.ndarray:
-    """Return a subset's indices as an array, converting a list only once."""
-    known = _converted.get(subset)
-    if known is None or known[0] is not subset.indices:
-        known = _converted[subset] = subset.indices, np.asarray(subset.indices, dtype=np.int64)
-    return known[1]
-
-
 def prepare(dataset: Any, *, pool_bytes: int | None = None) -> None:
     """Get a dataset ready for a sampler. This must come before its loader workers start."""
-    for reader in _readers(dataset):
+    for reader in readers_of(dataset):
         if pool_bytes is not None:
             blocks.check_pool_fits(reader.store, pool_bytes)
             reader.ahead.pool_bytes = pool_bytes
@@ -79,7 +59,7 @@ def prepare(dataset: Any, *, pool_bytes: int | None = None) -> None:
 
 
 def warn_if_rereading(dataset: Any) -> None:
-    for reader in _readers(dataset):
+    for reader in readers_of(dataset):
         if reader.store.pool and reader not in _warned:
             _warned.add(reader)
             warnings.warn(
@@ -88,61 +68,6 @@ def warn_if_rereading(dataset: Any) -> None:
                 "epoch. Pass shuffle='block' to the sampler, or persist the data.",
                 stacklevel=4,
             )
-
-
-def block_layout(dataset: Any, pool_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return each block's length and bytes, and the indices by block unless they are in order."""
-    borders, nbytes, rows = _blocks(dataset, pool_bytes)
-    sizes = np.diff(borders)
-    return sizes[sizes > 0], nbytes[sizes > 0], rows
-
-
-def _blocks(dataset: Any, pool_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    if isinstance(dataset, DaskDataset) and len(dataset) == len(dataset._reader.rows):
-        return _select(
-            *blocks.layout(dataset._reader.store, pool_bytes), None, dataset._reader.rows
-        )
-    if isinstance(dataset, Subset) and len(dataset):
-        chosen = _indices_of(dataset) % len(dataset.dataset)  # type: ignore[arg-type]
-        return _select(*_blocks(dataset.dataset, pool_bytes), chosen)
-    if not isinstance(dataset, ConcatDataset):
-        return np.array([0, len(dataset)]), np.array([1]), None
-    starts = [0, *dataset.cumulative_sizes[:-1]]
-    borders, nbytes, rows = zip(
-        *(_blocks(one, pool_bytes) for one in dataset.datasets), strict=True
-    )
-    joined = np.concatenate([[0], *(own[1:] + at for own, at in zip(borders, starts, strict=True))])
-    if all(own is None for own in rows):
-        return joined, np.concatenate(nbytes), None
-    listed = [
-        start + (np.arange(ends[-1]) if own is None else own)
-        for start, ends, own in zip(starts, borders, rows, strict=True)
-    ]
-    return joined, np.concatenate(nbytes), np.concatenate(listed)
-
-
-def _select(
-    borders: np.ndarray, nbytes: np.ndarray, rows: np.ndarray | None, chosen: indexing.Selection
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return the blocks of a selection of a dataset's rows."""
-    if rows is None and isinstance(chosen, range) and chosen.step > 0:
-        return (-((chosen.start - borders) // chosen.step)).clip(0, len(chosen)), nbytes, None
-    places = (
-        indexing.as_array(chosen) if rows is None else rows.argsort()[indexing.as_array(chosen)]
-    )
-    block = borders.searchsorted(places, "right") - 1
-    sizes = np.bincount(block, minlength=len(nbytes))
-    return np.append(0, sizes.cumsum()), nbytes, block.argsort(kind="stable")
-
-
-def load_vector(source: Any, dataset: Any) -> np.ndarray:
-    """Return all values of an array, a Dask collection, or a name on the dataset's cluster."""
-    if not isinstance(source, str) and not dask.is_dask_collection(source):
-        return source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
-    homes = (home for reader in _readers(dataset) for home in reader.store.homes)
-    address = next((home.endpoint.address for home in homes if isinstance(home, OnCluster)), None)
-    with DaskDataset(source, client=address, persist=True) as values:
-        return np.asarray(values[:][0])
 
 
 class Feed:
