@@ -6,10 +6,11 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") e
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["NUMBA_DISABLE_JIT"] = "1"  # or pydata sparse would compile in every process
 
 import pytest
 from distributed import Client
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from dask_torch_data._cluster import connect
 from tests.support import local_cluster
@@ -20,6 +21,7 @@ settings.register_profile(
     deadline=None,
     max_examples=50,
     database=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking against a cluster takes minutes
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")

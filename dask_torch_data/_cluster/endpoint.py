@@ -68,8 +68,6 @@ class Endpoint:
         if user not in self._users:
             return
         self._users.discard(user)
-        if routes := self._routes:
-            routes.link.tell("release", session=routes.link.session, holder=user)
         # Again after releasing the lock, since another user may have left while it was held.
         while self._routes and not self._users and self._lock.acquire(blocking=False):
             try:
@@ -77,6 +75,8 @@ class Endpoint:
                     self._close()
             finally:
                 self._lock.release()
+        if routes := self._routes:  # or the end of the session has freed everything
+            routes.link.tell("release", session=routes.link.session, holder=user)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
