@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,24 @@ def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
     if _batches.is_sparse(batch):
         return _from_sparse(batch.tocsr(), name)
     return _from_array(np.asarray(batch), name, sequence)
+
+
+def is_plain(batch: Any) -> bool:
+    """Tell whether a source's batch holds only arrays that are tensors as they are."""
+    if type(batch) is dict:
+        return all(map(is_plain, batch.values()))
+    return type(batch) is np.ndarray and batch.dtype in _NATIVE and batch.dtype.char != "Q"
+
+
+def collate_several(batch: Any, count: int) -> Iterable[Any]:
+    """Collate ``count`` equal parts of a plain batch, which is quicker than one by one."""
+    if isinstance(batch, np.ndarray):
+        return map(torch.from_numpy, batch.reshape(count, len(batch) // count, *batch.shape[1:]))
+    fields = batch.values() if isinstance(batch, dict) else batch
+    parts = zip(*(collate_several(field, count) for field in fields), strict=True)
+    if isinstance(batch, dict):
+        return [dict(zip(batch, part, strict=True)) for part in parts]
+    return map(list, parts)
 
 
 def collate_rows(rows: Sequence[Any], collate_fn_map: Any = None, name: Any = None) -> Any:

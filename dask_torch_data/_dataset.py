@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from dask.utils import format_bytes
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import ConcatDataset, Dataset, get_worker_info
 
 from dask_torch_data import _batches, _frameworks, _rows
-from dask_torch_data._collate import Collated, collate_batch, collate_rows
+from dask_torch_data._collate import Collated, collate_batch, collate_rows, collate_several
 from dask_torch_data._errand import Stats
 from dask_torch_data._reading import indexing
 from dask_torch_data._reading.reader import Reader, closed_error
@@ -85,12 +85,16 @@ class DaskDataset(Dataset[Any]):
         """Return a list of rows, fetched together."""
         if type(self).__getitem__ is not DaskDataset.__getitem__:
             return self._through_the_subclass(indices)
-        batch, _ = self._finish(self._reader.read_list(indices))
+        reader = self._reader
         if not goes_to_default_collate():
-            return self._split(batch)
-        if self.transform is not None:
-            return [Collated(collate_rows(self._split(batch)))]
-        return [Collated(collate_batch(batch))]
+            return self._split(self._finish(reader.read_list(indices))[0])
+        if self.transform is not None or self.batch_transform is not None:
+            return [Collated(self._collate(self._finish(reader.read_list(indices))[0]))]
+        if ready := reader.ahead.take_ready(indices):
+            reader.meter.count_rows(len(indices))
+            return ready
+        serve = None if get_worker_info() else self._collate_several
+        return [Collated(self._collate(self._finish(reader.read_list(indices, serve))[0]))]
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
         from dask_torch_data._concat import BatchedConcatDataset
@@ -190,12 +194,21 @@ class DaskDataset(Dataset[Any]):
     def _finish(self, read: tuple[list[Any], int]) -> tuple[Any, int]:
         batches, size = read
         self._reader.meter.count_rows(size)
-        batch = (
-            tuple(batches) if self._keys is None else dict(zip(self._keys, batches, strict=True))
-        )
+        batch = self._named(batches)
         if self.batch_transform is not None:
             batch = _checked(self.batch_transform(batch), size)
         return batch, size
+
+    def _named(self, batches: list[Any]) -> Any:
+        return tuple(batches) if self._keys is None else dict(zip(self._keys, batches, strict=True))
+
+    def _collate(self, batch: Any) -> Any:
+        if self.transform is not None:
+            return collate_rows(self._split(batch))
+        return collate_batch(batch)
+
+    def _collate_several(self, batches: list[Any], count: int) -> list[Any]:
+        return [[Collated(one)] for one in collate_several(self._named(batches), count)]
 
     def _split(self, batch: Any) -> list[Any]:
         rows = _rows.split(batch)

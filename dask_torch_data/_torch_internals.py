@@ -25,7 +25,7 @@ def goes_to_default_collate() -> bool:
 
     Then nobody sees the rows, so they need not be made. Anyone else gets a real list of them.
     """
-    frame: Any = sys._getframe(1).f_back
+    frame: Any = sys._getframe(2)
     while frame and frame.f_code is _FORWARD:
         frame = frame.f_back
     return frame and frame.f_code is _FETCH and frame.f_locals["self"].collate_fn is default_collate

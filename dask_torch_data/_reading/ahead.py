@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 import threading
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +27,14 @@ _SPARE_TAPES = 2
 class Fetcher(Protocol):
     def start(self, indices: np.ndarray) -> Span: ...
     def pool_chunks(self, guess: np.ndarray) -> np.ndarray: ...
+
+
+def as_key(indices: Any) -> bytes:
+    """Return a sequence of integers as int64 bytes, and anything else as none."""
+    try:
+        return struct.pack(f"{len(indices)}q", *indices)
+    except (struct.error, TypeError):
+        return b""
 
 
 class ReadAhead:
@@ -85,6 +95,23 @@ class ReadAhead:
         with self._lock:
             if follower := self._follower(tape, fetcher):
                 follower.warm_up(batch, rows)
+
+    def take_ready(self, indices: Any) -> Any:
+        """Return the batch for ``indices`` if it is on a tray, which is the quickest read."""
+        if key := as_key(indices):
+            for follower in self._followers.values():
+                if batch := follower.tray.pop(key, None):
+                    return batch
+        return None
+
+    def fill_tray(self, span: Span, most: int, make: Callable[[int, int, int], Any]) -> None:
+        """Get the next batches of ``span`` ready, with ``make(start, size, count)``."""
+        with self._lock:
+            for follower in self._followers.values():
+                start, keys = follower.claim_more(span, most)
+                if keys:
+                    batches = make(start, follower.batch, len(keys))
+                    follower.tray = dict(zip(keys, batches, strict=True))
 
     def claim(self, key: bytes) -> list[Part] | None:
         with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +51,7 @@ class Follower:
     ) -> None:
         self.tape, self.edition = tape, tape.edition
         self.batch = 0  # until a read has been recognised
+        self.tray: dict[bytes, Any] = {}  # the next batches, claimed and ready, by their indices
         self._start, self._least, self._most = start, least, most
         self._readers, self._window = readers, window
         self._legs: deque[_Leg] = deque()
@@ -71,6 +73,20 @@ class Follower:
             if not (rest := rest[size:]):
                 return [self._use(self._legs[0], size) for size in sizes]
         return None
+
+    def claim_more(self, span: Span, most: int) -> tuple[int, list[bytes]]:
+        """Move past the next batches if they are in ``span``. Return their first row and keys.
+
+        Its last batch is left for `claim`, since that one starts the next span.
+        """
+        if not self._legs or (leg := self._legs[0]).span is not span:
+            return 0, []
+        first, size = leg.used, 8 * self.batch
+        keys = [leg.key[at : at + size] for at in range(first, len(leg.key) - size, size)[:most]]
+        if len(set(keys)) < len(keys):  # the tray holds one of each
+            return 0, []
+        leg.used += len(keys) * size
+        return first >> 3, keys
 
     def seek(self, indices: np.ndarray) -> bool:
         """Start again at ``indices``, if they show that reads have moved there for good."""
@@ -139,6 +155,7 @@ class Follower:
         return True
 
     def _drop_legs(self) -> None:
+        self.tray = {}
         while self._legs:
             self._legs.pop().span.call_off()
 

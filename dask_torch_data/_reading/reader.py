@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,22 @@ from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
 from dask_torch_data import _batches, _config, _forking
+from dask_torch_data._collate import is_plain
 from dask_torch_data._errand import CalledOff, Errand, Meter
 from dask_torch_data._errors import TooLargeError
 from dask_torch_data._reading import indexing, prefetched
-from dask_torch_data._reading.ahead import ReadAhead
+from dask_torch_data._reading.ahead import ReadAhead, as_key
 from dask_torch_data._reading.follower import Part
 from dask_torch_data._reading.indexing import Selection
 from dask_torch_data._reading.span import Span
 from dask_torch_data._reading.store import Store
 from dask_torch_data._sources.source import Fetched
+
+# Turns each source's rows for some equal batches into those batches, as the caller wants them.
+Serve = Callable[[list[Any], int], list[Any]]
+
+_TRAY_BYTES = 1 << 19  # which stay in the processor's cache until they are read
+_TRAY_BATCHES = 64
 
 
 def closed_error() -> ValueError:
@@ -51,15 +57,18 @@ class Reader:
         self.meter = Meter()
         self._lots: tuple[prefetched.Lot, ...] = ()
 
-    def read_list(self, indices: Any) -> tuple[list[Any], int]:
-        """Like `read`, but quickest for a sampler's next batch, which needs no checking."""
-        try:
-            parts = self.ahead.claim(struct.pack(f"{len(indices)}q", *indices))
-        except (struct.error, TypeError):
-            parts = None
-        if not parts:
+    def read_list(self, indices: Any, serve: Serve | None = None) -> tuple[list[Any], int]:
+        """Like `read`, but quickest for a sampler's next batch, which needs no checking.
+
+        With ``serve``, the batches after it are made ready for `ReadAhead.take_ready`.
+        """
+        if not (parts := self.ahead.claim(as_key(indices))):
             return self.read(list(indices) if isinstance(indices, tuple) else indices)
-        return self._cut(parts) or self._read_now(self.select(indices)), len(indices)
+        if not (batches := self._cut(parts)):
+            return self._read_now(self.select(indices)), len(indices)
+        if serve and all(map(is_plain, batches)):
+            self._fill_tray(parts[-1][0], len(indices), serve)
+        return batches, len(indices)
 
     def read(self, index: Any) -> tuple[list[Any], int]:
         """Return the batches, and their length."""
@@ -134,6 +143,14 @@ class Reader:
         return (
             pieces[0] if len(pieces) == 1 else list(map(_batches.join, zip(*pieces, strict=True)))
         )
+
+    def _fill_tray(self, span: Span, size: int, serve: Serve) -> None:
+        def make(start: int, size: int, count: int) -> list[Any]:
+            rows = np.arange(start, start + size * count)
+            return serve([source.pick(rows) for source in span.result() or ()], count)
+
+        most = min(int(_TRAY_BYTES / self.store.row_bytes) // size, _TRAY_BATCHES)
+        self.ahead.fill_tray(span, most, make)
 
     def _read_now(self, indices: np.ndarray) -> list[Any]:
         began = time.perf_counter()
