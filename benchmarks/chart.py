@@ -30,7 +30,17 @@ STYLE: Any = {
     "ytick.color": INK,
 }
 # Each is shown with or without loader workers, whichever was faster.
-SHOWN = ["ours", "tensor", "memmap", "huggingface", "litdata", "ray-exact", "ray-buffer", "compute"]
+SHOWN = [
+    "ours",
+    "ours-sockets",
+    "tensor",
+    "memmap",
+    "huggingface",
+    "litdata",
+    "ray-exact",
+    "ray-buffer",
+    "compute",
+]
 
 
 def speeds(trials: Trials) -> Figure | None:
@@ -45,7 +55,7 @@ def speeds(trials: Trials) -> Figure | None:
         bars = axes.barh(
             [CONTENDERS[name].label for name in names],
             [rates[name] for name in names],
-            color=[BLUE if name == "ours" else GREY for name in names],
+            color=[BLUE if name.startswith("ours") else GREY for name in names],
         )
         axes.bar_label(bars, fmt=lambda rate: f"{float(f'{rate:.3g}'):,.0f}", padding=4)
         axes.set_title(

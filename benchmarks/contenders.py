@@ -48,11 +48,15 @@ def _with_loader_workers(contender: Contender) -> Contender:
 
 CONTENDERS = {
     "ours": _ours("", "direct"),
+    "ours-sockets": _ours("sockets only", "over_sockets"),
     "ours-relay": _ours("through the scheduler", "relayed"),
     "ours-beside": _ours("beside a LocalCluster", "beside_local_cluster", None),
     "ours-subset": _ours("a Subset from random_split", "subset"),
+    "ours-own-subset": _ours("the same rows by ds.subset", "subset", own=True),
     "ours-step": _ours("", "with_training_step"),
-    "ours-step-delay": _ours("10 ms each way", "with_training_step", Cluster(delay=0.01)),
+    "ours-step-delay": _ours(
+        "sockets only, 10 ms each way", "with_training_step", Cluster(delay=0.01), shared=False
+    ),
     **{
         f"prefetch-{around}": Contender(
             f"PrefetchSampler around {name}",
@@ -140,5 +144,13 @@ CONTENDERS = {
 }
 CONTENDERS |= {
     f"{name}-workers": _with_loader_workers(CONTENDERS[name])
-    for name in ("ours", "tensor", "huggingface", "litdata", "litdata-store", "xbatcher")
+    for name in (
+        "ours",
+        "ours-sockets",
+        "tensor",
+        "huggingface",
+        "litdata",
+        "litdata-store",
+        "xbatcher",
+    )
 }

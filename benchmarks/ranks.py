@@ -5,6 +5,7 @@ import multiprocessing
 from collections import Counter
 from typing import Any
 
+import dask
 import numpy as np
 from distributed import Client
 from torch.utils.data import DataLoader
@@ -21,6 +22,7 @@ LATER_EPOCHS = 4
 def traffic(setting: Setting, ranks: int) -> Figures:
     """Count while the ranks open the data and read one checked epoch, then over several more."""
     work = setting.work
+    dask.config.set({"torch-data.shared-memory": False})  # so that every byte is counted
     fork = multiprocessing.get_context("fork")
     barrier = fork.Barrier(ranks + 1, timeout=300)
     seen = fork.RawArray("b", work.rows)

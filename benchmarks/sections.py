@@ -128,8 +128,11 @@ def _accuracy_lost(median: Median) -> float:
 
 
 _PEERS = "compute memmap huggingface litdata ray-exact ray-buffer take loopback-1 loopback-2"
-_WITH_WORKERS = "ours-workers tensor-workers huggingface-workers litdata-workers"
+_WITH_WORKERS = (
+    "ours-workers ours-sockets-workers tensor-workers huggingface-workers litdata-workers"
+)
 _PREFETCH = [f"tabular/prefetch-{around}" for around in WRAPPED]
+_SUBSETS = _on("tabular", "ours-subset ours-own-subset")
 _STEPS = _on("tabular", "ours-step ours-step-delay") + _on("images", "ours-step ours-step-delay")
 _RANKS = [f"tabular/ranks-{ranks}-on-{workers}" for ranks, workers in RANKS_AND_WORKERS]
 _HEALTH = {
@@ -139,9 +142,10 @@ _HEALTH = {
 
 SECTIONS = {
     "tabular": Section(
-        _on("tabular", f"ours tensor {_PEERS}"),
+        _on("tabular", f"ours ours-sockets tensor {_PEERS}"),
         [
             _speed("tabular/ours", "tensor", "at least", 15),
+            _speed("tabular/ours-sockets", "tensor", "at least", 15),
             _speed("tabular/ours", "ray-exact", "at least", 3),
             _speed("tabular/ours", "ray-buffer", "at least", 3),
             Target("cold first batch, % of a TensorDataset epoch", _first_batch, "at most", 5),
@@ -157,11 +161,14 @@ SECTIONS = {
         [_speed("many-chunks/ours", "tabular/tensor", "at least", 8)],
     ),
     "images": Section(
-        _on("images", f"ours tensor {_PEERS}"),
+        _on("images", f"ours ours-sockets tensor {_PEERS}"),
         [
             _speed("images/ours", "tensor", None),
-            _speed("images/ours", "loopback-1", "at least", 0.7),
-            _speed("images/ours", "loopback-2", "at least", 0.7),
+            *(
+                _speed(trial, loopback, "at least", 0.7)
+                for trial in _on("images", "ours ours-sockets")
+                for loopback in ("loopback-1", "loopback-2")
+            ),
             _speed("images/ours", "ray-exact", "over", 1),
             _speed("images/ours", "ray-buffer", "over", 1),
         ],
@@ -170,10 +177,17 @@ SECTIONS = {
         _on("tabular", _WITH_WORKERS) + _on("images", _WITH_WORKERS),
         [
             target
-            for trial in ("tabular/ours-workers", "images/ours-workers")
+            for data in ("tabular", "images")
             for target in (
-                _speed(trial, "tensor-workers", "at least", 1),
-                _figure(trial, "bytes_moved", "bytes moved per byte", "at most", 1.1),
+                _speed(f"{data}/ours-workers", "tensor-workers", "at least", 1),
+                _speed(f"{data}/ours-sockets-workers", "tensor-workers", "at least", 1),
+                _figure(
+                    f"{data}/ours-sockets-workers",
+                    "bytes_moved",
+                    "bytes moved per byte",
+                    "at most",
+                    1.1,
+                ),
             )
         ],
         note="Loader workers are forked and persistent. Their CPU and private memory are counted.",
@@ -184,12 +198,15 @@ SECTIONS = {
         note="The reader's process also runs the scheduler, whose CPU and memory are counted.",
     ),
     "relay": Section(
-        _on("tabular", "ours ours-relay"),
-        [_speed("tabular/ours-relay", "ours", "at least", 1 / 3)],
+        _on("tabular", "ours-sockets ours-relay"),
+        [_speed("tabular/ours-relay", "ours-sockets", "at least", 1 / 3)],
     ),
     "samplers": Section(
-        ["tabular/ours", *_PREFETCH, "tabular/ours-subset"],
-        [*map(_prefetching, _PREFETCH), _speed("tabular/ours-subset", "ours", "at least", 0.8)],
+        ["tabular/ours", *_PREFETCH, *_SUBSETS],
+        [
+            *map(_prefetching, _PREFETCH),
+            *(_speed(one, "ours", "at least", 0.8) for one in _SUBSETS),
+        ],
         ({**SPEED, "net_rows_per_second": "rows/s, the wrapped sampler's time aside"},),
     ),
     "waiting": Section(

@@ -8,12 +8,13 @@ from typing import Any
 import dask
 from dask.utils import parse_bytes, parse_timedelta
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "timeout": "60s",
     "connect-timeout": "5s",
-    "read-ahead": "64MiB",
+    "read-ahead": "128MiB",
     "prefetch-limit": "256MiB",
     "recipe-limit": "512MiB",
+    "shared-memory": True,
 }
 
 dask.config.update_defaults({"torch-data": DEFAULTS})
@@ -27,6 +28,18 @@ def seconds(name: str) -> float:
 def nbytes(name: str) -> int:
     """Return the size ``torch-data.<name>``."""
     return int(_positive(name, parse_bytes, "size"))
+
+
+def flag(name: str) -> bool:
+    """Return the switch ``torch-data.<name>``."""
+    setting = dask.config.get(f"torch-data.{name}", DEFAULTS[name])
+    if isinstance(setting, str):  # from the environment, where Dask parses only Python's spelling
+        setting = {"true": True, "false": False}.get(setting, setting)
+    if setting not in (True, False):
+        raise ValueError(
+            f"torch-data.{name} is a switch, but it is {setting!r}. Set it to True or False."
+        )
+    return bool(setting)
 
 
 def _positive(name: str, parse: Callable[[Any], float], kind: str) -> float:

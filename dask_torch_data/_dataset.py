@@ -8,16 +8,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from dask.utils import format_bytes
-from torch.utils.data import ConcatDataset, Dataset, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset
 
-from dask_torch_data import _batches, _frameworks, _rows
-from dask_torch_data._collate import Collated, collate_batch, collate_rows, collate_several
+from dask_torch_data import _batches, _frameworks, _parcels, _rows
+from dask_torch_data._collate import (
+    Collated,
+    collate_batch,
+    collate_rows,
+    collate_several,
+)
 from dask_torch_data._errand import Stats
 from dask_torch_data._reading import indexing
 from dask_torch_data._reading.reader import Reader, closed_error
 from dask_torch_data._reading.store import Store
 from dask_torch_data._sources.opening import open_sources
-from dask_torch_data._torch_internals import goes_to_default_collate
+from dask_torch_data._torch_internals import goes_to_default_collate, goes_to_the_parent
 
 Transform = Callable[[Any], Any]
 
@@ -88,13 +93,15 @@ class DaskDataset(Dataset[Any]):
         reader = self._reader
         if not goes_to_default_collate():
             return self._split(self._finish(reader.read_list(indices))[0])
-        if self.transform is not None or self.batch_transform is not None:
-            return [Collated(self._collate(self._finish(reader.read_list(indices))[0]))]
-        if ready := reader.ahead.take_ready(indices):
+        as_stored = self.transform is None and self.batch_transform is None
+        if as_stored and (ready := reader.ahead.take_ready(indices)):
             reader.meter.count_rows(len(indices))
             return ready
-        serve = None if get_worker_info() else self._collate_several
-        return [Collated(self._collate(self._finish(reader.read_list(indices, serve))[0]))]
+        for_the_parent = goes_to_the_parent()
+        serve = self._collate_several if as_stored and not for_the_parent else None
+        batch, _ = self._finish(reader.read_list(indices, serve))
+        batch = collate_batch(batch) if self.transform is None else collate_rows(self._split(batch))
+        return [Collated(_parcels.wrap(batch) if for_the_parent else batch)]
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
         from dask_torch_data._concat import BatchedConcatDataset
@@ -201,11 +208,6 @@ class DaskDataset(Dataset[Any]):
 
     def _named(self, batches: list[Any]) -> Any:
         return tuple(batches) if self._keys is None else dict(zip(self._keys, batches, strict=True))
-
-    def _collate(self, batch: Any) -> Any:
-        if self.transform is not None:
-            return collate_rows(self._split(batch))
-        return collate_batch(batch)
 
     def _collate_several(self, batches: list[Any], count: int) -> list[Any]:
         return [[Collated(one)] for one in collate_several(self._named(batches), count)]

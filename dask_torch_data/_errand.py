@@ -61,9 +61,12 @@ class CalledOff(Exception):
 class Errand:
     """One fetch. ``pool_bytes`` bounds the on-demand chunks that it may keep in memory."""
 
-    def __init__(self, meter: Meter | None = None, pool_bytes: int = 0) -> None:
+    def __init__(
+        self, meter: Meter | None = None, pool_bytes: int = 0, ahead: bool = False
+    ) -> None:
         self.meter = meter or Meter()
         self.pool_bytes = pool_bytes
+        self.ahead = ahead  # of the reads that will want its rows
         self.timeout = _config.seconds("timeout")
         self.called_off = False
         self.timed_out = False

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import Subset, default_collate
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from torch.utils.data._utils.worker import _worker_loop
 
 __all__ = ["collate"]
 
@@ -29,3 +30,11 @@ def goes_to_default_collate() -> bool:
     while frame and frame.f_code is _FORWARD:
         frame = frame.f_back
     return frame and frame.f_code is _FETCH and frame.f_locals["self"].collate_fn is default_collate
+
+
+def goes_to_the_parent() -> bool:
+    """Tell whether what ``default_collate`` then gives is only pickled, by a loader worker."""
+    frame: Any = sys._getframe(2)
+    while frame.f_code is not _FETCH:
+        frame = frame.f_back
+    return frame.f_back.f_code is _worker_loop.__code__

@@ -16,7 +16,7 @@ LAYERS = [
     "_launch embedding testing training",
     "_sampling",
     "_dataset _concat _html _catalog",
-    "_reading _collate _rows _progress",
+    "_reading _collate _parcels _rows _progress",
     "_sources",
     "_homes",
     "_cluster _graphs _order _batches",
@@ -88,6 +88,23 @@ def test_torchs_fetcher_still_shows_where_rows_go():
         assert next(iter(DataLoader(dataset, **options))).item() is True
     assert list(DataLoader(Probe(), collate_fn=list, **options)) == [[False]]
     assert Probe().__getitems__([0]) == [False]
+
+
+def test_torchs_loader_worker_still_shows_that_it_fetches():
+    class Probe:
+        def __getitems__(self, indices):
+            return [_torch_internals.goes_to_the_parent()]
+
+    def read(dataset, **options):
+        return next(iter(DataLoader(dataset, batch_sampler=[[0]], **options))).item()
+
+    class Nesting:
+        def __getitems__(self, indices):
+            return [read(Probe())]
+
+    in_a_worker = {"num_workers": 1, "multiprocessing_context": "fork"}
+    assert read(Probe(), **in_a_worker) and read(Subset(Probe(), [0]), **in_a_worker)
+    assert not read(Probe()) and not read(Nesting(), **in_a_worker)
 
 
 def test_default_collate_still_dispatches_through_its_table(monkeypatch):

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+import dask
 import torch
 from distributed import Client, LocalCluster
 from torch.utils import data
@@ -32,6 +33,12 @@ def direct(setting: Setting, num_workers: int = 0) -> Feed:
     return _shuffled(setting, _open(setting), num_workers=num_workers)
 
 
+def over_sockets(setting: Setting, num_workers: int = 0) -> Feed:
+    """Read as from workers on other hosts, which cannot share memory."""
+    dask.config.set({"torch-data.shared-memory": False})
+    return direct(setting, num_workers)
+
+
 def relayed(setting: Setting) -> Feed:
     return _shuffled(setting, _open(setting, Client(setting.address, direct_to_workers=False)))
 
@@ -43,9 +50,10 @@ def beside_local_cluster(setting: Setting) -> Feed:
     return _shuffled(setting, _open(setting, client))
 
 
-def subset(setting: Setting) -> Feed:
-    generator = torch.Generator().manual_seed(0)
-    return _shuffled(setting, data.random_split(_open(setting), [0.9, 0.1], generator)[0])
+def subset(setting: Setting, own: bool = False) -> Feed:
+    dataset = _open(setting)
+    part = data.random_split(dataset, [0.9, 0.1], torch.Generator().manual_seed(0))[0]
+    return _shuffled(setting, dataset.subset(part.indices) if own else part)
 
 
 def prefetched(setting: Setting, around: str) -> Feed:
@@ -86,12 +94,13 @@ def _seconds_to_draw(sampler: Any, count: int) -> float:
     return time.perf_counter() - start
 
 
-def with_training_step(setting: Setting) -> Feed:
+def with_training_step(setting: Setting, shared: bool = True) -> Feed:
     """After the timed epochs, run more with a step that takes as long as a batch took to load.
 
     The step sleeps, as a process does while its accelerator works.
     """
     work = setting.work
+    dask.config.set({"torch-data.shared-memory": shared})
     dataset = _open(setting)
     feed = _shuffled(setting, dataset)
 

@@ -17,6 +17,8 @@ from distributed.core import send_recv
 
 from dask_torch_data import _config
 from dask_torch_data._cluster.link import Link, SchedulerLost, install
+from dask_torch_data._cluster.nearby import NearWire
+from dask_torch_data._cluster.segments import new_segment
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._remote import worker as service
 from dask_torch_data._remote.wire import OnSilence, Wire, detach
@@ -34,6 +36,7 @@ class Atlas:
     reached: set[str] = dataclasses.field(default_factory=set)
     unreachable: set[str] = dataclasses.field(default_factory=set)
     installed: set[str] = dataclasses.field(default_factory=set)
+    any_near: bool = False  # whether a worker can write to this process's memory
     warned: bool = False
 
     def is_direct(self, worker: str) -> bool:
@@ -187,16 +190,21 @@ class Routes:
     async def _upgrade(self, worker: str) -> Wire:
         comm = await self.link.connect(worker, _config.seconds("timeout"))
         try:
-            if worker not in self.atlas.installed or not await send_recv(comm, op=service.UPGRADE):
+            sample = new_segment()
+            upgrade = functools.partial(
+                send_recv, comm, op=service.UPGRADE, door=sample and sample.door
+            )
+            if worker not in self.atlas.installed or not (distance := await upgrade()):
                 await install(
                     functools.partial(send_recv, comm, op="run"),
                     service.install,
                     f"The Dask worker at {worker}",
                 )
                 self.atlas.installed.add(worker)
-                await send_recv(comm, op=service.UPGRADE)
+                distance = await upgrade()
             self.atlas.reached.add(worker)
-            return Wire(detach(comm), ticking=True)
+            self.atlas.any_near |= distance == "near"
+            return (NearWire if distance == "near" else Wire)(detach(comm), ticking=True)
         finally:
             comm.abort()
 

@@ -74,6 +74,10 @@ class OnCluster(Home):
                 self.close()
         return routes
 
+    @property
+    def is_near(self) -> bool:
+        return self.endpoint.atlas.any_near
+
     def require(self, keys: list[Any]) -> None:
         """Hold tasks that the cluster should have already, or raise `Forgotten`."""
         link = self.routes.link

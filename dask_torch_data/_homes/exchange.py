@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from dask_torch_data._cluster.link import SchedulerLost
+from dask_torch_data._cluster.nearby import NearWire
 from dask_torch_data._cluster.routes import Line
 from dask_torch_data._errand import Errand
 from dask_torch_data._homes.gather import Share, destinations
@@ -79,7 +80,8 @@ class _Request:
             raise Setback(self.worker, "it does not have a chunk that the scheduler lists there")
         if reply[0] != "ok":
             raise self._home.refusal(self._shares, *reply)
-        line.fill(destinations(self._shares, reply[1]), self.on_silence)
+        fill = line.collect if isinstance(line, NearWire) else line.fill
+        fill(destinations(self._shares, reply[1]), self.on_silence)
         self._errand.meter.add(bytes_fetched=line.received - before)
 
     def on_silence(self, silence: float) -> None:

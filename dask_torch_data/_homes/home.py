@@ -31,6 +31,11 @@ class Home(ABC):
     def close(self) -> None:
         """Free the chunks. This may run in a finalizer."""
 
+    @property
+    def is_near(self) -> bool:
+        """Whether rows may be written into shared memory by other processes."""
+        return False
+
     def describe(self, chunks: Sequence[int]) -> list[Summary]:
         gather = Describe(np.array(chunks, np.intp))
         self.fetch([gather], Errand())

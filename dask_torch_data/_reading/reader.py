@@ -26,8 +26,8 @@ from dask_torch_data._sources.source import Fetched
 # Turns each source's rows for some equal batches into those batches, as the caller wants them.
 Serve = Callable[[list[Any], int], list[Any]]
 
-_TRAY_BYTES = 1 << 19  # which stay in the processor's cache until they are read
-_TRAY_BATCHES = 64
+# A tray should stay in the processor's cache, and be too few objects to set off garbage collection.
+_TRAY_BYTES, _TRAY_BATCHES = 1 << 21, 128
 
 
 def closed_error() -> ValueError:
@@ -108,7 +108,8 @@ class Reader:
             self._lots = tuple(other for other in self._lots if other is not lot)
 
     def start(self, indices: np.ndarray) -> Span:
-        return Span(indices, self._fetch_guess, Errand(self.meter, self.ahead.pool_bytes))
+        errand = Errand(self.meter, self.ahead.pool_bytes, ahead=True)
+        return Span(indices, self._fetch_guess, errand)
 
     def pool_chunks(self, guess: np.ndarray) -> np.ndarray:
         return self.store.pool_chunks(self._rows_at(guess % len(self.rows)))
@@ -146,8 +147,8 @@ class Reader:
 
     def _fill_tray(self, span: Span, size: int, serve: Serve) -> None:
         def make(start: int, size: int, count: int) -> list[Any]:
-            rows = np.arange(start, start + size * count)
-            return serve([source.pick(rows) for source in span.result() or ()], count)
+            stop = start + size * count
+            return serve([source.cut(start, stop) for source in span.result() or ()], count)
 
         most = min(int(_TRAY_BYTES / self.store.row_bytes) // size, _TRAY_BATCHES)
         self.ahead.fill_tray(span, most, make)

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from dask_torch_data import _batches
+from dask_torch_data._cluster.segments import SharedRecycler
 from dask_torch_data._errand import Errand
 from dask_torch_data._homes.gather import Gather, needed
 from dask_torch_data._homes.home import Home, OnDemand
@@ -28,6 +30,7 @@ class Store:
         self.pool = next((home for home in self.homes if isinstance(home, OnDemand)), None)
         self.row_bytes = max(sum(source.row_bytes for source in sources), _BOOKKEEPING)
         self._memory = Recycler(keep=4 * len(sources))
+        self._shared = SharedRecycler(keep=4 * len(sources))
         self._users: set[object] = set()
 
     def __len__(self) -> int:
@@ -43,6 +46,7 @@ class Store:
         self._users.discard(user)
         if not self._users:
             self._memory.clear()
+            self._shared.clear()
             for home in self.homes:
                 home.close()
 
@@ -63,7 +67,11 @@ class Store:
     def _plan_if_modest(self, rows: np.ndarray, errand: Errand) -> list[Plan] | None:
         if len(rows) > 1 and len(rows) * self.row_bytes > _LARGEST_FETCH:
             return None
-        plans = [source.plan(rows, self._memory) for source in self.sources]
+        # What the user reads directly stays private, as a forked child would expect.
+        shared = errand.ahead and (get_worker_info() or any(home.is_near for home in self.homes))
+        plans = [
+            source.plan(rows, self._shared if shared else self._memory) for source in self.sources
+        ]
         if self.pool and len(rows) > 1:
             chunks = needed(self._gathers(plans, self.pool))
             if self.pool.nbytes[chunks].sum() > 2 * errand.pool_bytes:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +23,14 @@ class Recycler:
         nbytes = int(math.prod(shape)) * dtype.itemsize
         if nbytes not in _WORTH_KEEPING or dtype.hasobject:
             return np.empty(shape, dtype)
-        memory = self._find(nbytes)
-        # Through a memoryview, so that views keep `loan` alive rather than `memory`.
-        loan = np.frombuffer(memory.data, np.uint8, nbytes)
-        weakref.finalize(loan, self._free.append, memory).atexit = False
-        return loan.view(dtype).reshape(shape)
+        return self._borrow(nbytes).view(dtype).reshape(shape)
 
     def clear(self) -> None:
         self._free.clear()
+
+    def _borrow(self, nbytes: int) -> np.ndarray:
+        memory = self._find(nbytes)
+        return lend(memory, nbytes, self._free.append, memory)
 
     def _find(self, nbytes: int) -> np.ndarray:
         for _ in range(len(self._free)):
@@ -40,6 +42,14 @@ class Recycler:
                 return memory
             self._free.appendleft(memory)
         return np.empty(nbytes + nbytes // 8, np.uint8)
+
+
+def lend(memory: Any, nbytes: int, take_back: Callable[[Any], None], owner: Any) -> np.ndarray:
+    """Return the first bytes of ``memory``. When no view of them is left, take ``owner`` back."""
+    # Through a memoryview, so that views keep `loan` alive rather than `memory`.
+    loan = np.frombuffer(memoryview(memory), np.uint8, nbytes)
+    weakref.finalize(loan, take_back, owner).atexit = False
+    return loan
 
 
 def raw(array: np.ndarray) -> memoryview:

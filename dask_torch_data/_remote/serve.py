@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from dask_torch_data._remote.buffers import Recycler
+from dask_torch_data._remote.deposit import WORTH_DEPOSITING, deposit
 from dask_torch_data._remote.take import Refused, Result, perform
 from dask_torch_data._remote.wire import TICK, Wire
 
@@ -43,8 +44,8 @@ def answer(
     return ("ok", answers), bulk
 
 
-def serve(wire: Wire, respond: Callable[[Any, Beat], Result]) -> None:
-    """Answer requests on one connection until the reader closes it."""
+def serve(wire: Wire, respond: Callable[[Any, Beat], Result], near: bool = False) -> None:
+    """Answer requests until the reader closes the connection. A ``near`` one takes deposits."""
     last = 0.0
 
     def beat() -> None:
@@ -53,8 +54,15 @@ def serve(wire: Wire, respond: Callable[[Any, Beat], Result]) -> None:
             wire.beat()
             last = time.monotonic()
 
+    def deliver(reply: Any, bulk: list[memoryview]) -> None:
+        if near and sum(map(len, bulk)) >= WORTH_DEPOSITING:
+            wire.send(reply)
+            deposit(wire, bulk)
+        else:
+            wire.send(reply, bulk)
+
     with contextlib.suppress(OSError), contextlib.closing(wire):
         while True:
             request = wire.receive()
             last = time.monotonic()
-            wire.send(*respond(request, beat))
+            deliver(*respond(request, beat))

@@ -19,7 +19,7 @@ from typing import Any
 TICK = 0.5  # seconds of silence after which a waiting side is told so
 
 _HEAD = 8  # bytes that give a message's length
-_MOST_VIEWS = 512  # below every platform's IOV_MAX
+MOST_VIEWS = 512  # below every platform's IOV_MAX
 
 # Called on each TICK of silence with the seconds waited so far. It raises to give up.
 OnSilence = Callable[[float], None]
@@ -105,7 +105,7 @@ class Wire:
         first, total, silence = 0, 0, 0.0
         while first < len(left):
             try:
-                moved = call(left[first : first + _MOST_VIEWS])
+                moved = call(left[first : first + MOST_VIEWS])
             except (BlockingIOError, TimeoutError) as error:
                 if on_silence is None or (isinstance(error, TimeoutError) and error.errno):
                     raise

@@ -17,6 +17,7 @@ from distributed.protocol import to_serialize
 from dask_torch_data._remote import PROTOCOL
 from dask_torch_data._remote.buffers import Recycler
 from dask_torch_data._remote.chunks import opened, outline, same_outline
+from dask_torch_data._remote.deposit import Door, can_open
 from dask_torch_data._remote.serve import Beat, answer, serve
 from dask_torch_data._remote.summary import READABLE, Summary, identity, summarise
 from dask_torch_data._remote.take import Refused, Result
@@ -49,12 +50,13 @@ class RowService:
         self.wires: set[Wire] = set()
         self.memory = Recycler()
 
-    async def upgrade(self, comm: Any) -> Status:
-        """Turn this comm into a `Wire`."""
-        await comm.write("upgraded")
+    async def upgrade(self, comm: Any, door: Door | None = None) -> Status:
+        """Turn this comm into a `Wire`, and say whether the reader's memory can be opened."""
+        near = door is not None and can_open(door)
+        await comm.write("near" if near else "far")
         wire = Wire(detach(comm), ticking=False)
         self.wires.add(wire)
-        threading.Thread(target=self._serve, args=(wire,), name=UPGRADE, daemon=True).start()
+        threading.Thread(target=self._serve, args=(wire, near), name=UPGRADE, daemon=True).start()
         return Status.dont_reply
 
     async def ask(self, request: bytes) -> dict[str, Any]:
@@ -79,9 +81,9 @@ class RowService:
 
         return answer(asks, find, self.memory)
 
-    def _serve(self, wire: Wire) -> None:
+    def _serve(self, wire: Wire, near: bool) -> None:
         try:
-            serve(wire, self.respond)
+            serve(wire, self.respond, near)
         finally:
             self.wires.discard(wire)
             if not self.wires:

@@ -16,7 +16,8 @@ from dask_torch_data._reading import blocks
 from dask_torch_data._reading.reader import Reader
 from dask_torch_data._sampling.wrappers import indices_of, readers_of
 
-_WARM_SHARE = 32  # at most this fraction of an epoch is fetched for one that may never come
+# An epoch that may never come is fetched up to this fraction of the run of epochs before it.
+_WARM_SHARE = 16
 
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -84,7 +85,7 @@ class Feed:
         evenly = not _has_concat(dataset)
         self._tapes = [reader.ahead.begin(ranks, dealt_evenly=evenly) for reader in self._readers]
         self.lookahead = min((tape.lookahead for tape in self._tapes), default=0)
-        self._announced = self._batch = 0
+        self._announced = self._batch = 0  # the first includes the epochs that led up to this one
         self._over = False
 
     def announce(self, indices: np.ndarray) -> None:
@@ -112,6 +113,7 @@ class Feed:
     def warm(self, previous: Feed) -> None:
         """Start on the first rows, in the belief that they will be read as ``previous`` was."""
         reader, rows = self._readers[0], previous._announced // _WARM_SHARE
+        self._announced += previous._announced
         reader.ahead.warm_up(self._tapes[0], previous._batch, rows, reader)
 
     def _end(self, *, abandoned: bool) -> None:

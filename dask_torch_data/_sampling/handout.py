@@ -59,9 +59,11 @@ class Handout:
         """Whether every item has been handed out."""
         return self.all_announced and not self._queue and not length_hint(self._current)
 
-    def announce(self) -> None:
+    def announce(self, *, at_leisure: bool = False) -> None:
         """Draw and announce enough to stay ahead once the next piece has been handed out."""
         lookahead = self.feed.lookahead
+        if at_leisure:
+            self._reach = max(lookahead, self._reach)
         size = min(
             self._reach, max(lookahead // 4, 1) if lookahead else LARGEST_PIECE, LARGEST_PIECE
         )
@@ -140,7 +142,7 @@ class HeadStart:
     def _prepare(self, begin: Callable[[], Handout], previous: Feed) -> None:
         try:
             self._ready.append(handout := begin())
-            handout.announce()
+            handout.announce(at_leisure=True)
             handout.feed.warm(previous)
         except Exception:  # the iteration itself will meet the cause, if it ever comes
             logger.debug("Could not read ahead into the next epoch", exc_info=True)
