@@ -17,13 +17,10 @@ from dask_torch_data._rows import Record, Row
 _NATIVE = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 
 
-class Collated:
-    """A finished batch, which passes through ``default_collate`` as if it were the only row."""
+class Collated(tuple[Any]):
+    """Holds a finished batch, which passes through ``default_collate`` as if it were one row."""
 
-    __slots__ = ("batch",)
-
-    def __init__(self, batch: Any) -> None:
-        self.batch = batch
+    __slots__ = ()
 
 
 def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
@@ -92,7 +89,7 @@ def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_
 
 
 def _unwrap(rows: Sequence[Collated], *, collate_fn_map: Any = None) -> Any:
-    return rows[0].batch
+    return rows[0][0]
 
 
 def _collate_fields(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from dask.utils import format_bytes
@@ -101,7 +101,7 @@ class DaskDataset(Dataset[Any]):
         serve = self._collate_several if as_stored and not for_the_parent else None
         batch, _ = self._finish(reader.read_list(indices, serve))
         batch = collate_batch(batch) if self.transform is None else collate_rows(self._split(batch))
-        return [Collated(_parcels.wrap(batch) if for_the_parent else batch)]
+        return [Collated([_parcels.wrap(batch) if for_the_parent else batch])]
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
         from dask_torch_data._concat import BatchedConcatDataset
@@ -209,8 +209,8 @@ class DaskDataset(Dataset[Any]):
     def _named(self, batches: list[Any]) -> Any:
         return tuple(batches) if self._keys is None else dict(zip(self._keys, batches, strict=True))
 
-    def _collate_several(self, batches: list[Any], count: int) -> list[Any]:
-        return [[Collated(one)] for one in collate_several(self._named(batches), count)]
+    def _collate_several(self, batches: list[Any], count: int) -> Iterable[Any]:
+        return zip(map(Collated, zip(collate_several(self._named(batches), count))))
 
     def _split(self, batch: Any) -> list[Any]:
         rows = _rows.split(batch)

@@ -19,7 +19,8 @@ from dask_torch_data._reading.tape import Tape
 from dask_torch_data._reading.window import Window
 
 _FIRST_BYTES = 1 << 21
-_MOST_ROWS = 1 << 18
+# More rows than the first fall out of the processor's cache, but each chunk should give several.
+_FEW_ROWS, _MOST_ROWS, _ROWS_PER_CHUNK = 1 << 17, 1 << 18, 1 << 8
 _LOOKAHEAD = range(1 << 14, 1 << 21)
 _SPARE_TAPES = 2
 
@@ -174,7 +175,9 @@ class ReadAhead:
         ]
 
     def _budget(self) -> int:
-        return min(int(_config.nbytes("read-ahead") / self._store.row_bytes), _MOST_ROWS)
+        store = self._store
+        wanted = max(_FEW_ROWS, _ROWS_PER_CHUNK * max(len(one.chunks) for one in store.sources))
+        return min(int(_config.nbytes("read-ahead") / store.row_bytes), wanted, _MOST_ROWS)
 
     def _lookahead(self, ranks: int) -> int:
         """Return how many indices a sampler should be ahead by."""

@@ -114,7 +114,7 @@ class Follower:
         """Fetch the first ``rows`` before any has been read."""
         self.batch = self._stride = batch
         self._least = self._most
-        self._plan(min(rows, self._most // 2) // batch * batch)
+        self._plan(min(rows, self._most // 2) // batch * batch, _SPANS // 2)
 
     def top_up(self) -> None:
         if self._window:
@@ -159,10 +159,10 @@ class Follower:
         while self._legs:
             self._legs.pop().span.call_off()
 
-    def _plan(self, ahead: int) -> None:
+    def _plan(self, ahead: int, spans: int = _SPANS) -> None:
         """Start spans until about ``ahead`` rows are in flight or waiting to be read."""
         batch, stride = self.batch, self._stride
-        wanted = max(ahead // _SPANS // batch, 1)
+        wanted = max(ahead // spans // batch, 1)
         room = ahead - sum(len(leg.key) - leg.used for leg in self._legs) // 8
         while room >= wanted * batch:
             position = self._planned

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,10 @@ from dask_torch_data._reading.store import Store
 from dask_torch_data._sources.source import Fetched
 
 # Turns each source's rows for some equal batches into those batches, as the caller wants them.
-Serve = Callable[[list[Any], int], list[Any]]
+Serve = Callable[[list[Any], int], Iterable[Any]]
 
 # A tray should stay in the processor's cache, and be too few objects to set off garbage collection.
-_TRAY_BYTES, _TRAY_BATCHES = 1 << 21, 128
+_TRAY_BYTES, _TRAY_BATCHES = 1 << 21, 64
 
 
 def closed_error() -> ValueError:
@@ -146,7 +146,7 @@ class Reader:
         )
 
     def _fill_tray(self, span: Span, size: int, serve: Serve) -> None:
-        def make(start: int, size: int, count: int) -> list[Any]:
+        def make(start: int, size: int, count: int) -> Iterable[Any]:
             stop = start + size * count
             return serve([source.cut(start, stop) for source in span.result() or ()], count)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -10,21 +11,21 @@ import numpy as np
 
 from dask_torch_data._cluster.connect import seceded
 from dask_torch_data._errand import Errand
+from dask_torch_data._reading import threads
 from dask_torch_data._sources.source import Fetched
 
 Fetch = Callable[[np.ndarray, Errand], list[Fetched]]
 
 
 class Span:
-    """One fetch on a thread of its own, which ends with it."""
+    """One fetch on a thread of its own."""
 
     def __init__(self, indices: np.ndarray, fetch: Fetch, errand: Errand) -> None:
         self._errand = errand
         self._fetched: list[Fetched] | None = None
         self._timeout: Exception | None = None
         self._done = threading.Event()
-        args = (indices, fetch)
-        threading.Thread(target=self._run, args=args, name="torch-data-span", daemon=True).start()
+        threads.run(functools.partial(self._run, indices, fetch))
 
     def result(self) -> list[Fetched] | None:
         """Wait for the rows. ``None`` means that they did not come, and should be asked for anew.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from dask_torch_data._remote.buffers import Recycler, raw
 from dask_torch_data._remote.columns import Column, Unrepresentable, conform, layout
 
 Result = tuple[Any, list[memoryview]]
+
+_TINY = 1 << 13  # bytes
+_MOST_JOINED = 1 << 11
 
 
 class Refused(Exception):
@@ -27,11 +31,26 @@ def perform(
     operation: str, chunks: Iterable[Any], counts: np.ndarray, args: Any, memory: Recycler
 ) -> Result:
     """Run one operation, in which ``counts[i]`` consecutive entries concern the i-th chunk."""
+    if operation == "rows" and (joined := _joined_if_tiny(chunks)) is not None:
+        lengths = np.fromiter(map(len, chunks), np.intp)
+        offsets = args[0] + (lengths.cumsum() - lengths).repeat(counts)
+        chunks, counts, args = [joined], counts.sum(keepdims=True), (offsets, *args[1:])
     stops = np.cumsum(counts).tolist()
     runs = zip(chunks, map(slice, [0, *stops], stops), strict=False)
     takes: dict[str, Callable[..., Result]]
     takes = {"rows": _rows, "wide rows": _wide_rows, "sparse": _sparse, "boxes": _boxes}
     return takes[operation](runs, memory, *args)
+
+
+def _joined_if_tiny(chunks: Iterable[Any]) -> np.ndarray | None:
+    """Return one array for chunks that are quicker to copy whole than to take from one by one."""
+    if not isinstance(chunks, list) or getattr(chunks[0], "nbytes", _TINY + 1) > _TINY:
+        return None
+    if set(map(type, chunks)) != {np.ndarray} or len(set(map(attrgetter("dtype"), chunks))) > 1:
+        return None
+    if sum(map(attrgetter("nbytes"), chunks)) > _TINY * min(len(chunks), _MOST_JOINED):
+        return None
+    return np.concatenate(chunks, dtype=chunks[0].dtype)
 
 
 Runs = Iterator[tuple[Any, slice]]

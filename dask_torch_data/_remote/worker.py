@@ -8,6 +8,7 @@ import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ class RowService:
             if operation == "describe":
                 return (self._describe(tickets[name][0], beat) for name in names.tolist())
             chunks = [self.verified.get(name, _nothing)() for name in names.tolist()]
-            if not any(chunk is None for chunk in chunks):
+            if NoneType not in map(type, chunks):
                 return chunks
             if not tickets:
                 raise Refused("send tickets")

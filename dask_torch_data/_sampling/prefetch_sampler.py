@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 from torch.utils.data import Sampler
 
 from dask_torch_data import _frameworks
+from dask_torch_data._reading.ahead import as_key
 from dask_torch_data._sampling import replay
 from dask_torch_data._sampling.bookmark import Bookmark
 from dask_torch_data._sampling.checks import check_consumed, check_format, integer, is_dataset
@@ -233,9 +233,11 @@ class _Source:
                     flat += (
                         batch.tolist() if isinstance(batch, np.ndarray | torch.Tensor) else batch
                     )
-            rows = np.frombuffer(array("q", flat), dtype=np.int64)
-        except (TypeError, OverflowError):
-            return np.empty(0, dtype=np.int64)
+        except TypeError:
+            flat = []
+        rows = np.frombuffer(as_key(flat), dtype=np.int64)
+        if not rows.size or 0 <= rows.min() <= rows.max() < self._rows:
+            return rows
         rows = np.where(rows < 0, rows + self._rows, rows)
         return rows[(rows >= 0) & (rows < self._rows)]
 
