@@ -30,7 +30,7 @@ WRAPPED = {
     "endless": "an endless generator",
 }
 
-_USUAL, _SMALL = Cluster(), Cluster(memory_limit=WORKER_MEMORY)
+_USUAL = Cluster()
 _POOL = "chunks, then rows in 128 MiB"
 
 
@@ -82,7 +82,7 @@ CONTENDERS = {
             f"feeds.out_of_core.{function}",
             {"kind": kind},
             shuffle,
-            _SMALL,
+            Cluster(memory_limit=WORKER_MEMORY[kind]),
             cap=cap,
         )
         for kind in ("zarr", "parquet")

@@ -13,7 +13,10 @@ from benchmarks.timing import Setting
 from benchmarks.workloads import Dense
 
 POOL_BYTES = 2**27  # the shuffle buffer of every contender that reads the large store
-WORKER_MEMORY = 600_000_000
+WORKER_MEMORY = {
+    "zarr": 480_000_000,
+    "parquet": 600_000_000,
+}  # each an eighth of its store, or less
 
 
 def stored(setting: Setting, kind: str, write: Callable[[Dense, Path], None]) -> str:

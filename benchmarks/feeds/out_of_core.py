@@ -52,7 +52,7 @@ def block_shuffle(setting: Setting, kind: str) -> Feed:
         size = sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file())
         half = len(memory) // 2
         return {
-            "store_to_memory": size / (len(pids) * WORKER_MEMORY),
+            "store_to_memory": size / (len(pids) * WORKER_MEMORY[kind]),
             "restarts": len(pids - set(client.run(os.getpid).values())),
             "spilled_mb": sum(client.run(remote.spilled_bytes).values()) / 1e6,
             "workers_early_mb": max(memory[: half or 1]) / 1e6,

@@ -54,6 +54,7 @@ class Follower:
         self.tray: dict[bytes, Any] = {}  # the next batches, claimed and ready, by their indices
         self._start, self._least, self._most = start, least, most
         self._readers, self._window = readers, window
+        self._spans = _SPANS // 2 if window else _SPANS  # each costs a pool's scheduler three calls
         self._legs: deque[_Leg] = deque()
         self._stride = self._planned = self._served = 0
         self._last_seen = self._last_step = -1
@@ -119,7 +120,10 @@ class Follower:
     def top_up(self) -> None:
         if self._window:
             self._window.move(self._position(), 2 * self._stride)
-        self._plan(max(min(max(self._least, _GROWTH * self._served), self._most), 2 * self.batch))
+        self._plan(
+            max(min(max(self._least, _GROWTH * self._served), self._most), 2 * self.batch),
+            self._spans,
+        )
 
     @property
     def arrived(self) -> bool:
@@ -159,7 +163,7 @@ class Follower:
         while self._legs:
             self._legs.pop().span.call_off()
 
-    def _plan(self, ahead: int, spans: int = _SPANS) -> None:
+    def _plan(self, ahead: int, spans: int) -> None:
         """Start spans until about ``ahead`` rows are in flight or waiting to be read."""
         batch, stride = self.batch, self._stride
         wanted = max(ahead // spans // batch, 1)

@@ -76,8 +76,8 @@ def layout(column: Column) -> tuple[np.dtype, tuple[int, ...]]:
     return (OBJECT, ()) if shape is None else (dtype, shape)
 
 
-def conform(values: Any, column: Column) -> np.ndarray:
-    """Return rows taken from a chunk in their column's `layout`."""
+def conform(values: Any, column: Column, room: np.ndarray | None = None) -> np.ndarray:
+    """Return rows taken from a chunk in their column's `layout`, perhaps in ``room``."""
     kind, dtype, shape = column
     plain = as_numpy(values)
     if kind == "widened":
@@ -99,7 +99,10 @@ def conform(values: Any, column: Column) -> np.ndarray:
             f"held lists of shape {shape} when it was opened, but no longer does. "
             "Make its computation deterministic."
         )
-    return np.array(lists, dtype)
+    if room is None or not room.size:
+        return np.array(lists, dtype)
+    np.concatenate(lists, out=room.reshape(-1, *shape[1:]))
+    return room
 
 
 def _is_missing(value: Any) -> bool:

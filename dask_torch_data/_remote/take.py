@@ -74,7 +74,8 @@ def _rows(runs: Runs, memory: Recycler, offsets: np.ndarray, columns: list[Colum
             continue
         picks = offsets[run]
         for number, values in enumerate(chunk if isinstance(chunk, list) else [chunk]):
-            outs[number][run] = _conformed(values[picks], columns, number)
+            room = outs[number][run]
+            room[...] = _conformed(values[picks], columns, number, room)
     answer = [out for out in outs if out.dtype.hasobject]
     return answer, [raw(out) for out in outs if not out.dtype.hasobject]
 
@@ -125,11 +126,13 @@ def _boxes(
     return ([out], []) if out.dtype.hasobject else ([], [raw(out)])
 
 
-def _conformed(values: Any, columns: list[Column], number: int = 0) -> np.ndarray:
+def _conformed(
+    values: Any, columns: list[Column], number: int = 0, room: np.ndarray | None = None
+) -> np.ndarray:
     column = columns[number]
     if type(values) is np.ndarray and values.dtype == column[1] and column[0] == "values":
         return values
     try:
-        return conform(values, column)
+        return conform(values, column, room)
     except Unrepresentable as error:
         raise Refused("unrepresentable", number, str(error)) from None

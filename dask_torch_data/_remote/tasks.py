@@ -11,6 +11,7 @@ from dask._expr import LLGExpr
 from dask._task_spec import cull
 from distributed.protocol import Serialized, deserialize, serialize
 from distributed.protocol.pickle import dumps
+from distributed.protocol.serialize import register_serialization_family
 
 from dask_torch_data._remote import PROTOCOL
 
@@ -31,6 +32,8 @@ class Tasks:
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
+        # A graph must come serialized, and unpickling a Zarr array takes as long as a chunk.
+        register_serialization_family(PROTOCOL, None, lambda header, frames: header["value"])
 
     async def submit(
         self, holder: str, keys: list[Any], graph: dict[Any, Any], annotations: dict[str, Any]
@@ -39,7 +42,7 @@ class Tasks:
         expression = LLGExpr(graph, _determ_token=uuid.uuid4().hex)
         await self.scheduler.update_graph(
             client=holder,
-            expr_ser=packed(expression),
+            expr_ser=Serialized({"serializer": PROTOCOL, "value": expression}, []),
             keys=set(keys),
             span_metadata={"collections": []},
             internal_priority=None,
