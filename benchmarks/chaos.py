@@ -32,13 +32,14 @@ from distributed import Client, Scheduler, Worker
 
 import dask_torch_data as dtd
 
-ROWS, WIDTH, BATCH = 120_000, 64, 250
+ROWS, WIDTH, BATCH = 24_000, 1100, 250  # a batch is large enough to be put in shared memory
 LOADER_WORKERS = [0, 1, 2]  # of each rank
+SHARED_MEMORY = [True, False, True]
 FEWEST, MOST = 2, 4  # Dask workers
 HANG = 120  # seconds in which a rank must read on
 GROWTH = 1.1  # the most that counts as flat
 SETTINGS = {
-    "torch-data.read-ahead": "1MiB",  # or a whole epoch would be fetched before a fault strikes
+    "torch-data.read-ahead": "4MiB",  # or a whole epoch would be fetched before a fault strikes
     "distributed.scheduler.allowed-failures": 1000,  # these deaths are no task's fault
 }
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -72,7 +73,7 @@ def read(rank, scheduler, batches_read, last_epoch, epoch_of, results):
     """Be a rank. Report each epoch's labels, its wrong rows and the retries so far."""
     from torch.utils.data import DataLoader
 
-    dask.config.set(SETTINGS)
+    dask.config.set({**SETTINGS, "torch-data.shared-memory": SHARED_MEMORY[rank]})
     dataset = dtd.DaskDataset("features", "labels", client=scheduler)
     sampler = dtd.DaskDistributedSampler(dataset, len(LOADER_WORKERS), rank)
     options = {"multiprocessing_context": "fork", "persistent_workers": True}
@@ -204,9 +205,9 @@ def usage(ranks, scheduler):
 
 def run(faults, seed, stack):
     cluster = Cluster(stack, random.Random(seed))
-    rows = da.arange(ROWS, chunks=5000)[:, None]
-    dtd.publish("features", rows.map_blocks(features_of, chunks=(5000, WIDTH), dtype=np.int32))
-    dtd.publish("labels", da.arange(ROWS, chunks=7000))
+    rows = da.arange(ROWS, chunks=1000)[:, None]
+    dtd.publish("features", rows.map_blocks(features_of, chunks=(1000, WIDTH), dtype=np.int32))
+    dtd.publish("labels", da.arange(ROWS, chunks=1400))
 
     batches_read, epoch_of = (PROCESSES.RawArray("q", len(LOADER_WORKERS)) for _ in range(2))
     last_epoch, results, ledger = PROCESSES.RawValue("q", 2**62), PROCESSES.Queue(), Ledger()

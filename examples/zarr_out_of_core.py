@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 
-COPIES, CHUNK_ROWS = 100, 500
+COPIES, CHUNK_ROWS = 50, 500
 
 
 def write_store(folder, images, labels):

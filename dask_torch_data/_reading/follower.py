@@ -58,12 +58,15 @@ class Follower:
         self._legs: deque[_Leg] = deque()
         self._stride = self._planned = self._served = 0
         self._last_seen = self._last_step = -1
+        self._steady = True  # until a read has found the tray to be of no use
 
     def claim(self, key: bytes) -> list[Part] | None:
         """Return where the rows are if ``key`` holds the very next indices, and move past them."""
         if not self._legs or not key:
             return None
         leg = self._legs[0]
+        if self.tray:
+            self._put_back(leg, key)
         if leg.key.startswith(key, leg.used):
             return [self._use(leg, len(key))]
         sizes, rest = [], memoryview(key)
@@ -80,7 +83,7 @@ class Follower:
 
         Its last batch is left for `claim`, since that one starts the next span.
         """
-        if not self._legs or (leg := self._legs[0]).span is not span:
+        if not (self._steady and self._legs) or (leg := self._legs[0]).span is not span:
             return 0, []
         first, size = leg.used, 8 * self.batch
         keys = [leg.key[at : at + size] for at in range(first, len(leg.key) - size, size)[:most]]
@@ -134,6 +137,15 @@ class Follower:
         self._drop_legs()
         if self._window:
             self._window.close()
+
+    def _put_back(self, leg: _Leg, key: bytes) -> None:
+        """Undo `claim_more` if ``key`` begins as the tray does, but is another kind of read."""
+        if leg.key.startswith(key[: 8 * self.batch], leg.used - 8 * self.batch * len(self.tray)):
+            self._steady = False
+            # Each by a pop, since another thread may be taking it, and no row is handed over twice.
+            while self.tray.pop(leg.key[leg.used - 8 * self.batch : leg.used], None):
+                leg.used -= 8 * self.batch
+            self.tray = {}
 
     def _use(self, leg: _Leg, nbytes: int) -> Part:
         start = leg.used

@@ -55,6 +55,30 @@ def test_a_stalled_consumer_is_fetched_for_only_up_to_the_budget(dataset):
     assert dataset.stats().bytes_fetched < (610 + 2000 + 100) * ROW_BYTES
 
 
+def test_batches_that_were_made_ready_are_counted_only_when_they_are_read(dataset):
+    batches = iter(loader_of(dataset))
+    assert len(rows_of(itertools.islice(batches, 3))) == dataset.stats().rows == 30
+    dataset.close()
+    with pytest.raises(ValueError, match="closed"):
+        next(batches)
+
+
+def test_a_transform_set_in_mid_epoch_applies_to_the_next_batch(dataset):
+    loader = loader_of(dataset)
+    batches = iter(loader)
+    first = rows_of(itertools.islice(batches, 3))
+    dataset.batch_transform = lambda batch: -batch[1]
+    assert first + (-torch.cat(list(batches))).tolist() == order_of(loader)
+
+
+def test_equal_batches_are_read_ahead_and_share_no_memory(dataset):
+    sampler = dtd.PrefetchSampler([7, 8] * 500, dataset)
+    for x, y in DataLoader(dataset, 2, sampler=sampler):
+        assert rows_of([(x, y)]) == [7, 8]
+        x.zero_()
+    assert dataset.stats().requests < 40
+
+
 def test_a_sampler_that_is_only_listed_fetches_nothing(dataset):
     assert len(list(dtd.DaskDistributedSampler(dataset))) == len(dataset)
     assert dataset.stats().requests == 0

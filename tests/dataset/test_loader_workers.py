@@ -148,3 +148,21 @@ def test_a_dataset_pickles_small_and_works_elsewhere(client, tmp_path):
         return sum(int(batch.sum()) for (batch,) in torch.utils.data.DataLoader(dataset, 5000))
 
     assert client.submit(total, dataset).result(60) == x[5:].sum()
+
+
+def test_tensors_of_any_kind_reach_the_parent_as_they_left_the_loader_worker():
+    def kinds(batch):
+        x = torch.from_numpy(batch[0])
+        return {
+            "small": (x, x.bool(), x.to(torch.int8)[:, :3], x[:, :0], x.to(torch.complex64)),
+            "foreign": (x.bfloat16(), x.to_sparse(), x.T.contiguous().T),
+            "large": x.repeat(1, 2000),
+            "text": ["row"] * len(x),
+        }
+
+    dataset = dtd.DaskDataset(X[:101], batch_transform=kinds)
+    loaders = [DataLoader(dataset, 50, num_workers=count) for count in (0, 1)]
+    for here, there in zip(*loaders, strict=True):
+        assert here.pop("text") == there.pop("text")
+        torch.testing.assert_close(there, here, rtol=0, atol=0)
+        assert all(one.numpy().flags.writeable for one in there["small"])

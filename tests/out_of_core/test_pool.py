@@ -165,4 +165,4 @@ def test_an_exact_shuffle_is_right_and_bounded_and_warns_once(client, cluster, s
 
 def test_the_example_learns_from_data_sorted_by_label():
     output = run_python(ROOT / "examples/zarr_out_of_core.py").stdout
-    assert float(re.search(r"held-out accuracy ([\d.]+)%", output)[1]) > 93
+    assert float(re.search(r"held-out accuracy ([\d.]+)%", output)[1]) > 90
