@@ -148,6 +148,7 @@ class Follower:
             self.tray = {}
 
     def _use(self, leg: _Leg, nbytes: int) -> Part:
+        self.tray = {}  # any batch that was left there has been passed over
         start = leg.used
         leg.used = stop = start + nbytes
         if stop < len(leg.key):
