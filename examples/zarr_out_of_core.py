@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 
-COPIES, CHUNK_ROWS = 50, 500
+COPIES, CHUNK_ROWS = 70, 500
 
 
 def write_store(folder, images, labels):
@@ -31,7 +31,7 @@ def write_store(folder, images, labels):
 def train(folder):
     images = da.from_zarr(folder / "images.zarr").astype("float32") / 16  # runs on the workers
     dataset = dtd.DaskDataset(images, da.from_zarr(folder / "labels.zarr"), persist=False)
-    sampler = dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=images.nbytes // 8)
+    sampler = dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=images.nbytes // 4)
     print(dataset, sampler, sep="\n")
 
     torch.manual_seed(0)

@@ -7,7 +7,17 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # or pydata sparse would compile in every process
+os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "startup")
+# Left as they are, the timers of idle clusters take nearly half of a small machine.
+os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "1s"
+os.environ["DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL"] = "3s"
+os.environ["DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL"] = "1s"
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
 
+import gc
+import multiprocessing
+
+import dask
 import pytest
 from distributed import Client
 from hypothesis import HealthCheck, Phase, settings
@@ -25,6 +35,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+multiprocessing.set_forkserver_preload(["tests.cluster.shell", "dask.dataframe", "torch"])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all that the tests import
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +63,5 @@ def _close_the_packages_clients():
     yield
     while connect._ours:
         connect._ours.popitem()[1].close()
+    if not connect.current_client():  # Dask leaves this set when clients close out of order
+        dask.config.config.pop("scheduler", None)

@@ -102,6 +102,7 @@ class SharedRecycler(Recycler):
     def clear(self) -> None:
         super().clear()
         self._idle.clear()
+        self._idle = deque(maxlen=self._idle.maxlen)
 
     def _borrow(self, nbytes: int) -> np.ndarray:
         if nbytes in _WORTH_SHARING and (segment := self._find_segment()):

@@ -26,7 +26,9 @@ class Recycler:
         return self._borrow(nbytes).view(dtype).reshape(shape)
 
     def clear(self) -> None:
+        """Free the memory that is idle, and that on loan when it comes back."""
         self._free.clear()
+        self._free = deque(maxlen=self._free.maxlen)
 
     def _borrow(self, nbytes: int) -> np.ndarray:
         memory = self._find(nbytes)

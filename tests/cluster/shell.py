@@ -25,7 +25,6 @@ class _Forked(_FORKSERVER.Process):
     """``python -m dask``, forked from a process that has done the imports. Used like a `Popen`."""
 
     def __init__(self, arguments, env, directory):
-        _FORKSERVER.set_forkserver_preload([__name__, "dask.array", "dask.dataframe"])
         super().__init__(daemon=True)
         self._command = arguments, env, directory
         self.start()

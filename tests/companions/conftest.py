@@ -5,7 +5,7 @@ from tests.companions.support import BareCluster
 from tests.support import wait_until
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def bare_cluster():
     cluster = BareCluster()
     try:

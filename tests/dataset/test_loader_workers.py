@@ -1,4 +1,3 @@
-import multiprocessing
 import pickle
 import warnings
 
@@ -49,7 +48,6 @@ def epoch_of(loader):
 def test_loader_workers_read_ahead_and_nothing_is_fetched_twice(
     dataset, method, workers, persistent
 ):
-    multiprocessing.set_forkserver_preload(["torch", "distributed"])
     assert rows_of([dataset[:3]])  # so the parent has open connections
     before = dataset.stats()
     sampler = dtd.DaskDistributedSampler(dataset)

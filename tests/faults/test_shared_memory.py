@@ -4,8 +4,10 @@ import gc
 import itertools
 import multiprocessing
 import os
+import re
 import signal
 import sys
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -59,7 +61,7 @@ def check_epoch(loader, batches=None):
 
 
 def shared_files():
-    return {one.path for one in psutil.Process().memory_maps() if "memfd:torch-data" in one.path}
+    return set(re.findall(r"memfd:torch-data-\w+", Path("/proc/self/maps").read_text()))
 
 
 def written_to_files(shell):
@@ -72,12 +74,14 @@ def written_to_files(shell):
 @pytest.mark.parametrize("width", [WIDE, NARROW])
 @pytest.mark.parametrize("shared", [True, False])
 def test_rows_come_through_shared_memory_unless_it_is_switched_off(shell, width, shared):
+    others = shared_files()
     with dask.config.set({"torch-data.shared-memory": shared}), opened(shell.client, width) as data:
         before = written_to_files(shell)
         check_epoch(loader_of(data))
         assert (written_to_files(shell) - before > 40 * BATCH_BYTES) == shared
         assert 48 < data.stats().bytes_fetched / BATCH_BYTES < 53
-    wait_until(lambda: gc.collect() >= 0 and not shared_files())
+    del data  # a fetch that was under way may have brought its memory back to it
+    wait_until(lambda: gc.collect() >= 0 and shared_files() <= others)
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import dask.array as da
@@ -9,7 +10,8 @@ import dask_torch_data as dtd
 from tests.frameworks.ranks import ROWS
 from tests.support import ROOT, torchrun
 
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(ROOT)}
+PATH = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": PATH}
 
 
 class Job:
