@@ -97,7 +97,7 @@ def _sparse(runs: Runs, memory: Recycler, offsets: np.ndarray, columns: list[Col
     lengths, data, indices = [], [], []
     index = index_dtype(columns[0])
     for chunk, run in runs:
-        rows = chunk[offsets[run]]
+        rows = chunk[offsets[run].astype(np.intp)]
         lengths.append(np.diff(rows.indptr))
         data.append(raw(_conformed(rows.data, columns)))
         indices.append(raw(rows.indices.astype(index, copy=False)))

@@ -17,7 +17,7 @@ from dask_torch_data._reading.reader import Reader
 from dask_torch_data._sampling.wrappers import indices_of, readers_of
 
 # An epoch that may never come is fetched up to this fraction of the run of epochs before it.
-_WARM_SHARE = 16
+_WARM_SHARE = 32
 
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 

@@ -27,6 +27,7 @@ class Chunked(Source):
         self.shape = tuple(axis.length for axis in self.axes)
         self.tiles = math.prod(map(len, sizes[1:]))  # the chunks that one row crosses
         self.chunks = range(first, first + len(sizes[0]) * self.tiles)
+        self._offset_type = np.min_scalar_type(-max(*sizes[0], 1))  # to keep requests small
         self.row_bytes = float(self._bytes_before()[-1]) / max(self.shape[0], 1)
 
     def borders(self) -> np.ndarray:
@@ -42,7 +43,7 @@ class Chunked(Source):
         if self.tiles > 1:
             chunks *= self.tiles
         chunks += self.chunks.start
-        return chunks, offsets.astype(np.int32 if self.shape[0] < 2**31 else np.int64)
+        return chunks, offsets.astype(self._offset_type)
 
     def _bytes_before(self) -> np.ndarray:
         nbytes = self.home.nbytes[self.chunks.start : self.chunks.stop]
