@@ -51,7 +51,8 @@ def run_python(*args, env=None, timeout=150, check=True, cwd=ROOT):
     """Run Python to its end, and return the ``CompletedProcess`` with its output as text."""
     command = [sys.executable, *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env={**os.environ, **(env or {})}, cwd=cwd, **pipes) as process:
+    env = {**os.environ, "TESTS_WITHOUT_PYDATA_SPARSE": "1", **(env or {})}
+    with subprocess.Popen(command, env=env, cwd=cwd, **pipes) as process:
         try:
             out, err = process.communicate(timeout=timeout)
         except BaseException:

@@ -22,7 +22,10 @@ def paused_trainer(shell, num_workers):
     publish_numbered(shell.client)
     command = [sys.executable, "-m", "tests.faults.trainer", shell.address, str(num_workers)]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, cwd=ROOT, text=True, process_group=0, **pipes) as trainer:
+    env = {**os.environ, "PYTHONPATH": ""}  # so that it exits as a user's script does
+    with subprocess.Popen(
+        command, cwd=ROOT, env=env, text=True, process_group=0, **pipes
+    ) as trainer:
         try:
             assert trainer.stdout.readline() == "reading\n", trainer.stderr.read()
             yield trainer

@@ -128,6 +128,7 @@ def test_chunk_that_kills_its_workers(shell, tmp_path):
     shell.client.run_on_scheduler(allow, failures=0)
     with dtd.DaskDataset(data, client=shell.client) as dataset:
         (tmp_path / "fatal").touch()
+        wait_until(lambda: sum(map(len, shell.client.has_what().values())) == 1)
         shell.kill(shell.busiest())
         with pytest.raises(dtd.DataUnavailableError, match=r"source 0.*died.*allowed-failures"):
             dataset[0]
