@@ -11,6 +11,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
+from tests.support import wait_until
 
 CHANGED = "was computed again, and has different rows now.*deterministic"
 
