@@ -74,13 +74,18 @@ def written_to_files(shell):
 @pytest.mark.parametrize("width", [WIDE, NARROW])
 @pytest.mark.parametrize("shared", [True, False])
 def test_rows_come_through_shared_memory_unless_it_is_switched_off(shell, width, shared):
-    others = shared_files()
     with dask.config.set({"torch-data.shared-memory": shared}), opened(shell.client, width) as data:
         before = written_to_files(shell)
         check_epoch(loader_of(data))
         assert (written_to_files(shell) - before > 40 * BATCH_BYTES) == shared
         assert 48 < data.stats().bytes_fetched / BATCH_BYTES < 53
-    del data  # a fetch that was under way may have brought its memory back to it
+
+
+def test_closing_frees_the_memory(shell):
+    others = shared_files()
+    with opened(shell.client, NARROW, batches=8) as dataset:
+        check_epoch(loader_of(dataset))
+        assert shared_files() - others
     wait_until(lambda: gc.collect() >= 0 and shared_files() <= others)
 
 
@@ -95,13 +100,13 @@ def test_batches_that_are_kept_stay_as_they_were(shell, num_workers):
 
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_memory_is_used_again_whatever_was_done_to_its_batches(shell, num_workers):
-    files = set()
+    files, others = set(), shared_files()
     with opened(shell.client) as dataset:
         for batch in loader_of(dataset, num_workers=num_workers):
             assert checked([batch])
             batch[0].fill_(-1)
             files |= shared_files()
-    assert 0 < len(files) < 30
+    assert 0 < len(files - others) < 30
 
 
 def test_a_forked_child_keeps_a_batch_that_its_parent_drops(shell):
