@@ -11,7 +11,6 @@ import pytest
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from tests.support import wait_until
 
 CHANGED = "was computed again, and has different rows now.*deterministic"
 
@@ -129,8 +128,8 @@ def test_chunk_that_kills_its_workers(shell, tmp_path):
     shell.client.run_on_scheduler(allow, failures=0)
     with dtd.DaskDataset(data, client=shell.client) as dataset:
         (tmp_path / "fatal").touch()
-        wait_until(lambda: sum(map(len, shell.client.has_what().values())) == 1)
-        shell.kill(shell.busiest())
+        placement = dataset._reader.store.homes[0].placement  # other tests' chunks may linger
+        shell.kill(placement.workers[placement.holder_of[0]])
         with pytest.raises(dtd.DataUnavailableError, match=r"source 0.*died.*allowed-failures"):
             dataset[0]
     shell.client.run_on_scheduler(allow, failures=3)
