@@ -36,7 +36,8 @@ def test_idle_timeout_waits_for_a_slow_reader_but_not_for_an_idle_one(tmp_path):
 def test_adaptive_cluster_shrinks_under_a_reader_but_keeps_its_data():
     def shrink():
         cluster.adapt(minimum=0, maximum=2, interval="100ms", wait_count=1)
-        wait_until(lambda: len(cluster.scheduler.workers) == 1, 60)
+        # A retired worker goes on serving rows until its process has ended.
+        wait_until(lambda: len(cluster.scheduler.workers) == len(cluster.workers) == 1, 60)
 
     with local_cluster(2) as cluster, cluster.get_client():
         with dtd.DaskDataset(*numbered()) as dataset:
