@@ -14,7 +14,7 @@ import numpy as np
 from dask.core import flatten
 from distributed import Client
 
-from dask_torch_data._cluster import connect, names
+from dask_torch_data._cluster import connect, names, versions
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._cluster.internals import claim, time_limit
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
@@ -59,6 +59,7 @@ def publish(
     client = connect.require_client(client, f"Publishing {name!r}")
     if not overwrite and name in names.listed(client):  # before the work; the scheduler decides
         raise _taken(name)
+    versions.require_cluster(client, data)
     collection = data if dask.is_dask_collection(data) else as_collection(data, client)
     if persist:
         collection = _persisted(name, collection, client)
@@ -116,6 +117,7 @@ def _persisted(name: str, collection: Any, client: Client) -> Any:
         collection = collection.optimize()  # which settles its divisions
     recipe = Recipe.of([collection])
     if recipe.graph:
+        versions.require_cluster(client, recipe.graph)  # optimising may have added functions
         recipe = recipe.renewed(uuid.uuid4().hex[:12])
     chunks = range(len(recipe.keys))
     home = Persisted(recipe, [label] * len(chunks), Endpoint.of(client))

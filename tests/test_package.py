@@ -39,7 +39,7 @@ def test_imports_point_downwards():
         own = path.relative_to(package).parts[0].removesuffix(".py")
         upward += [(own, name) for name in imports_of(path) if LAYER_OF[name] < LAYER_OF[own]]
         if own == "_remote":
-            assert set(imports_of(path)) <= {"_remote"}, path
+            assert set(imports_of(path)) <= {"_remote", "_shipping"}, path
     assert upward == []
 
 

@@ -18,6 +18,8 @@ from distributed import Client
 from dask_torch_data._cli.shell import one_line, table
 from dask_torch_data._cluster import names
 from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._cluster.internals import time_limit
+from dask_torch_data._cluster.link import SchedulerLost
 from dask_torch_data._cluster.routes import Routes
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
 from dask_torch_data._graphs import internals
@@ -103,7 +105,8 @@ def of_all(client: Client, listed: Sequence[str]) -> list[Facts]:
         except NameNotFoundError:
             pass  # unpublished just now
         except Exception as error:
-            if isinstance(error, DataUnavailableError) and client.status != "running":
+            silent = isinstance(error, SchedulerLost) or isinstance(error.__cause__, TimeoutError)
+            if isinstance(error, DataUnavailableError) and (silent or client.status != "running"):
                 raise
             found.append(Facts(name, problem=one_line(error)))
     return found
@@ -137,8 +140,10 @@ def _of_collection(client: Client, routes: Routes, name: str, value: Any) -> Fac
             shapes = [summary["outline"][1] for summary in summaries]
             facts.chunk_bytes = [int(summary["nbytes"]) for summary in summaries]
         elif facts.state == "in memory":
-            sizes = client.nbytes(needed, summary=False)
-            facts.chunk_bytes = [sizes[key] for key in needed]
+            # A chunk may have been freed since it was located, which leaves the sizes unknown.
+            with names.reaching(client), contextlib.suppress(KeyError):
+                sizes = client.nbytes(needed, summary=False, **time_limit())
+                facts.chunk_bytes = [sizes[key] for key in needed]
     if shapes is None:
         with contextlib.suppress(OSError):  # Parquet files that only the workers see
             shapes = survey.declared_shapes(value)

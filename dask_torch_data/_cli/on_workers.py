@@ -1,4 +1,4 @@
-"""What `publish` runs on Dask workers. It is shipped by value."""
+"""What `publish` runs on Dask workers. It is sent there as source."""
 
 from __future__ import annotations
 

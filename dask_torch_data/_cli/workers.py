@@ -8,7 +8,15 @@ from typing import Any
 
 from distributed import Client
 
+from dask_torch_data._cluster import internals, names
+
 _AT_ONCE = 64
+
+
+def worker_info(client: Client) -> dict[str, dict[str, Any]]:
+    """Return the workers of ``Client.scheduler_info``, which itself has no time-out."""
+    with names.reaching(client):
+        return internals.ask(client, "identity", n_workers=-1)["workers"]
 
 
 def ask_each(
@@ -16,12 +24,15 @@ def ask_each(
 ) -> dict[str, Any]:
     """Return each worker's result, or the error that came in its place."""
 
+    limit = internals.time_limit(within)
+
     def ask(worker: str) -> Any:
         try:
-            return client.run(function, *args, workers=[worker], callback_timeout=within)[worker]
+            return client.run(function, *args, workers=[worker], **limit)[worker]
         except Exception as error:
             return error
 
-    workers = sorted(client.nthreads())
+    with names.reaching(client):
+        workers = sorted(client.nthreads(**internals.time_limit()))
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         return dict(zip(workers, threads.map(ask, workers), strict=True))

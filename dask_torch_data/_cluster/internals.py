@@ -28,9 +28,9 @@ def belongs_to_worker(client: Client) -> bool:
     return client.id.startswith("Client-worker-")
 
 
-def time_limit() -> dict[str, float]:
+def time_limit(seconds: float | None = None) -> dict[str, float]:
     """Return the keyword without which a client's method would wait for ever."""
-    return {"callback_timeout": _config.seconds("timeout")}
+    return {"callback_timeout": seconds or _config.seconds("timeout")}
 
 
 def ask(client: Client, handler: str, **arguments: Any) -> Any:

@@ -20,6 +20,7 @@ from distributed.comm import Comm, connect
 from distributed.core import send_recv
 
 from dask_torch_data import _config, _forking, _shipping
+from dask_torch_data._cluster import versions
 from dask_torch_data._errand import Meter
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._remote import scheduler
@@ -212,8 +213,12 @@ class Link:
 
 
 async def install(run: Callable[..., Awaitable[Any]], code: Callable[..., None], who: str) -> None:
-    """Have a scheduler or a worker run ``code``, as ``Client.run`` would."""
+    """Have a scheduler or a worker run ``code``, as ``Client.run`` would, if its versions suit.
+
+    ``run`` sends one message, whose ``op`` by default is the one that runs a function.
+    """
     try:
+        versions.require(who, (await run(op="versions"))["packages"])
         reply = await run(function=_shipping.dumps(code))
     except (OSError, DataUnavailableError):
         raise
@@ -222,5 +227,5 @@ async def install(run: Callable[..., Awaitable[Any]], code: Callable[..., None],
     if reply["status"] != "OK":
         raise DataUnavailableError(
             f"{who} could not load the code that serves rows: {reply['exception_text']}. It needs "
-            "NumPy, the same versions of Python and Dask as this process, and Client.run allowed."
+            "NumPy installed, and Client.run allowed."
         )

@@ -4,9 +4,6 @@ The caller packs a `job`, finds `seating` for it, and runs each attempt as a `gr
 
     caller ── task.hold, on a Dask worker ── keeper ── rank ── loader workers
            └─ task.hold, beside rank 0 ───── keeper ── store
-
-Code that runs on a worker imports names from its neighbours, never their modules: the scheduler
-pickles a task again, and would then refer to a module that the worker lacks.
 """
 
 from __future__ import annotations
@@ -22,11 +19,14 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from distributed import Client
+
+from dask_torch_data._cluster import versions
 from dask_torch_data._cluster.connect import require_client, seceded
 from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch import job
 from dask_torch_data._launch.failure import Failure
-from dask_torch_data._launch.group import PRIORITY, Group
+from dask_torch_data._launch.group import Group
 from dask_torch_data._launch.placement import Seat
 from dask_torch_data._launch.seating import find_seats
 
@@ -90,12 +90,12 @@ def launch(
             f"inside this process ({client.scheduler.address}). Start it with processes=True."
         )
     run_id = uuid.uuid4().hex
-    shared = client.submit(bytes, packed, key=f"launch-job-{run_id}", priority=PRIORITY)
     seats: list[Seat] = []
     try:
         with seceded():
             for restarts in itertools.count():
                 seats = find_seats(client, world_size, backend, seats, deadline)
+                _check_environments(client, seats, (target, args, kwargs))
                 world_size, backend = len(seats), seats[0].backend
                 environment = {
                     "TORCHELASTIC_RUN_ID": run_id,
@@ -104,7 +104,7 @@ def launch(
                 }
                 try:
                     with Group(client, seats, environment) as group:
-                        results = group.run(shared, deadline)
+                        results = group.run(packed, deadline)
                     break
                 except Failure as failure:
                     if failure.final or restarts == max_restarts:
@@ -116,8 +116,6 @@ def launch(
             f"The launch did not finish within timeout={timeout} s, so its ranks were stopped. "
             "Raise timeout, or check that all ranks make the same collective calls."
         ) from None
-    finally:
-        shared.release()
     return [_load(rank, result) for rank, result in enumerate(results)]
 
 
@@ -141,6 +139,20 @@ def _check_count(name: str, value: Any, least: int, remedy: str) -> None:
         raise TypeError(message)
     if int(value) < least:
         raise ValueError(message)
+
+
+def _check_environments(client: Client, seats: list[Seat], call: Any) -> None:
+    if message := versions.mismatch("The scheduler", versions.of_scheduler(client)):
+        raise LaunchError(message)
+    for worker in dict.fromkeys(seat.worker for seat in seats):
+        who = f"The Dask worker at {worker.address}"
+        if message := versions.mismatch(who, worker.versions, call, python=True):
+            raise LaunchError(message)
+        if not worker.has_torch:
+            raise LaunchError(
+                f"Every Dask worker that runs a rank needs torch, but torch is not installed on "
+                f"{worker.address}. Install it for {worker.python} on {worker.host}."
+            )
 
 
 def _load(rank: int, result: bytes) -> Any:

@@ -35,7 +35,7 @@ class Failure(Exception):
 
 def cluster_lost() -> DataUnavailableError:
     return DataUnavailableError(
-        "The launch lost its Dask cluster, which was closed, restarted or cut off. "
+        "The launch lost its Dask cluster, which was closed, restarted, cut off or frozen. "
         "The ranks stop by themselves. Connect to a running cluster and launch again."
     )
 

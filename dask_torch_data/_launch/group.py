@@ -15,6 +15,7 @@ from typing import Any
 from distributed import Client, Future
 
 from dask_torch_data import _config
+from dask_torch_data._cluster.internals import time_limit
 from dask_torch_data._launch import internals, job, task
 from dask_torch_data._launch.environment import callers_config
 from dask_torch_data._launch.failure import Failure, cluster_lost, from_event
@@ -61,7 +62,7 @@ class Group:
         threading.Thread(target=self._call_the_roll, name="launch-roll-call", daemon=True).start()
         return self
 
-    def run(self, packed: Future, deadline: float) -> list[bytes]:
+    def run(self, packed: bytes, deadline: float) -> list[bytes]:
         """Return the ranks' pickled results, or raise a `Failure` or `TimeoutError`."""
         patience = _config.seconds("timeout")
         blame_at = math.inf
@@ -105,14 +106,18 @@ class Group:
             self._console.close()
             self._drop_topic()
 
-    def _start_ranks(self, packed: Future, port: int) -> None:
+    def _start_ranks(self, packed: bytes, port: int) -> None:
         rendezvous = {
             "MASTER_ADDR": self._seats[STORE].worker.host,
             "MASTER_PORT": str(port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
         }
+        # The job is sent once, to a worker whose versions have been checked, and shared from there.
+        where = {"workers": [self._seats[STORE].worker.address], "priority": PRIORITY}
+        shared = self._client.submit(bytes, packed, key=f"launch-job-{self._id}", **where)
         for name in self._ranks:
-            self._submit(name, packed, rendezvous)
+            self._submit(name, shared, rendezvous)
+        shared.release()
 
     def _submit(self, name: str, packed: Future | None, rendezvous: dict[str, str]) -> None:
         seat = self._seats[name]
@@ -178,7 +183,7 @@ class Group:
         present = {name: self._seats[name].worker.address for name in [*self._ranks, STORE]}
         while not self._closed.wait(ROLL_CALL_SECONDS):
             try:
-                workers = self._client.nthreads()
+                workers = self._client.nthreads(**time_limit())
             except Exception:
                 self._inbox.put({"kind": "cluster-gone"})
                 return
@@ -190,6 +195,5 @@ class Group:
     def _drop_topic(self) -> None:
         with contextlib.suppress(Exception):  # tidying must not hide the launch's outcome
             if not self._cluster_is_gone:
-                seconds = _config.seconds("connect-timeout")
-                run = self._client.run_on_scheduler
-                internals.run_within(seconds, run, ByValue(internals.drop_topic), self._topic)
+                limit = time_limit(_config.seconds("connect-timeout"))
+                self._client.run_on_scheduler(ByValue(internals.drop_topic), self._topic, **limit)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 
@@ -10,11 +9,6 @@ def is_wanted(worker: Any, key: str) -> bool:
     """Tell whether a client still holds the future of a task that runs on ``worker``."""
     task = worker.state.tasks.get(key)
     return task is not None and task.state in ("executing", "long-running")
-
-
-def run_within(seconds: float, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call ``client.run`` or the like, and raise `TimeoutError` after ``seconds``."""
-    return run(*args, callback_timeout=seconds, **kwargs)
 
 
 def drop_topic(topic: str, dask_scheduler: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dask_torch_data._errors import LaunchError
 
@@ -19,6 +19,7 @@ class Worker:
     python: str
     has_torch: bool
     gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them; dask-cuda puts a worker's own first
+    versions: dict[str, str | None] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,6 @@ def place(workers: Sequence[Worker], world_size: int | None, backend: str | None
         )
     if not needs_gpus and (len(chosen) < world_size or len(with_gpus) < len(workers)):
         chosen = [(worker, "") for worker in itertools.islice(itertools.cycle(usable), world_size)]
-    for worker, _ in chosen:
-        if not worker.has_torch:
-            raise LaunchError(
-                f"Every Dask worker that runs a rank needs torch, but torch is not installed on "
-                f"{worker.address}. Install it for {worker.python} on {worker.host}."
-            )
     chosen.sort(key=lambda choice: _natural_order(choice[0]))
     return _number(chosen, backend)
 

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
-import importlib.util
-import os
-import subprocess
-import sys
 import time
-from typing import Any
 
 from distributed import Client
 from distributed.comm import get_address_host
 
 from dask_torch_data import _config
+from dask_torch_data._cluster.internals import time_limit
 from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch.failure import cluster_lost
-from dask_torch_data._launch.internals import run_within
 from dask_torch_data._launch.placement import Seat, TooFewGPUs, Worker, place
+from dask_torch_data._launch.worker_info import describe
 from dask_torch_data._shipping import ByValue
 
 POLL_SECONDS = 0.25
 REPLACEMENT_SECONDS = 10  # how long a restart waits for a lost worker that it can do without
-GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, ROCm
 
 
 def find_seats(
@@ -53,7 +47,7 @@ def find_seats(
 def _survey(client: Client, patience: float, deadline: float) -> list[Worker]:
     seconds = max(0.01, min(patience, deadline - time.monotonic()))
     try:
-        replies = run_within(seconds, client.run, ByValue(describe), on_error="return")
+        replies = client.run(ByValue(describe), on_error="return", **time_limit(seconds))
     except Exception as error:
         if client.status != "running":
             raise cluster_lost() from error
@@ -71,35 +65,3 @@ def _survey(client: Client, patience: float, deadline: float) -> list[Worker]:
         elif not isinstance(reply, OSError | None):  # it has just died, or is about to leave
             raise LaunchError(f"The Dask worker {address} cannot run ranks: {reply!r}") from reply
     return workers
-
-
-async def describe(dask_worker: Any) -> dict[str, Any] | None:
-    """Describe the worker that this runs on, without importing torch into it."""
-    if dask_worker.status.name not in ("running", "paused"):
-        return None
-    importlib.invalidate_caches()
-    has_torch = importlib.util.find_spec("torch") is not None
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    may_have_gpus = has_torch and visible != "" and any(map(os.path.exists, GPU_DRIVERS))
-    count = await asyncio.to_thread(_count_gpus) if may_have_gpus else 0
-    return {
-        "id": dask_worker.id,
-        "threads": dask_worker.state.nthreads,
-        "python": sys.executable,
-        "has_torch": has_torch,
-        "gpus": name_gpus(count, visible),
-    }
-
-
-def name_gpus(count: int, visible: str | None) -> tuple[str, ...]:
-    """Name the ``count`` GPUs that torch sees when ``CUDA_VISIBLE_DEVICES`` is ``visible``."""
-    names = visible.split(",") if visible else map(str, range(count))
-    return tuple(name.strip() for name in names)[:count]
-
-
-def _count_gpus() -> int:
-    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    probe = subprocess.run(command, capture_output=True, text=True)
-    if probe.returncode:
-        raise RuntimeError(f"torch cannot count the GPUs: {probe.stderr}")
-    return int(probe.stdout.split()[-1])

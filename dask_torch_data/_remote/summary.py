@@ -62,7 +62,7 @@ def identity(key: Any, summary: Summary) -> int:
     """Return a short name for one key with one content."""
     text = repr((key, summary["outline"], summary["fingerprint"]))
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
-    return int.from_bytes(digest, signed=True)
+    return int.from_bytes(digest, "big", signed=True)
 
 
 def _array_bytes(array: np.ndarray) -> Iterator[bytes | memoryview]:

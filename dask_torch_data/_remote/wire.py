@@ -54,7 +54,7 @@ class Wire:
     ) -> None:
         """Send a message, followed by bytes for which the peer will call `fill`."""
         body = pickle.dumps(message, protocol=5)
-        head = [memoryview(len(body).to_bytes(_HEAD)), memoryview(body)]
+        head = [memoryview(len(body).to_bytes(_HEAD, "big")), memoryview(body)]
         self._move(self._write, [*head, *bulk], on_silence)
 
     def beat(self) -> None:
@@ -65,7 +65,7 @@ class Wire:
         length = bytearray(_HEAD)
         while not any(length):
             self.fill([memoryview(length)], on_silence)
-        body = bytearray(int.from_bytes(length))
+        body = bytearray(int.from_bytes(length, "big"))
         self.fill([memoryview(body)], on_silence)
         return pickle.loads(body)
 

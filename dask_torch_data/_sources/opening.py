@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 from distributed import Client, futures_of
 from distributed.system import MEMORY_LIMIT
 
-from dask_torch_data._cluster import connect, names
+from dask_torch_data._cluster import connect, names, versions
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._errors import DataUnavailableError, TooLargeError
 from dask_torch_data._graphs import internals, pairing
@@ -139,6 +139,7 @@ class _Opener:
 
     def __init__(self, client: Client | None, undo: contextlib.ExitStack) -> None:
         self.sources: dict[Wanted, Source] = {}
+        self._client = client
         self._endpoint = Endpoint.of(client) if client else None
         self._undo = undo
 
@@ -172,6 +173,9 @@ class _Opener:
                 loaded = Recipe.of([one.data for one in on_demand])
             pairing.refuse_if_not_repeatable(loaded, labels[len(persisted) :])
             pairing.refuse_if_unpaired([kept, loaded], labels, self._shuffles)
+        if self._client:
+            metas = [internals.meta_of(one.data) for one in wanted]
+            versions.require_cluster(self._client, [metas, kept.graph, on_demand and loaded.graph])
         if persisted:
             self._open_persisted(persisted, kept)
         if on_demand:

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-import pickle
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +20,7 @@ from distributed.protocol import to_serialize
 from dask_torch_data import _config, _shipping
 from dask_torch_data._cluster import connect
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data.embedding._shard import Shard
+from dask_torch_data.embedding._shard import new_actor
 
 _WATCH_SECONDS = 0.5  # how long a call runs before the scheduler is asked whether it can succeed
 _RETRY_SECONDS = 0.1
@@ -59,10 +57,8 @@ def started(client: Client, workers: Sequence[str]) -> Iterator[list[Future]]:
     """Start a blank shard on each of ``workers``. They last only if published within the block."""
     token, timeout = uuid.uuid4().hex, _config.seconds("timeout")
     futures = [
-        # Handed over as bytes: a scheduler that has this package would pass a class on by name.
         client.submit(
-            pickle.loads,
-            _blank_shard(),
+            _shipping.ByValue(new_actor),
             key=f"table-shard-{token}{index:04x}",
             actor=True,
             workers=[worker],
@@ -86,11 +82,6 @@ def started(client: Client, workers: Sequence[str]) -> Iterator[list[Future]]:
     finally:
         for future in futures:
             future.release()
-
-
-@functools.cache
-def _blank_shard() -> bytes:
-    return _shipping.dumps(Shard())
 
 
 class Actors:

@@ -1,12 +1,14 @@
-"""All that runs on a Dask worker. It is shipped by value, and uses nothing else of the package."""
+"""All that runs on a Dask worker. It is sent there as source."""
 
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import hashlib
 import io
 import os
+import types
 import uuid
 from typing import Any
 
@@ -93,6 +95,11 @@ class Shard:
         return self._planes()[:, start - self._first : stop - self._first]
 
 
+def new_actor() -> types.SimpleNamespace:
+    """Return a blank shard inside a built-in type, since Dask sends a result's type to clients."""
+    return types.SimpleNamespace(__call__=Shard().__call__)
+
+
 def read_chunk(
     scheduler: str, worker: str, key: str, start: int, stop: int, timeout: float, failure: str
 ) -> np.ndarray:
@@ -109,15 +116,17 @@ def read_chunk(
             raise reply["exception"]
         return reply["result"]
 
+    reading = asyncio.run_coroutine_threadsafe(read(), host.loop.asyncio_loop)
     try:
-        reading = asyncio.wait_for(read(), timeout)
-        return asyncio.run_coroutine_threadsafe(reading, host.loop.asyncio_loop).result()
-    except (OSError, KeyError, ReferenceError) as error:
+        return reading.result(timeout)
+    except (OSError, concurrent.futures.TimeoutError, KeyError, ReferenceError) as error:
         try:
-            from dask_torch_data import DataUnavailableError
+            import dask_torch_data  # the installed package, whose error the caller can catch
         except ImportError:
             raise RuntimeError(failure) from error
-        raise DataUnavailableError(failure) from error
+        raise dask_torch_data.DataUnavailableError(failure) from error
+    finally:
+        reading.cancel()
 
 
 def _draw_normal(out: np.ndarray, start: int, seed: int) -> None:

@@ -16,7 +16,7 @@ from distributed import Client
 
 from dask_torch_data import _config, _shipping
 from dask_torch_data._arguments import one_of, positive_number, whole_number
-from dask_torch_data._cluster import connect
+from dask_torch_data._cluster import connect, versions
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
 from dask_torch_data.embedding import _actors, _batch, _checkpoint, _registry
 from dask_torch_data.embedding._actors import Actors
@@ -242,4 +242,6 @@ def _client_for(name: str, client: Any) -> Client:
         raise TypeError(f"A table's name must be a str, but it is {name!r}. Pass one like 'items'.")
     if not name:
         raise ValueError("A table's name must not be empty. Pass one like 'items'.")
-    return connect.require_client(client, f"Table {name!r}")
+    client = connect.require_client(client, f"Table {name!r}")
+    versions.require_cluster(client)
+    return client

@@ -11,6 +11,7 @@ import torch
 import dask_torch_data as dtd
 from dask_torch_data._arguments import one_of, positive_number, whole_number
 from dask_torch_data._cluster import connect
+from dask_torch_data.training._compute import compute
 
 
 def partition(
@@ -69,7 +70,8 @@ def _read(labels: Any, client: Any) -> np.ndarray:
         except TypeError:  # not an array
             labels = dtd.named_series(labels, client=client)
     if dask.is_dask_collection(labels):
-        labels = labels.compute(scheduler=connect.find_client(client))
+        found = connect.find_client(client)
+        labels = compute(labels, found) if found else labels.compute()
     return labels.numpy(force=True) if isinstance(labels, torch.Tensor) else np.atleast_1d(labels)
 
 

@@ -6,6 +6,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import psutil
+import pytest
 from distributed import Client
 
 import dask_torch_data as dtd
@@ -116,17 +117,23 @@ def test_a_worker_with_another_version_is_named(shell):
     assert troubles(shell, "x") == [("warn", "versions", message)]
 
 
-def test_only_another_minor_python_fails():
-    def status(theirs):
-        here = {"python": "3.11.7.final.0"}
-        (finding,) = compare_versions(here, here, {"w": {"python": theirs}})
-        return finding.status
-
-    assert list(map(status, ["3.11.7.final.0", "3.11.9.final.0", "3.12.1.final.0"])) == [
-        "ok",
-        "warn",
-        "fail",
-    ]
+@pytest.mark.parametrize(
+    ("package", "own", "theirs", "status", "advice"),
+    [
+        ("python", "3.11.7.final.0", "3.11.7.final.0", "ok", ""),
+        ("python", "3.11.7.final.0", "3.11.9.final.0", "warn", "everywhere."),
+        ("python", "3.11.7.final.0", "3.12.1.final.0", "warn", "as bytecode are refused."),
+        ("pandas", "3.1.2", "2.3.0", "warn", "tables are refused."),
+        ("numpy", "2.4.6", "2.0.0", "warn", "everywhere."),
+        ("numpy", "2.4.6", "1.26.4", "fail", "everywhere."),
+        ("numpy", "2.4.6", None, "fail", "everywhere."),
+        ("dask", "2026.11.0", "2026.11.1", "warn", "everywhere."),
+        ("dask", "2026.11.0", "2026.12.0", "fail", "everywhere."),
+    ],
+)
+def test_only_versions_that_prevent_all_reading_fail(package, own, theirs, status, advice):
+    (finding,) = compare_versions({package: own}, {package: own}, {"w": {package: theirs}})
+    assert finding.status == status and finding.advice.endswith(advice)
 
 
 def test_no_workers_and_a_worker_behind_a_firewall(monkeypatch):

@@ -18,6 +18,8 @@ from tests.support import kill_tree, wait_until
 
 _NO_DASHBOARD = ["--no-dashboard", "--dashboard-address=127.0.0.1:0"]
 
+_NUMBERS = itertools.count()  # shared, since workers may join another object's scheduler
+
 _FORKSERVER = multiprocessing.get_context("forkserver")
 
 
@@ -56,10 +58,10 @@ class ShellCluster:
     in a new interpreter, which takes much longer.
     """
 
-    def __init__(self, directory, *, env=None, flags=(), prefix=None):
+    def __init__(self, directory, *, env=None, flags=(), prefix=None, python=sys.executable):
+        self._python = python
         self.directory, self.file = directory, directory / "scheduler.json"
         self._env, self._flags, self._prefix = env or {}, flags, prefix
-        self._numbers = itertools.count()
         self._processes, self._names = {}, {}
         self._stack = contextlib.ExitStack()
 
@@ -81,7 +83,7 @@ class ShellCluster:
 
     def start_worker(self, *flags, where=("--host=127.0.0.1",)):
         """Start a worker without a nanny, and return its name at once."""
-        name = f"worker-{next(self._numbers)}"
+        name = f"worker-{next(_NUMBERS)}"
         flags = ["--no-nanny", "--nthreads=1", f"--name={name}", *where, *flags]
         self._processes[name] = self._start("worker", *flags)
         return name
@@ -129,7 +131,7 @@ class ShellCluster:
         if self._prefix is None:
             process = _Forked(arguments, self._env, self.directory)
         else:
-            command = [*self._prefix, sys.executable, "-m", "dask", *arguments]
+            command = [*self._prefix, self._python, "-m", "dask", *arguments]
             options = {"env": {**os.environ, **self._env}, "cwd": self.directory}
             with open(self.directory / "log", "a") as log:
                 process = subprocess.Popen(command, stdout=log, stderr=log, **options)

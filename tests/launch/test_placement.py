@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dask_torch_data import LaunchError
 from dask_torch_data._launch.placement import Worker, place
-from dask_torch_data._launch.seating import _count_gpus, name_gpus
+from dask_torch_data._launch.worker_info import _count_gpus, name_gpus
 
 
 def worker(host, port, gpus="", threads=1, has_torch=True):

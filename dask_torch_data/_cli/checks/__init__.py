@@ -9,6 +9,7 @@ from distributed import Client
 from dask_torch_data._cli import facts
 from dask_torch_data._cli.checks import cluster, data, speed
 from dask_torch_data._cli.checks.finding import Finding
+from dask_torch_data._cli.workers import worker_info
 from dask_torch_data._cluster import names as published
 
 
@@ -17,7 +18,7 @@ def run(client: Client, names: Sequence[str], seconds: float, batch_size: int) -
     names, listed = list(dict.fromkeys(names)), published.listed(client)
     if missing := [name for name in names if name not in listed]:
         raise published.not_found(client, missing[0])
-    workers = client.scheduler_info()["workers"]
+    workers = worker_info(client)
     findings = cluster.check(client, workers)
     yield from findings
     found = facts.of_all(client, names)

@@ -15,11 +15,16 @@ from dask_torch_data._cli.checks.finding import Finding
 from dask_torch_data._cli.facts import routes_of
 from dask_torch_data._cli.shell import one_line
 from dask_torch_data._cli.workers import ask_each
+from dask_torch_data._cluster import versions
 from dask_torch_data._errors import DataUnavailableError
 
 Workers = Mapping[str, Mapping[str, Any]]
 
 _ON_THE_SCHEDULER = ("python", "dask", "distributed", "numpy")
+_CONSEQUENCES = {
+    "python": " Rows can be read, but launch and functions that are sent as bytecode are refused.",
+    "pandas": " Arrays can be read, but tables are refused.",
+}
 
 
 def check(client: Client, workers: Workers) -> list[Finding]:
@@ -27,11 +32,13 @@ def check(client: Client, workers: Workers) -> list[Finding]:
         advice = f"Start some, with: dask worker {client.scheduler.address}"
         return [Finding("fail", "workers", "The cluster has no workers.", advice)]
     answers = ask_each(client, _config.seconds("connect-timeout"), get_versions)
-    versions = {who: one["packages"] for who, one in answers.items() if isinstance(one, dict)}
-    on_scheduler = client.run_on_scheduler(get_versions)["packages"]
+    on_workers = {who: one["packages"] for who, one in answers.items() if isinstance(one, dict)}
+    for worker, theirs in on_workers.items():
+        if versions.mismatch(worker, theirs):  # it will not be read, which another finding says
+            del answers[worker]
     return [
         *_reachability(client, answers),
-        *compare_versions(get_versions()["packages"], on_scheduler, versions),
+        *compare_versions(versions.here(), versions.of_scheduler(client), on_workers),
         *memory(workers),
     ]
 
@@ -71,14 +78,15 @@ def compare_versions(
 ) -> Iterator[Finding]:
     differences = 0
     for package, own in here.items():
-        theirs = {worker: versions.get(package) for worker, versions in workers.items()}
+        theirs = {worker: packages.get(package) for worker, packages in workers.items()}
         if package in _ON_THE_SCHEDULER:
             theirs["the scheduler"] = scheduler.get(package)
         if not (odd := {who: other for who, other in theirs.items() if other != own}):
             continue
         differences += 1
-        # Code is shipped as bytecode, which only the same minor version can run.
-        broken = package == "python" and any(_minor(other) != _minor(own) for other in odd.values())
+        far_apart = any(versions.incompatible(package, own, other) for other in odd.values())
+        consequence = _CONSEQUENCES.get(package, "") if far_apart else ""
+        broken = far_apart and package in versions.ALWAYS
         broken |= package == "numpy" and None in odd.values()
         places = [f"{other or 'missing'} on {who}" for who, other in odd.items()]
         more = f" and {len(places) - 3} more" if len(places) > 3 else ""
@@ -86,7 +94,7 @@ def compare_versions(
             "fail" if broken else "warn",
             "versions",
             f"{package} is {own or 'missing'} here, but {', '.join(places[:3])}{more}.",
-            f"Install the same version of {package} everywhere.",
+            f"Install the same version of {package} everywhere.{consequence}",
         )
     if not differences:
         yield Finding("ok", "versions", "Python and Dask's packages are the same everywhere.")
@@ -109,7 +117,3 @@ def memory(workers: Workers) -> Iterator[Finding]:
     yield from (Finding("warn", "spilling", trouble, advice) for trouble in troubles)
     if not troubles:
         yield Finding("ok", "spilling", "No worker has spilled to disk.")
-
-
-def _minor(version: str | None) -> list[str]:
-    return str(version).split(".")[:2]

@@ -13,6 +13,7 @@ from distributed import Client
 from dask_torch_data._cli.checks.finding import Finding
 from dask_torch_data._cli.facts import Facts
 from dask_torch_data._cli.shell import one_line
+from dask_torch_data._cli.workers import worker_info
 
 _MOST_POOL_BYTES, _POOL_SHARE_OF_MEMORY = 1 << 30, 0.2
 
@@ -49,7 +50,7 @@ def _measure(client: Client, group: Sequence[Facts], seconds: float, batch_size:
         if not len(dataset):
             return Finding("warn", "speed", f"{_title(group)} has no rows.", "Publish it again.")
         if on_demand := any(one.state == "on demand" for one in group):
-            memory = client.scheduler_info(n_workers=0)["total_memory"]
+            memory = sum(one["memory_limit"] or 0 for one in worker_info(client).values())
             pool = min(int(memory * _POOL_SHARE_OF_MEMORY), _MOST_POOL_BYTES) or None
             sampler = DaskDistributedSampler(dataset, 1, 0, "block", pool_bytes=pool)
         else:

@@ -1,0 +1,40 @@
+"""The source of this package, and a name that changes whenever it does."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+PACKAGE = "dask_torch_data"
+
+
+@functools.cache
+def sources() -> dict[str, str]:
+    """Return each module's text, read once so that an upgrade cannot mix two releases."""
+    return dict(_read(resources.files(PACKAGE), PACKAGE))
+
+
+def digest(texts: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def as_sent() -> str:
+    """Return the text that replaces this module on a cluster, which has no files to read."""
+    return f"PACKAGE = {PACKAGE!r}\nNAME = {NAME!r}\n"
+
+
+def _read(folder: Any, package: str) -> Iterator[tuple[str, str]]:
+    for entry in folder.iterdir():
+        stem = entry.name.removesuffix(".py")
+        if entry.name.endswith(".py") and stem.isidentifier():
+            name = package if stem == "__init__" else f"{package}.{stem}"
+            yield name, entry.read_text(encoding="utf-8")
+        elif entry.name.isidentifier() and entry.is_dir():
+            yield from _read(entry, f"{package}.{entry.name}")
+
+
+NAME = f"torch_data_{digest(sources())}"

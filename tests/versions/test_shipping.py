@@ -1,0 +1,73 @@
+import ast
+import inspect
+import pickle
+import traceback
+
+import cloudpickle
+import numpy as np
+import pytest
+from dask.tokenize import tokenize
+
+from dask_torch_data import _shipping, testing
+from dask_torch_data._cli import on_workers
+from dask_torch_data._launch import task, worker_info
+from dask_torch_data._remote import PROTOCOL, scheduler, worker
+from dask_torch_data._shipping import ByValue, release
+from dask_torch_data.embedding import _shard
+
+SENT = [
+    scheduler.install,
+    worker.install,
+    task.hold,
+    worker_info.describe,
+    on_workers.stamp,
+    _shard.new_actor,
+    testing._data,
+]
+
+
+class OnlyEval(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert (module, name) == ("builtins", "eval")
+        return eval
+
+
+def passed_on(function, tmp_path):
+    """Return the function as a worker gets it from a scheduler, with no code object on the way."""
+    for dumps in (pickle.dumps, cloudpickle.dumps):
+        (tmp_path / "pickle").write_bytes(dumps(function))
+        with open(tmp_path / "pickle", "rb") as file:
+            function = OnlyEval(file).load()
+    return function
+
+
+@pytest.mark.parametrize("function", SENT)
+def test_a_function_arrives_as_source_and_looks_the_same_to_dask(function, tmp_path):
+    arrived = passed_on(ByValue(function), tmp_path)
+    assert arrived.__code__ is not function.__code__
+    assert inspect.getfullargspec(arrived).args == inspect.getfullargspec(function).args
+    assert inspect.iscoroutinefunction(arrived) == inspect.iscoroutinefunction(function)
+    assert tokenize(arrived) == tokenize(ByValue(function))
+    ast.parse(inspect.getsource(inspect.getmodule(function)), feature_version=(3, 10))
+
+
+def test_both_sides_agree_on_the_names_of_handlers(tmp_path):
+    namespace = passed_on(ByValue(scheduler.install), tmp_path)._function.__globals__
+    assert namespace is not vars(scheduler) and namespace["CALL"] == f"{PROTOCOL}_call"
+
+
+def test_two_releases_share_a_process(tmp_path, monkeypatch):
+    arguments = np.arange(2), (), "unique", 0, 10
+    old = passed_on(ByValue(testing._labels), tmp_path)
+    text = release.sources()[testing.__name__].replace("numbers % classes", "numbers + 5")
+    monkeypatch.setitem(release.sources(), testing.__name__, text)
+    monkeypatch.setattr(_shipping, "_bundle", _shipping._bundle.__wrapped__)
+    new = passed_on(ByValue(testing._labels), tmp_path)
+    assert (old(*arguments).tolist(), new(*arguments).tolist()) == ([0, 1], [5, 6])
+    assert tokenize(old) != tokenize(new)
+
+
+def test_a_traceback_shows_the_source(tmp_path):
+    with pytest.raises(TypeError) as caught:
+        passed_on(ByValue(testing._numeric), tmp_path)("text")
+    assert "raise TypeError(" in traceback.format_tb(caught.tb)[-1]
