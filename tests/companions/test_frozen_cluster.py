@@ -6,7 +6,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import wait
+from distributed import futures_of
 
 import dask_torch_data as dtd
 from dask_torch_data._cli import facts, workers
@@ -43,7 +43,7 @@ def test_a_frozen_scheduler_is_an_error(shell, call):
 
 def test_labels_on_a_frozen_worker_are_an_error(shell):
     labels = shell.client.persist(da.arange(4))
-    wait(labels)
+    wait_until(futures_of(labels)[0].done)
     (worker,) = shell.workers()
     silent = pytest.raises(dtd.DataUnavailableError, match="no worker computed or sent them")
     with frozen(shell.process(worker)), dask.config.set(IMPATIENT), silent:

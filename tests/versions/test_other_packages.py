@@ -63,6 +63,7 @@ def test_a_worker_with_another_numpy_is_refused_also_if_it_joins_later(tmp_path)
         with dtd.DaskDataset("x", client=client) as dataset:
             (late,) = odd.add_workers()
             client.retire_workers([first])
+            ours.kill(first)  # or it could still answer while it closes
             with refused(late, "numpy", "1.26.4"):
                 dataset[:]
         with refused(late, "numpy", "1.26.4"):

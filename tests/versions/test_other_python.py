@@ -146,6 +146,7 @@ def test_a_worker_that_joins_later_serves_rows_but_gets_no_bytecode(python, both
             late.client = ours.client
             late.add_workers()
             ours.client.retire_workers([first])
+            ours.kill(first)  # or it could still answer while it closes
             np.testing.assert_array_equal(dataset[:][0], ROWS)
         with pytest.raises(dtd.DataUnavailableError, match=f"worker at .* has {both}"):
             dtd.DaskDataset(da.ones(4).map_blocks(lambda block: block), client=ours.client)
