@@ -1,0 +1,96 @@
+"""Users' programs call what has been released. If a test here fails, fix the code, never the list.
+
+Each line of `released_signatures.txt` is a public name, with its signature if it has one.
+"""
+
+import dataclasses
+import inspect
+import operator
+import pickle
+from inspect import Parameter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dask_torch_data as dtd
+from dask_torch_data._cli import main
+from dask_torch_data._config import DEFAULTS
+
+RELEASED = Path(__file__).with_name("released_signatures.txt").read_text().splitlines()
+COMMANDS = {
+    "list": "--scheduler --json",
+    "describe": "name --scheduler --json",
+    "publish": "name path --overwrite --persist --no-persist --chunk-rows --column --scheduler",
+    "unpublish": "name --scheduler",
+    "check": "names --seconds --batch-size --scheduler --json",
+    "run": "script args --world-size --backend --max-restarts --timeout --scheduler",
+}
+
+
+def breaks(released, current):
+    """Return the parameters for which a call written for ``released`` may now fail or differ."""
+    old, new = (list(inspect.signature(one).parameters.values()) for one in (released, current))
+    by_name = {one.name: one for one in new}
+    broken = [
+        one.name
+        for position, one in enumerate(old)
+        if one.name not in by_name
+        or (by_name[one.name].kind, by_name[one.name].default) != (one.kind, one.default)
+        or (one.kind != Parameter.KEYWORD_ONLY and new[position].name != one.name)
+    ]
+    required = {one.name for one in new if one.default is one.empty and one.kind != one.VAR_KEYWORD}
+    return broken + sorted(required - {one.name for one in old})
+
+
+@pytest.mark.parametrize("line", RELEASED, ids=lambda line: line.partition("(")[0])
+def test_a_released_name_takes_the_calls_that_it_took(line):
+    name, _, parameters = line.partition("(")
+    current = operator.attrgetter(name)(dtd)
+    if parameters:
+        assert breaks(eval(f"lambda {parameters[:-1]}: None"), current) == []
+    elif name.endswith("Error"):
+        assert issubclass(current, dtd.DaskTorchDataError)
+    else:
+        assert isinstance(current, property)
+
+
+@pytest.mark.parametrize(
+    ("changed", "broken"),
+    [
+        (lambda a, b=1, *, c=2, d=3: None, []),
+        (lambda a, b=2, *, c=2: None, ["b"]),
+        (lambda a, d=0, b=1, *, c=2: None, ["b"]),
+        (lambda a, *, b=1, c=2: None, ["b"]),
+        (lambda a, b=1, *, d: None, ["c", "d"]),
+    ],
+)
+def test_a_breaking_change_is_noticed(changed, broken):
+    assert breaks(lambda a, b=1, *, c=2: None, changed) == broken
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_released_command_keeps_its_arguments(command):
+    parameters = main.commands[command].params
+    offered = {word for one in parameters for word in one.opts + one.secondary_opts}
+    assert set(COMMANDS[command].split()) <= offered
+
+
+def test_released_settings_and_statistics_keep_their_names():
+    settings = "timeout connect-timeout read-ahead prefetch-limit recipe-limit shared-memory"
+    assert set(settings.split()) <= DEFAULTS.keys()
+    fields = [one.name for one in dataclasses.fields(dtd.DaskDataset(np.ones(1)).stats())]
+    assert fields[:5] == ["rows", "bytes_fetched", "requests", "retries", "wait_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("path", "base"),
+    [
+        ("_rows\nRow", tuple),
+        ("_rows\nRecord", dict),
+        ("_errors\nDataUnavailableError", Exception),
+        ("_errors\nTooLargeError", ValueError),
+    ],
+)
+def test_classes_that_users_pickles_name_still_load(path, base):
+    assert issubclass(pickle.loads(f"cdask_torch_data.{path}\n.".encode()), base)
