@@ -32,7 +32,8 @@ from dask_torch_data._remote.summary import summarise
 from dask_torch_data._remote.take import Refused, Result
 from dask_torch_data._remote.wire import TICK
 
-Loads = dict[int, concurrent.futures.Future[dict[int, Any]]]
+# A future for each chunk, so that a chunk that is kept holds on to none that was loaded with it.
+Loads = dict[int, concurrent.futures.Future[Any]]
 
 
 class LocalPool(OnDemand):
@@ -77,7 +78,9 @@ class LocalPool(OnDemand):
             return
         self._hatch.close()
         self._loaders.shutdown(wait=False, cancel_futures=True)
-        self._loads = {}
+        loads, self._loads = self._loads, {}
+        for load in loads.values():
+            load.cancel()
 
     def after_fork(self) -> None:
         self._visitor = Visitor(self._path)
@@ -122,23 +125,33 @@ class LocalPool(OnDemand):
                 if chunk not in loads or _has_failed(loads[chunk]):
                     together.setdefault(self.keys[chunk][1], []).append(chunk)
             for group in together.values():
-                loads.update(dict.fromkeys(group, self._loaders.submit(self._load, group)))
+                started: Loads = {chunk: concurrent.futures.Future() for chunk in group}
+                loads.update(started)
+                self._loaders.submit(self._start_loading, started)
             for load in set(self._loads.values()) - set(loads.values()):
                 load.cancel()
             self._loads = loads
             return loads
 
-    def _load(self, chunks: list[int]) -> dict[int, Any]:
+    def _start_loading(self, loads: Loads) -> None:
+        if wanted := {i: load for i, load in loads.items() if load.set_running_or_notify_cancel()}:
+            self._load(wanted)
+
+    def _load(self, loads: Loads) -> None:
         try:
-            values = self._recipe.compute_here(chunks, threads=False)
+            values = self._recipe.compute_here(list(loads), threads=False)
+            results = [(value, outline(value), opened(value)) for value in values]
         except Exception as error:
-            if len(chunks) > 1:  # find the one to blame
-                return {chunk: self._load([chunk])[chunk] for chunk in chunks}
-            raise self.failed(chunks[0], repr(error)) from error
-        return {
-            chunk: (value, outline(value), opened(value))
-            for chunk, value in zip(chunks, values, strict=True)
-        }
+            for chunk, load in loads.items():
+                if len(loads) > 1:  # find the one to blame
+                    self._load({chunk: load})
+                else:
+                    failure = self.failed(chunk, repr(error))
+                    failure.__cause__ = error
+                    load.set_exception(failure)
+        else:
+            for load, result in zip(loads.values(), results, strict=True):
+                load.set_result(result)
 
     @contextlib.contextmanager
     def _loaded(self, chunks: list[int], errand: Errand) -> Iterator[Loads]:
@@ -160,7 +173,7 @@ class LocalPool(OnDemand):
     def _find(self, loads: Loads, operation: str, names: np.ndarray) -> Iterable[Any]:
         found = []
         for position, chunk in enumerate(names.tolist()):
-            value, shape, content = loads[chunk].result()[chunk]
+            value, shape, content = loads[chunk].result()
             if operation == "describe":
                 content = summarise(value, fingerprinted=False)
             elif not same_outline(shape, self.outlines[chunk]):

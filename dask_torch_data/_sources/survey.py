@@ -8,6 +8,7 @@ from typing import Any
 
 import dask
 import numpy as np
+from dask.utils import M
 
 from dask_torch_data._graphs import internals
 from dask_torch_data._graphs.recipe import is_array
@@ -42,6 +43,22 @@ def least_bytes(collection: Any) -> int:
         return int(collection.nbytes) if known else 0
     width = sum(dtype.itemsize for dtype in _dtypes(collection) if isinstance(dtype, np.dtype))
     return width * sum(internals.stored_lengths(collection) or [0])
+
+
+def narrow_ones_copied(collections: Sequence[Any]) -> list[Any]:
+    """Return equal collections, in which a chunk of labels is no view of a chunk of features.
+
+    The chunks of a small source stay in memory for a whole epoch, and would keep the others there.
+    """
+    widths = [math.prod(one.shape[1:]) for one in collections]
+    return [
+        (one.map_blocks if is_array(one) else one.map_partitions)(
+            M.copy, meta=internals.meta_of(one)
+        )
+        if width < max(widths)
+        else one
+        for one, width in zip(collections, widths, strict=True)
+    ]
 
 
 def survey_on_demand(collection: Any, home: Home, chunks: range) -> list[Summary]:
