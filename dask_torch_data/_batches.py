@@ -52,6 +52,27 @@ def take(batch: Any, picks: np.ndarray) -> Any:
     return batch[picks]
 
 
+def owned(batch: Any, given: list[Any]) -> Any:
+    """Return what a transform made of the columns ``given``, in memory that nothing else uses.
+
+    A column that passed through is kept, once. Any other is copied, since it may be a view of
+    another column, or a buffer that the transform fills again for the next batch.
+    """
+    unused = set(map(id, given))
+
+    def own(column: Any) -> Any:
+        if id(column) in unused:
+            unused.remove(id(column))
+            return column
+        if hasattr(column, "clone"):
+            return column.clone()
+        if isinstance(column, np.ndarray):
+            return _unshared(column) if column.dtype.hasobject else column.copy()
+        return column.copy() if hasattr(column, "copy") else column
+
+    return apply(own, batch)
+
+
 def join(batches: Sequence[Any]) -> Any:
     """Return the rows of several batches, one after another."""
     return batches[0] if len(batches) == 1 else apply(_concatenate, *batches)

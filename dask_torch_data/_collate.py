@@ -15,6 +15,7 @@ from dask_torch_data import _batches, _torch_internals
 from dask_torch_data._rows import Record, Row
 
 _NATIVE = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+_NUMERIC = (torch.Tensor, np.ndarray, np.generic, int, float)
 
 
 class Collated(tuple[Any]):
@@ -75,17 +76,28 @@ def collate_rows(rows: Sequence[Any], collate_fn_map: Any = None, name: Any = No
     }
     if scipy := sys.modules.get("scipy.sparse"):
         more[scipy.sparray, scipy.spmatrix] = arrays
-    return _torch_internals.collate(rows, collate_fn_map={**more, **usual, np.ndarray: arrays})
+    try:
+        return _torch_internals.collate(rows, collate_fn_map={**more, **usual, np.ndarray: arrays})
+    except (TypeError, ValueError):
+        kinds = {(type(row), getattr(row, "dtype", None)) for row in rows}
+        if len(kinds) == 1 or not all(isinstance(row, _NUMERIC) for row in rows):
+            raise
+    # Members of a concatenation may give one field as tensors, arrays and Python numbers.
+    return torch.cat([collate_rows([row], usual, name) for row in rows])
 
 
 def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_map: Any) -> Any:
     first = values[0]
     if _batches.is_sparse(first):
         return collate_batch(_batches.join(values), name)
-    form = type(first), first.dtype, first.shape
-    if all((type(one), getattr(one, "dtype", 0), np.shape(one)) == form for one in values):
+    if _are_alike(values):
         return collate_batch(np.array(list(values), first.dtype), name, type(values))
     return _torch_internals.collate(values, collate_fn_map=usual)
+
+
+def _are_alike(values: Sequence[Any]) -> bool:
+    form = type(values[0]), values[0].dtype, values[0].shape
+    return all((type(one), getattr(one, "dtype", 0), np.shape(one)) == form for one in values)
 
 
 def _unwrap(rows: Sequence[Collated], *, collate_fn_map: Any = None) -> Any:
@@ -94,13 +106,15 @@ def _unwrap(rows: Sequence[Collated], *, collate_fn_map: Any = None) -> Any:
 
 def _collate_fields(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     first = rows[0]
+    with_objects = [row for row in rows if getattr(row, "loose", None)]
 
     def column(field: Any, sequence: type) -> Any:
         values = sequence([row[field] for row in rows])
-        if first.is_loose(field):
+        if any(row.is_loose(field) for row in with_objects):
             return sequence([_tensor_if_numeric(value, field) for value in values])
-        if isinstance(values[0], np.generic) and not isinstance(values[0], str | bytes):
-            return _collate_arrays(values, usual=collate_fn_map, name=field, collate_fn_map=None)
+        is_number = isinstance(values[0], np.generic) and not isinstance(values[0], str | bytes)
+        if is_number and _are_alike(values):
+            return collate_batch(np.array(list(values), values[0].dtype), field, sequence)
         return collate_rows(values, collate_fn_map, field)
 
     if isinstance(first, Record):

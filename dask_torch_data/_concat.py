@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
 from dask_torch_data._reading.indexing import as_array, as_indices
+from dask_torch_data._rows import Record, Row
 
 
 class BatchedConcatDataset(ConcatDataset[Any]):
@@ -21,6 +22,9 @@ class BatchedConcatDataset(ConcatDataset[Any]):
             if len(places):
                 for place, row in zip(places.tolist(), _read(member, own.tolist()), strict=True):
                     rows[place] = row
+        # default_collate goes by the first row's type, and only ours can mix kinds of member.
+        if rows and type(rows[0]) in (tuple, list, dict):
+            rows[0] = (Record if isinstance(rows[0], dict) else Row)(rows[0])
         return rows
 
     def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:

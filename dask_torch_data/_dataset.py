@@ -203,7 +203,8 @@ class DaskDataset(Dataset[Any]):
         self._reader.meter.count_rows(size)
         batch = self._named(batches)
         if self.batch_transform is not None:
-            batch = _checked(self.batch_transform(batch), size)
+            given = list(_batches.columns(batch))
+            batch = _batches.owned(_checked(self.batch_transform(batch), size), given)
         return batch, size
 
     def _named(self, batches: list[Any]) -> Any:

@@ -50,7 +50,6 @@ class OnCluster(Home):
         super().__init__(keys, labels)
         self.endpoint = endpoint
         self.placement = Placement(len(keys))
-        self.fingerprints: list[int | None] = [None] * len(keys)
         self._arrive(as_child=False, as_copy=False)
 
     @property

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from dask.tokenize import tokenize
 
 from dask_torch_data._errand import Errand
 from dask_torch_data._errors import DataUnavailableError
@@ -22,6 +23,7 @@ class Home(ABC):
         self.names = np.arange(len(keys))  # what requests call the chunks
         self.nbytes = np.zeros(len(keys), np.int64)
         self.outlines: list[Any] = [None] * len(keys)
+        self.fingerprints: list[int | None] = [None] * len(keys)
 
     @abstractmethod
     def fetch(self, gathers: Sequence[Gather], errand: Errand) -> None:
@@ -35,6 +37,10 @@ class Home(ABC):
     def is_near(self) -> bool:
         """Whether rows may be written into shared memory by other processes."""
         return False
+
+    def digest(self, chunks: range) -> str:
+        """Return a value that differs between processes whose chunks hold different data."""
+        return tokenize(self.fingerprints[chunks.start : chunks.stop])
 
     def describe(self, chunks: Sequence[int]) -> list[Summary]:
         gather = Describe(np.array(chunks, np.intp))
@@ -101,6 +107,9 @@ class OnDemand(Home):
         step = 2 * max(self.threads, 2)
         parts = [chunks[start : start + step] for start in range(0, len(chunks), step)]
         return [summary for part in parts for summary in self._describe_some(part)]
+
+    def digest(self, chunks: range) -> str:
+        return tokenize(repr(self.keys[chunks.start : chunks.stop]))  # the values are not known
 
     def _describe_some(self, chunks: Sequence[int]) -> list[Summary]:
         return super().describe(chunks)

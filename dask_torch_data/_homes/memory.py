@@ -6,14 +6,19 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from dask.tokenize import tokenize
 
+from dask_torch_data._batches import is_sparse
 from dask_torch_data._errand import Errand
 from dask_torch_data._homes.gather import Gather, destinations, divide
 from dask_torch_data._homes.home import Home
 from dask_torch_data._remote.buffers import Recycler
 from dask_torch_data._remote.chunks import opened
+from dask_torch_data._remote.extension import as_numpy
 from dask_torch_data._remote.serve import answer
 from dask_torch_data._remote.summary import Summary, summarise
+
+_SAMPLED = 16  # chunks, and rows of each
 
 
 class InMemory(Home):
@@ -24,6 +29,15 @@ class InMemory(Home):
 
     def describe(self, chunks: Sequence[int]) -> list[Summary]:
         return [self._summaries[chunk] for chunk in chunks]
+
+    def digest(self, chunks: range) -> str:
+        """Look at a few rows only, since an array may be mapped from a file of any size."""
+        contents = [self._opened[chunk] for chunk in chunks[:: max(len(chunks) // _SAMPLED, 1)]]
+        columns = [one for it in contents for one in (it if isinstance(it, list) else [it])]
+        samples = [column[:: max(column.shape[0] // _SAMPLED, 1)] for column in columns]
+        return tokenize(
+            [summarise(one if is_sparse(one) else as_numpy(one))["fingerprint"] for one in samples]
+        )
 
     def fetch(self, gathers: Sequence[Gather], errand: Errand) -> None:
         fetch_here(

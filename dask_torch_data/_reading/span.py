@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from dask_torch_data._cluster.connect import seceded
 from dask_torch_data._errand import Errand
 from dask_torch_data._reading import threads
 from dask_torch_data._sources.source import Fetched
+
+logger = logging.getLogger(__name__)
 
 Fetch = Callable[[np.ndarray, Errand], list[Fetched]]
 
@@ -50,6 +53,8 @@ class Span:
         try:
             self._fetched = fetch(indices, self._errand)
         except Exception as error:
+            if not self._errand.called_off:
+                logger.warning("Reading %d rows ahead failed: %s", len(indices), repr(error))
             if self._errand.timed_out:
                 self._timeout = error.with_traceback(None)
         finally:

@@ -26,6 +26,7 @@ class Store:
 
     def __init__(self, sources: list[Source]) -> None:
         self.sources = sources
+        self.names = [source.name for source in sources]
         self.homes = list(dict.fromkeys(source.home for source in sources))
         self.pool = next((home for home in self.homes if isinstance(home, OnDemand)), None)
         self.row_bytes = max(sum(source.row_bytes for source in sources), _BOOKKEEPING)

@@ -15,13 +15,18 @@ from torch.utils.data import DistributedSampler
 from dask_torch_data import _frameworks
 from dask_torch_data._order.modes import Mode
 from dask_torch_data._order.share import Share
+from dask_torch_data._order.weighted import Weighted
+from dask_torch_data._sampling.agreement import RankCheck
 from dask_torch_data._sampling.bookmark import Bookmark
 from dask_torch_data._sampling.checks import check_consumed, check_format, integer
 from dask_torch_data._sampling.feed import Feed, warn_if_rereading
 from dask_torch_data._sampling.handout import LARGEST_PIECE, Handout, HeadStart, Piece
 from dask_torch_data._sampling.options import choose_mode, find_rank
+from dask_torch_data._sampling.wrappers import describe
 
 _STATE_VERSION = 1
+
+Shuffle = bool | Literal["stateless", "block"]
 
 
 class _Iteration(NamedTuple):
@@ -67,7 +72,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
         dataset: Sized,
         num_replicas: int | None = None,
         rank: int | None = None,
-        shuffle: bool | Literal["stateless", "block"] = True,
+        shuffle: Shuffle = True,
         seed: int = 0,
         drop_last: bool = False,
         *,
@@ -86,17 +91,28 @@ class DaskDistributedSampler(DistributedSampler[int]):
                 "pad=False keeps every row, but drop_last=True drops some. Pass only one of them."
             )
         self.dataset = dataset  # type: ignore[assignment]
-        self.shuffle = shuffle  # type: ignore[assignment]
+        self._shuffle = shuffle
         self.seed = integer("seed", seed)
         self.drop_last = drop_last
         self._pad = pad
         self._mode = choose_mode(dataset, shuffle, weights, epoch_size, pool_bytes)
+        self._modes = {shuffle: self._mode}  # so that switching back needs no weights or pool_bytes
         self._rows = len(dataset)
+        self._rank_check = RankCheck()
         self._bookmark: Bookmark[int] = Bookmark()
         self._current: _Iteration | None = None  # the one that state_dict describes
         self._previous: _Iteration | None = None  # the last one begun
         self._head_start: HeadStart | None = None
         self._warned = False
+
+    @property  # type: ignore[override]
+    def shuffle(self) -> Shuffle:
+        return self._shuffle
+
+    @shuffle.setter
+    def shuffle(self, shuffle: Shuffle) -> None:
+        mode = self._modes.get(shuffle) or choose_mode(self.dataset, shuffle, None, None, None)
+        self._shuffle, self._mode, self._modes = shuffle, mode, {**self._modes, shuffle: mode}
 
     @property
     def rank(self) -> int:
@@ -226,6 +242,15 @@ class DaskDistributedSampler(DistributedSampler[int]):
     def _identity(self) -> dict[str, Any]:
         return {"mode": self._mode.name, "rows": self._rows, "seed": self.seed, **self._mode.facts}
 
+    def _describe(self) -> dict[str, Any]:
+        """Return what ranks must agree on. Draws with replacement are right with any seed."""
+        order = {"shuffle": self._mode.name, "drop_last": bool(self.drop_last), **self._mode.facts}
+        seeded = bool(self.shuffle) and not isinstance(self._mode, Weighted)
+        if seeded:
+            order["seed"] = int(self.seed)
+        order.pop("weights", None)  # which ranks may compute with different rounding
+        return {**describe(self.dataset), "order": order, "epoch": self.epoch * seeded}
+
     def _share(self, start: int = 0) -> Share:
         rank, ranks = find_rank(self._rank, self._ranks)
         size = self._mode.size
@@ -238,6 +263,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
         _frameworks.begin(self, epoch_is_chosen=self._bookmark.epoch_is_chosen)
         epoch, share = self.epoch, self._share(self._bookmark.place or 0)
         self._warn_of_mistakes(share)
+        self._rank_check.run(share.rank, share.ranks, self._describe)
         self._bookmark.begin()
         handout = self._head_start and self._head_start.claim(self._signature(epoch, share))
         self._head_start = None
@@ -252,7 +278,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
             self._head_start = HeadStart(self._signature(epoch, share), begin, feed)
 
     def _signature(self, epoch: int, share: Share) -> Hashable:
-        return (self.seed, epoch, share) if self.shuffle else share
+        return (self._mode, self.seed, epoch, share) if self.shuffle else share
 
     def _warn_of_mistakes(self, share: Share) -> None:
         if self.shuffle and self.shuffle != "block":

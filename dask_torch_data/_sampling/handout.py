@@ -145,7 +145,7 @@ class HeadStart:
             handout.announce(at_leisure=True)
             handout.feed.warm(previous)
         except Exception:  # the iteration itself will meet the cause, if it ever comes
-            logger.debug("Could not read ahead into the next epoch", exc_info=True)
+            logger.warning("Could not read ahead into the next epoch", exc_info=True)
             self._discard()
 
     def claim(self, actual: Hashable) -> Handout | None:

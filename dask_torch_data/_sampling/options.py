@@ -7,7 +7,6 @@ from typing import Any
 
 import dask
 import numpy as np
-import torch.distributed as dist
 from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
 
@@ -16,6 +15,7 @@ from dask_torch_data._homes.cluster import OnCluster
 from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.modes import Mode, Sequential, Stateless, TorchShuffle
 from dask_torch_data._order.weighted import Weighted
+from dask_torch_data._sampling.agreement import rank_and_size
 from dask_torch_data._sampling.checks import integer, is_dataset
 from dask_torch_data._sampling.feed import prepare
 from dask_torch_data._sampling.layout import block_layout
@@ -106,7 +106,7 @@ def _if_it_fits(mode: TorchShuffle) -> TorchShuffle:
 def find_rank(rank: int | None, ranks: int | None) -> tuple[int, int]:
     """Fill in what is not given: from the process group, else the environment, else 0 of 1."""
     if rank is None or ranks is None:
-        found_rank, found_ranks = (0, 1) if ranks == 1 else _surroundings()
+        found_rank, found_ranks = (0, 1) if ranks == 1 else rank_and_size()
         rank = found_rank if rank is None else rank
         ranks = found_ranks if ranks is None else ranks
     if not 0 <= rank < ranks:
@@ -115,17 +115,3 @@ def find_rank(rank: int | None, ranks: int | None) -> tuple[int, int]:
             f"{rank}. Pass both rank and num_replicas, or neither."
         )
     return rank, ranks
-
-
-def _surroundings() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    rank, ranks = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if not rank or not ranks:  # Lightning's launcher sets WORLD_SIZE alone
-        return 0, 1
-    if not (rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks)):
-        raise ValueError(
-            f"RANK must be a whole number below WORLD_SIZE, but the environment has RANK={rank!r} "
-            f"and WORLD_SIZE={ranks!r}. Correct them, or pass rank and num_replicas."
-        )
-    return int(rank), int(ranks)

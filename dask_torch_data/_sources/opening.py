@@ -98,6 +98,8 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
             _viewed(opener.sources[one], value)
             for one, (_, value) in zip(chosen, given, strict=True)
         ]
+        for source, (_, value) in zip(sources, bases, strict=True):
+            source.name = value if isinstance(value, str) else None
         _check_lengths(sources)
         undo.pop_all()
     return sources
@@ -169,7 +171,7 @@ class _Opener:
         if on_demand:
             # Tuning would join small files, by a rule that depends on the columns selected.
             with dask.config.set({"optimization.tune.active": False}):
-                loaded = Recipe.of([one.data for one in on_demand])
+                loaded = Recipe.of(survey.narrow_ones_copied([one.data for one in on_demand]))
             pairing.refuse_if_not_repeatable(loaded, labels[len(persisted) :])
             pairing.refuse_if_unpaired([kept, loaded], labels, self._shuffles)
         if persisted:

@@ -51,6 +51,8 @@ class Source(ABC):
     ----------
     label : str
         What to call it in an error.
+    name : str or None
+        The published name that it was opened by, if any.
     shape : tuple of int
     dtypes : dict
         A description of each column's type, by its label, or by ``None`` if there are no columns.
@@ -62,6 +64,7 @@ class Source(ABC):
 
     home: Home
     label: str
+    name: str | None = None
     shape: tuple[int, ...]
     dtypes: dict[Any, str]
     row_bytes: float

@@ -106,3 +106,35 @@ def test_a_subset_keeps_its_rows_when_the_index_array_changes():
 def test_a_batch_transform_must_keep_the_length(transform):
     with pytest.raises(ValueError, match="keep a batch's length, but it turned 4 rows into"):
         dtd.DaskDataset(X, Y, batch_transform=transform)[:4]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda batch: (batch[0], batch[0]),
+        lambda batch: (batch[0][:, :3], batch[0]),
+        lambda batch: (batch[0], torch.from_numpy(batch[0])),
+        lambda batch: (doubled := batch[0] + 0, doubled),
+        lambda batch: (tensor := torch.tensor(batch[0]), tensor.view(tensor.shape)),
+    ],
+)
+def test_fields_of_a_batch_share_no_memory(transform):
+    dataset = dtd.DaskDataset(X[:4], batch_transform=transform)
+    for noisy, target in (next(iter(DataLoader(dataset, 4))), dataset[:]):
+        noisy += 1
+        assert_array_equal(target, X[:4])
+
+
+def test_a_transform_may_fill_the_same_buffer_for_every_batch():
+    buffer = np.empty(4, np.int64)
+    dataset = dtd.DaskDataset(
+        Y[:8], batch_transform=lambda batch: np.negative(batch[0], out=buffer)
+    )
+    assert torch.cat(list(DataLoader(dataset, 4))).tolist() == (-Y[:8]).tolist()
+
+
+def test_rows_of_a_batch_share_no_memory():
+    dataset = dtd.DaskDataset(Y[:4], batch_transform=lambda _: torch.zeros(1).expand(4))
+    batch = next(iter(DataLoader(dataset, 4)))
+    batch[0] = 1
+    assert batch.tolist() == [1, 0, 0, 0]

@@ -172,3 +172,17 @@ def test_no_warning_without_a_mistake():
         assert list(shuffled) == first
         shuffled.seed += 1
         assert list(shuffled) != first
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_shuffle_can_be_switched_off_and_on_again(mode):
+    sampler = samplers(mode, 20)(1, 0)
+    before, order = sampler.shuffle, list(sampler)
+    sampler.shuffle = False
+    assert list(sampler) == sampler.generate_indices().tolist() == list(range(20))
+    assert sampler.state_dict()["mode"] == "sequential"
+    with pytest.raises(ValueError, match="shuffle must be"):
+        sampler.shuffle = "blocks"
+    sampler.shuffle = before
+    sampler.set_epoch(0)
+    assert list(sampler) == order
