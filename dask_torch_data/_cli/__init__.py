@@ -6,7 +6,6 @@ Every ``dask`` command loads this module, so each of ours imports what it needs 
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -74,7 +73,7 @@ def describe(name: str, scheduler: str | None, as_json: bool) -> None:
 
 @main.command()
 @click.argument("name")
-@click.argument("path", type=click.Path(path_type=Path, readable=False))
+@click.argument("path", type=click.Path(readable=False))
 @click.option("--overwrite", is_flag=True, help="Replace what has this name.")
 @click.option(
     "--persist/--no-persist",
@@ -97,7 +96,7 @@ def describe(name: str, scheduler: str | None, as_json: bool) -> None:
 @scheduler_option
 def publish(
     name: str,
-    path: Path,
+    path: str,
     overwrite: bool,
     persist: bool,
     chunk_rows: int | None,

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+UNNAMED_INDEXES = ("__null_dask_index__", *(f"__index_level_{level}__" for level in range(32)))
 
 _FILES_COMPARED = 256
 
@@ -23,10 +26,56 @@ def read_zarr(path: str, region: tuple[slice, ...]) -> np.ndarray:
     return np.ascontiguousarray(zarr.open_array(Path(path), mode="r")[region])
 
 
-def stamp(path: str, library: str) -> str | None:
+def read_parquet(
+    chunk: tuple[str, list[int], dict[str, Any]],
+    length: int,
+    schema: Any,
+    index: list[str],
+    dtypes: dict[str, Any],
+    columns: list[str] | None = None,
+) -> Any:
+    """Read a chunk: a file, its row groups, and a value or range for each column it lacks."""
+    import pyarrow as pa
+    import pyarrow.dataset as ds
+    from pyarrow.fs import LocalFileSystem
+
+    path, groups, implied = chunk
+    names = schema.names if columns is None else [*columns, *index]
+    part = ds.ParquetFileFormat().make_fragment(path, LocalFileSystem(), row_groups=groups)
+    try:
+        table = part.to_table(schema=schema, columns=names, use_threads=False)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+        raise ValueError(
+            f"Every file must be intact and fit the table's types, but {path!r} does not "
+            f"({error}). Write it again, or choose other columns with --column."
+        ) from None
+    for name in implied.keys() & names:
+        value = implied[name]
+        values = pa.array(value) if isinstance(value, range) else pa.repeat(value, length)
+        table = table.set_column(names.index(name), name, values.cast(schema.field(name).type))
+    return to_pandas(table, index, dtypes)
+
+
+def to_pandas(table: Any, index: list[str], dtypes: dict[str, Any]) -> Any:
+    import pandas as pd
+
+    exact = [name for name in table.column_names if isinstance(dtypes.get(name), pd.ArrowDtype)]
+    frame = table.drop_columns(exact).to_pandas(use_threads=False)
+    for position, name in enumerate(table.column_names):
+        if name in exact:
+            frame.insert(position, name, pd.arrays.ArrowExtensionArray(table[name]))
+        elif name in dtypes:
+            frame[name] = frame[name].astype(dtypes[name])
+    if index:
+        frame = frame.set_index(index)
+        frame.index.names = [None if name in UNNAMED_INDEXES else name for name in index]
+    return frame
+
+
+def stamp(paths: Sequence[str], libraries: Sequence[str]) -> str | None:
     """Return what tells these files from others at the same path, if they can be read here."""
-    files = list(islice(files_in(path), _FILES_COMPARED))
-    if not find_spec(library) or not all(os.access(file, os.R_OK) for file in files):
+    files = list(islice(chain.from_iterable(map(files_in, paths)), _FILES_COMPARED))
+    if not all(map(find_spec, libraries)) or not all(os.access(file, os.R_OK) for file in files):
         return None
     return ascii([(file, os.path.getsize(file), int(os.path.getmtime(file))) for file in files])
 

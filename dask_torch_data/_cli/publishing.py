@@ -14,10 +14,11 @@ import numpy as np
 from distributed import Client
 
 from dask_torch_data import _catalog, _config
-from dask_torch_data._cli import files, on_workers
+from dask_torch_data._cli import files, in_python, on_workers
+from dask_torch_data._cli.shell import warn
 from dask_torch_data._cli.workers import ask_each
 from dask_torch_data._cluster import names
-from dask_torch_data._errors import NameExistsError
+from dask_torch_data._errors import NameExistsError, TooLargeError
 from dask_torch_data._graphs import internals
 from dask_torch_data._graphs.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
@@ -28,17 +29,27 @@ from dask_torch_data._sources.opening import Wanted, refuse_if_too_large
 def publish_file(
     client: Client,
     name: str,
-    path: Path,
+    given: str,
     overwrite: bool,
     persist: bool,
     chunk_rows: int | None,
     columns: Sequence[str],
 ) -> None:
     names.check(name)
-    form = files.recognise(path)
-    path = Path(os.path.realpath(path))  # workers have a working directory of their own
+    request = in_python.Request(name, client.scheduler.address, overwrite, persist)
+    path = Path(os.path.realpath(given))  # workers have a working directory of their own
+    form = _format(request, given, path)
+    paths = [str(path)]
     if form is files.PARQUET:
-        data = files.open_parquet(path, chunk_rows, columns, persist)
+        from dask_torch_data._cli import parquet
+
+        if not (paths := parquet.find(path)):
+            raise ValueError(
+                f"A folder must be a Zarr array or hold Parquet files whose paths have no part "
+                f"that starts with _ or a dot, but {given!r} is none of these. "
+                + in_python.for_other_format(request, given)
+            )
+        data = parquet.open_table(path, paths, chunk_rows, columns, persist)
     elif columns:
         raise ValueError(
             f"--column applies only to Parquet, but {str(path)!r} is {form.title}. Leave it out."
@@ -51,14 +62,15 @@ def publish_file(
             "choose another name."
         )
 
-    if blind := _workers_without(client, path, form.library):
+    if blind := _workers_without(client, paths, form.libraries):
         cause = f"the worker at {blind[0]} does not see the same {str(path)!r}"
-        cause += "" if form is files.NPY else f" or lacks {form.library}"
+        cause += "" if form is files.NPY else f" or lacks {' or '.join(form.libraries)}"
         if not persist:
             raise ValueError(
                 f"With --no-persist every worker must be able to read the data, but {cause}. "
                 "Put it on storage that all workers share, or leave --no-persist out."
             )
+        _refuse_if_too_large_to_send(client, name, data)
         click.echo(
             f"Sending the data from this machine, since {cause}. "
             "If a worker dies, its chunks will be lost.",
@@ -66,20 +78,58 @@ def publish_file(
         )
         data = _sent(client, name, data)
     _catalog.publish(name, data, client=client, overwrite=overwrite, persist=persist)
+    if form is files.ZARR:
+        _warn_if_encoded(request, path)
 
 
-def _workers_without(client: Client, path: Path, library: str) -> list[str]:
-    here = on_workers.stamp(str(path), library)
+def _format(request: in_python.Request, given: str, path: Path) -> files.Format:
+    if not path.exists():
+        raise ValueError(
+            f"PATH must be a file or folder on this machine, but {given!r} "
+            + (
+                f"is a URL. {in_python.for_other_format(request, given)}"
+                if "://" in given
+                else "does not exist. Correct it."
+            )
+        )
+    if (form := files.recognise(path)) is None:
+        raise ValueError(
+            f"PATH must be a .npy file, a Zarr array, or a Parquet file or folder, but {given!r} "
+            f"is none of these. {in_python.for_other_format(request, given)}"
+        )
+    files.require_libraries(form)
+    return form
+
+
+def _warn_if_encoded(request: in_python.Request, path: Path) -> None:
+    encoding, for_xarray = files.zarr_encoding(path)
+    if encoding:
+        remedy = in_python.for_encoded_zarr(request, path)
+        warn(
+            f"The values are published as they are stored, without applying {encoding}. "
+            + (remedy if for_xarray else "Apply that in batch_transform.")
+        )
+
+
+def _workers_without(client: Client, paths: list[str], libraries: Sequence[str]) -> list[str]:
+    here = on_workers.stamp(paths, libraries)
     within = _config.seconds("timeout")
-    there = ask_each(client, within, ByValue(on_workers.stamp), str(path), library)
+    there = ask_each(client, within, ByValue(on_workers.stamp), paths, libraries)
     return [worker for worker, stamp in there.items() if not here or stamp != here]
+
+
+def _refuse_if_too_large_to_send(client: Client, name: str, data: Any) -> None:
+    memory = [worker["memory_limit"] for worker in client.scheduler_info()["workers"].values()]
+    total = sum(memory) if all(memory) else 0
+    try:
+        refuse_if_too_large([Wanted(repr(name), data)], total, "the cluster")
+    except TooLargeError as error:
+        error.add_note("For --no-persist, first put the data on storage that all workers share.")
+        raise
 
 
 def _sent(client: Client, name: str, data: Any) -> Any:
     """Return ``data`` on the workers, having held only one chunk at a time here."""
-    memory = [worker["memory_limit"] for worker in client.scheduler_info()["workers"].values()]
-    total = sum(memory) if all(memory) else 0
-    refuse_if_too_large([Wanted(repr(name), data)], total, "the cluster")
     recipe, futures = Recipe.of([data]), []
     with progress_bar(f"Sending {name!r}", len(recipe.keys)) as report:
         for number in range(len(recipe.keys)):

@@ -22,6 +22,11 @@ _AS_OPTIONS = {
     "max_restarts=": "--max-restarts",
     ", and pass the script's arguments as args=": "",
 }
+# Users' paths and names are quoted in messages, and a line of Python ends one. Both are matched
+# too, so that a keyword inside them stays as it is.
+_KEYWORDS = re.compile(
+    "|".join([*map(re.escape, _AS_OPTIONS), r"(?<!\w)(['\"])(?:\\.|[^\\])*?\1", r": import .*"])
+)
 
 
 @contextlib.contextmanager
@@ -39,10 +44,12 @@ def connected(scheduler: str | None) -> Iterator[Client]:
     except (click.ClickException, BrokenPipeError):
         raise
     except Exception as error:
-        message = one_line(error)
-        for keyword, option in _AS_OPTIONS.items():
-            message = message.replace(keyword, option)
+        message = _KEYWORDS.sub(lambda found: _AS_OPTIONS.get(found[0], found[0]), one_line(error))
         raise click.ClickException(message) from error
+
+
+def warn(message: str) -> None:
+    click.echo(f"Warning: {printable(message)}", err=True)
 
 
 def one_line(error: BaseException) -> str:

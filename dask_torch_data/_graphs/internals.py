@@ -15,6 +15,9 @@ __all__ = ["Alias", "GraphNode", "cull"]
 Graph = dict[Any, GraphNode]
 Annotations = dict[str, dict[Any, Any]]
 
+# The label of a `from_map` whose second iterable holds the lengths of its partitions.
+WITH_LENGTHS = "read-row-groups"
+
 
 def optimise(collections: Sequence[Any]) -> tuple[Graph, Annotations, list[list[Any]]]:
     """Optimise arrays together, or frames together. Also return each one's keys."""
@@ -75,6 +78,7 @@ def name_of(collection: Any) -> str:
 def stored_lengths(frame: Any) -> list[int] | None:
     """Return the partitions' lengths if they are known without reading them, as for Parquet."""
     from dask.dataframe.dask_expr._expr import Lengths, Literal, Partitions
+    from dask.dataframe.dask_expr.io import FromMap
     from dask.dataframe.dask_expr.io.parquet import ReadParquetPyarrowFS
 
     for step in frame.expr.walk():
@@ -82,6 +86,9 @@ def stored_lengths(frame: Any) -> list[int] | None:
         if chosen or (isinstance(step, ReadParquetPyarrowFS) and step.calculate_divisions):
             return None  # Dask would give the lengths in the order of the files
     lengths = Lengths(frame.expr).simplify()
+    source = lengths.frame if isinstance(lengths, Lengths) else None
+    if isinstance(source, FromMap) and source.label == WITH_LENGTHS:
+        return list(source.iterables[1])
     return [int(length) for length in lengths.value] if isinstance(lengths, Literal) else None
 
 

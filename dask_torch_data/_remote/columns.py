@@ -149,10 +149,18 @@ def _conform_list(value: Any, dtype: np.dtype, shape: tuple[int, ...] | None) ->
     if _is_missing(value):
         if shape is None or dtype.kind not in "fc":
             raise Unrepresentable(
-                "has a missing list, which a tensor cannot show. Fill or drop those rows first."
+                "has a missing list, which a tensor cannot show. Fill it where the data is "
+                "written, or drop those rows with dropna."
             )
         return np.full(shape, np.nan, dtype)
-    array = _filled(_as_array(value))
+    array = _as_array(value)
+    if array.dtype.kind in "biu" and np.ma.is_masked(array):
+        floats = "pyarrow.list_(" * array.ndim + "pyarrow.float64()" + ")" * array.ndim
+        raise Unrepresentable(
+            f"has a missing value inside a list, which {array.dtype} cannot show. Fill it where "
+            f"the data is written, or to read NaN, call astype(pandas.ArrowDtype({floats}))."
+        )
+    array = _filled(array)
     if isinstance(value, list) and array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():
         array = np.array(value, object)  # NumPy may have rounded an integer beside a float
     return _exactly(array, dtype)
@@ -201,7 +209,8 @@ def _exactly(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         pass
     raise Unrepresentable(
         f"is read as {dtype}, but one of its chunks holds {values.dtype} values that this would "
-        "change. Give every chunk the same dtype with astype, and declare that dtype to Dask."
+        "change. Give every chunk one dtype: a column with astype(dtype), and an array with "
+        "map_blocks(lambda chunk: chunk.astype(dtype), dtype=dtype)."
     )
 
 
@@ -209,8 +218,8 @@ def _refuse_if_rounded(integers: np.ndarray) -> None:
     if integers.dtype == np.float64 and (abs(integers) >= 2.0**53).any():
         raise Unrepresentable(
             "is declared to hold integers, but a chunk has them as float64, which rounds them from "
-            "2**53 on. Use a nullable type, as with dtype_backend='numpy_nullable' in "
-            "read_parquet, or declare it to be float64 with astype."
+            "2**53 on. To keep them exact, pass dtype_backend='pyarrow' to read_parquet or "
+            "read_csv. To accept the rounding, call astype('float64')."
         )
 
 

@@ -93,6 +93,11 @@ def test_data_is_sent_if_workers_see_another_file(shell, tmp_path, stale_copies,
     wait_until(lambda: not shell.client.run_on_scheduler(recipes))
 
 
+def test_data_that_can_be_neither_sent_nor_read_by_the_workers(shell, tmp_path, stale_copies):
+    zarr.create_array(tmp_path / "x", shape=(10**7, 1000), dtype="f4")
+    assert "storage that all workers share" in shell.error("publish", "x", tmp_path / "x")
+
+
 @pytest.mark.parametrize(
     "x",
     [np.asfortranarray(X), X.astype(">i4"), X[:0], np.array(["a", "é"]), np.ones(3, "i1,f8")],
@@ -155,3 +160,4 @@ def test_bad_files_and_options_publish_nothing(shell, tmp_path):
     assert "['n', 'word', 'pair']" in error("x.parquet", "--column=a")
     assert "row groups" in error("x.parquet", "--no-persist", "--chunk-rows=7")
     assert dtd.list_published() == []
+    shell("publish", "x", tmp_path / "huge.zarr", "--no-persist")
