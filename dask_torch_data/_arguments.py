@@ -1,4 +1,4 @@
-"""Checks of the plain arguments that the companions take."""
+"""Checks of the plain arguments: integers, positive numbers and choices."""
 
 from __future__ import annotations
 
@@ -8,11 +8,24 @@ from collections.abc import Collection
 from typing import Any
 
 
-def whole_number(name: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, but it is {value!r}. Pass an int.")
-    if (number := operator.index(value)) < minimum:
-        raise ValueError(f"{name} is too small: it is {number}. Pass {minimum} or more.")
+def whole_number(
+    name: str, value: Any, minimum: int | None = None, maximum: int | None = None
+) -> int:
+    """Return an integer of any type as an ``int``. Booleans are refused."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise TypeError(f"{name} must be an integer, but it is {value!r:.80}. Pass an int.")
+    if minimum is not None and number < minimum:
+        raise ValueError(
+            f"{name} must be at least {minimum}, but it is {number}. Pass {minimum} or more."
+        )
+    if maximum is not None and number > maximum:
+        raise ValueError(
+            f"{name} must be at most {maximum}, but it is {number}. Pass {maximum} or less."
+        )
     return number
 
 

@@ -135,7 +135,8 @@ def _nanoseconds(array: np.ndarray, name: Any) -> np.ndarray:
     if np.isnat(array).any():
         raise ValueError(
             f"{_called(name)} has a missing time, which int64 nanoseconds cannot show. Fill it "
-            "first (fillna), drop those rows, or convert it in batch_transform."
+            "first (with fillna in a table, or numpy.where and numpy.isnat in an array), leave "
+            "those rows out with subset, or convert it in batch_transform."
         )
     try:
         nanoseconds = array.astype(f"{array.dtype.kind}8[ns]", casting="same_kind")

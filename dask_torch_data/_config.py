@@ -47,9 +47,9 @@ def _positive(name: str, parse: Callable[[Any], float], kind: str) -> float:
     try:
         if (value := parse(setting)) > 0:
             return value
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError):
         pass
     raise ValueError(
-        f"torch-data.{name} must be a positive {kind}, but it is {setting!r}. "
+        f"torch-data.{name} must be a positive, finite {kind}, but it is {setting!r}. "
         f"Set it to a value such as {DEFAULTS[name]!r}."
     )

@@ -21,6 +21,7 @@ from dask_torch_data._errand import Stats
 from dask_torch_data._reading import indexing
 from dask_torch_data._reading.reader import Reader, closed_error
 from dask_torch_data._reading.store import Store
+from dask_torch_data._sources.dimensions import check_dataset
 from dask_torch_data._sources.opening import open_sources
 from dask_torch_data._torch_internals import goes_to_default_collate, goes_to_the_parent
 
@@ -66,6 +67,7 @@ class DaskDataset(Dataset[Any]):
         self._set_transforms(transform, batch_transform)
         self._keys: tuple[Any, ...] | None = None
         if len(sources) == 1 and isinstance(sources[0], Mapping):
+            check_dataset(sources[0])
             self._keys, sources = tuple(sources[0]), tuple(sources[0].values())
         if not sources:
             raise ValueError(

@@ -1,24 +1,52 @@
 """Keeps Accelerate and Lightning from losing rows or epochs when they take over a loader.
 
-Neither tells a sampler that it has been wrapped, so these functions look at who is calling. That
-happens once or twice in an epoch. Nothing here imports a framework. The tests run the real ones,
-and so notice when a name that this relies on changes.
+Neither tells a sampler that it has been wrapped, so these functions look for the frameworks'
+functions on the call stack, once or twice in an epoch. Many of those functions are private. The
+first time that a framework is on the stack, a warning is given if any of them has changed.
+Nothing here imports a framework.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-_PACKAGES = {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning"}
+# The functions that this module looks for, each with the attributes and variables it must use.
+_ACCELERATE = {
+    "BatchSamplerShard._iter_with_no_split": {"num_processes"},
+    "BatchSamplerShard._iter_with_split": {"num_processes"},
+    "DataLoaderDispatcher.__iter__": {"iteration", "set_epoch", "state", "num_processes"},
+    "DataLoaderDispatcher.set_epoch": {"set_epoch"},
+    "DataLoaderShard.__iter__": {"iteration", "set_epoch"},
+    "DataLoaderShard.set_epoch": {"set_epoch"},
+}
+_FABRIC = {
+    "DistributedSamplerWrapper.__iter__": {"self"},
+    "Fabric._get_distributed_sampler": {"dataloader"},
+    "_FabricDataLoader.__iter__": {"_num_iter_calls", "_set_sampler_epoch"},
+    "_set_sampler_epoch": {"set_epoch"},
+}
+_TRAINER = {
+    "UnrepeatedDistributedSamplerWrapper.__iter__": {"self"},
+    "_FitLoop.setup_data": {"self"},
+    "_get_distributed_sampler": {"dataloader"},
+}
+_PACKAGES = {
+    "accelerate": _ACCELERATE,
+    "lightning": _FABRIC | _TRAINER,
+    "lightning_fabric": _FABRIC,
+    "pytorch_lightning": _TRAINER,
+}
 
-# Loaders that call set_epoch with a count of their own: where they keep it, and how far ahead of
-# the epoch it is while they are iterated.
+# These loaders count epochs themselves and pass the count to set_epoch. Each is listed with the
+# attribute that holds the count, and by how much it exceeds the epoch during an iteration.
 _COUNTING_LOADERS = {
     "DataLoaderShard.__iter__": ("iteration", 0),
     "DataLoaderDispatcher.__iter__": ("iteration", 0),
@@ -29,7 +57,6 @@ _SHARDERS = {"BatchSamplerShard._iter_with_no_split", "BatchSamplerShard._iter_w
 _WRAPPERS = {"DistributedSamplerWrapper.__iter__", "UnrepeatedDistributedSamplerWrapper.__iter__"}
 _REPLACERS = {"_get_distributed_sampler", "Fabric._get_distributed_sampler"}
 _EARLY_START = "_FitLoop.setup_data"
-_KNOWN = {*_COUNTING_LOADERS, *_SETTERS, *_SHARDERS, *_WRAPPERS, *_REPLACERS, _EARLY_START}
 
 _FOR_ACCELERATE = (
     "use DaskDistributedSampler(dataset, num_replicas=1), which leaves the split to Accelerate and "
@@ -42,14 +69,15 @@ _FOR_LIGHTNING = (
 
 
 def is_a_loaders_own_count(sampler: Any) -> bool:
-    """Tell whether ``set_epoch`` was called by a loader that counts from 0, whatever was chosen.
+    """Tell whether ``set_epoch`` was called by a loader with its own count of the epochs.
 
-    Such a call is to be ignored, since `begin` settles the epoch.
+    That count starts at 0 even if the user has chosen another epoch. The sampler ignores such a
+    call, and `begin` sets the epoch instead.
     """
     inner = ""
     for name, variables in _callers():
         if name in _COUNTING_LOADERS and inner in _SETTERS:
-            # Now, since only one rank will iterate.
+            # A dispatching loader iterates on one rank only, so check here, where all can raise.
             _refuse_dispatch(sampler, name, variables["self"])
             return True
         inner = name
@@ -57,7 +85,7 @@ def is_a_loaders_own_count(sampler: Any) -> bool:
 
 
 def begin(sampler: Any, *, epoch_is_chosen: bool) -> None:
-    """Check an iteration that is about to hand out its first index, and settle its epoch.
+    """Before an iteration's first index, refuse a second split of the rows and set the epoch.
 
     Parameters
     ----------
@@ -81,11 +109,14 @@ def begin(sampler: Any, *, epoch_is_chosen: bool) -> None:
         elif name in _COUNTING_LOADERS:
             attribute, ahead = _COUNTING_LOADERS[name]
             if epoch_is_chosen:
-                setattr(owner, attribute, epoch + ahead)  # so that it counts on from there
+                setattr(owner, attribute, epoch + ahead)  # the loader continues from this epoch
             else:
                 epoch = getattr(owner, attribute) - ahead
         elif name == _EARLY_START:
-            epoch = _coming_epoch(owner)
+            try:
+                epoch = _coming_epoch(owner)
+            except AttributeError as error:
+                _warn_of_changes("Lightning", f"the training loop's {error.name}")
     if epoch != sampler.epoch:
         sampler.set_epoch(epoch)
 
@@ -93,7 +124,8 @@ def begin(sampler: Any, *, epoch_is_chosen: bool) -> None:
 def refuse_to_lose_the_sampler() -> None:
     """Raise if Lightning wants a dataset's length for a sampler that is to replace one of ours.
 
-    It does that to one inside ``batch_sampler=``, which is never called and so cannot object.
+    Lightning replaces a sampler that is inside ``batch_sampler=`` without calling it, so only the
+    dataset can notice.
     """
     if sys._getframe(2).f_code is not DistributedSampler.__init__.__code__:
         return
@@ -112,10 +144,45 @@ def _callers() -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the known functions on the call stack with their variables, the innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        name = frame.f_code.co_qualname
-        if name in _KNOWN and frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES:
-            yield name, frame.f_locals
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in _PACKAGES:
+            _check_package(package)
+            if _is_known(package, frame.f_code):
+                yield frame.f_code.co_qualname, frame.f_locals
         frame = frame.f_back
+
+
+def _is_known(package: str, code: CodeType) -> bool:
+    needed = _PACKAGES[package].get(code.co_qualname)
+    return needed is not None and needed <= {*code.co_names, *code.co_varnames, *code.co_cellvars}
+
+
+@functools.cache
+def _check_package(package: str) -> None:
+    """Warn if a framework lacks a function that this module looks for, in any of its modules."""
+    missing = set(_PACKAGES[package])
+    for name, module in sys.modules.copy().items():
+        if name.partition(".")[0] == package:
+            for qualified in _PACKAGES[package]:
+                outer, _, method = qualified.partition(".")
+                found = getattr(module, "__dict__", {}).get(outer)
+                function: Any = getattr(found, method, None) if method else found
+                code = getattr(inspect.unwrap(function), "__code__", None)
+                if code and _is_known(package, code):
+                    missing.discard(code.co_qualname)
+    if missing:
+        _warn_of_changes(package, ", ".join(sorted(missing)))
+
+
+@functools.cache
+def _warn_of_changes(package: str, changed: str) -> None:
+    warnings.warn(
+        f"This release of {package} has changed {changed}, so dask-torch-data may not notice if "
+        "rows are split between ranks twice, a sampler is replaced, or an epoch is repeated. Check "
+        "that the ranks together see every row once in an epoch, or upgrade dask-torch-data.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _nested(sampler: Any) -> Iterator[Any]:
@@ -130,7 +197,7 @@ def _refuse_dispatch(sampler: Any, name: str, loader: Any) -> None:
 
 
 def _refuse_a_split(sampler: Any, who: str, ranks: int, remedy: str) -> None:
-    """Each rank will take a share of this order, so it must be whole and the same on all."""
+    """Raise unless the sampler gives every rank the same, complete order for ``who`` to split."""
     _refuse_if_split(sampler, who, ranks, remedy)
     for one in _nested(sampler):
         if getattr(one, "generator", True) is None and not getattr(one, "replacement", False):
@@ -152,7 +219,7 @@ def _refuse_if_split(sampler: Any, who: str, ranks: int, remedy: str) -> None:
 
 
 def _coming_epoch(fit_loop: Any) -> int:
-    """Return the epoch that Lightning will set, though only after loader workers have begun."""
+    """Return the epoch that Lightning is about to run. It starts the loader before it sets that."""
     epochs = fit_loop.epoch_progress.current
     at_the_last_batch = fit_loop.epoch_loop.batch_progress.is_last_batch
     return epochs.processed + (epochs.started > epochs.processed and at_the_last_batch)

@@ -1,40 +1,79 @@
-"""Every use of a non-public interface of torch's loader, each pinned by a test."""
+"""Every use of a non-public interface of torch's loader.
+
+They let a dataset collate a whole batch in one step. If this torch lacks one of them, importing
+this module warns, and the loader collates row by row as it does for any dataset.
+"""
 
 from __future__ import annotations
 
+import pkgutil
 import sys
+import warnings
 from typing import Any
 
-from torch.utils.data import Subset, default_collate
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
-from torch.utils.data._utils.worker import _worker_loop
+import torch
+from torch.utils.data import default_collate
 
-__all__ = ["collate"]
+_missing: list[str] = []
 
-_FETCH = _MapDatasetFetcher.fetch.__code__
-_FORWARD = Subset.__getitems__.__code__
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(f"torch.utils.data.{name}")
+    except (ImportError, AttributeError):
+        _missing.append(name.replace(":", ".").removesuffix(".__code__"))
+        return None
+
+
+_COLLATE = _find("_utils.collate:collate")
+_HANDLERS = _find("_utils.collate:default_collate_fn_map")
+_FETCH = _find("_utils.fetch:_MapDatasetFetcher.fetch.__code__")
+if _FETCH and "collate_fn" not in _FETCH.co_names:
+    _missing.append("_utils.fetch._MapDatasetFetcher.collate_fn")
+_CAN_COLLATE_BATCHES = not _missing
+_SUBSET = _find("dataset:Subset.__getitems__.__code__")
+_WORKER_LOOP = _find("_utils.worker:_worker_loop.__code__")
+
+if _missing:
+    warnings.warn(
+        f"torch {torch.__version__} has no {' or '.join(_missing)} in torch.utils.data, so a "
+        "DataLoader reads a DaskDataset more slowly"
+        + ("" if _COLLATE and _HANDLERS else ", and needs a collate_fn for what torch cannot stack")
+        + ". Upgrade dask-torch-data, or install an earlier torch.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    """Do what ``default_collate`` does, with other functions for some types of row."""
+    return _COLLATE(batch, collate_fn_map=collate_fn_map) if _COLLATE else default_collate(batch)
 
 
 def handlers() -> dict[Any, Any]:
-    """Return the table by which ``default_collate`` treats each type of row."""
-    return default_collate_fn_map
+    """Return the dict in which ``default_collate`` looks up a function for each type of row."""
+    return _HANDLERS if _COLLATE and _HANDLERS else {}
 
 
 def goes_to_default_collate() -> bool:
     """Tell whether the result of the calling ``__getitems__`` goes straight to ``default_collate``.
 
-    Then nobody sees the rows, so they need not be made. Anyone else gets a real list of them.
+    In that case no other code sees the single rows, so the dataset need not build them.
     """
     frame: Any = sys._getframe(2)
-    while frame and frame.f_code is _FORWARD:
+    while frame and frame.f_code is _SUBSET:
         frame = frame.f_back
-    return frame and frame.f_code is _FETCH and frame.f_locals["self"].collate_fn is default_collate
+    if not (_CAN_COLLATE_BATCHES and frame and frame.f_code is _FETCH):
+        return False
+    return frame.f_locals["self"].collate_fn is default_collate
 
 
 def goes_to_the_parent() -> bool:
-    """Tell whether what ``default_collate`` then gives is only pickled, by a loader worker."""
+    """Tell whether the collated batch goes straight from a loader worker to the main process.
+
+    Call this only if `goes_to_default_collate` is true.
+    """
     frame: Any = sys._getframe(2)
     while frame.f_code is not _FETCH:
         frame = frame.f_back
-    return frame.f_back.f_code is _worker_loop.__code__
+    return frame.f_back.f_code is _WORKER_LOOP

@@ -1,15 +1,18 @@
-"""Keeps sources paired across a shuffle, which orders its rows differently on every run."""
+"""Keeps the rows of several sources paired when they come from a shuffle, merge or sort.
+
+Such a step can order its rows differently on every run, so all sources must come from one run.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dask_torch_data._graphs import internals
+from dask_torch_data._graphs import internals, probes
 from dask_torch_data._graphs.recipe import Recipe, is_array
 from dask_torch_data._remote.lineage import is_shuffle, reorders, shuffles_behind
 
-# Names the shuffles behind some keys that the scheduler has.
+# Given keys that the scheduler holds, returns the names of the shuffles that they depend on.
 Lineage = Callable[[list[Any]], Sequence[str]]
 
 
@@ -27,19 +30,22 @@ def paired_recipe(collections: Sequence[Any], labels: Sequence[str], lineage: Li
 
 
 def refuse_if_unpaired(recipes: Sequence[Recipe], labels: Sequence[str], lineage: Lineage) -> None:
+    """Raise if two outputs of these recipes can have their rows in different orders."""
     graph = {key: task for recipe in recipes for key, task in recipe.graph.items()}
     outputs = [keys for recipe in recipes for keys in recipe.outputs]
     if len(outputs) > 1 and (odd := _at_odds(Recipe(graph, {}, outputs), lineage)):
         raise ValueError(
             f"Sources pair by position, but {labels[odd[0]]} and {labels[odd[1]]} come from "
             "separate runs of a shuffle, merge or sort, which can order their rows differently. "
-            "Put the columns in one DataFrame, persist or publish that, and take every source "
-            "from the result."
+            "Go back to the DataFrame that has the columns of both (if there are two, merge them "
+            "on a key), persist or publish that, and take every source from the result."
         )
 
 
 def refuse_if_not_repeatable(recipe: Recipe, labels: Sequence[str]) -> None:
     """Refuse to load on demand what cannot be computed a few chunks at a time."""
+    probes.warn_if_shuffles_are_hidden()
+    probes.warn_if_rechunks_are_hidden()
     for label, keys in zip(labels, recipe.outputs, strict=True):
         if any(map(is_shuffle, shuffles_behind(keys, recipe.dependencies))):
             raise ValueError(
@@ -56,7 +62,8 @@ def refuse_if_not_repeatable(recipe: Recipe, labels: Sequence[str]) -> None:
 
 
 def _at_odds(recipe: Recipe, lineage: Lineage) -> tuple[int, int] | None:
-    """Return two sources with different shuffles behind them."""
+    """Return the positions of two sources that depend on different shuffles, if there are any."""
+    probes.warn_if_shuffles_are_hidden()
     first: tuple[int, set[str]] | None = None
     for number, keys in enumerate(recipe.outputs):
         futures: list[Any] = []

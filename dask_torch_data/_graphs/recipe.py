@@ -20,7 +20,7 @@ from dask_torch_data._remote.tasks import packed
 
 
 def is_array(collection: Any) -> bool:
-    return hasattr(collection, "numblocks")
+    return hasattr(type(collection), "numblocks")  # a Delayed has every attribute
 
 
 @dataclasses.dataclass

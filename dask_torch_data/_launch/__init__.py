@@ -22,6 +22,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dask_torch_data._arguments import whole_number
 from dask_torch_data._cluster.connect import require_client, seceded
 from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch import job
@@ -123,8 +124,8 @@ def launch(
 
 def _check_options(world_size: Any, backend: Any, max_restarts: Any, timeout: Any) -> None:
     if world_size is not None:
-        _check_count("world_size", world_size, 1, "Leave it out for one rank per worker.")
-    _check_count("max_restarts", max_restarts, 0, "Leave it out for no restarts.")
+        whole_number("world_size", world_size, 1)
+    whole_number("max_restarts", max_restarts, 0)
     if backend is not None and not (isinstance(backend, str) and backend):
         raise TypeError(f"backend must be a name, but it is {backend!r}. Pass 'gloo' or 'nccl'.")
     if timeout is not None:
@@ -133,14 +134,6 @@ def _check_options(world_size: Any, backend: Any, max_restarts: Any, timeout: An
             raise TypeError(f"{rule} Leave it out for no limit.")
         if not float(timeout) > 0:
             raise ValueError(f"{rule} Leave it out for no limit.")
-
-
-def _check_count(name: str, value: Any, least: int, remedy: str) -> None:
-    message = f"{name} must be an integer of at least {least}, but it is {value!r}. {remedy}"
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(message)
-    if int(value) < least:
-        raise ValueError(message)
 
 
 def _load(rank: int, result: bytes) -> Any:

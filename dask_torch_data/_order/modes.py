@@ -46,6 +46,11 @@ class TorchShuffle(Mode):
         return torch.int32 if self.size < 2**31 else torch.int64
 
     def order(self, seed: int, epoch: int) -> Order:
+        if not -(2**63) <= seed + epoch < 2**64:
+            raise ValueError(
+                f"shuffle=True seeds torch with seed + epoch, which must fit in 64 bits, but it is "
+                f"{seed + epoch}. Pass a smaller seed or epoch."
+            )
         generator = torch.Generator().manual_seed(seed + epoch)
         rows = torch.randperm(
             self.size, generator=generator, dtype=self.dtype, device="cpu"

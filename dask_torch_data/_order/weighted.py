@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from dask_torch_data._order.hashing import below, derive_key, digest, hash64
@@ -31,17 +33,24 @@ class Weighted(Mode):
         return draw
 
 
+def check_shape(shape: tuple[int, ...], rows: int) -> None:
+    if shape != (rows,):
+        remedy = "To weight classes, pass class_weights[labels]. For a subset, pass weights[rows]."
+        if math.prod(shape) == rows:
+            remedy = "Flatten them with numpy.ravel."
+        raise ValueError(
+            f"weights must hold one value per row, but their shape is {shape} and the dataset has "
+            f"{rows} rows. {remedy}"
+        )
+
+
 def _checked(weights: np.ndarray, rows: int) -> np.ndarray:
     if weights.dtype.kind not in "biuf":
         raise TypeError(
             f"weights must be real numbers, but their dtype is {weights.dtype}. "
             "Convert them to floats."
         )
-    if weights.shape != (rows,):
-        raise ValueError(
-            f"weights must hold one value per row, but their shape is {weights.shape} and the "
-            f"dataset has {rows} rows. To weight classes, pass class_weights[labels]."
-        )
+    check_shape(weights.shape, rows)
     weights = np.ma.filled(weights.astype(np.float64, copy=False), np.nan)
     valid = np.isfinite(weights) & (weights >= 0)
     if not valid.all():

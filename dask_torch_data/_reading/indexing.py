@@ -1,12 +1,18 @@
-"""NumPy's rules for indices along one axis."""
+"""Turns an index into row numbers, by the rules that NumPy has for one axis."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import dask
 import numpy as np
+from dask.utils import format_bytes
+from distributed.system import MEMORY_LIMIT
+
+from dask_torch_data._errors import TooLargeError
+from dask_torch_data._graphs.recipe import is_array
 
 Selection = range | np.ndarray
 
@@ -18,24 +24,28 @@ def is_single(index: Any) -> bool:
 def as_indices(index: Any, length: int) -> Selection:
     """Return the rows that ``index`` selects, in range and not negative."""
     if isinstance(index, slice):
-        return range(length)[index]
+        return _from_range(range(length)[index], length)
     if index is Ellipsis:
         return range(length)
-    if isinstance(index, range) and all(0 <= end < length for end in (*index[:1], *index[-1:])):
-        return index
+    if isinstance(index, range):
+        return _from_range(index, length)
     if isinstance(index, tuple):
         raise TypeError(
             f"A dataset has one axis, its rows, but the index is the tuple {index!r:.80}. "
             "Pass a list of rows, and index the result further."
         )
+    if is_array(index):
+        _refuse_if_too_large(index.size, index.nbytes)
     if dask.is_dask_collection(index):
         index = index.compute()
     indices = np.atleast_1d(index.numpy(force=True) if hasattr(index, "is_cuda") else index)
-    if indices.dtype == object and all(type(value) is int for value in indices.flat):
-        raise _out_of_range(max(indices.flat, key=abs), length)
+    _refuse_if_too_large(indices.size, indices.nbytes)  # a broadcast view can have any size
     if indices.ndim > 1:
+        remedy = "Flatten them with reshape(-1)."
+        if indices.dtype == bool:
+            remedy = "Reduce a mask to one value for each row, as with any(axis=1) or all(axis=1)."
         raise IndexError(
-            f"Indices must be one-dimensional, but their shape is {indices.shape}. Flatten them."
+            f"Indices must be one-dimensional, but their shape is {indices.shape}. {remedy}"
         )
     if indices.dtype == bool and not is_single(index):
         if len(indices) != length:
@@ -46,10 +56,11 @@ def as_indices(index: Any, length: int) -> Selection:
         return indices.nonzero()[0]
     if not len(indices):
         return np.empty(0, np.int64)
-    if indices.dtype.kind not in "iu":
+    python_ints = indices.dtype == object and all(type(value) is int for value in indices)
+    if indices.dtype.kind not in "iu" and not python_ints:
         raise NotAnIndexError(
             f"Indices must be integers, a slice or a mask, but got {indices.dtype}: {index!r:.80}. "
-            "Convert whole numbers with int() or astype(int)."
+            f"{_remedy(index, indices)}"
         )
     low, high = operator.index(indices.min()), operator.index(indices.max())
     if low < -length or high >= length:
@@ -75,7 +86,40 @@ def compose(outer: Selection, inner: Selection) -> Selection:
 
 
 class NotAnIndexError(IndexError, TypeError):
-    """NumPy raises the first of these for a float index, and a list the second."""
+    """For a float index, NumPy raises ``IndexError`` and a list ``TypeError``. This is both."""
+
+
+def _from_range(rows: range, length: int) -> Selection:
+    """Check a range by its two ends, without listing its values."""
+    if not rows:
+        return range(0)
+    low, high = sorted((rows[0], rows[-1]))
+    if low < -length or high >= length:
+        raise _out_of_range(high if high >= length else low, length)
+    if low == high:  # its step may be too large for NumPy
+        return range(low % length, low % length + 1)
+    if low < 0 <= high:
+        _refuse_if_too_large(len(rows), 8 * len(rows))
+        return as_array(rows) % length
+    return range(rows.start + length, rows.stop + length, rows.step) if low < 0 else rows
+
+
+def _refuse_if_too_large(count: int, nbytes: int) -> None:
+    if nbytes > MEMORY_LIMIT // 2:
+        raise TooLargeError(
+            f"An index must fit in half of this machine's {format_bytes(MEMORY_LIMIT)}, but its "
+            f"{count:,} values take {format_bytes(nbytes)}. Pass a slice, or fewer rows at a time."
+        )
+
+
+def _remedy(index: Any, indices: np.ndarray) -> str:
+    if isinstance(index, str):
+        return "To get one column, read rows first and take the column from the result."
+    if isinstance(index, Iterable) and not isinstance(index, list) and not hasattr(index, "shape"):
+        return "Convert it with list()."
+    if indices.dtype == object and any(isinstance(value, bool | np.bool_) for value in indices):
+        return "Fill the missing values of a mask, then convert it with astype(bool)."
+    return "Convert row numbers with int() or astype(int), and a mask with astype(bool)."
 
 
 def _out_of_range(index: int, length: int) -> IndexError:

@@ -1,4 +1,7 @@
-"""Finds the steps behind a chunk that can order its rows differently from one run to the next."""
+"""Finds the steps that a chunk depends on and that can order its rows differently on each run.
+
+They are recognised by the names of Dask's tasks. ``_graphs.probes`` warns if those names change.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,8 @@ _SHUFFLES = (
     "split-taskshuffle",
     "split-simpleshuffle",
 )
-# These order rows by how the frame is partitioned, which Dask tunes to the columns selected.
+# The row order of these steps depends on how the frame is partitioned, and Dask chooses the
+# partitions according to the columns that are selected.
 _BY_PARTITION = (
     "blockwisemerge",
     "broadcastjoin",
@@ -39,10 +43,11 @@ def reorders(key: Any) -> bool:
 
 
 def shuffles_behind(keys: Iterable[Any], dependencies: Callable[[Any], Iterable[Any]]) -> set[str]:
-    """Name what decides the order of the rows of ``keys``. Equal names mean an equal order.
+    """Return names for what decides the row order of ``keys``. Equal sets mean an equal order.
 
-    That is the runs of the nearest shuffles, where two publications are two runs. With no shuffle,
-    it is the number of partitions that were merged or sorted.
+    The names are those of the nearest shuffles that the keys depend on. A shuffle that was
+    published twice has run twice, and gets two names. If there is no shuffle, the names give the
+    number of partitions in each merge or sort.
     """
     found, seen, stack = set(), set(), [(key, "") for key in keys]
     partitions: dict[str, int] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Generic, NamedTuple, TypeVar
 
-from dask_torch_data._sampling.checks import integer
+from dask_torch_data._arguments import whole_number
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Bookmark(Generic[T]):
         return self.epoch_is_fresh or self.place is not None
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = integer("epoch", epoch)
+        self.epoch = whole_number("epoch", epoch)
         self.epoch_is_fresh = self.epoch_was_set = True
         self._opening = False
 

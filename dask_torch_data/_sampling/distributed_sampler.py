@@ -16,7 +16,7 @@ from dask_torch_data import _frameworks
 from dask_torch_data._order.modes import Mode
 from dask_torch_data._order.share import Share
 from dask_torch_data._sampling.bookmark import Bookmark
-from dask_torch_data._sampling.checks import check_consumed, check_format, integer
+from dask_torch_data._sampling.checks import check_consumed, check_position, integer
 from dask_torch_data._sampling.feed import Feed, warn_if_rereading
 from dask_torch_data._sampling.handout import LARGEST_PIECE, Handout, HeadStart, Piece
 from dask_torch_data._sampling.options import choose_mode, find_rank
@@ -176,26 +176,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
         The state may come from any rank of a job with any number of ranks. A finished epoch's state
         does not undo a ``set_epoch`` of a later one.
         """
-        keys = {"mode", "rows", "seed", "epoch", "position"}
-        check_format(state, "DaskDistributedSampler", _STATE_VERSION, keys)
-        differences = [
-            f"{key} is {state.get(key)!r} in the state and {value!r} here"
-            for key, value in self._identity().items()
-            if state.get(key) != value
-        ]
-        if differences:
-            raise ValueError(
-                f"A state resumes only the order that it was saved from, but "
-                f"{'; '.join(differences)}. Use the same data and options, or start afresh with "
-                "set_epoch(state['epoch'])."
-            )
-        position = integer("The state's position", state["position"])
-        if not 0 <= position <= self._mode.size:
-            raise ValueError(
-                f"A state's position must be between 0 and {self._mode.size}, but it is "
-                f"{position}. Pass what state_dict() returned, unchanged."
-            )
-        epoch = integer("The state's epoch", state["epoch"])
+        position, epoch = check_position(state, _STATE_VERSION, self._identity(), self._mode.size)
         self._bookmark.load(position, epoch, finished=position == self._mode.size)
         self._current = self._previous = None
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import sys
 from typing import Any
 
 import dask
@@ -11,17 +13,20 @@ import torch.distributed as dist
 from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
 
+from dask_torch_data._arguments import whole_number
 from dask_torch_data._dataset import DaskDataset
+from dask_torch_data._graphs.recipe import is_array
 from dask_torch_data._homes.cluster import OnCluster
 from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.modes import Mode, Sequential, Stateless, TorchShuffle
-from dask_torch_data._order.weighted import Weighted
-from dask_torch_data._sampling.checks import integer, is_dataset
+from dask_torch_data._order.weighted import Weighted, check_shape
+from dask_torch_data._sampling.checks import is_dataset
 from dask_torch_data._sampling.feed import prepare
 from dask_torch_data._sampling.layout import block_layout
 from dask_torch_data._sampling.wrappers import readers_of
 
 DEFAULT_POOL_BYTES = 2**30  # it decides the order, so it is not configurable and never changes
+_MOST_RANKS = 2**31 - 1  # the limit of a torch process group
 
 
 def choose_mode(
@@ -60,7 +65,9 @@ def choose_mode(
     prepare(dataset)
     rows = len(dataset)
     if weights is not None:
-        size = rows if epoch_size is None else integer("epoch_size", epoch_size, least=1)
+        size = (
+            rows if epoch_size is None else whole_number("epoch_size", epoch_size, 1, sys.maxsize)
+        )
         return Weighted(_load_vector(weights, dataset), rows, size)
     if shuffle == "stateless":
         return Stateless(rows)
@@ -69,6 +76,10 @@ def choose_mode(
 
 def _load_vector(source: Any, dataset: Any) -> np.ndarray:
     """Return all values of an array, a Dask collection, or a name on the dataset's cluster."""
+    if isinstance(source, range):
+        check_shape((len(source),), len(dataset))
+    elif is_array(source) and not math.isnan(source.size):  # before it is computed
+        check_shape(source.shape, len(dataset))
     if not isinstance(source, str) and not dask.is_dask_collection(source):
         return source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
     homes = (home for reader in readers_of(dataset) for home in reader.store.homes)
@@ -88,7 +99,7 @@ def _pool_bytes(value: Any) -> int:
                 f"pool_bytes must be a size, but it is {value!r}. "
                 "Pass a number of bytes, or a string such as '512MB'."
             ) from None
-    return integer("pool_bytes", value, least=1)
+    return whole_number("pool_bytes", value, 1)
 
 
 def _if_it_fits(mode: TorchShuffle) -> TorchShuffle:
@@ -105,14 +116,17 @@ def _if_it_fits(mode: TorchShuffle) -> TorchShuffle:
 
 def find_rank(rank: int | None, ranks: int | None) -> tuple[int, int]:
     """Fill in what is not given: from the process group, else the environment, else 0 of 1."""
+    remedy = "Ranks count from 0, and num_replicas is their number over all machines."
     if rank is None or ranks is None:
+        remedy = "Pass both rank and num_replicas, or neither."
         found_rank, found_ranks = (0, 1) if ranks == 1 else _surroundings()
         rank = found_rank if rank is None else rank
         ranks = found_ranks if ranks is None else ranks
+    whole_number("num_replicas", ranks, 1, _MOST_RANKS)
     if not 0 <= rank < ranks:
         raise ValueError(
             f"rank must be in the interval [0, {ranks - 1}] for num_replicas={ranks}, but it is "
-            f"{rank}. Pass both rank and num_replicas, or neither."
+            f"{rank}. {remedy}"
         )
     return rank, ranks
 

@@ -15,7 +15,7 @@ from dask_torch_data import _frameworks
 from dask_torch_data._reading.ahead import as_key
 from dask_torch_data._sampling import replay
 from dask_torch_data._sampling.bookmark import Bookmark
-from dask_torch_data._sampling.checks import check_consumed, check_format, integer, is_dataset
+from dask_torch_data._sampling.checks import check_consumed, is_dataset
 from dask_torch_data._sampling.feed import Feed, prepare
 from dask_torch_data._sampling.handout import Handout, Piece
 
@@ -98,26 +98,15 @@ class PrefetchSampler(Sampler[Any]):
         The wrapped sampler is put back to the start of the saved iteration and run forward. That
         restores its own state and torch's random generators, but no other source of randomness.
         """
-        keys = {"length", "epoch", "count", "finished", "snapshot"}
-        check_format(state, "PrefetchSampler", _STATE_VERSION, keys)
-        if state["length"] != self._length():
-            raise ValueError(
-                f"A state resumes only the sampler that it was saved from, but the length is "
-                f"{state['length']} in the state and {self._length()} here. Wrap the same sampler, "
-                "on the same number of ranks."
-            )
+        state = replay.checked_state(state, _STATE_VERSION, self.sampler, self._length())
         if self._previous and isinstance(self.sampler, Iterator):
             raise ValueError(
                 f"Resuming runs the wrapped sampler from its start, but this "
                 f"{type(self.sampler).__name__} has been drawn from and cannot start again. "
                 "Load the state into a PrefetchSampler around a new one."
             )
-        replay.check_fits(self.sampler, state["snapshot"])
-        integer("The state's count", state["count"], least=0)
-        numbered = state["epoch"] is not None
-        epoch = integer("The state's epoch", state["epoch"]) if numbered else 0
-        self._bookmark.load(dict(state), epoch, state["finished"])
-        if numbered:
+        self._bookmark.load(state, state["epoch"] or 0, state["finished"])
+        if state["epoch"] is not None:
             replay.set_epoch(self.sampler, self.epoch)
         self._carried = state["snapshot"] if state["finished"] else None
         self._current = None

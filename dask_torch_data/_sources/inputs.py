@@ -1,10 +1,11 @@
-"""Sorts out what users pass as data."""
+"""Recognises the types that users pass as data, and unwraps them."""
 
 from __future__ import annotations
 
-import itertools
+import numbers
+import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import dask
@@ -17,10 +18,11 @@ _ACCEPTED = (
     "a Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, or an "
     "xarray.DataArray"
 )
+_FOR_A_SCALAR = "Leave it out, or repeat it for every row with numpy.broadcast_to(value, (rows,))."
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
-    """Like ``isinstance``, without importing a library that may not be there."""
+    """Like ``isinstance``, but does not import ``module``, which may not be installed."""
     types = [getattr(sys.modules.get(module), name, None) for name in names]
     return isinstance(value, tuple(filter(None, types)))
 
@@ -52,28 +54,34 @@ def as_data(value: Any, label: str) -> Any:
             return value.to_series() if is_a(value, "dask.dataframe", "Index") else value
     elif is_pandas(value) or is_sparse(value):
         return value
-    hint = "Convert it with numpy.asarray or dask.array.from_array."
-    if isinstance(value, Mapping):
-        hint = "Pass a mapping of sources as the dataset's only argument, or one of its values."
-    raise TypeError(f"Data must be {_ACCEPTED}, but {label} is a {type(value).__name__}. {hint}")
+    raise TypeError(
+        f"Data must be {_ACCEPTED}, but {label} is a {type(value).__name__}. {_remedy(value)}"
+    )
 
 
 def refuse_if_rowless(data: Any, label: str) -> None:
     if data.ndim == 0:
-        raise ValueError(
-            f"Rows run along axis 0, but {label} is 0-d. Give it an axis, with reshape(1)."
+        raise ValueError(f"Rows run along axis 0, but {label} is 0-d. {_FOR_A_SCALAR}")
+
+
+def _remedy(value: Any) -> str:
+    """Say how to turn ``value`` into data with the rows that the user means."""
+    if isinstance(value, Mapping):
+        return "Pass a mapping of sources as the dataset's only argument, or one of its values."
+    if isinstance(value, numbers.Number) or is_a(value, "dask.dataframe.dask_expr", "Scalar"):
+        return _FOR_A_SCALAR
+    if isinstance(value, list | tuple):
+        return (
+            "If it holds several sources, pass each as its own argument. If it holds rows, convert "
+            "it with numpy.asarray, or with pandas.Series if they differ in length."
         )
-
-
-def refuse_if_transposed(given: Sequence[tuple[str, Any]]) -> None:
-    """Refuse xarray variables that have each other's rows along another axis."""
-    named = [(label, one.dims) for label, one in given if is_a(one, "xarray", "DataArray")]
-    for (label, dims), (other, rows) in itertools.permutations(named, 2):
-        if rows and rows[0] in dims[1:] and rows[0] != dims[0]:
-            raise ValueError(
-                f"Rows run along the first dimension, but {label} starts with {dims[0]!r} and "
-                f"{other} with {rows[0]!r}. Call transpose({rows[0]!r}, ...) on the data."
-            )
+    if isinstance(value, str | os.PathLike):
+        return "Open a file first, as with dask.dataframe.read_parquet or dask.array.from_zarr."
+    if hasattr(type(value), "to_pandas"):
+        return "Convert it with to_pandas()."
+    if dask.is_dask_collection(value):
+        return "Convert a Bag with to_dataframe(), and a Delayed with dask.array.from_delayed."
+    return "Convert an array with dask.array.from_array or numpy.asarray."
 
 
 def _loaded(variable: Any) -> Any:
@@ -89,8 +97,17 @@ def _from_tensor(tensor: Any, label: str) -> Any:
         csr = tensor.detach().cpu().to_sparse_csr()
         parts = csr.values(), csr.col_indices(), csr.crow_indices()
         return csr_array(tuple(part.numpy() for part in parts), tuple(csr.shape))
-    except (TypeError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
-            f"Rows are NumPy values, but {label} is a {tensor.dtype} tensor that NumPy cannot hold "
-            f"({error}). Convert it with .float(), and convert back in batch_transform."
+            f"Rows are NumPy or SciPy values, but {label} is a {tensor.dtype} tensor that they "
+            f"cannot hold ({error}). Convert it with .{_conversion(tensor)}()."
         ) from error
+
+
+def _conversion(tensor: Any) -> str:
+    """Name the method that makes a tensor readable without changing its values."""
+    if tensor.is_quantized:
+        return "dequantize"
+    if str(tensor.layout) != "torch.strided" and (tensor.ndim != 2 or tensor.dense_dim()):
+        return "to_dense"
+    return "cfloat" if tensor.is_complex() else "float"

@@ -26,7 +26,7 @@ from dask_torch_data._homes.local_pool import LocalPool
 from dask_torch_data._homes.memory import InMemory
 from dask_torch_data._homes.persisted import Persisted
 from dask_torch_data._remote.summary import Summary
-from dask_torch_data._sources import inputs, survey
+from dask_torch_data._sources import dimensions, inputs, survey
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.windows import Windowed, Windows
 
@@ -71,7 +71,7 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
     unique: dict[Any, Wanted] = {}  # the same data given twice is opened once
     chosen = []
     bases = [(label, _base(value)) for label, value in given]
-    inputs.refuse_if_transposed(bases)
+    dimensions.check_sources(given)
     for label, value in bases:
         if isinstance(value, str):
             client = connect.require_client(client, f"Reading the name {value!r}")
@@ -130,7 +130,8 @@ def _check_lengths(sources: list[Source]) -> None:
         lengths = ", ".join(f"{source.label} has {source.shape[0]}" for source in sources)
         raise ValueError(
             f"Sources pair by position, so they must have equal lengths, but {lengths} rows. "
-            "Cut or filter them alike."
+            "Cut or filter them alike. If one of them is the same for every row, repeat it with "
+            "numpy.broadcast_to(value, (rows, *value.shape))."
         )
 
 

@@ -1,22 +1,23 @@
-"""Sliding windows and patches, as a map from a window's number to its elements."""
+"""Sliding windows and patches. A window's elements are worked out from its number."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import operator
+import sys
 from typing import Any
 
 import numpy as np
 
 from dask_torch_data import _batches
+from dask_torch_data._arguments import whole_number
 from dask_torch_data._remote.buffers import Recycler
 from dask_torch_data._sources.boxes import Boxes
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._sources.sparse import Sparse
 
-_WORTH_A_BOX = 32  # shorter windows along axis 0 are quicker to fetch as single rows
+_WORTH_A_BOX = 32  # windows with fewer rows than this are quicker to fetch row by row
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,21 +68,13 @@ def windows(
         tuple(None if length is None else _positive("size", length) for length in sizes),
         _for_each_axis("stride", stride, len(sizes)),
         _for_each_axis("dilation", dilation, len(sizes)),
-        None if start is None else _integer("start", start),
-        None if stop is None else _integer("stop", stop),
+        None if start is None else whole_number("start", start),
+        None if stop is None else whole_number("stop", stop),
     )
 
 
-def _integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} counts elements, so it must be an integer, but it is {value!r}.")
-    return operator.index(value)
-
-
 def _positive(name: str, value: Any) -> int:
-    if (number := _integer(name, value)) < 1:
-        raise ValueError(f"{name} must be at least 1, but it is {number}.")
-    return number
+    return whole_number(name, value, 1, sys.maxsize)
 
 
 def _for_each_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
@@ -157,11 +150,14 @@ def _check_kind(base: Source, view: Windows) -> None:
     if isinstance(base, Sparse):
         raise TypeError(
             f"A batch of windows has three or more axes, which CSR cannot hold, but {base.label} "
-            "is sparse. Make its chunks dense first, with map_blocks."
+            "is sparse. Make it dense first: with toarray() for SciPy, todense() for pydata sparse "
+            "or to_dense() for a tensor. For a Dask array, call that on each chunk with "
+            "map_blocks(function, dtype=array.dtype)."
         )
     axes = len(base.shape) if _has_boxes(base) else 1
     if len(view.size) > axes:
         raise ValueError(
             f"size={view.size} slides over {len(view.size)} axes, but windows can slide over only "
-            f"{axes} of {base.label}. Pass a shorter size."
+            f"{axes} of {base.label}. Pass size={view.size[:axes]}, and cut stride and dilation to "
+            "match."
         )

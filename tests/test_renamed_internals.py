@@ -1,0 +1,62 @@
+"""If a library renames something private that the package relies on, there is one warning."""
+
+import json
+import re
+import warnings
+
+import pytest
+
+from dask_torch_data import _torch_internals
+from dask_torch_data._graphs import probes
+from tests.support import run_python
+
+BATCHES = [[list(range(start, start + 4)) for start in range(0, 40, 4)]] * 2
+
+
+def run(scenario, *changes):
+    return json.loads(run_python("-m", "tests.renamed", scenario, *changes).stdout)
+
+
+def changed(warning):
+    return re.search("has changed (.*?), so", warning)[1].split(", ")
+
+
+def test_the_installed_torch_and_dask_have_every_name():
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        probes._check_shuffles.__wrapped__()
+        probes._check_rechunks.__wrapped__()
+    assert _torch_internals._missing == []
+
+
+def test_renames_in_every_library():
+    renames = {
+        "torch.utils.data": ["_MapDatasetFetcher"],
+        "accelerate": ["_iter_with_no_split", "iteration"],
+        "lightning": ["DistributedSamplerWrapper", "_FitLoop", "_num_iter_calls"],
+        "dask": ["zpartd", "BlockwiseMerge", "SortValuesBlockwise"],
+        "distributed.shuffle": ["shuffle-barrier"],
+    }
+    changes = [f"{package}:{old}:new_{old}" for package in renames for old in renames[package]]
+    result, (torch, frames, arrays, accelerate, lightning) = run("everything", *changes)
+    assert result == [BATCHES, [4] * 4, [[0, 1, 2, 3]] * 4]
+    assert "_MapDatasetFetcher" in torch and "more slowly" in torch
+    assert "recognise a shuffle on disk or a merge with one partition or sort_values in" in frames
+    assert "recognise a P2P rechunk in" in arrays
+    assert changed(accelerate) == [
+        "BatchSamplerShard._iter_with_no_split",
+        "DataLoaderDispatcher.__iter__",
+        "DataLoaderShard.__iter__",
+    ]
+    assert changed(lightning) == [
+        "DistributedSamplerWrapper.__iter__",
+        "_FabricDataLoader.__iter__",
+        "_FitLoop.setup_data",
+    ]
+
+
+@pytest.mark.parametrize("name", ["default_collate_fn_map", "collate_fn", "_worker_loop"])
+def test_a_rename_in_torch_leaves_the_batches_right(name):
+    more = [f"torch.utils.data.dataloader:{name}:renamed"] * (name == "_worker_loop")
+    result, (warning,) = run("load", f"torch.utils.data._utils:{name}:renamed", *more)
+    assert result == BATCHES
+    assert name in warning
