@@ -6,6 +6,7 @@ this module warns, and the loader collates row by row as it does for any dataset
 
 from __future__ import annotations
 
+import inspect
 import pkgutil
 import sys
 import warnings
@@ -27,6 +28,9 @@ def _find(name: str) -> Any:
 
 _COLLATE = _find("_utils.collate:collate")
 _HANDLERS = _find("_utils.collate:default_collate_fn_map")
+if _HANDLERS and "default_collate_fn_map" not in inspect.unwrap(default_collate).__code__.co_names:
+    _missing.append("default_collate that uses default_collate_fn_map")
+    _HANDLERS = None
 _FETCH = _find("_utils.fetch:_MapDatasetFetcher.fetch.__code__")
 if _FETCH and "collate_fn" not in _FETCH.co_names:
     _missing.append("_utils.fetch._MapDatasetFetcher.collate_fn")

@@ -63,6 +63,17 @@ def use_frameworks():
         sampler = dtd.DaskDistributedSampler(range(4), shuffle=False)
         loader = prepare(DataLoader(range(4), 4, sampler=sampler))
         rows += [batch.tolist() for _ in range(2) for batch in loader]
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            rows.append(batch.tolist())
+
+        def configure_optimizers(self):
+            return None
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    loader = DataLoader(range(4), 4, sampler=sampler, num_workers=1, multiprocessing_context="fork")
+    lightning.Trainer(max_epochs=2, **quiet).fit(Model(), loader)
     return rows
 
 
@@ -71,7 +82,7 @@ def everything():
 
 
 if __name__ == "__main__":
-    rename([change.split(":") for change in sys.argv[2:]])
+    rename([change.split(":", 2) for change in sys.argv[2:]])
     with warnings.catch_warnings(record=True, action="always") as caught:
         result = globals()[sys.argv[1]]()
     ours = [str(one.message) for one in caught if "dask-torch-data" in str(one.message)]

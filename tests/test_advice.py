@@ -260,6 +260,7 @@ def test_an_absurd_index(method, make, words):
 def test_an_absurd_batch():
     loader = DataLoader(dtd.DaskDataset(ROWS), batch_sampler=[range(HUGE)])
     assert "out of range" in advice(list, loader)
+    assert "out of range" in advice(loader.dataset.__getitems__, range(10**30))
 
 
 def test_ranges_and_python_integers_index_as_lists_do():

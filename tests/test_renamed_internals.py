@@ -14,7 +14,7 @@ BATCHES = [[list(range(start, start + 4)) for start in range(0, 40, 4)]] * 2
 
 
 def run(scenario, *changes):
-    return json.loads(run_python("-m", "tests.renamed", scenario, *changes).stdout)
+    return json.loads(run_python("-m", "tests.renamed", scenario, *changes).stdout.splitlines()[-1])
 
 
 def changed(warning):
@@ -32,13 +32,13 @@ def test_renames_in_every_library():
     renames = {
         "torch.utils.data": ["_MapDatasetFetcher"],
         "accelerate": ["_iter_with_no_split", "iteration"],
-        "lightning": ["DistributedSamplerWrapper", "_FitLoop", "_num_iter_calls"],
+        "lightning": ["DistributedSamplerWrapper", "_num_iter_calls", "epoch_progress"],
         "dask": ["zpartd", "BlockwiseMerge", "SortValuesBlockwise"],
         "distributed.shuffle": ["shuffle-barrier"],
     }
     changes = [f"{package}:{old}:new_{old}" for package in renames for old in renames[package]]
-    result, (torch, frames, arrays, accelerate, lightning) = run("everything", *changes)
-    assert result == [BATCHES, [4] * 4, [[0, 1, 2, 3]] * 4]
+    result, (torch, frames, arrays, accelerate, lightning, loop) = run("everything", *changes)
+    assert result == [BATCHES, [4] * 4, [[0, 1, 2, 3]] * 6]
     assert "_MapDatasetFetcher" in torch and "more slowly" in torch
     assert "recognise a shuffle on disk or a merge with one partition or sort_values in" in frames
     assert "recognise a P2P rechunk in" in arrays
@@ -50,13 +50,25 @@ def test_renames_in_every_library():
     assert changed(lightning) == [
         "DistributedSamplerWrapper.__iter__",
         "_FabricDataLoader.__iter__",
-        "_FitLoop.setup_data",
     ]
+    assert changed(loop) == ["the training loop's epoch_progress"]
 
 
-@pytest.mark.parametrize("name", ["default_collate_fn_map", "collate_fn", "_worker_loop"])
-def test_a_rename_in_torch_leaves_the_batches_right(name):
-    more = [f"torch.utils.data.dataloader:{name}:renamed"] * (name == "_worker_loop")
-    result, (warning,) = run("load", f"torch.utils.data._utils:{name}:renamed", *more)
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (":default_collate_fn_map:renamed", "collate.default_collate_fn_map"),
+        ("._utils.fetch:collate_fn:renamed", "collate_fn"),
+        (":_worker_loop:renamed", "_worker_loop"),
+        # The dict keeps its name, but default_collate reads another one.
+        (
+            "._utils.collate:collate_fn_map=default_collate_fn_map:collate_fn_map="
+            "{np.number: collate_numpy_scalar_fn}",
+            "default_collate that uses",
+        ),
+    ],
+)
+def test_a_rename_in_torch_leaves_the_batches_right(change, name):
+    result, (warning,) = run("load", f"torch.utils.data{change}")
     assert result == BATCHES
     assert name in warning

@@ -32,6 +32,8 @@ class Fetcher(Protocol):
 
 def as_key(indices: Any) -> bytes:
     """Return a sequence of integers as int64 bytes, and anything else as none."""
+    if isinstance(indices, range) and indices[_MOST_ROWS:]:  # it may be too long to list
+        return b""
     try:
         return struct.pack(f"{len(indices)}q", *indices)
     except (struct.error, TypeError):

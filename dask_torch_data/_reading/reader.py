@@ -62,8 +62,6 @@ class Reader:
 
         With ``serve``, the batches after it are made ready for `ReadAhead.take_ready`.
         """
-        if isinstance(indices, range):  # it may be too long to list
-            indices = self.select(indices)
         if not (parts := self.ahead.claim(as_key(indices))):
             return self.read(list(indices) if isinstance(indices, tuple) else indices)
         if not (batches := self._cut(parts)):

@@ -25,7 +25,7 @@ class _Variable:
         while isinstance(source, Windows):
             source, size = source.source, source.size
         self.label, self.data = label, source
-        self.dims = source.dims if is_a(source, "xarray", "DataArray") else ()
+        self.dims: Any = source.dims if is_a(source, "xarray", "DataArray") else ()
         self.tiled = [dim for dim, length in zip(self.dims[1:], size[1:], strict=False) if length]
 
     def index(self, dim: Any) -> Any:

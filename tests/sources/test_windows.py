@@ -60,10 +60,10 @@ def test_a_masked_value_spoils_only_the_patches_that_hold_it():
     [
         ({"size": 0}, ValueError, "size must be at least 1"),
         ({"size": ()}, ValueError, "at least one axis"),
-        ({"size": 2.0}, TypeError, "size .* must be an integer"),
+        ({"size": 2.0}, TypeError, "size must be an integer, but it is 2.0"),
         ({"size": 2, "stride": -1}, ValueError, "stride must be at least 1"),
         ({"size": (2, 2), "dilation": (1,)}, ValueError, "one value for each of the 2 axes"),
-        ({"size": 2, "start": "2020"}, TypeError, "start .* must be an integer"),
+        ({"size": 2, "start": "2020"}, TypeError, "start must be an integer, but it is '2020'"),
         ({"size": 7}, ValueError, "must fit .* has 6 along axis 0"),
         ({"size": 2, "start": 9}, ValueError, "must fit .* has 0 along axis 0"),
         ({"size": (1, 2), "dilation": 3}, ValueError, "spans 4 .* has 3 along axis 1"),
