@@ -12,9 +12,10 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.core import flatten
+from dask.tokenize import tokenize
 from distributed import Client
 
-from dask_torch_data._cluster import connect, names
+from dask_torch_data._cluster import bounded, connect, names
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._cluster.internals import claim, time_limit
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
@@ -59,11 +60,14 @@ def publish(
     client = connect.require_client(client, f"Publishing {name!r}")
     if not overwrite and name in names.listed(client):  # before the work; the scheduler decides
         raise _taken(name)
-    collection = data if dask.is_dask_collection(data) else as_collection(data, client)
-    if persist:
-        collection = _persisted(name, collection, client)
-    else:
-        pairing.refuse_if_not_repeatable(Recipe.of([collection]), [repr(name)])
+    collection = data
+    if not dask.is_dask_collection(data):
+        collection = as_collection(data, uuid.uuid4().hex, client)
+    with bounded.computing(client):
+        if persist:
+            collection = _persisted(name, collection, client)
+        else:
+            pairing.refuse_if_not_repeatable(Recipe.of([collection]), [repr(name)])
     with names.reaching(client):
         try:
             client.publish_dataset(collection, name=name, override=overwrite, **time_limit())
@@ -127,19 +131,26 @@ def _persisted(name: str, collection: Any, client: Client) -> Any:
             home.compute(recipe, report)
             summaries = home.describe(chunks)  # so that a chunk that changes from now on is noticed
         sizes = survey.chunk_sizes(collection, label, summaries)
-        return _held(collection, recipe.keys, client, sizes)
+        if (held := _held(collection, recipe.keys, client, sizes)) is None:
+            raise DataUnavailableError(
+                f"The data of {label} was lost before it could be published: the cluster was "
+                "restarted, or scattered data died with its worker. Publish it again."
+            )
+        return held
 
 
 def _held(like: Any, keys: list[Any], client: Client, sizes: Sequence[Any] | None = None) -> Any:
     """Return a collection over ``keys`` that keeps them alive, or ``None`` if they are gone."""
-    if (futures := claim(client, keys)) is None:
+    with names.reaching(client):
+        futures = claim(client, keys)
+    if futures is None:
         return None
     if not is_array(like):
         return internals.frame_over(dict(zip(keys, futures, strict=True)), like)
     positions = [key[1:] for key in flatten(like.__dask_keys__())]
     name = name_of(keys[0])
     if keys != [(name, *position) for position in positions]:
-        name = f"published-{uuid.uuid4().hex}"
+        name = f"published-{tokenize(repr(keys), like.numblocks)}"
     graph = {(name, *position): future for position, future in zip(positions, futures, strict=True)}
     chunks = like.chunks if sizes is None else tuple(map(tuple, sizes))
     return da.Array(graph, name, chunks, meta=internals.meta_of(like))
@@ -160,14 +171,15 @@ def _named(name: str, client: Any, wait: float, kind: str) -> Any:
     for _ in range(_ATTEMPTS):  # an overwrite may come between finding the keys and holding them
         value = names.look_up(client, name, wait)
         if isinstance(value, np.ndarray) or inputs.is_pandas(value):
-            value = as_collection(value, client)
+            value = as_collection(value, tokenize(value), client)
         if not _KINDS[kind](value):
             other = next((other for other, test in _KINDS.items() if test(value)), None)
             raise TypeError(
                 f"named_{kind} needs a Dask {kind}, but {name!r} is a {type(value).__name__}. "
                 f"Use {f'named_{other}' if other else 'Client.get_dataset'} instead."
             )
-        recipe = Recipe.of([value])
+        with bounded.computing(client):
+            recipe = Recipe.of([value])
         if recipe.graph and not recipe.inputs:
             return value
         if recipe.graph:

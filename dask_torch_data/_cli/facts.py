@@ -16,7 +16,7 @@ from dask.utils import format_bytes
 from distributed import Client
 
 from dask_torch_data._cli.shell import one_line, table
-from dask_torch_data._cluster import names
+from dask_torch_data._cluster import bounded, names
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._cluster.routes import Routes
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
@@ -85,8 +85,8 @@ def routes_of(client: Client) -> Iterator[Routes]:
 def of(client: Client, name: str) -> Facts:
     value = names.look_up(client, name)
     if inputs.is_dask_frame(value) or (dask.is_dask_collection(value) and is_array(value)):
-        with routes_of(client) as routes:
-            return _of_collection(client, routes, name, value)
+        with routes_of(client) as routes, bounded.computing(client):
+            return _of_collection(routes, name, value)
     facts = Facts(name, type(value).__name__, "on the scheduler")
     if isinstance(value, np.ndarray) or inputs.is_pandas(value):
         facts.shape = list(value.shape)
@@ -109,7 +109,7 @@ def of_all(client: Client, listed: Sequence[str]) -> list[Facts]:
     return found
 
 
-def _of_collection(client: Client, routes: Routes, name: str, value: Any) -> Facts:
+def _of_collection(routes: Routes, name: str, value: Any) -> Facts:
     meta = internals.meta_of(value)
     with dask.config.set({"optimization.tune.active": False}):  # as when it is opened
         recipe = Recipe.of([value])
@@ -125,20 +125,18 @@ def _of_collection(client: Client, routes: Routes, name: str, value: Any) -> Fac
 
     shapes = None
     needed = recipe.inputs if recipe.graph else recipe.keys
-    reply = routes.link.call("locate", keys=needed, needed=len(needed), wait=0)
+    reply = routes.link.call("inspect", keys=needed)
     if "failure" in reply:
         facts.state, facts.problem = "lost", reply["failure"][1] or "the scheduler has no recipe"
     elif not recipe.graph:
         facts.holders = reply["workers"]
         facts.state = "in memory" if all(facts.holders) else "computing"
-        notes = routes.link.call("notes", pool=None, keys=needed, notes=[None] * len(needed))
-        if all(notes):  # left by publish, or by the first reader
-            summaries = list(map(pickle.loads, notes))
+        if all(reply["notes"]):  # left by publish, or by the first reader
+            summaries = list(map(pickle.loads, reply["notes"]))
             shapes = [summary["outline"][1] for summary in summaries]
             facts.chunk_bytes = [int(summary["nbytes"]) for summary in summaries]
         elif facts.state == "in memory":
-            sizes = client.nbytes(needed, summary=False)
-            facts.chunk_bytes = [sizes[key] for key in needed]
+            facts.chunk_bytes = list(reply["nbytes"])
     if shapes is None:
         with contextlib.suppress(OSError):  # Parquet files that only the workers see
             shapes = survey.declared_shapes(value)

@@ -16,7 +16,7 @@ from distributed import Client
 from dask_torch_data import _catalog, _config
 from dask_torch_data._cli import files, on_workers
 from dask_torch_data._cli.workers import ask_each
-from dask_torch_data._cluster import names
+from dask_torch_data._cluster import bounded, names
 from dask_torch_data._errors import NameExistsError
 from dask_torch_data._graphs import internals
 from dask_torch_data._graphs.recipe import Recipe, is_array
@@ -83,7 +83,8 @@ def _sent(client: Client, name: str, data: Any) -> Any:
     recipe, futures = Recipe.of([data]), []
     with progress_bar(f"Sending {name!r}", len(recipe.keys)) as report:
         for number in range(len(recipe.keys)):
-            futures += client.scatter(recipe.compute_here([number], threads=False), hash=False)
+            (chunk,) = recipe.compute_here([number], threads=False)
+            futures.append(bounded.scatter(client, f"chunk-{uuid.uuid4().hex}", chunk))
             report(number + 1)
     if not is_array(data):
         return internals.frame_over({future.key: future for future in futures}, data)

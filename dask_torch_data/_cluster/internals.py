@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
+import contextlib
 import threading
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -38,6 +42,27 @@ def ask(client: Client, handler: str, **arguments: Any) -> Any:
     return client.sync(getattr(client.scheduler, handler), **time_limit(), **arguments)
 
 
+def scatter(client: Client, key: str, value: Any) -> Future:
+    """Like ``Client.scatter``, whose own time-out covers only the wait for a first worker."""
+    timeout = _config.seconds("timeout")
+    return client.sync(client.scatter, {key: value}, timeout=timeout, **time_limit())[key]
+
+
+def start_gathering(client: Client, futures: Any) -> concurrent.futures.Future[Any]:
+    gathering = client.gather(futures, asynchronous=True)
+    return asyncio.run_coroutine_threadsafe(gathering, client.loop.asyncio_loop)
+
+
+@contextlib.contextmanager
+def as_current(client: Any) -> Iterator[None]:
+    """Like ``Client.as_current``, which also changes the configuration of every other thread."""
+    token = distributed.client._current_client.set(client)
+    try:
+        yield
+    finally:
+        distributed.client._current_client.reset(token)
+
+
 def make_default(client: Client) -> None:
     distributed.client._set_global_client(client)
 
@@ -47,9 +72,13 @@ def revive_offload_thread() -> None:
     distributed.utils._offload_executor = ThreadPoolExecutor(1, "Dask-Offload")
 
 
+def in_task() -> bool:
+    return hasattr(thread_state, "execution_state")
+
+
 def occupies_task_thread() -> bool:
     """Tell whether this is a Dask task that has not seceded, or has rejoined."""
-    if not hasattr(thread_state, "execution_state") or getattr(thread_state, "actor", False):
+    if not in_task() or getattr(thread_state, "actor", False):
         return False
     executor = getattr(threadpoolexecutor.thread_state, "executor", None)
     return executor is not None and threading.current_thread() in executor._threads

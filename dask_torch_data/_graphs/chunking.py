@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import uuid
 from typing import Any
 
 import dask
@@ -12,6 +11,7 @@ import numpy as np
 from distributed import Client
 
 from dask_torch_data import _config
+from dask_torch_data._cluster import bounded
 
 _SMALLEST, _LARGEST = 1 << 16, 1 << 25
 _CHUNKS = 16
@@ -23,19 +23,19 @@ def rows_per_chunk(rows: int, nbytes: int) -> int:
     return max(1, min(rows, math.ceil(rows * chunk_bytes / max(nbytes, 1))))
 
 
-def as_collection(data: Any, client: Client) -> Any:
+def as_collection(data: Any, token: str, client: Client) -> Any:
     """Return a collection whose recipe is the data itself, unless that would burden the scheduler.
 
-    Larger data is sent straight to the workers, and so dies with them.
+    Larger data is sent straight to the workers, and so dies with them. ``token`` makes the keys.
     """
     if hasattr(data, "iloc"):
-        return _frame(data, client)
+        return _frame(data, token, client)
     if hasattr(data, "tocsr") and data.ndim == 2 and not hasattr(data, "fill_value"):
         data = data.tocsr()
         nbytes = data.data.nbytes + data.indices.nbytes
     else:
         nbytes = data.nbytes
-    name = f"array-{uuid.uuid4().hex}"
+    name = f"array-{token}"
     if data.ndim == 0:
         return da.from_array(data, name=name)
     step = rows_per_chunk(data.shape[0], nbytes)
@@ -43,7 +43,7 @@ def as_collection(data: Any, client: Client) -> Any:
     keys = [(name, number) + (0,) * (data.ndim - 1) for number in range(len(pieces))]
     sizes = (tuple(piece.shape[0] for piece in pieces), *((size,) for size in data.shape[1:]))
     if nbytes > _config.nbytes("recipe-limit"):
-        pieces = client.scatter(pieces, hash=False)
+        pieces = _scattered(pieces, token, client)
     elif isinstance(data, np.ndarray) and client.scheduler.address.startswith("inproc://"):
         pieces = [
             piece.copy() for piece in pieces
@@ -52,7 +52,11 @@ def as_collection(data: Any, client: Client) -> Any:
     return da.Array(graph, name, sizes, meta=da.utils.meta_from_array(data))
 
 
-def _frame(data: Any, client: Client) -> Any:
+def _scattered(pieces: list[Any], token: str, client: Client) -> list[Any]:
+    return [bounded.scatter(client, f"chunk-{token}-{i}", piece) for i, piece in enumerate(pieces)]
+
+
+def _frame(data: Any, token: str, client: Client) -> Any:
     import dask.dataframe as dd
 
     index = data.index
@@ -67,5 +71,5 @@ def _frame(data: Any, client: Client) -> Any:
         if nbytes <= _config.nbytes("recipe-limit"):
             return dd.from_pandas(data, chunksize=step, sort=False)
         pieces = [data.iloc[start : start + step] for start in range(0, len(data), step)]
-        futures = client.scatter(pieces, hash=False)
+        futures = _scattered(pieces, token, client)
         return dd.from_delayed(futures, meta=data.iloc[:0], verify_meta=False)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dask._task_spec import Alias, GraphNode, TaskRef, _execute_subgraph, convert_legacy_graph, cull
 from dask.base import collections_to_expr
 from dask.core import flatten
+from dask.tokenize import tokenize
 
 __all__ = ["Alias", "GraphNode", "cull"]
 
 Graph = dict[Any, GraphNode]
 Annotations = dict[str, dict[Any, Any]]
+
+_sharing = threading.Lock()
 
 
 def optimise(collections: Sequence[Any]) -> tuple[Graph, Annotations, list[list[Any]]]:
@@ -57,11 +61,46 @@ def _steps(key: Any, task: Any) -> Graph:
 
 
 def frame_over(futures: dict[Any, Any], like: Any) -> Any:
-    """Return a frame like ``like`` whose partitions are these futures, in this order."""
-    from dask.dataframe.dask_expr import from_graph
+    """Return a frame like ``like`` whose partitions are these futures, in this order.
+
+    Its name depends on their keys and not on their client, so what is derived from it has the same
+    keys in every process.
+    """
+    from dask.dataframe.dask_expr import new_collection
+    from dask.dataframe.dask_expr.io import FromGraph
 
     divisions = like.divisions if like.npartitions == len(futures) else (None,) * (len(futures) + 1)
-    return from_graph(futures, like._meta, divisions, list(futures), "published")
+    token = tokenize(repr((list(futures), divisions)), like._meta)
+    operands = futures, like._meta, divisions, list(futures), "published"
+    with _sharing:
+        # A process has one expression for each name, so this may be one that another client made.
+        frame = FromGraph(*operands, _determ_token=token)
+        frame.operands[0] = _SharedFutures(futures, frame.operand("layer"))
+    return new_collection(frame)
+
+
+class _SharedFutures(Mapping[Any, Any]):
+    """Keeps each client's futures for the same keys alive, and shows those of a running client."""
+
+    def __init__(self, futures: dict[Any, Any], earlier: Mapping[Any, Any]) -> None:
+        others = earlier._by_client if isinstance(earlier, _SharedFutures) else {}
+        running = {client: own for client, own in others.items() if client.status == "running"}
+        self._by_client: dict[Any, Any] = {**running, next(iter(futures.values())).client: futures}
+
+    def _shown(self) -> dict[Any, Any]:
+        return max(self._by_client.items(), key=lambda item: item[0].status == "running")[1]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._shown()[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._shown())
+
+    def __len__(self) -> int:
+        return len(self._shown())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._shown(),)
 
 
 def meta_of(collection: Any) -> Any:

@@ -28,6 +28,9 @@ from dask_torch_data._homes.placement import NOWHERE, Placement
 from dask_torch_data._remote.summary import Summary, identity
 from dask_torch_data._remote.wire import TICK
 
+# Waiting asks the scheduler twice a second, which must cost it little however many chunks there are.
+_LOCATED_AT_ONCE = 1000
+
 
 class Forgotten(DataUnavailableError):
     """Data was gone before it could be held. For a name, an overwrite may have just replaced it."""
@@ -45,6 +48,7 @@ class OnCluster(Home):
     _closed: bool
 
     _reloads = 0  # how often a read asks again for a chunk that the scheduler has forgotten
+    _loads_ahead = False  # whether a chunk may have been loaded, and failed, before a read began
 
     def __init__(self, keys: list[Any], labels: list[str], endpoint: Endpoint) -> None:
         super().__init__(keys, labels)
@@ -112,33 +116,41 @@ class OnCluster(Home):
         each_round: Callable[[], None] = lambda: None,
     ) -> tuple[np.ndarray, float | None]:
         """Wait until ``chunks`` are in memory. Return each one's holder, and the last progress."""
-        asked = np.concatenate([chunks, np.setdiff1d(self._worth_locating(), chunks)])
-        keys = [self.keys[chunk] for chunk in asked.tolist()]
-        progress, missing = since or time.monotonic(), len(chunks)
-        reloads = self._reloads
+        holder_of = np.full(len(self.keys), NOWHERE, np.int32)
+        absent, others = chunks, np.setdiff1d(self._worth_locating(), chunks)
+        progress = since or time.monotonic()
+        reloads, retried = self._reloads, set()
         wait = 0.02  # only briefly, until a Dask task has given up its thread
         with contextlib.ExitStack() as stack:
             while True:
                 errand.check()
+                awaited, later = absent[:_LOCATED_AT_ONCE], absent[_LOCATED_AT_ONCE:]
+                asked, others = np.concatenate([awaited, others]), others[:0]
+                keys = [self.keys[chunk] for chunk in asked.tolist()]
                 left = max(progress + errand.timeout - time.monotonic(), 2 * TICK)
                 reply = self.routes.link.call(
-                    "locate", keys=keys, needed=len(chunks), wait=wait, within=left + TICK
+                    "locate", keys=keys, needed=len(awaited), wait=wait, within=left + TICK
                 )
                 if "failure" in reply:
                     number, cause, pickled = reply["failure"]
-                    if cause or (reloads := reloads - 1) < 0:
-                        raise self._lost(chunks[number], cause, pickled)
+                    if cause and self._loads_ahead and keys[number] not in retried:
+                        # Its file may have been repaired since that load began.
+                        retried.add(keys[number])
+                        self.routes.link.call("retry", keys=[keys[number]])
+                    elif cause or (reloads := reloads - 1) < 0:
+                        raise self._lost(awaited[number], cause, pickled)
                     each_round()
                     continue
-                holder_of = self.placement.update(asked, reply["workers"])
-                absent = chunks[holder_of[chunks] == NOWHERE]
+                holder_of[asked] = self.placement.update(asked, reply["workers"])[asked]
+                missing = len(absent)
+                absent = np.concatenate([later, awaited[holder_of[awaited] == NOWHERE]])
                 if not len(absent):
                     return holder_of, since and progress
                 if reply["advancing"] or len(absent) < missing:
                     progress = time.monotonic()
                 elif time.monotonic() - progress > errand.timeout:
                     raise self._stuck(errand, absent[0])
-                missing, wait = len(absent), TICK
+                wait = TICK
                 each_round()
                 stack.enter_context(seceded())
 
@@ -219,6 +231,8 @@ class OnCluster(Home):
             except Setback as setback:
                 errand.check()
                 self.placement.forget(setback.worker)
+                if setback.silence:  # a host that has vanished never closes its idle connections
+                    self.routes.forget(setback.worker)
                 since = since or time.monotonic() - setback.silence
                 if (waited := time.monotonic() - since) >= errand.timeout:
                     raise self._gave_up(errand, setback.worker, setback.cause) from None

@@ -22,7 +22,8 @@ from dask_torch_data._remote.summary import Summary
 
 
 class ClusterPool(OnCluster, OnDemand):
-    _reloads = 20  # the pool forgets a failed chunk whenever any reader has been told of it
+    _reloads = 20  # a lease lapses when it is not renewed in time, or its connection breaks
+    _loads_ahead = True
 
     def __init__(self, recipe: Recipe, labels: list[str], endpoint: Endpoint) -> None:
         super().__init__(recipe.keys, labels, endpoint)

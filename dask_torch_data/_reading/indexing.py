@@ -8,6 +8,8 @@ from typing import Any
 import dask
 import numpy as np
 
+from dask_torch_data._cluster import bounded, connect
+
 Selection = range | np.ndarray
 
 
@@ -29,7 +31,8 @@ def as_indices(index: Any, length: int) -> Selection:
             "Pass a list of rows, and index the result further."
         )
     if dask.is_dask_collection(index):
-        index = index.compute()
+        with bounded.computing(connect.current_client()):
+            index = index.compute()
     indices = np.atleast_1d(index.numpy(force=True) if hasattr(index, "is_cuda") else index)
     if indices.dtype == object and all(type(value) is int for value in indices.flat):
         raise _out_of_range(max(indices.flat, key=abs), length)

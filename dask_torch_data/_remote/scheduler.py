@@ -43,9 +43,7 @@ class Pool:
         async with self.updating:
             wanted = dict.fromkeys(self.keys[i] for i in self.leases.update(holder, chunks, spare))
             held = self.tasks.held(self.name)
-            # A failure is forgotten once reported, so that a repaired file can be read.
-            failed = {key for key in held if not chunks and self.tasks.failure(key)}
-            self.tasks.release(self.name, (held - wanted.keys()) | failed)
+            self.tasks.release(self.name, held - wanted.keys())
             if new := [key for key in map(self.keys.__getitem__, chunks) if key not in held]:
                 await self.tasks.submit(self.name, new, self.graph, self.annotations)
             if not self.owners:
@@ -86,7 +84,9 @@ class ChunkService:
 
     async def compute(self, session: str, holder: str, recipe: Any) -> None:
         """Add the results of ``recipe`` to what ``holder`` holds."""
-        await self.tasks.submit(holder, *await asyncio.to_thread(unpacked, recipe))
+        keys, graph, annotations = await asyncio.to_thread(unpacked, recipe)
+        await self.tasks.submit(holder, keys, graph, annotations)
+        self.tasks.retry(keys)  # what has failed already did so for an earlier caller
         if holder not in self.holds.get(session, ()):  # the reader left meanwhile
             self.tasks.release(holder)
 
@@ -131,6 +131,21 @@ class ChunkService:
             "workers": list(map(self.tasks.workers_with, keys)),
             "advancing": self.tasks.advancing(keys[number] for number in pending),
         }
+
+    async def inspect(self, keys: list[Any]) -> dict[str, Any]:
+        """Like `locate`, with the notes and sizes of ``keys`` at that same moment."""
+        return {
+            **await self.locate(keys, len(keys), wait=0),
+            "notes": [self.tasks.note(key, None) for key in keys],
+            "nbytes": list(map(self.tasks.nbytes, keys)),
+        }
+
+    async def obtainable(self, keys: list[Any]) -> bool:
+        """Tell whether live workers have all of ``keys``, or are working towards them."""
+        return all(map(self.tasks.on_live_worker, keys)) or self.tasks.advancing(keys)
+
+    async def retry(self, keys: list[Any]) -> None:
+        self.tasks.retry(keys)
 
     async def notes(
         self, pool: str | None, keys: list[Any], notes: list[bytes | None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -74,6 +75,12 @@ class Tasks:
             if task.metadata and not task.who_wants:
                 task.metadata.pop(PROTOCOL, None)
 
+    def retry(self, keys: Iterable[Any]) -> None:
+        """Run those of ``keys`` again that have failed, from the step that is to blame."""
+        tasks = filter(None, map(self.scheduler.tasks.get, keys))
+        if failed := [task.key for task in tasks if task.state == "erred"]:
+            self.scheduler.stimulus_retry(failed)
+
     def known(self, key: Any) -> bool:
         """Tell whether a key has a result, or a recipe for one."""
         task = self.scheduler.tasks.get(key)
@@ -94,6 +101,14 @@ class Tasks:
     def workers_with(self, key: Any) -> list[str]:
         task = self.scheduler.tasks.get(key)
         return sorted(worker.address for worker in task.who_has or ()) if task else []
+
+    def on_live_worker(self, key: Any) -> bool:
+        task = self.scheduler.tasks.get(key)
+        return task is not None and _on_live_worker(task)
+
+    def nbytes(self, key: Any) -> int:
+        task = self.scheduler.tasks.get(key)
+        return task.get_nbytes() if task else 0
 
     def failure(self, key: Any) -> tuple[str, bytes | None] | None:
         """Return why a key will never be in memory, as text and as a pickled error."""
@@ -116,11 +131,13 @@ class Tasks:
 
     def advancing(self, keys: Iterable[Any]) -> bool:
         """Tell whether a live worker is running a task that these keys wait for or queue behind."""
+        working = functools.cache(_working)
         for task in self._unfinished(keys):
-            if task.state == "processing" and _working(task.processing_on, task):
+            worker = task.processing_on
+            if worker and (working(worker) or (task in worker.long_running and _running(worker))):
                 return True
             if task.state == "queued":
-                return any(map(_working, self.scheduler.workers.values()))
+                return any(map(working, self.scheduler.workers.values()))
         return False
 
     def capacity(self) -> dict[str, Any]:
@@ -152,11 +169,24 @@ def _computable(task: Any) -> bool:
     return task.run_spec is not None and not task.has_lost_dependencies
 
 
-def _working(worker: Any, task: Any = None) -> bool:
-    """Of the tasks that have seceded, which may wait for ever, only ``task`` counts as work."""
-    alive = time.time() - worker.last_seen < _HEARTBEAT_LAPSE
-    busy = task in worker.long_running or len(worker.processing) > len(worker.long_running)
-    return alive and busy and worker.status.name == "running"
+def _working(worker: Any) -> bool:
+    """A task that has seceded, or whose input is on a frozen worker, may wait for ever."""
+    return _running(worker) and any(
+        task not in worker.long_running and all(map(_on_live_worker, task.dependencies))
+        for task in worker.processing
+    )
+
+
+def _running(worker: Any) -> bool:
+    return _alive(worker) and worker.status.name == "running"
+
+
+def _on_live_worker(task: Any) -> bool:
+    return any(map(_alive, task.who_has or ()))
+
+
+def _alive(worker: Any) -> bool:
+    return time.time() - worker.last_seen < _HEARTBEAT_LAPSE
 
 
 def _by_key(kind: str, values: dict[Any, Any]) -> Any:

@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 from distributed import Client, futures_of
 from distributed.system import MEMORY_LIMIT
 
-from dask_torch_data._cluster import connect, names
+from dask_torch_data._cluster import bounded, connect, names
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._errors import DataUnavailableError, TooLargeError
 from dask_torch_data._graphs import internals, pairing
@@ -90,8 +90,9 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
     lazy = [one for one in unique.values() if dask.is_dask_collection(one.data)]
     here = [one for one in unique.values() if one not in lazy]
     with contextlib.ExitStack() as undo:
-        opener = _Opener(_client_for(lazy, client) if lazy else None, undo)
-        with opener.connected():
+        client = _client_for(lazy, client) if lazy else None
+        opener = _Opener(client, undo)
+        with opener.connected(), bounded.computing(client):
             opener.open_collections(lazy)
         opener.open_in_memory(here)
         sources = [
@@ -111,7 +112,9 @@ def _look_up(name: str, client: Client, persist: bool | None) -> Wanted:
 def _client_for(lazy: list[Wanted], client: Any) -> Client | None:
     if client is None:  # persisted collections know their cluster
         for one in lazy:
-            for future in futures_of(one.data)[:1]:
+            with bounded.computing(connect.current_client()):
+                futures = futures_of(one.data)
+            for future in futures[:1]:
                 if future.client and future.client.status == "running":
                     return connect.find_client(future.client)
     return connect.find_client(client)

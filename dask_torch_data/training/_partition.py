@@ -10,7 +10,7 @@ import torch
 
 import dask_torch_data as dtd
 from dask_torch_data._arguments import one_of, positive_number, whole_number
-from dask_torch_data._cluster import connect
+from dask_torch_data._cluster import bounded, connect
 
 
 def partition(
@@ -69,7 +69,8 @@ def _read(labels: Any, client: Any) -> np.ndarray:
         except TypeError:  # not an array
             labels = dtd.named_series(labels, client=client)
     if dask.is_dask_collection(labels):
-        labels = labels.compute(scheduler=connect.find_client(client))
+        client = connect.find_client(client)
+        labels = labels.compute(scheduler=client and bounded.TimedClient(client).get)
     return labels.numpy(force=True) if isinstance(labels, torch.Tensor) else np.atleast_1d(labels)
 
 

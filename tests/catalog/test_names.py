@@ -133,6 +133,7 @@ def test_a_collection_outlives_its_name_and_then_frees_its_memory(client, cluste
         dtd.unpublish("frame")
         del frame
         assert len(other.compute(theirs).result()) == 5
+    del theirs
     wait_until(lambda: not keys & cluster.scheduler.tasks.keys())
 
 

@@ -10,6 +10,8 @@ from distributed import wait
 
 import dask_torch_data as dtd
 from dask_torch_data._cli import main
+from dask_torch_data._cluster.link import Link
+from tests.support import wait_until
 
 
 def test_list_shows_every_kind_of_name(shell):
@@ -103,3 +105,17 @@ def test_a_scheduler_file_finds_the_cluster(shell, tmp_path):
     file = tmp_path / "scheduler.json"
     file.write_text(json.dumps({"address": shell.client.scheduler.address}))
     assert "\nx " in CliRunner().invoke(main, ["list", "--scheduler", str(file)]).stdout
+
+
+def test_describing_data_that_vanishes_right_after_the_scheduler_answered(shell, monkeypatch):
+    def answer_then_lose(link, method, **arguments):
+        reply = call(link, method, **arguments)
+        shell.client.cancel([future], force=True)
+        wait_until(lambda: future.key not in shell.client.cluster.scheduler.tasks)
+        return reply
+
+    (future,) = shell.client.scatter([np.arange(5)], hash=False)
+    shell.client.publish_dataset(x=da.Array({("x", 0): future}, "x", ((5,),), dtype=int))
+    call = Link.call
+    monkeypatch.setattr(Link, "call", answer_then_lose)
+    assert [shell.json("describe", "x")["state"] for _ in range(2)] == ["in memory", "lost"]

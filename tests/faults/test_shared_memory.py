@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import dask
@@ -130,7 +131,7 @@ def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
 
         def pwritev(*arguments):
             os.pwritev = write
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)  # so this thread stops first
             return write(*arguments)
 
         os.pwritev = pwritev
@@ -144,7 +145,11 @@ def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
     with dask.config.set({"torch-data.timeout": 4}), opened(client, batches=24) as dataset:
         keys = {key for held in client.has_what().values() for key in held}
         client.sync(client.scheduler.replicate, keys=list(keys), n=2)
-        dataset._reader.store.homes[0].placement.update(np.arange(16), [[worker]] * 16)
+        home = dataset._reader.store.homes[0]
+        home.placement.update(np.arange(16), [[worker]] * 16)
+        # More connections than the reads will use, so some are idle when the worker stops.
+        for line in [home.routes.borrow(worker) for _ in range(8)]:
+            home.routes.give_back(worker, line.result(60) if hasattr(line, "result") else line)
         client.run(stop_before_the_next_write, workers=[worker])
         loader = loader_of(dataset)
         try:
