@@ -13,7 +13,9 @@ import dask.array as da
 import numpy as np
 from dask.core import flatten
 from dask.tokenize import tokenize
+from dask.utils import key_split
 from distributed import Client
+from toolz import identity
 
 from dask_torch_data._cluster import bounded, connect, names
 from dask_torch_data._cluster.endpoint import Endpoint
@@ -64,10 +66,7 @@ def publish(
     if not dask.is_dask_collection(data):
         collection = as_collection(data, uuid.uuid4().hex, client)
     with bounded.computing(client):
-        if persist:
-            collection = _persisted(name, collection, client)
-        else:
-            pairing.refuse_if_not_repeatable(Recipe.of([collection]), [repr(name)])
+        collection = _persisted(name, collection, client) if persist else _lazy(name, collection)
     with names.reaching(client):
         try:
             client.publish_dataset(collection, name=name, override=overwrite, **time_limit())
@@ -112,6 +111,16 @@ def _taken(name: str) -> NameExistsError:
         f"The name {name!r} is already published. Pass overwrite=True to replace its data, or "
         "choose another name."
     )
+
+
+def _lazy(name: str, collection: Any) -> Any:
+    recipe = Recipe.of([collection])
+    pairing.refuse_if_not_repeatable(recipe, [repr(name)])
+    if not is_array(collection) or not recipe.graph:
+        return collection
+    # New keys, or what was derived before an overwrite would stand in for what is derived after it.
+    key = f"{key_split(collection.name)}-{uuid.uuid4().hex}"
+    return collection.map_blocks(identity, name=key, meta=internals.meta_of(collection))
 
 
 def _persisted(name: str, collection: Any, client: Client) -> Any:

@@ -62,7 +62,6 @@ class TimedClient:
                     self._wait(results, list(flatten([keys])))
             return results.result()
         finally:
-            results.cancel()
             for future in flatten([futures]):
                 future.release()
 

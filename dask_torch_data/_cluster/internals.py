@@ -93,9 +93,14 @@ def published(client: Client, name: str) -> list[Any]:
     return [] if entry is None else [entry["data"]]
 
 
+class _OwnFuture(Future):
+    def bind_client(self, client: Client) -> None:
+        """Stay with the first client, when another calls ``get_dataset`` for the same frame."""
+
+
 def claim(client: Client, keys: list[Any]) -> list[Future] | None:
     """Return new futures that keep ``keys`` alive, unless the scheduler has let go of one."""
-    futures = [Future(key, client) for key in keys]
+    futures = [_OwnFuture(key, client) for key in keys]
     client._send_to_scheduler({"op": "client-desires-keys", "keys": keys})
     # This returns once the message above has been handled.
     client.unpublish_dataset(uuid.uuid4().hex, **time_limit())

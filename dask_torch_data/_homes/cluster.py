@@ -28,7 +28,7 @@ from dask_torch_data._homes.placement import NOWHERE, Placement
 from dask_torch_data._remote.summary import Summary, identity
 from dask_torch_data._remote.wire import TICK
 
-# Waiting asks the scheduler twice a second, which must cost it little however many chunks there are.
+# A wait asks the scheduler twice a second, so a request must not grow with the data.
 _LOCATED_AT_ONCE = 1000
 
 

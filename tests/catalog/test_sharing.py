@@ -82,6 +82,29 @@ def test_what_is_derived_after_an_overwrite_has_the_new_rows(client):
         assert dataset[:][0].tolist() == (clicks(seed).user * 2).compute().tolist()
 
 
+@pytest.mark.parametrize("kind", ["array", "frame"])
+def test_what_is_derived_from_an_overwritten_recipe_reads_the_files_again(client, tmp_path, kind):
+    datasets = []
+    for value in (1, 2):
+        if kind == "array":
+            np.save(tmp_path / "x.npy", np.full(4, value))
+            data = da.from_delayed(dask.delayed(np.load, pure=True)(tmp_path / "x.npy"), (4,), int)
+        else:
+            pd.DataFrame({"x": [value] * 4}).to_parquet(tmp_path / "x.parquet")
+            data = dd.read_parquet(tmp_path / "x.parquet").x
+        dtd.publish("x", data, overwrite=True, persist=False)
+        named = dtd.named_array("x") if kind == "array" else dtd.named_series("x")
+        datasets.append(dtd.DaskDataset(named * 10))
+    assert [dataset[0] for dataset in datasets] == [(10,), (20,)]
+
+
+def test_get_dataset_gives_the_same_frame_and_leaves_its_futures_alone(client, other):
+    dtd.publish("t", clicks())
+    ours, theirs = dtd.named_dataframe("t"), other.get_dataset("t")
+    assert Recipe.of([ours * 2]).keys == Recipe.of([theirs * 2]).keys
+    assert {future.client for future in futures_of(ours)} == {client}
+
+
 @pytest.mark.parametrize("closed", [0, 1])
 def test_a_frame_outlives_another_client_that_opened_it(client, cluster, closed):
     dtd.publish("t", clicks())

@@ -36,9 +36,8 @@ def test_a_load_that_began_before_the_repair_and_fails_after_it(client, cluster,
             raise OSError("bad checksum")
         return np.arange(3)
 
-    with dtd.DaskDataset(
-        da.from_delayed(dask.delayed(load)(), (3,), int), persist=False
-    ) as dataset:
+    data = da.from_delayed(dask.delayed(load)(), (3,), int)
+    with dtd.DaskDataset(data, persist=False) as dataset:
         pool = dataset._reader.store.pool
         pool.lease("ahead", [0], 0)
         wait_until((tmp_path / "began").exists)
