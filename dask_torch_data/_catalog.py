@@ -12,9 +12,12 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.core import flatten
+from dask.tokenize import tokenize
+from dask.utils import key_split
 from distributed import Client
+from toolz import identity
 
-from dask_torch_data._cluster import connect, names, versions
+from dask_torch_data._cluster import bounded, connect, names, versions
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._cluster.internals import claim, time_limit
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
@@ -60,11 +63,11 @@ def publish(
     if not overwrite and name in names.listed(client):  # before the work; the scheduler decides
         raise _taken(name)
     versions.require_cluster(client, data)
-    collection = data if dask.is_dask_collection(data) else as_collection(data, client)
-    if persist:
-        collection = _persisted(name, collection, client)
-    else:
-        pairing.refuse_if_not_repeatable(Recipe.of([collection]), [repr(name)])
+    collection = data
+    if not dask.is_dask_collection(data):
+        collection = as_collection(data, uuid.uuid4().hex, client)
+    with bounded.computing(client):
+        collection = _persisted(name, collection, client) if persist else _lazy(name, collection)
     with names.reaching(client):
         try:
             client.publish_dataset(collection, name=name, override=overwrite, **time_limit())
@@ -111,6 +114,16 @@ def _taken(name: str) -> NameExistsError:
     )
 
 
+def _lazy(name: str, collection: Any) -> Any:
+    recipe = Recipe.of([collection])
+    pairing.refuse_if_not_repeatable(recipe, [repr(name)])
+    if not is_array(collection) or not recipe.graph:
+        return collection
+    # New keys, or what was derived before an overwrite would stand in for what is derived after it.
+    key = f"{key_split(collection.name)}-{uuid.uuid4().hex}"
+    return collection.map_blocks(identity, name=key, meta=internals.meta_of(collection))
+
+
 def _persisted(name: str, collection: Any, client: Client) -> Any:
     label = repr(name)
     if not is_array(collection):
@@ -129,19 +142,26 @@ def _persisted(name: str, collection: Any, client: Client) -> Any:
             home.compute(recipe, report)
             summaries = home.describe(chunks)  # so that a chunk that changes from now on is noticed
         sizes = survey.chunk_sizes(collection, label, summaries)
-        return _held(collection, recipe.keys, client, sizes)
+        if (held := _held(collection, recipe.keys, client, sizes)) is None:
+            raise DataUnavailableError(
+                f"The data of {label} was lost before it could be published: the cluster was "
+                "restarted, or scattered data died with its worker. Publish it again."
+            )
+        return held
 
 
 def _held(like: Any, keys: list[Any], client: Client, sizes: Sequence[Any] | None = None) -> Any:
     """Return a collection over ``keys`` that keeps them alive, or ``None`` if they are gone."""
-    if (futures := claim(client, keys)) is None:
+    with names.reaching(client):
+        futures = claim(client, keys)
+    if futures is None:
         return None
     if not is_array(like):
         return internals.frame_over(dict(zip(keys, futures, strict=True)), like)
     positions = [key[1:] for key in flatten(like.__dask_keys__())]
     name = name_of(keys[0])
     if keys != [(name, *position) for position in positions]:
-        name = f"published-{uuid.uuid4().hex}"
+        name = f"published-{tokenize(repr(keys), like.numblocks)}"
     graph = {(name, *position): future for position, future in zip(positions, futures, strict=True)}
     chunks = like.chunks if sizes is None else tuple(map(tuple, sizes))
     return da.Array(graph, name, chunks, meta=internals.meta_of(like))
@@ -162,14 +182,15 @@ def _named(name: str, client: Any, wait: float, kind: str) -> Any:
     for _ in range(_ATTEMPTS):  # an overwrite may come between finding the keys and holding them
         value = names.look_up(client, name, wait)
         if isinstance(value, np.ndarray) or inputs.is_pandas(value):
-            value = as_collection(value, client)
+            value = as_collection(value, tokenize(value), client)
         if not _KINDS[kind](value):
             other = next((other for other, test in _KINDS.items() if test(value)), None)
             raise TypeError(
                 f"named_{kind} needs a Dask {kind}, but {name!r} is a {type(value).__name__}. "
                 f"Use {f'named_{other}' if other else 'Client.get_dataset'} instead."
             )
-        recipe = Recipe.of([value])
+        with bounded.computing(client):
+            recipe = Recipe.of([value])
         if recipe.graph and not recipe.inputs:
             return value
         if recipe.graph:

@@ -17,7 +17,7 @@ from dask_torch_data import _catalog, _config
 from dask_torch_data._cli import files, in_python, on_workers
 from dask_torch_data._cli.shell import warn
 from dask_torch_data._cli.workers import ask_each
-from dask_torch_data._cluster import names
+from dask_torch_data._cluster import bounded, names
 from dask_torch_data._errors import NameExistsError, TooLargeError
 from dask_torch_data._graphs import internals
 from dask_torch_data._graphs.recipe import Recipe, is_array
@@ -133,7 +133,8 @@ def _sent(client: Client, name: str, data: Any) -> Any:
     recipe, futures = Recipe.of([data]), []
     with progress_bar(f"Sending {name!r}", len(recipe.keys)) as report:
         for number in range(len(recipe.keys)):
-            futures += client.scatter(recipe.compute_here([number], threads=False), hash=False)
+            (chunk,) = recipe.compute_here([number], threads=False)
+            futures.append(bounded.scatter(client, f"chunk-{uuid.uuid4().hex}", chunk))
             report(number + 1)
     if not is_array(data):
         return internals.frame_over({future.key: future for future in futures}, data)

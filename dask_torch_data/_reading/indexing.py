@@ -11,6 +11,7 @@ import numpy as np
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
+from dask_torch_data._cluster import bounded, connect
 from dask_torch_data._errors import TooLargeError
 from dask_torch_data._graphs.recipe import is_array
 
@@ -37,7 +38,8 @@ def as_indices(index: Any, length: int) -> Selection:
     if is_array(index):
         _refuse_if_too_large(index.size, index.nbytes)
     if dask.is_dask_collection(index):
-        index = index.compute()
+        with bounded.computing(connect.current_client()):
+            index = index.compute()
     indices = np.atleast_1d(index.numpy(force=True) if hasattr(index, "is_cuda") else index)
     _refuse_if_too_large(indices.size, indices.nbytes)  # a broadcast view can have any size
     if indices.ndim > 1:
