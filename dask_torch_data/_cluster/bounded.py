@@ -12,7 +12,7 @@ from dask.core import flatten
 from distributed import Client, Future
 
 from dask_torch_data import _config
-from dask_torch_data._cluster import internals
+from dask_torch_data._cluster import internals, versions
 from dask_torch_data._cluster.connect import seceded
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._errors import DataUnavailableError
@@ -54,6 +54,7 @@ class TimedClient:
         return getattr(self._client, name)
 
     def get(self, graph: Any, keys: Any, **options: Any) -> Any:
+        versions.require_cluster(self._client, graph)
         futures = self._client.get(graph, keys, sync=False, **options)
         results = internals.start_gathering(self._client, futures)
         try:

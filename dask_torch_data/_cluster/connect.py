@@ -72,6 +72,20 @@ def current_client() -> Client | None:
 
 
 @contextlib.contextmanager
+def reaching(client: Client) -> Iterator[None]:
+    """Report a broken connection as the package's own error."""
+    address = client.scheduler.address
+    try:
+        yield
+    except OSError as error:
+        cause = "it does not answer" if isinstance(error, TimeoutError) else error
+        raise DataUnavailableError(
+            f"Cannot reach the Dask scheduler at {address} ({cause}). "
+            "Check that it is running, and connect a new Client."
+        ) from error
+
+
+@contextlib.contextmanager
 def seceded() -> Iterator[None]:
     """In a Dask task, give up its thread while it waits for other tasks, which may need it."""
     if not internals.occupies_task_thread():

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from distributed import Client
 
-from dask_torch_data._cluster import internals
-from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
+from dask_torch_data._cluster import internals, versions
+from dask_torch_data._cluster.connect import reaching
+from dask_torch_data._errors import NameNotFoundError
 
 _EDITIONS = "torch-data-editions"
 
@@ -36,11 +35,13 @@ def look_up(client: Client, name: str, wait: float = 0) -> Any:
     check(name)
     deadline = time.monotonic() + wait
     with reaching(client):
-        while not (found := internals.published(client, name)):
+        while True:
+            versions.require_loadable(client, name)
+            if found := internals.published(client, name):
+                return found[0]
             if time.monotonic() >= deadline:
                 raise not_found(client, name, wait)
             time.sleep(0.05)
-    return found[0]
 
 
 def not_found(client: Client, name: str, waited: float = 0) -> NameNotFoundError:
@@ -62,17 +63,3 @@ def edition(client: Client, name: str) -> str:
 
 def set_edition(client: Client, name: str, edition: str) -> None:
     internals.ask(client, "set_metadata", keys=[_EDITIONS, name], value=edition)
-
-
-@contextlib.contextmanager
-def reaching(client: Client) -> Iterator[None]:
-    """Report a broken connection as the package's own error."""
-    address = client.scheduler.address
-    try:
-        yield
-    except OSError as error:
-        cause = "it does not answer" if isinstance(error, TimeoutError) else error
-        raise DataUnavailableError(
-            f"Cannot reach the Dask scheduler at {address} ({cause}). "
-            "Check that it is running, and connect a new Client."
-        ) from error

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -16,9 +16,10 @@ from distributed import Client
 from distributed.versions import get_versions
 
 from dask_torch_data import _shipping
-from dask_torch_data._cluster import internals, names
+from dask_torch_data._cluster import internals
+from dask_torch_data._cluster.connect import reaching
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._remote.versions import distinct_versions
+from dask_torch_data._remote.versions import distinct_versions, holds_bytecode
 
 Versions = Mapping[str, Any]  # by package, as Dask reports them
 
@@ -32,7 +33,7 @@ def here() -> Versions:
 
 
 def of_scheduler(client: Client) -> Versions:
-    with names.reaching(client):
+    with reaching(client):
         return internals.ask(client, "versions")["packages"]
 
 
@@ -50,10 +51,8 @@ def mismatch(who: str, theirs: Versions, sent: Any = None, *, python: bool = Fal
     own = here()
     differing = [name for name in _PARTS if incompatible(name, own.get(name), theirs.get(name))]
     for package in differing:
-        ours, other = (".".join(one[package].split(".")[:3]) for one in (own, theirs))
-        title = "Python" if package == "python" else package
-        found = f"{who} has {title} {other}, but this process has {ours}"
-        remedy = f"Use the same version of {title} on both"
+        found = _both(who, package, own[package], theirs[package])
+        remedy = f"Use the same version of {_title(package)} on both"
         if package in ALWAYS or (package == "python" and python):
             return f"{found}, and they cannot work together. {remedy}."
         if package == "pandas" and _Contents(sent).has_pandas:
@@ -75,17 +74,41 @@ def require(who: str, theirs: Versions, sent: Any = None) -> None:
 def require_cluster(client: Client, sent: Any = None) -> None:
     """Raise unless the scheduler and all workers can work with this process, and take ``sent``."""
     require(f"The scheduler at {client.scheduler.address}", of_scheduler(client), sent)
-    with names.reaching(client):
+    for address, theirs in _run(client, distinct_versions).items():
+        require(f"The Dask worker at {address}", theirs, sent)
+
+
+def require_loadable(client: Client, name: str) -> None:
+    """Raise if unpickling what is published as ``name`` could crash this process."""
+    who, theirs = f"The scheduler at {client.scheduler.address}", of_scheduler(client)
+    own, other = here()["python"], theirs["python"]
+    if incompatible("python", own, other) and _run(client, holds_bytecode, name):
+        raise DataUnavailableError(
+            f"{_both(who, 'python', own, other)}. The name {name!r} holds a function as bytecode, "
+            "which can crash another version. Use the same version of Python on both, or persist "
+            "the data before it is published."
+        )
+
+
+def _both(who: str, package: str, own: str, other: str) -> str:
+    own, other = (".".join(version.split(".")[:3]) for version in (own, other))
+    return f"{who} has {_title(package)} {other}, but this process has {own}"
+
+
+def _title(package: str) -> str:
+    return {"python": "Python", "numpy": "NumPy", "dask": "Dask"}.get(package, package)
+
+
+def _run(client: Client, function: Callable[..., Any], *args: Any) -> Any:
+    with reaching(client):
         try:
-            report = _shipping.ByValue(distinct_versions)
-            workers = client.run_on_scheduler(report, **internals.time_limit())
+            sent = _shipping.ByValue(function)
+            return client.run_on_scheduler(sent, *args, **internals.time_limit())
         except ValueError as error:  # the handler is blocked
             raise DataUnavailableError(
                 f"The scheduler at {client.scheduler.address} could not load the code that checks "
                 f"versions: {error!r}. It needs Client.run allowed."
             ) from error
-    for address, theirs in workers.items():
-        require(f"The Dask worker at {address}", theirs, sent)
 
 
 class _Contents(cloudpickle.Pickler):

@@ -1,8 +1,13 @@
-"""Reports the versions that the workers gave when they joined, so no worker has to answer."""
+"""What a scheduler knows about versions. No worker is asked, so a frozen one does not matter."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
+
+from distributed.protocol.compression import decompress
+
+_CODE_OBJECT = re.compile(rb"_builtin_type.{,24}CodeType", re.DOTALL)  # as cloudpickle writes one
 
 
 def distinct_versions(dask_scheduler: Any) -> dict[str, dict[str, str | None]]:
@@ -12,3 +17,13 @@ def distinct_versions(dask_scheduler: Any) -> dict[str, dict[str, str | None]]:
         for address, worker in dask_scheduler.workers.items()
     }
     return dict(kinds.values())
+
+
+def holds_bytecode(name: str, dask_scheduler: Any) -> bool:
+    """Tell whether what is published as ``name`` holds bytecode, without unpickling it."""
+    if (entry := dask_scheduler.extensions["publish"].datasets.get(name)) is None:
+        return False
+    header, frames = entry["data"].header, entry["data"].frames
+    if "compression" in header:
+        frames = decompress(header, frames)
+    return any(_CODE_OBJECT.search(frame) for frame in frames)

@@ -45,7 +45,7 @@ def test_labels_on_a_frozen_worker_are_an_error(shell):
     labels = shell.client.persist(da.arange(4))
     wait_until(futures_of(labels)[0].done)
     (worker,) = shell.workers()
-    silent = pytest.raises(dtd.DataUnavailableError, match="no worker computed or sent them")
+    silent = pytest.raises(dtd.DataUnavailableError, match="no worker has worked towards it")
     with frozen(shell.process(worker)), dask.config.set(IMPATIENT), silent:
         partition(labels, 2, client=shell.client)
 

@@ -32,7 +32,7 @@ def reporting(folder, package, number):
 @contextlib.contextmanager
 def refused(who, package, number, error=dtd.DataUnavailableError):
     both = re.escape(f"has {package} {number}, but this process has {version(package)}")
-    with pytest.raises(error, match=f"{who}.* {both}"):
+    with pytest.raises(error, match=f"(?i){who}.* {both}"):
         yield
 
 

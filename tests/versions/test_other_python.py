@@ -126,6 +126,27 @@ def test_a_function_that_would_travel_as_bytecode_is_refused(client, both, use):
     assert dtd.list_published() == []
 
 
+def test_a_sort_sends_no_bytecode_to_find_its_quantiles(client, both):
+    frame = dd.from_pandas(TABLE, npartitions=4).map_partitions(lambda part: part)
+    with pytest.raises(dtd.DataUnavailableError, match=both):
+        dtd.DaskDataset(frame.sort_values("user"))
+
+
+def test_a_name_that_holds_the_clusters_bytecode_is_not_unpickled(client, other, python, both):
+    code = (
+        "import sys, dask.array, distributed\n"
+        "data = dask.array.ones(4).map_blocks(lambda block: abs(block))\n"
+        "with distributed.Client(sys.argv[1]) as client:\n"
+        "    client.publish_dataset(lazy=data, persisted=data.persist())"
+    )
+    subprocess.run([python, "-c", code, other.address], check=True)
+    for use in (dtd.DaskDataset, dtd.named_array):
+        with pytest.raises(dtd.DataUnavailableError, match=f"{both}.*'lazy' holds a function"):
+            use("lazy")
+    with dtd.DaskDataset("persisted") as dataset:
+        assert dataset[:][0].tolist() == [1] * 4
+
+
 def test_the_remedy_of_an_importable_function_works(client):
     with dtd.DaskDataset(da.arange(4, chunks=2).map_blocks(np.negative)) as dataset:
         assert dataset[:][0].tolist() == [0, -1, -2, -3]
