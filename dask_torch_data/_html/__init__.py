@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from dask.utils import format_bytes
 
-from dask_torch_data._html import cells, picture
-from dask_torch_data._html.glance import Glance, glance_at
+from dask_torch_data._html import cells, chunk_map
 from dask_torch_data._html.markup import Markup, join, muted, table, tag
+from dask_torch_data._html.preview import Preview, preview_sources
 from dask_torch_data._sources.source import Source
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def render(dataset: DaskDataset) -> str:
     reader = dataset._reader
     sources, rows = reader.store.sources, len(reader.rows)
     keys = dataset._keys or range(len(sources))
-    glances = glance_at(reader)
+    previews = preview_sources(reader)
 
     summary = [f"{rows:,} row{'s' * (rows != 1)}"]
     if rows != len(reader.store):
@@ -35,7 +35,7 @@ def render(dataset: DaskDataset) -> str:
     summary += ["closed"] * reader.closed
     title = tag("div", tag("b", type(dataset).__name__), " ", muted(", ".join(summary)))
 
-    colours = picture.colours(glances)
+    colours = chunk_map.colours(previews)
     overview = table(
         ["", "source", "shape", "type", "size", "chunks", "where they live"],
         [
@@ -46,13 +46,13 @@ def render(dataset: DaskDataset) -> str:
                 _types(one.source),
                 format_bytes(round(rows * one.source.row_bytes)),
                 f"{len(one.source.chunks):,}",
-                picture.strip(one, colours),
+                chunk_map.strip(one, colours),
             ]
-            for key, one in zip(keys, glances, strict=True)
+            for key, one in zip(keys, previews, strict=True)
         ],
     )
-    parts = [title, overview, picture.legend(glances, colours), _first_rows(keys, glances)]
-    notes = [f"{key}: {one.why_not}" for key, one in zip(keys, glances, strict=True) if one.why_not]
+    parts = [title, overview, chunk_map.legend(previews, colours), _first_rows(keys, previews)]
+    notes = [f"{key}: {one.note}" for key, one in zip(keys, previews, strict=True) if one.note]
     if dataset.transform or dataset.batch_transform:
         notes.append("Rows are shown as stored, before the transforms.")
     parts += [tag("div", muted(note)) for note in notes]
@@ -70,9 +70,9 @@ def _types(source: Source) -> Markup:
     return join(lines)
 
 
-def _first_rows(keys: Any, glances: list[Glance]) -> Markup:
+def _first_rows(keys: Any, previews: list[Preview]) -> Markup:
     heads, columns = [], []
-    for key, one in zip(keys, glances, strict=True):
+    for key, one in zip(keys, previews, strict=True):
         if isinstance(one.rows, dict):
             for name, values in islice(one.rows.items(), _MOST_COLUMNS):
                 heads.append(join([muted(f"{cells.brief(key)} "), cells.brief(name)]))

@@ -1,9 +1,10 @@
 """Runs a function or a script as a group of torch ranks on the hosts of a Dask cluster.
 
-The caller packs a `job`, finds `seating` for it, and runs each attempt as a `group`::
+The caller packs the `job`, finds `slots` for its ranks on the workers, and runs each attempt as a
+`group` of processes. Each process is started by a Dask task, under a supervisor process::
 
-    caller ── task.hold, on a Dask worker ── keeper ── rank ── loader workers
-           └─ task.hold, beside rank 0 ───── keeper ── store
+    caller ── task.run_process, on a Dask worker ── supervisor ── rank ── loader workers
+           └─ task.run_process, beside rank 0 ───── supervisor ── rendezvous store
 """
 
 from __future__ import annotations
@@ -28,8 +29,8 @@ from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch import job
 from dask_torch_data._launch.failure import Failure
 from dask_torch_data._launch.group import Group
-from dask_torch_data._launch.placement import Seat
-from dask_torch_data._launch.seating import find_seats
+from dask_torch_data._launch.placement import Slot
+from dask_torch_data._launch.slots import find_slots
 
 __all__ = ["launch"]
 
@@ -91,20 +92,20 @@ def launch(
             f"inside this process ({client.scheduler.address}). Start it with processes=True."
         )
     run_id = uuid.uuid4().hex
-    seats: list[Seat] = []
+    slots: list[Slot] = []
     try:
         with seceded():
             for restarts in itertools.count():
-                seats = find_seats(client, world_size, backend, seats, deadline)
-                _check_environments(client, seats, (target, args, kwargs))
-                world_size, backend = len(seats), seats[0].backend
+                slots = find_slots(client, world_size, backend, slots, deadline)
+                _check_environments(client, slots, (target, args, kwargs))
+                world_size, backend = len(slots), slots[0].backend
                 environment = {
                     "TORCHELASTIC_RUN_ID": run_id,
                     "TORCHELASTIC_RESTART_COUNT": str(restarts),
                     "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
                 }
                 try:
-                    with Group(client, seats, environment) as group:
+                    with Group(client, slots, environment) as group:
                         results = group.run(packed, deadline)
                     break
                 except Failure as failure:
@@ -134,10 +135,10 @@ def _check_options(world_size: Any, backend: Any, max_restarts: Any, timeout: An
             raise ValueError(f"{rule} Leave it out for no limit.")
 
 
-def _check_environments(client: Client, seats: list[Seat], call: Any) -> None:
+def _check_environments(client: Client, slots: list[Slot], call: Any) -> None:
     if message := versions.mismatch("The scheduler", versions.of_scheduler(client)):
         raise LaunchError(message)
-    for worker in dict.fromkeys(seat.worker for seat in seats):
+    for worker in dict.fromkeys(slot.worker for slot in slots):
         who = f"The Dask worker at {worker.address}"
         if message := versions.mismatch(who, worker.versions, call, python=True):
             raise LaunchError(message)

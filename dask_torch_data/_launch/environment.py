@@ -25,7 +25,7 @@ def callers_config() -> str:
 
 
 def rank_environment(worker: Any, threads: int, config: str, directory: Path) -> dict[str, str]:
-    """Return the worker's environment, made fit for a rank. This runs on the worker."""
+    """Return the worker's environment, adapted for a rank. This runs on the worker."""
     # The worker's DASK_ variables are in its configuration already, and would outrank the caller's.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DASK_")}
     interfaces = _interfaces(get_address_host(worker.address))
@@ -58,7 +58,7 @@ def _interfaces(host: str) -> dict[str, str]:
 
 def _config(worker: Any, callers: str, directory: Path) -> dict[str, Any]:
     config = dask.config.merge(_plain(dask.config.config), json.loads(callers))
-    # These are about the worker's own connection and its own inheritance.
+    # These describe the worker's own connection, and the configuration that it inherited.
     for name in ("scheduler", "scheduler-address", "scheduler-file", "internal-inherit-config"):
         config.pop(dask.config.canonical_name(name, config), None)
     dask.config.set(_credentials(worker, directory), config=config)
@@ -87,7 +87,7 @@ def _is_json(value: Any) -> bool:
 
 
 def _credentials(worker: Any, directory: Path) -> dict[str, Any]:
-    """Lend a rank its worker's TLS credentials, so that no key crosses the network."""
+    """Give a rank its worker's TLS credentials, so that no key crosses the network."""
     tls = worker.security.get_tls_config_for_role("worker")
     if not (tls["ca_file"] and tls["cert"]):
         return {}

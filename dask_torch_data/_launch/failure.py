@@ -1,4 +1,4 @@
-"""Puts into words why a group of ranks failed."""
+"""Builds the error message for a group of ranks that failed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Failure(Exception):
     message: str
     rank: int | None = None
     traceback: str = ""
-    knock_on: bool = False  # it looks like the effect of another failure
+    secondary: bool = False  # it looks like the effect of another failure
     final: bool = False  # a restart would not help
 
     def error(self, restarts: int = 0) -> LaunchError:
@@ -48,7 +48,7 @@ def from_event(event: dict[str, Any], rank: int | None, address: str) -> Failure
             f"{who} was lost with its Dask worker {address}. "
             "See that worker's log; max_restarts= lets a launch outlive a worker.",
             rank,
-            knock_on=rank is None,  # rank 0 is lost with the store, and is the one to name
+            secondary=rank is None,  # rank 0 is lost with the store, and is the one to name
         )
     who = f"{who} (on {address})"
     if event["kind"] == "crashed":
@@ -56,10 +56,10 @@ def from_event(event: dict[str, Any], rank: int | None, address: str) -> Failure
     if event["kind"] == "raised":
         what = _STAGES[event["stage"]].format(event["error"])
         final = event["stage"] != "run"
-        return Failure(f"{who} {what}", rank, event["traceback"], event["knock_on"], final)
+        return Failure(f"{who} {what}", rank, event["traceback"], event["secondary"], final)
     if (code := event["code"]) >= 0:
         return Failure(f"{who} exited with code {code} before it finished. See its output.", rank)
     name = {number: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
     hint = "Its host may be out of memory." if name == "SIGKILL" else "See its output."
     # Both gloo and NCCL may abort a process that has lost a peer.
-    return Failure(f"{who} was killed by {name}. {hint}", rank, knock_on=name == "SIGABRT")
+    return Failure(f"{who} was killed by {name}. {hint}", rank, secondary=name == "SIGABRT")

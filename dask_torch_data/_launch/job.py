@@ -71,9 +71,9 @@ def _holds(file: Path, source: bytes) -> bool:
 
 
 def programs(main: str) -> dict[str, bytes]:
-    """Return the text of the program ``main``, and of its keeper."""
+    """Return the text of the program ``main``, and of its supervisor."""
     folder = importlib.resources.files(f"{__package__}.programs")
-    return {name: (folder / f"{name}.py").read_bytes() for name in ("keeper", main)}
+    return {name: (folder / f"{name}.py").read_bytes() for name in ("supervisor", main)}
 
 
 def _script(path: Path, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _script(path: Path, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -
 
 def _function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     call = io.BytesIO()
-    pickler = _NotingPickler(call)
+    pickler = _RecordingPickler(call)
     try:
         pickler.dump((function, args, kwargs))
         pickler.dump(dict(pickler.definitions))
@@ -117,8 +117,8 @@ def _function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
     return {"script": None, "call": call.getvalue(), "cells": pickler.cells, "code": code}
 
 
-class _NotingPickler(cloudpickle.Pickler):
-    """Notes the modules that a pickle needs, and what it takes from a notebook or main script."""
+class _RecordingPickler(cloudpickle.Pickler):
+    """Records the modules that a pickle needs, and what it takes from a notebook or main script."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)

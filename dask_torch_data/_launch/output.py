@@ -15,7 +15,7 @@ LOG_SECONDS = 5  # how often a log gets the state of an unfinished line, such as
 _CURSOR_UP = re.compile(r"\x1b\[\d*A")
 
 
-class _Source:
+class _Stream:
     """One stream of one process."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Console:
     """
 
     def __init__(self) -> None:
-        self._sources: dict[tuple[str, str], _Source] = defaultdict(_Source)
+        self._sources: dict[tuple[str, str], _Stream] = defaultdict(_Stream)
         self._drawn: tuple[TextIO, int] | None = None
 
     def write(self, name: str, stream: str, data: bytes) -> None:

@@ -23,7 +23,7 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     """Where one rank runs."""
 
     worker: Worker
@@ -36,7 +36,7 @@ class TooFewGPUs(LaunchError):
     """More workers would solve this."""
 
 
-def place(workers: Sequence[Worker], world_size: int | None, backend: str | None) -> list[Seat]:
+def place(workers: Sequence[Worker], world_size: int | None, backend: str | None) -> list[Slot]:
     """Spread ranks evenly over ``workers``, numbered host by host, and return them in order."""
     with_gpus = [worker for worker in workers if worker.gpus]
     backend = backend or ("nccl" if with_gpus else "gloo")
@@ -74,15 +74,15 @@ def _with_a_gpu_each(workers: Sequence[Worker], count: int) -> list[tuple[Worker
     return [(worker, gpu) for (_, gpu), worker in taken.items()]
 
 
-def _number(chosen: list[tuple[Worker, str]], backend: str) -> list[Seat]:
+def _number(chosen: list[tuple[Worker, str]], backend: str) -> list[Slot]:
     hosts = [list(group) for _, group in itertools.groupby(chosen, lambda choice: choice[0].host)]
     sharing = Counter(worker for worker, _ in chosen)
-    seats: list[Seat] = []
+    slots: list[Slot] = []
     for node, local in enumerate(hosts):
         for local_rank, (worker, gpu) in enumerate(local):
             variables: dict[str, object] = {
-                "RANK": len(seats),
-                "ROLE_RANK": len(seats),
+                "RANK": len(slots),
+                "ROLE_RANK": len(slots),
                 "ROLE_NAME": "default",
                 "WORLD_SIZE": len(chosen),
                 "ROLE_WORLD_SIZE": len(chosen),
@@ -95,5 +95,5 @@ def _number(chosen: list[tuple[Worker, str]], backend: str) -> list[Seat]:
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu for _, gpu in local)
             environment = {name: str(value) for name, value in variables.items()}
             threads = max(1, worker.threads // sharing[worker])
-            seats.append(Seat(worker, backend, threads, environment))
-    return seats
+            slots.append(Slot(worker, backend, threads, environment))
+    return slots

@@ -1,4 +1,4 @@
-"""The Dask task that holds a rank or the store. This runs on Dask workers.
+"""The Dask task that runs a rank or the store. This runs on Dask workers.
 
 The process lives for as long as the caller holds the task's future, so Ctrl-C, a time-out and the
 caller's death all stop it in the same way. The task reports through Dask's events:
@@ -41,7 +41,7 @@ POLL_SECONDS = 0.05
 EXIT_SECONDS = 5  # for a rank that has raised to run its exit handlers
 READ_BYTES = 2**16
 
-Tell = Callable[..., None]
+SendEvent = Callable[..., None]
 
 
 class Spec(TypedDict):
@@ -56,37 +56,37 @@ class Spec(TypedDict):
     threads: int
 
 
-def hold(spec: Spec, job: bytes | None) -> bytes | None:
+def run_process(spec: Spec, job: bytes | None) -> bytes | None:
     """Run a rank of ``job``, or else the store. Returns the pickled result if it finished."""
     distributed.secede()
     worker = distributed.get_worker()
 
-    def tell(kind: str, **details: Any) -> None:
+    def send_event(kind: str, **details: Any) -> None:
         worker.log_event(spec["topic"], {"name": spec["name"], "kind": kind, **details})
 
     def wanted() -> bool:
         if worker.id != spec["worker_id"] or worker.status.name in ("closing", "closed"):
-            tell("lost")
+            send_event("lost")
             return False
         return is_wanted(worker, spec["key"])
 
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(tell, "ended")
+        cleanup.callback(send_event, "ended")
         if not wanted():
             return None
-        # Dask purges a dead worker's directory, should the keeper have been killed with it.
+        # If the supervisor is killed with the worker, Dask removes the worker's directory later.
         directory = Path(tempfile.mkdtemp(prefix="launch-", dir=worker.local_directory)).resolve()
         cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
         for name, text in spec["programs"].items():
             (directory / f"{name}.py").write_bytes(text)
-        # These have no names, so the keeper can remove the directory before we read them.
+        # These have no names, so the supervisor can remove the directory before we read them.
         status, failure, result = (
             cleanup.enter_context(tempfile.TemporaryFile(dir=directory)) for _ in range(3)
         )
 
         if job is None:
             listener = cleanup.enter_context(_listen(worker))
-            keeper = _start(directory, status, ["store.py"], [listener.fileno()])
+            supervisor = _start(directory, status, ["store.py"], [listener.fileno()])
             details = {"port": listener.getsockname()[1]}
         else:
             on_gpu = "CUDA_VISIBLE_DEVICES" in spec["environment"]
@@ -96,24 +96,24 @@ def hold(spec: Spec, job: bytes | None) -> bytes | None:
             options = {"env": env | spec["environment"], "cwd": plan["cwd"]}
             command = ["rank.py", str(directory / "plan")]
             shared = [failure.fileno(), result.fileno()]
-            keeper = _start(directory, status, command, shared, **options)
+            supervisor = _start(directory, status, command, shared, **options)
             details = {}
-        cleanup.enter_context(keeper)
-        cleanup.callback(_kill_group, keeper)
-        tell("started", **details)
-        if _watch(keeper, failure, wanted, tell):
+        cleanup.enter_context(supervisor)
+        cleanup.callback(_kill_group, supervisor)
+        send_event("started", **details)
+        if _watch(supervisor, failure, wanted, send_event):
             return None
-        code = int(_read(status) or keeper.returncode)
+        code = int(_read(status) or supervisor.returncode)
         if (value := _read(result)).endswith(COMPLETE):  # a crash while exiting loses nothing
             return value
         if code == 0 and job is not None and plan["script"]:
             return pickle.dumps(None)
-        tell("exited", code=code)
+        send_event("exited", code=code)
         return None
 
 
 def _listen(worker: Any) -> socket.socket:
-    """Take a free port at the worker's own address. It is never let go, so nobody can race us."""
+    """Take a free port at the worker's own address. It stays open, so no other process takes it."""
     host = get_address_host(worker.address)
     family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
     return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
@@ -123,10 +123,10 @@ def _start(
     directory: Path, status: IO[bytes], command: list[str], descriptors: list[int], **options: Any
 ) -> subprocess.Popen[bytes]:
     python = [sys.executable, "-P"]
-    keeper = [*python, directory / "keeper.py", os.getpid(), directory, status.fileno()]
-    kept = [*python, directory / command[0], *command[1:], *descriptors]
+    supervisor = [*python, directory / "supervisor.py", os.getpid(), directory, status.fileno()]
+    supervised = [*python, directory / command[0], *command[1:], *descriptors]
     return subprocess.Popen(
-        [*map(str, keeper), *map(str, kept)],
+        [*map(str, supervisor), *map(str, supervised)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -137,37 +137,40 @@ def _start(
 
 
 def _watch(
-    keeper: subprocess.Popen[bytes], failure: IO[bytes], wanted: Callable[[], bool], tell: Tell
+    supervisor: subprocess.Popen[bytes],
+    failure: IO[bytes],
+    wanted: Callable[[], bool],
+    send_event: SendEvent,
 ) -> bool:
-    """Pass on output until the keeper ends. Tell whether the rank raised or was stopped."""
-    assert keeper.stdout and keeper.stderr
+    """Pass on output until the supervisor ends. Tell whether the rank raised or was stopped."""
+    assert supervisor.stdout and supervisor.stderr
     raised_at = None
     stopped = False
     with selectors.DefaultSelector() as pipes:
-        pipes.register(keeper.stdout, selectors.EVENT_READ, "stdout")
-        pipes.register(keeper.stderr, selectors.EVENT_READ, "stderr")
+        pipes.register(supervisor.stdout, selectors.EVENT_READ, "stdout")
+        pipes.register(supervisor.stderr, selectors.EVENT_READ, "stderr")
         while True:
-            if ended := keeper.poll() is not None:
-                _kill_group(keeper)
-            had_output = _forward(pipes, tell)
+            if ended := supervisor.poll() is not None:
+                _kill_group(supervisor)
+            had_output = _forward(pipes, send_event)
             if raised_at is None and (report := _read(failure)).endswith(b"\n"):
                 raised_at = time.monotonic()
-                tell("raised", **json.loads(report))
+                send_event("raised", **json.loads(report))
             if ended and not had_output:
                 return stopped or raised_at is not None
             if not stopped and (
                 time.monotonic() > raised_at + EXIT_SECONDS if raised_at else not wanted()
             ):
                 stopped = True
-                keeper.terminate()
+                supervisor.terminate()
             time.sleep(POLL_SECONDS / 5 if had_output else POLL_SECONDS)
 
 
-def _forward(pipes: selectors.BaseSelector, tell: Tell) -> bool:
+def _forward(pipes: selectors.BaseSelector, send_event: SendEvent) -> bool:
     ready = pipes.select(0)
     for pipe, _ in ready:
         if data := os.read(pipe.fd, READ_BYTES):
-            tell("output", stream=pipe.data, data=data)
+            send_event("output", stream=pipe.data, data=data)
         else:
             pipes.unregister(pipe.fd)
     return bool(ready)
@@ -182,7 +185,7 @@ def _read(file: IO[bytes]) -> bytes:
     return b"".join(parts)
 
 
-def _kill_group(keeper: subprocess.Popen[bytes]) -> None:
-    """Finish the keeper's work, should it have been killed itself."""
+def _kill_group(supervisor: subprocess.Popen[bytes]) -> None:
+    """Kill the processes that are left if the supervisor itself was killed."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(keeper.pid, signal.SIGKILL)
+        os.killpg(supervisor.pid, signal.SIGKILL)

@@ -24,12 +24,12 @@ from dask_torch_data.embedding._shard import new_actor
 
 _WATCH_SECONDS = 0.5  # how long a call runs before the scheduler is asked whether it can succeed
 _RETRY_SECONDS = 0.1
-TIDY_SECONDS = 2  # how long to wait for a request that only frees space
+CLEANUP_SECONDS = 2  # how long to wait for a request that only frees space
 
 Request = dict[str, Any]
 
 
-class Lost(DataUnavailableError):
+class ShardLost(DataUnavailableError):
     """A shard's rows no longer exist."""
 
 
@@ -112,13 +112,13 @@ class Actors:
             gathering.cancel()
 
     def call(self, requests: Mapping[int, Request], *, repeatable: bool = True) -> dict[int, Any]:
-        """Like `attempt`, but raise the gravest error."""
+        """Like `attempt`, but raise if any shard failed."""
         outcomes = self.attempt(requests, repeatable=repeatable)
-        if error := gravest(outcomes.values()):
+        if error := worst_error(outcomes.values()):
             raise error
         return outcomes
 
-    def work_through(self, jobs: Sequence[tuple[int, Request]]) -> list[Any]:
+    def run_jobs(self, jobs: Sequence[tuple[int, Request]]) -> list[Any]:
         """Run ``(shard, request)`` jobs, one at a time on each shard, and return their results."""
         queues: dict[int, list[int]] = {}
         for position, (shard, _) in enumerate(jobs):
@@ -134,7 +134,7 @@ class Actors:
     def free(self) -> None:
         """Empty the shards now. Dask frees them too, but until then they would accept pushes."""
         requests = {shard: {"method": "free"} for shard in range(len(self.keys))}
-        self.attempt(requests, repeatable=True, timeout=TIDY_SECONDS)
+        self.attempt(requests, repeatable=True, timeout=CLEANUP_SECONDS)
 
     def responsive(self) -> int | None:
         """Return a shard whose worker answered its last request, if there is one."""
@@ -208,16 +208,16 @@ class Actors:
 
     async def _probe(self, shard: int, timeout: float) -> bool:
         """Tell whether a worker answers directly, or only through the scheduler."""
-        patience = min(_config.seconds("connect-timeout"), timeout / 2)
-        if await self._answers_directly(shard, patience):
+        within = min(_config.seconds("connect-timeout"), timeout / 2)
+        if await self._answers_directly(shard, within):
             return True
         await self._send(shard, {"method": "ping"}, False)
         return await self._answers_directly(shard, _WATCH_SECONDS)  # it may only have been busy
 
-    async def _answers_directly(self, shard: int, patience: float) -> bool:
+    async def _answers_directly(self, shard: int, within: float) -> bool:
         if self.client.direct_to_workers is not False:
             with contextlib.suppress(OSError):
-                await asyncio.wait_for(self._send(shard, {"method": "ping"}, True), patience)
+                await asyncio.wait_for(self._send(shard, {"method": "ping"}, True), within)
                 return True
         return False
 
@@ -235,14 +235,14 @@ class Actors:
     def _unanswered(self, shard: int, cause: str) -> DataUnavailableError:
         return DataUnavailableError(self.failure_message(shard, cause))
 
-    def _lost(self, shard: int) -> Lost:
-        return Lost(
+    def _lost(self, shard: int) -> ShardLost:
+        return ShardLost(
             f"Shard {shard} of table {self.name!r} was lost from worker {self.workers[shard]}. "
             f"Restore the last save with ShardedTable.load(path, {self.name!r}, overwrite=True)."
         )
 
 
-def gravest(outcomes: Iterable[Any]) -> Exception | None:
+def worst_error(outcomes: Iterable[Any]) -> Exception | None:
     """Return one of the errors among ``outcomes``: a loss if there is one."""
     errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
-    return max(errors, key=lambda error: isinstance(error, Lost), default=None)
+    return max(errors, key=lambda error: isinstance(error, ShardLost), default=None)

@@ -18,7 +18,7 @@ from typing import Any
 from fsspec.core import split_protocol
 
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data.embedding._actors import TIDY_SECONDS, Actors
+from dask_torch_data.embedding._actors import CLEANUP_SECONDS, Actors
 from dask_torch_data.embedding._layout import Settings
 from dask_torch_data.embedding._shard import Store
 
@@ -44,11 +44,11 @@ def save(actors: Actors, settings: Settings, store: Store) -> None:
         for shard, start, stop in settings.pieces(len(actors.keys))
     ]
     try:
-        written = actors.work_through(
+        written = actors.run_jobs(
             [(shard, {"method": "save", "store": store, **piece}) for shard, piece in jobs]
         )
     except BaseException:
-        _discard(actors, store, folder, TIDY_SECONDS)
+        _discard(actors, store, folder, CLEANUP_SECONDS)
         raise
     pieces: list[dict[str, Any]] = [
         {**piece, "bytes": size, "sha256": digest}
@@ -88,7 +88,7 @@ def restore(actors: Actors, settings: Settings, store: Store, pieces: list[dict[
                 request = {"start": start, "stop": stop, "store": store, "piece": piece}
                 jobs.append((shard, {"method": "load", **request}))
     try:
-        actors.work_through(jobs)
+        actors.run_jobs(jobs)
     except OSError as error:
         raise _refusal(store, error) from error
 

@@ -36,7 +36,7 @@ class ShardedEmbedding(torch.nn.Module):
         super().__init__()
         self._table = table
         self._scale = positive_number("gradient_scale", gradient_scale)
-        self._weight = _stand_in(table, self._scale)
+        self._weight = _placeholder_weight(table, self._scale)
 
     @property
     def table(self) -> ShardedTable:
@@ -58,11 +58,13 @@ class ShardedEmbedding(torch.nn.Module):
         return {**super().__getstate__(), "_weight": self._weight.requires_grad}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        weight = _stand_in(state["_table"], state["_scale"]).requires_grad_(state["_weight"])
+        weight = _placeholder_weight(state["_table"], state["_scale"]).requires_grad_(
+            state["_weight"]
+        )
         super().__setstate__({**state, "_weight": weight})
 
 
-def _stand_in(table: ShardedTable, scale: float) -> torch.Tensor:
+def _placeholder_weight(table: ShardedTable, scale: float) -> torch.Tensor:
     """Return a leaf of the table's shape that takes no memory, and pushes its gradient.
 
     Autograd sums the sparse gradients of all lookups into it, as it would for a real weight.

@@ -1,4 +1,4 @@
-"""Brings tables into being on the cluster, and finds them by name.
+"""Creates tables on the cluster, and finds them by name.
 
 A table is a published dataset, which keeps its actors alive without any client. Its name there is
 a tuple, so it cannot clash with the names of data, and ``list_published`` leaves it out.

@@ -85,7 +85,7 @@ class ShardedTable:
             if init == "normal":
                 pieces = settings.pieces(len(build.actors.keys))
                 jobs = [(i, {**draw, "start": start, "stop": stop}) for i, start, stop in pieces]
-                build.actors.work_through(jobs)
+                build.actors.run_jobs(jobs)
             return cls(build.publish(settings), build.actors.client)
 
     @classmethod
@@ -165,9 +165,13 @@ class ShardedTable:
         }
         with self._connected() as actors:
             outcomes = actors.attempt(requests, repeatable=False)
-            if error := _actors.gravest(outcomes.values()):
+            if error := _actors.worst_error(outcomes.values()):
                 done = sorted(shard for shard, outcome in outcomes.items() if outcome is None)
-                kind = _actors.Lost if isinstance(error, _actors.Lost) else DataUnavailableError
+                kind = (
+                    _actors.ShardLost
+                    if isinstance(error, _actors.ShardLost)
+                    else DataUnavailableError
+                )
                 raise kind(
                     f"This push was applied on shards {done}, and may or may not have been on "
                     f"shards {sorted(outcomes.keys() - done)}, so do not repeat it. {error}"
@@ -228,7 +232,7 @@ class ShardedTable:
             actors = self._actors = self._entry.actors(client)
         try:
             yield actors
-        except _actors.Lost as loss:
+        except _actors.ShardLost as loss:
             if _registry.find(client, self.name) == self._entry:
                 raise DataUnavailableError(str(loss)) from None
             raise NameNotFoundError(

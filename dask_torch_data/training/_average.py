@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from dask_torch_data._arguments import positive_number
-from dask_torch_data.training._ranks import agreement, device_for, in_process_group
+from dask_torch_data.training._ranks import checked_on_all_ranks, device_for, in_process_group
 
 _BUCKET_VALUES = 1 << 22
 
@@ -29,14 +29,14 @@ def average_parameters(
     weight : float
         This rank's number of samples. With 0, it receives the mean and adds nothing to it.
     """
-    with agreement("average_parameters", group) as terms:
-        terms.weight = positive_number("weight", weight, or_zero=True)
+    with checked_on_all_ranks("average_parameters", group) as arguments:
+        arguments.weight = positive_number("weight", weight, or_zero=True)
         named = _named_tensors(module)
-        terms.entries = [f"{name!r}: {t.dtype} {tuple(t.shape)}" for name, t in named.items()]
+        arguments.entries = [f"{name!r}: {t.dtype} {tuple(t.shape)}" for name, t in named.items()]
     if not in_process_group():
         return
 
-    share, device = terms.weight / terms.total_weight, device_for(group)
+    share, device = arguments.weight / arguments.total_weight, device_for(group)
     tensors = [torch.view_as_real(t) if t.is_complex() else t for t in named.values()]
     for bucket in _buckets([t for t in tensors if t.is_floating_point()]):
         _assign(bucket, _mean(_flatten(bucket, device, torch.float64), share, group))

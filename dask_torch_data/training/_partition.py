@@ -56,7 +56,7 @@ def partition(
         classes = _class_numbers(labels)
         by_class = rows[np.argsort(classes[rows], kind="stable")]
         if scheme == "shards":
-            groups = _deal_shards(by_class, parts, shards_per_part, generator)
+            groups = _assign_shards(by_class, parts, shards_per_part, generator)
         else:
             groups = _draw_shares(by_class, np.bincount(classes), parts, alpha, generator)
     return [np.sort(group).astype(np.int64, copy=False) for group in groups]
@@ -88,7 +88,7 @@ def _class_numbers(labels: np.ndarray) -> np.ndarray:
         ) from error
 
 
-def _deal_shards(
+def _assign_shards(
     by_class: np.ndarray, parts: int, each: int, generator: np.random.Generator
 ) -> list[np.ndarray]:
     if len(by_class) < parts * each:
@@ -97,8 +97,8 @@ def _deal_shards(
             f"rows. Pass shards_per_part={len(by_class) // parts} or less."
         )
     shards = np.array_split(by_class, parts * each)
-    hands = generator.permutation(len(shards)).reshape(parts, each)
-    return [np.concatenate([shards[i] for i in hand]) for hand in hands]
+    assignments = generator.permutation(len(shards)).reshape(parts, each)
+    return [np.concatenate([shards[i] for i in own]) for own in assignments]
 
 
 def _draw_shares(

@@ -1,4 +1,4 @@
-"""Has the ranks confirm that they mean the same collective before any of them starts it."""
+"""Checks that all ranks passed matching arguments before any of them starts a collective."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def device_for(group: Any) -> torch.device:
 
 
 @dataclass
-class Terms:
-    """What one rank brings to a collective."""
+class Arguments:
+    """One rank's arguments to a collective."""
 
     entries: list[str] = field(default_factory=list)  # must be the same on all ranks
     weight: float = 1.0
@@ -32,15 +32,15 @@ class Terms:
 
 
 @contextlib.contextmanager
-def agreement(caller: str, group: Any) -> Iterator[Terms]:
-    """Check arguments and fill in the terms in this block. Then all ranks go on, or all raise.
+def checked_on_all_ranks(caller: str, group: Any) -> Iterator[Arguments]:
+    """Check and record the arguments in this block. Then all ranks go on, or all raise.
 
     A rank that raised on its own would leave the others waiting for it.
     """
-    terms = Terms()
+    arguments = Arguments()
     if not in_process_group():
-        yield terms
-        terms.total_weight = terms.weight
+        yield arguments
+        arguments.total_weight = arguments.weight
     elif dist.get_rank(group) < 0:
         raise ValueError(
             f"{caller} must be called only by the ranks in group, but rank {dist.get_rank()} is "
@@ -48,41 +48,43 @@ def agreement(caller: str, group: Any) -> Iterator[Terms]:
         )
     else:
         try:
-            yield terms
+            yield arguments
         except Exception as error:
-            _compare(caller, Terms([f"failed: {error}"]), group, failed=True)
+            _compare(caller, Arguments([f"failed: {error}"]), group, failed=True)
             raise
-        if complaint := _compare(caller, terms, group, failed=False):
-            raise ValueError(complaint)
-    if terms.total_weight == 0:
+        if difference := _compare(caller, arguments, group, failed=False):
+            raise ValueError(difference)
+    if arguments.total_weight == 0:
         raise ValueError(
             f"{caller} needs a weight above 0 on some rank, but all weights are 0. "
             "Pass each rank's number of samples."
         )
 
 
-def _compare(caller: str, terms: Terms, group: Any, *, failed: bool) -> str | None:
+def _compare(caller: str, arguments: Arguments, group: Any, *, failed: bool) -> str | None:
     """Set the total weight, and say how the ranks differ if they do."""
-    digest = hashlib.sha256(repr(terms.entries).encode()).digest()
+    digest = hashlib.sha256(repr(arguments.entries).encode()).digest()
     fingerprint = int.from_bytes(digest[:6])  # 48 bits are exact in a float64
-    mine = torch.tensor([fingerprint, terms.weight], dtype=torch.float64, device=device_for(group))
+    mine = torch.tensor(
+        [fingerprint, arguments.weight], dtype=torch.float64, device=device_for(group)
+    )
     gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(gathered, mine, group=group)
     fingerprints, weights = torch.stack(gathered).T.tolist()
-    terms.total_weight = sum(weights)
+    arguments.total_weight = sum(weights)
     if len(set(fingerprints)) == 1:
         return None
 
     reports: list[Any] = [None] * len(gathered)
-    dist.all_gather_object(reports, (dist.get_rank(), failed, terms.entries), group=group)
+    dist.all_gather_object(reports, (dist.get_rank(), failed, arguments.entries), group=group)
     for rank, has_failed, entries in reports:
         if has_failed:
             return f"{caller} on rank {rank} {entries[0]}"
-    rank, _, theirs = next(report for report in reports if report[2] != terms.entries)
+    rank, _, theirs = next(report for report in reports if report[2] != arguments.entries)
     return (
         f"{caller} needs the same names, shapes and options on every rank, but only rank "
-        f"{dist.get_rank()} has {_only(terms.entries, theirs)} and only rank {rank} has "
-        f"{_only(theirs, terms.entries)}. Make the same call on all ranks."
+        f"{dist.get_rank()} has {_only(arguments.entries, theirs)} and only rank {rank} has "
+        f"{_only(theirs, arguments.entries)}. Make the same call on all ranks."
     )
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dask_torch_data._arguments import positive_number, whole_number
-from dask_torch_data.training._ranks import agreement, device_for, in_process_group
+from dask_torch_data.training._ranks import checked_on_all_ranks, device_for, in_process_group
 
 # An integer travels as two float64, its high and low 32 bits. Their sums are exact on up to 2**21
 # ranks, so integers can share one collective with floats.
@@ -44,15 +44,15 @@ def reduce_dict(
         This rank's weight in the mean, usually its number of samples. With 0, its values are
         ignored, NaN included.
     """
-    with agreement("reduce_dict", group) as terms:
+    with checked_on_all_ranks("reduce_dict", group) as arguments:
         if not isinstance(values, Mapping):
             raise TypeError(f"values must be a mapping, but it is {values!r}. Pass a dict.")
         weight = positive_number("weight", weight, or_zero=True)
         dst = _checked_destination(dst, group)
         arrays = {key: _as_array(key, values[key]) for key in sorted(values, key=repr)}
-        terms.weight = weight if average else 1.0
-        terms.entries = [f"{key!r} of shape {array.shape}" for key, array in arrays.items()]
-        terms.entries += [f"average={bool(average)}", f"dst={dst}"]
+        arguments.weight = weight if average else 1.0
+        arguments.entries = [f"{key!r} of shape {array.shape}" for key, array in arrays.items()]
+        arguments.entries += [f"average={bool(average)}", f"dst={dst}"]
     if not in_process_group():
         return {key: _copy(value) for key, value in values.items()}
     if not arrays:
@@ -65,7 +65,7 @@ def reduce_dict(
         return None
 
     sums = np.split(buffer.numpy(force=True), np.cumsum([len(part) for part in parts[:-1]]))
-    divisor = terms.total_weight if average else None
+    divisor = arguments.total_weight if average else None
     totals = {key: _decode(part, divisor) for key, part in zip(arrays, sums, strict=True)}
     return {key: _like(value, totals[key]) for key, value in values.items()}
 

@@ -33,9 +33,9 @@ class Footprint:
 
     def __init__(self, client, folder, ranks=2):
         wait_until(lambda: len(list(folder.glob("*.ready"))) == ranks, timeout=60)
-        self.keepers = keepers(client)
-        self.directories = [Path(keeper.cmdline()[2]).parent for keeper in self.keepers]
-        self.processes = [p for k in self.keepers for p in [k, *k.children(recursive=True)]]
+        self.supervisors = supervisors(client)
+        self.directories = [Path(supervisor.cmdline()[2]).parent for supervisor in self.supervisors]
+        self.processes = [p for k in self.supervisors for p in [k, *k.children(recursive=True)]]
         assert len(self.processes) >= 2 + 4 * ranks
         assert all(directory.is_dir() for directory in self.directories)
 
@@ -47,9 +47,9 @@ def worker_pids(client):
     return client.run(os.getpid)
 
 
-def keepers(client):
+def supervisors(client):
     children = [c for pid in worker_pids(client).values() for c in psutil.Process(pid).children()]
-    return [child for child in children if "keeper.py" in " ".join(child.cmdline())]
+    return [child for child in children if "supervisor.py" in " ".join(child.cmdline())]
 
 
 def is_alive(process):

@@ -1,7 +1,7 @@
 import pytest
 
 import dask_torch_data as dtd
-from tests.launch.support import keepers, write
+from tests.launch.support import supervisors, write
 from tests.support import run_python
 
 NOTEBOOK = """
@@ -61,8 +61,8 @@ def test_two_launches_train_at_once(client, threads, tmp_path, capsys):
         print("hello from", name)
         with distributed.Client() as own:  # the ranks hold none of the workers' threads
             answer = own.submit(abs, -rank).result()
-        keepers = psutil.Process().parent().parent().children()
-        sockets = [s for keeper in keepers for s in keeper.net_connections()]
+        supervisors = psutil.Process().parent().parent().children()
+        sockets = [s for supervisor in supervisors for s in supervisor.net_connections()]
         sockets += psutil.Process().net_connections()
         return {
             "rank": (rank, int(os.environ["RANK"]), answer),
@@ -89,7 +89,7 @@ def test_two_launches_train_at_once(client, threads, tmp_path, capsys):
         "[rank 0] hello from b",
         "[rank 1] hello from a",
     ]
-    assert keepers(client) == []
+    assert supervisors(client) == []
     assert [topic for topic in client.get_events() if "launch" in topic] == []
 
 

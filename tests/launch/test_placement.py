@@ -14,41 +14,41 @@ def worker(host, port, gpus="", threads=1, has_torch=True):
     return Worker(address, address, host, threads, "python", has_torch, tuple(gpus.split()))
 
 
-def gpu_of(seat):
+def gpu_of(slot):
     """The GPU that ``cuda:LOCAL_RANK`` means in this rank."""
-    return seat.environment["CUDA_VISIBLE_DEVICES"].split(",")[int(seat.environment["LOCAL_RANK"])]
+    return slot.environment["CUDA_VISIBLE_DEVICES"].split(",")[int(slot.environment["LOCAL_RANK"])]
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=7), st.none() | st.integers(1, 20))
 def test_ranks_are_numbered_as_torchrun_does_and_spread_evenly(hosts, world_size):
     workers = [worker(host, port) for port, host in enumerate(hosts)]
-    seats = place(workers, world_size, None)
-    assert len(seats) == (world_size or len(workers))
-    used = [seat.worker.host for seat in seats]
+    slots = place(workers, world_size, None)
+    assert len(slots) == (world_size or len(workers))
+    used = [slot.worker.host for slot in slots]
     assert used == sorted(used)
-    for rank, seat in enumerate(seats):
+    for rank, slot in enumerate(slots):
         expected = {
             "RANK": rank,
-            "WORLD_SIZE": len(seats),
-            "LOCAL_RANK": rank - used.index(seat.worker.host),
-            "LOCAL_WORLD_SIZE": used.count(seat.worker.host),
-            "GROUP_RANK": sorted(set(used)).index(seat.worker.host),
+            "WORLD_SIZE": len(slots),
+            "LOCAL_RANK": rank - used.index(slot.worker.host),
+            "LOCAL_WORLD_SIZE": used.count(slot.worker.host),
+            "GROUP_RANK": sorted(set(used)).index(slot.worker.host),
             "GROUP_WORLD_SIZE": len(set(used)),
         }
-        assert {name: int(seat.environment[name]) for name in expected} == expected
-        assert seat.backend == "gloo" and "CUDA_VISIBLE_DEVICES" not in seat.environment
-    loads = [sum(seat.worker == each for seat in seats) for each in workers]
+        assert {name: int(slot.environment[name]) for name in expected} == expected
+        assert slot.backend == "gloo" and "CUDA_VISIBLE_DEVICES" not in slot.environment
+    loads = [sum(slot.worker == each for slot in slots) for each in workers]
     assert max(loads) - min(loads) <= 1
 
 
 def test_dask_cuda_workers_keep_their_own_gpus():
     rotations = ["2 0 1", "0 1 2", "1 2 0"]
     workers = [worker(host, port, gpus) for host in "ab" for port, gpus in enumerate(rotations)]
-    seats = place(workers, None, None)
-    assert [(seat.worker.host, gpu_of(seat)) for seat in seats] == [
+    slots = place(workers, None, None)
+    assert [(slot.worker.host, gpu_of(slot)) for slot in slots] == [
         (host, gpu) for host in "ab" for gpu in "012"
     ]
-    assert all(gpu_of(seat) == seat.worker.gpus[0] and seat.backend == "nccl" for seat in seats)
+    assert all(gpu_of(slot) == slot.worker.gpus[0] and slot.backend == "nccl" for slot in slots)
 
 
 @pytest.mark.parametrize(
@@ -63,9 +63,9 @@ def test_dask_cuda_workers_keep_their_own_gpus():
 )
 def test_each_rank_gets_a_gpu_of_its_own_worker(visible, world_size, expected):
     workers = [worker("a", port, gpus, has_torch=bool(gpus)) for port, gpus in enumerate(visible)]
-    seats = place(workers, world_size, None)
-    assert [gpu_of(seat) for seat in seats] == expected
-    assert all(gpu_of(seat) in seat.worker.gpus for seat in seats)
+    slots = place(workers, world_size, None)
+    assert [gpu_of(slot) for slot in slots] == expected
+    assert all(gpu_of(slot) in slot.worker.gpus for slot in slots)
 
 
 def test_nccl_never_shares_a_gpu_but_gloo_may():
@@ -79,8 +79,8 @@ def test_nccl_never_shares_a_gpu_but_gloo_may():
 
 
 def test_ranks_share_their_workers_threads():
-    assert [seat.threads for seat in place([worker("a", 1, threads=8)], 3, None)] == [2, 2, 2]
-    assert [seat.threads for seat in place([worker("a", 1, threads=1)], 2, None)] == [1, 1]
+    assert [slot.threads for slot in place([worker("a", 1, threads=8)], 3, None)] == [2, 2, 2]
+    assert [slot.threads for slot in place([worker("a", 1, threads=1)], 2, None)] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,15 @@ import pytest
 from distributed import Client
 
 import dask_torch_data as dtd
-from tests.launch.support import STUCK, Footprint, background, keepers, worker, worker_pids, write
+from tests.launch.support import (
+    STUCK,
+    Footprint,
+    background,
+    supervisors,
+    worker,
+    worker_pids,
+    write,
+)
 from tests.support import free_port, wait_until
 
 CALLER = """
@@ -50,7 +58,7 @@ def test_a_timeout_leaves_nothing_and_is_not_restarted(client, stuck, tmp_path):
     with pytest.raises(dtd.LaunchError, match="timeout=2 s") as caught:
         dtd.launch(stuck, args=[tmp_path], timeout=2, max_restarts=5)
     assert caught.value.rank is None
-    wait_until(lambda: keepers(client) == [])
+    wait_until(lambda: supervisors(client) == [])
 
 
 def test_workers_with_no_free_thread_are_an_error(client, stuck):

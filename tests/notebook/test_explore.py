@@ -17,7 +17,8 @@ def test_it_is_stored_without_outputs():
 @pytest.mark.timeout(420)
 def test_it_runs_in_a_real_kernel(tmp_path):
     notebook = nbformat.read(PATH, as_version=4)
-    patient = "from dask_torch_data._html import glance; glance.PATIENCE = 30"  # on a busy machine
+    # A busy machine must not fail this test.
+    patient = "from dask_torch_data._html import preview; preview.TIMEOUT_SECONDS = 30"
     notebook.cells.insert(0, nbformat.v4.new_code_cell(patient))
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

@@ -14,7 +14,7 @@ from PIL import Image
 
 import dask_torch_data as dtd
 from dask_torch_data._errand import Stats
-from dask_torch_data._html import glance
+from dask_torch_data._html import preview
 from tests.support import local_cluster, wait_until
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -45,7 +45,7 @@ class View(HTMLParser):
 
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
-    monkeypatch.setattr(glance, "PATIENCE", 30)  # a busy machine must not fail these tests
+    monkeypatch.setattr(preview, "TIMEOUT_SECONDS", 30)  # a busy machine must not fail these tests
 
 
 def test_sources_places_and_first_rows_are_shown(client):
@@ -141,7 +141,7 @@ def test_a_frozen_or_dead_cluster_does_not_block_it(monkeypatch):
     with local_cluster(1) as cluster:
         dataset = dtd.DaskDataset(da.arange(10, chunks=5), client=cluster)
         ((worker, nanny),) = [(one.worker_address, one) for one in cluster.workers.values()]
-        monkeypatch.setattr(glance, "PATIENCE", 0.3)
+        monkeypatch.setattr(preview, "TIMEOUT_SECONDS", 0.3)
         psutil.Process(nanny.pid).send_signal(signal.SIGSTOP)
         try:
             view = View(dataset)

@@ -18,7 +18,7 @@ from dask_torch_data.embedding import _shard
 SENT = [
     scheduler.install,
     worker.install,
-    task.hold,
+    task.run_process,
     worker_info.describe,
     on_workers.stamp,
     _shard.new_actor,

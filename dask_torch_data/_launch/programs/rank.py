@@ -145,7 +145,7 @@ def describe(error: BaseException, stage: str, origins: dict[str, str]) -> dict[
         "stage": stage,
         "error": f"{type(error).__name__}: {message}" if message else type(error).__name__,
         "traceback": text,
-        "knock_on": lost_a_peer(error),
+        "secondary": lost_a_peer(error),
     }
 
 

@@ -1,4 +1,4 @@
-"""A quick look at a dataset's sources, which costs little and ends in time."""
+"""Finds where a dataset's chunks are and fetches its first rows, within a short time-out."""
 
 from __future__ import annotations
 
@@ -19,42 +19,42 @@ from dask_torch_data._reading.store import Store
 from dask_torch_data._sources.source import Source
 
 ROWS = 5
-PATIENCE = 2.0  # seconds
+TIMEOUT_SECONDS = 2.0
 WIDEST_ROW = 1 << 20
 
 HERE, ON_DEMAND, NOWHERE = "this process", "loaded on demand", "not in memory"
 
 
 @dataclasses.dataclass
-class Glance:
+class Preview:
     """Where each of a source's chunks is, and its first rows or why they are not shown."""
 
     source: Source
     places: list[str]
     rows: Any = None
-    why_not: str = ""
+    note: str = ""
 
 
-def glance_at(reader: Reader) -> list[Glance]:
-    glances = [Glance(source, _last_known_places(source)) for source in reader.store.sources]
+def preview_sources(reader: Reader) -> list[Preview]:
+    previews = [Preview(source, _last_known_places(source)) for source in reader.store.sources]
     if reader.closed:
-        return glances
+        return previews
     first = indexing.as_array(reader.rows[:ROWS])
     errand = Errand()  # with a meter of its own, so the dataset's stats stay as they are
-    errand.timeout = PATIENCE
+    errand.timeout = TIMEOUT_SECONDS
     threads = [
         threading.Thread(
-            target=_look, args=(one, first, errand), name="torch-data-view", daemon=True
+            target=_fill, args=(one, first, errand), name="torch-data-view", daemon=True
         )
-        for one in glances
+        for one in previews
     ]
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     try:
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
-        return [dataclasses.replace(one) for one in glances]  # a late thread changes its own
+        return [dataclasses.replace(one) for one in previews]  # a thread may still be writing
     finally:
         errand.called_off = True
 
@@ -67,24 +67,26 @@ def _last_known_places(source: Source) -> list[str]:
     return [home.placement.workers[holder] if holder >= 0 else NOWHERE for holder in holders]
 
 
-def _look(glance: Glance, first: np.ndarray, errand: Errand) -> None:
-    source, home = glance.source, glance.source.home
+def _fill(preview: Preview, first: np.ndarray, errand: Errand) -> None:
+    source, home = preview.source, preview.source.home
     if isinstance(home, OnDemand):
-        glance.why_not = "Rows are not shown, since that would load a chunk."
+        preview.note = "Rows are not shown, since that would load a chunk."
         return
-    glance.why_not = "Rows are not shown, since they did not come in time."
+    preview.note = "Rows are not shown, since they did not come in time."
     try:
         if isinstance(home, Persisted):
             keys = home.keys[source.chunks.start : source.chunks.stop]
-            reply = home.routes.link.call("locate", keys=keys, needed=0, wait=0, within=PATIENCE)
-            glance.places = [min(workers, default=NOWHERE) for workers in reply["workers"]]
+            reply = home.routes.link.call(
+                "locate", keys=keys, needed=0, wait=0, within=TIMEOUT_SECONDS
+            )
+            preview.places = [min(workers, default=NOWHERE) for workers in reply["workers"]]
         if source.row_bytes > WIDEST_ROW:
             size = format_bytes(round(source.row_bytes))
-            glance.why_not = f"Rows are not shown, since each takes {size}."
+            preview.note = f"Rows are not shown, since each takes {size}."
             return
         if len(first):
             (fetched,) = Store([source]).fetch(first, errand)
-            glance.rows = fetched.cut(0, len(first))
-        glance.why_not = ""
+            preview.rows = fetched.cut(0, len(first))
+        preview.note = ""
     except Exception as error:
-        glance.why_not = f"Rows cannot be shown. {error}"
+        preview.note = f"Rows cannot be shown. {error}"

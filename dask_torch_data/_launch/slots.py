@@ -11,7 +11,7 @@ from dask_torch_data import _config
 from dask_torch_data._cluster.internals import time_limit
 from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch.failure import cluster_lost
-from dask_torch_data._launch.placement import Seat, TooFewGPUs, Worker, place
+from dask_torch_data._launch.placement import Slot, TooFewGPUs, Worker, place
 from dask_torch_data._launch.worker_info import describe
 from dask_torch_data._shipping import ByValue
 
@@ -19,42 +19,42 @@ POLL_SECONDS = 0.25
 REPLACEMENT_SECONDS = 10  # how long a restart waits for a lost worker that it can do without
 
 
-def find_seats(
-    client: Client, world_size: int | None, backend: str | None, before: list[Seat], deadline: float
-) -> list[Seat]:
+def find_slots(
+    client: Client, world_size: int | None, backend: str | None, before: list[Slot], deadline: float
+) -> list[Slot]:
     """Place the ranks once there are workers. ``before`` is where the last attempt had them."""
-    patience = _config.seconds("timeout")
+    timeout = _config.seconds("timeout")
     start = time.monotonic()
     while time.monotonic() < deadline:
-        workers = _survey(client, patience, deadline)
+        workers = _describe_workers(client, timeout, deadline)
         waited = time.monotonic() - start
-        complete = len(workers) >= len({seat.worker for seat in before})
-        if workers and (complete or waited > min(patience, REPLACEMENT_SECONDS)):
+        complete = len(workers) >= len({slot.worker for slot in before})
+        if workers and (complete or waited > min(timeout, REPLACEMENT_SECONDS)):
             try:
                 return place(workers, world_size, backend)
             except TooFewGPUs as error:
-                if not before or waited > patience:
+                if not before or waited > timeout:
                     raise LaunchError(str(error)) from None
-        elif waited > patience:
+        elif waited > timeout:
             raise LaunchError(
-                f"Ranks run beside Dask workers, but the cluster had none for {patience:g} s. "
+                f"Ranks run beside Dask workers, but the cluster had none for {timeout:g} s. "
                 "Start workers, or scale the cluster up."
             )
         time.sleep(POLL_SECONDS)
     raise TimeoutError
 
 
-def _survey(client: Client, patience: float, deadline: float) -> list[Worker]:
-    seconds = max(0.01, min(patience, deadline - time.monotonic()))
+def _describe_workers(client: Client, timeout: float, deadline: float) -> list[Worker]:
+    seconds = max(0.01, min(timeout, deadline - time.monotonic()))
     try:
         replies = client.run(ByValue(describe), on_error="return", **time_limit(seconds))
     except Exception as error:
         if client.status != "running":
             raise cluster_lost() from error
-        if isinstance(error, TimeoutError) and seconds == patience:
+        if isinstance(error, TimeoutError) and seconds == timeout:
             raise LaunchError(
                 f"Every Dask worker must answer before ranks start, but some did not in "
-                f"{patience:g} s. Restart the frozen workers, or raise torch-data.timeout."
+                f"{timeout:g} s. Restart the frozen workers, or raise torch-data.timeout."
             ) from None
         raise
     workers = []

@@ -1,6 +1,6 @@
-"""Runs a command, and sees to it that nothing of it outlives the command or the Dask worker.
+"""Runs a command, and stops all of its processes when the command or the Dask worker ends.
 
-    keeper.py WORKER_PID DIRECTORY STATUS_FD COMMAND...
+    supervisor.py WORKER_PID DIRECTORY STATUS_FD COMMAND...
 
 This is a process of its own because a killed worker cannot clean up, and a rank that is stuck in
 native code cannot notice anything. SIGTERM asks it to stop the command.
