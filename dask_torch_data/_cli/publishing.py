@@ -16,7 +16,7 @@ from distributed import Client
 from dask_torch_data import _catalog, _config
 from dask_torch_data._cli import files, in_python, on_workers
 from dask_torch_data._cli.shell import warn
-from dask_torch_data._cli.workers import ask_each
+from dask_torch_data._cli.workers import ask_each, worker_info
 from dask_torch_data._cluster import bounded, names
 from dask_torch_data._errors import NameExistsError, TooLargeError
 from dask_torch_data._graphs import internals
@@ -119,7 +119,7 @@ def _workers_without(client: Client, paths: list[str], libraries: Sequence[str])
 
 
 def _refuse_if_too_large_to_send(client: Client, name: str, data: Any) -> None:
-    memory = [worker["memory_limit"] for worker in client.scheduler_info()["workers"].values()]
+    memory = [worker["memory_limit"] for worker in worker_info(client).values()]
     total = sum(memory) if all(memory) else 0
     try:
         refuse_if_too_large([Wanted(repr(name), data)], total, "the cluster")
