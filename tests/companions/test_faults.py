@@ -73,6 +73,8 @@ def test_a_frozen_scheduler_stops_neither_pulls_nor_the_clock(client, bare_clust
         with dask.config.set({"torch-data.timeout": 30}):
             assert not weights(table).any()
         with pytest.raises(dtd.DataUnavailableError, match="scheduler failed to answer"):
+            table.drop()
+        with pytest.raises(dtd.DataUnavailableError, match=r"scheduler .* does not answer"):
             ShardedTable.open("t")
 
 
