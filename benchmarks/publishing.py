@@ -6,6 +6,7 @@ python -m benchmarks.publishing --chunks 10000 100000
 import argparse
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import dask.array as da
@@ -46,7 +47,9 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, nargs="+", default=[10_000])
     print(f"| chunks | `persist`, s | `publish`, s | ratio | at most {TARGET} |\n{'|---' * 5}|")
     for chunks in parser.parse_args().chunks:
-        theirs, ours = (scheduler_seconds(one, chunks) for one in (persist, publish))
+        # At the same time, so that a change in the machine's speed meets both.
+        with ProcessPoolExecutor(2) as pool:
+            theirs, ours = pool.map(scheduler_seconds, (persist, publish), (chunks, chunks))
         ratio = ours / theirs
         verdict = "met" if ratio <= TARGET else "missed"
         print(f"| {chunks:,} | {theirs:.1f} | {ours:.1f} | {ratio:.2f} | {verdict} |", flush=True)

@@ -119,18 +119,17 @@ class ChunkService:
     async def locate(self, keys: list[Any], needed: int, wait: float) -> dict[str, Any]:
         """Say where ``keys`` are, waiting a moment for the first ``needed`` of them."""
         deadline, pause = time.monotonic() + wait, 0.002
-        pending = list(range(needed))
-        while pending := [i for i in pending if not self.tasks.workers_with(keys[i])]:
-            for number in pending:
-                if failure := self.tasks.failure(keys[number]):
-                    return {"failure": (number, *failure)}
-            if time.monotonic() + pause > deadline:
-                break
-            await asyncio.sleep(pause := min(pause * 1.3, 0.1))
-        return {
-            "workers": list(map(self.tasks.workers_with, keys)),
-            "advancing": self.tasks.advancing(keys[number] for number in pending),
-        }
+        for key in keys[:needed]:  # one at a time, so that a poll costs the same for any number
+            while not (self.tasks.workers_with(key) or self.tasks.failure(key)):
+                if time.monotonic() + pause > deadline:
+                    break
+                await asyncio.sleep(pause := min(pause * 1.3, 0.1))
+        workers = list(map(self.tasks.workers_with, keys))
+        pending = [number for number in range(needed) if not workers[number]]
+        for number in pending:
+            if failure := self.tasks.failure(keys[number]):
+                return {"failure": (number, *failure)}
+        return {"workers": workers, "advancing": self.tasks.advancing(keys[i] for i in pending)}
 
     async def inspect(self, keys: list[Any]) -> dict[str, Any]:
         """Like `locate`, with the notes and sizes of ``keys`` at that same moment."""
