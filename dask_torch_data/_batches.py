@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._remote.extension import objects
+from dask_torch_data._chunks.extension import objects
 
 _IMMUTABLE = (str, bytes, type(None), int, float, bool)
 
@@ -85,7 +85,7 @@ def stack(rows: Sequence[Any]) -> Any:
         return apply(_stack, *rows)
 
     def column(field: Any) -> Any:
-        return (objects if first.is_loose(field) else stack)([row[field] for row in rows])
+        return (objects if first.is_ragged(field) else stack)([row[field] for row in rows])
 
     if isinstance(first, Mapping):
         return {key: column(key) for key in first}

@@ -17,18 +17,19 @@ from dask.utils import key_split
 from distributed import Client
 from toolz import identity
 
-from dask_torch_data._cluster import bounded, connect, names, versions
-from dask_torch_data._cluster.endpoint import Endpoint
-from dask_torch_data._cluster.internals import claim, time_limit
+from dask_torch_data._backends.persisted import PersistedBackend
+from dask_torch_data._chunks.lineage import name_of
+from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._compat.client import claim, time_limit
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
-from dask_torch_data._graphs import internals, pairing
-from dask_torch_data._graphs.chunking import as_collection
-from dask_torch_data._graphs.recipe import Recipe, is_array
-from dask_torch_data._homes.persisted import Persisted
+from dask_torch_data._graph import pairing
+from dask_torch_data._graph.chunking import as_collection
+from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
-from dask_torch_data._remote.lineage import name_of
 from dask_torch_data._sources import inputs, survey
 from dask_torch_data._sources.opening import Wanted, refuse_if_too_large
+from dask_torch_data._transport import bounded, connect, names, versions
+from dask_torch_data._transport.endpoint import Endpoint
 
 _ATTEMPTS = 5
 
@@ -121,7 +122,7 @@ def _lazy(name: str, collection: Any) -> Any:
         return collection
     # New keys, or what was derived before an overwrite would stand in for what is derived after it.
     key = f"{key_split(collection.name)}-{uuid.uuid4().hex}"
-    return collection.map_blocks(identity, name=key, meta=internals.meta_of(collection))
+    return collection.map_blocks(identity, name=key, meta=graph_compat.meta_of(collection))
 
 
 def _persisted(name: str, collection: Any, client: Client) -> Any:
@@ -133,15 +134,15 @@ def _persisted(name: str, collection: Any, client: Client) -> Any:
         versions.require_cluster(client, recipe.graph)  # optimising may have added functions
         recipe = recipe.renewed(uuid.uuid4().hex[:12])
     chunks = range(len(recipe.keys))
-    home = Persisted(recipe, [label] * len(chunks), Endpoint.of(client))
-    with contextlib.closing(home):
+    backend = PersistedBackend(recipe, [label] * len(chunks), Endpoint.of(client))
+    with contextlib.closing(backend):
         if recipe.graph:
-            memory = home.routes.link.call("capacity")["memory"]
+            memory = backend.connections.link.call("capacity")["memory"]
             refuse_if_too_large([Wanted(label, collection)], memory, "the cluster")
         with progress_bar(f"Publishing {label}", len(chunks)) as report:
-            home.compute(recipe, report)
-            summaries = home.describe(chunks)  # so that a chunk that changes from now on is noticed
-        sizes = survey.chunk_sizes(collection, label, summaries)
+            backend.compute(recipe, report)
+            metas = backend.describe(chunks)  # so that a chunk that changes from now on is noticed
+        sizes = survey.chunk_sizes(collection, label, metas)
         if (held := _held(collection, recipe.keys, client, sizes)) is None:
             raise DataUnavailableError(
                 f"The data of {label} was lost before it could be published: the cluster was "
@@ -157,14 +158,14 @@ def _held(like: Any, keys: list[Any], client: Client, sizes: Sequence[Any] | Non
     if futures is None:
         return None
     if not is_array(like):
-        return internals.frame_over(dict(zip(keys, futures, strict=True)), like)
+        return graph_compat.frame_over(dict(zip(keys, futures, strict=True)), like)
     positions = [key[1:] for key in flatten(like.__dask_keys__())]
     name = name_of(keys[0])
     if keys != [(name, *position) for position in positions]:
         name = f"published-{tokenize(repr(keys), like.numblocks)}"
     graph = {(name, *position): future for position, future in zip(positions, futures, strict=True)}
     chunks = like.chunks if sizes is None else tuple(map(tuple, sizes))
-    return da.Array(graph, name, chunks, meta=internals.meta_of(like))
+    return da.Array(graph, name, chunks, meta=graph_compat.meta_of(like))
 
 
 _KINDS: dict[str, Callable[[Any], bool]] = {

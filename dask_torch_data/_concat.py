@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
-from dask_torch_data._reading.indexing import as_array, as_indices
+from dask_torch_data._indexing import as_array, as_indices
 from dask_torch_data._rows import Record, Row
 
 

@@ -10,20 +10,16 @@ from typing import Any, Self
 from dask.utils import format_bytes
 from torch.utils.data import ConcatDataset, Dataset
 
-from dask_torch_data import _batches, _frameworks, _parcels, _rows
-from dask_torch_data._collate import (
-    Collated,
-    collate_batch,
-    collate_rows,
-    collate_several,
-)
-from dask_torch_data._errand import Stats
-from dask_torch_data._reading import indexing
-from dask_torch_data._reading.reader import Reader, closed_error
-from dask_torch_data._reading.store import Store
+from dask_torch_data import _batches, _indexing, _rows
+from dask_torch_data._compat import frameworks
+from dask_torch_data._compat.torch_loader import goes_to_default_collate, goes_to_the_parent
+from dask_torch_data._context import Stats
+from dask_torch_data._pipeline import packing
+from dask_torch_data._pipeline.collate import Collated, collate_batch, collate_rows, collate_several
+from dask_torch_data._pipeline.reader import Reader, closed_error
 from dask_torch_data._sources.dimensions import check_dataset
 from dask_torch_data._sources.opening import open_sources
-from dask_torch_data._torch_internals import goes_to_default_collate, goes_to_the_parent
+from dask_torch_data._sources.row_reader import RowReader
 
 Transform = Callable[[Any], Any]
 
@@ -75,16 +71,16 @@ class DaskDataset(Dataset[Any]):
             )
         labels = [f"source {key!r}" for key in self._keys or range(len(sources))]
         persist = None if persist is None else bool(persist)
-        store = Store(open_sources(list(zip(labels, sources, strict=True)), client, persist))
+        store = RowReader(open_sources(list(zip(labels, sources, strict=True)), client, persist))
         self._adopt(Reader(store, range(len(store))))
 
     def __len__(self) -> int:
-        _frameworks.refuse_to_lose_the_sampler()
+        frameworks.refuse_to_lose_the_sampler()
         return len(self._reader.rows)
 
     def __getitem__(self, index: Any) -> Any:
         batch, size = self._finish(self._reader.read(index))
-        if indexing.is_single(index):
+        if _indexing.is_single(index):
             return self._split(batch)[0]
         return _batches.stack(self._split(batch)) if self.transform is not None and size else batch
 
@@ -97,13 +93,13 @@ class DaskDataset(Dataset[Any]):
             return self._split(self._finish(reader.read_list(indices))[0])
         as_stored = self.transform is None and self.batch_transform is None
         if as_stored and (ready := reader.ahead.take_ready(indices)):
-            reader.meter.count_rows(len(indices))
+            reader.counters.count_rows(len(indices))
             return ready
         for_the_parent = goes_to_the_parent()
         serve = self._collate_several if as_stored and not for_the_parent else None
         batch, _ = self._finish(reader.read_list(indices, serve))
         batch = collate_batch(batch) if self.transform is None else collate_rows(self._split(batch))
-        return [Collated([_parcels.wrap(batch) if for_the_parent else batch])]
+        return [Collated([packing.wrap(batch) if for_the_parent else batch])]
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
         from dask_torch_data._concat import BatchedConcatDataset
@@ -132,12 +128,12 @@ class DaskDataset(Dataset[Any]):
         reader = self._reader
         if reader.closed:
             raise closed_error()
-        if indexing.is_single(rows):
+        if _indexing.is_single(rows):
             raise TypeError(
                 f"A subset needs a slice, a mask or indices, but got the single value {rows!r}. "
                 "For the first n rows, pass slice(n)."
             )
-        selected = indexing.compose(reader.rows, indexing.as_indices(rows, len(reader.rows)))
+        selected = _indexing.compose(reader.rows, _indexing.as_indices(rows, len(reader.rows)))
         subset = self._twin(Reader(reader.store, selected))
         subset._set_transforms(
             self.transform if transform is _INHERIT else transform,
@@ -150,7 +146,7 @@ class DaskDataset(Dataset[Any]):
 
         They count this dataset's reads in this process, so not those of loader workers.
         """
-        return self._reader.meter.snapshot()
+        return self._reader.counters.snapshot()
 
     def close(self) -> None:
         """Free connections, buffers and the hold on the data. No other dataset is affected."""
@@ -202,7 +198,7 @@ class DaskDataset(Dataset[Any]):
 
     def _finish(self, read: tuple[list[Any], int]) -> tuple[Any, int]:
         batches, size = read
-        self._reader.meter.count_rows(size)
+        self._reader.counters.count_rows(size)
         batch = self._named(batches)
         if self.batch_transform is not None:
             given = list(_batches.columns(batch))

@@ -18,7 +18,7 @@ class _Fields:
 
     loose: Mapping[Any, Any] = {}
 
-    def is_loose(self, field: Any) -> bool:
+    def is_ragged(self, field: Any) -> bool:
         return field in self.loose and self.loose[field] is self[field]  # type: ignore[index]
 
 
@@ -37,12 +37,12 @@ def split(batch: Any) -> list[Any]:
         rows: list[Any] = [
             Record(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)
         ]
-        return _marked(rows, [key for key in batch if _is_loose(batch[key])])
+        return _marked(rows, [key for key in batch if _is_ragged(batch[key])])
     if isinstance(batch, tuple):
         fields = zip(*map(split, batch), strict=True)
         if hasattr(batch, "_fields"):
             return [_batches.like(batch, row) for row in fields]
-        loose = [number for number, column in enumerate(batch) if _is_loose(column)]
+        loose = [number for number, column in enumerate(batch) if _is_ragged(column)]
         return _marked(list(map(Row, fields)), loose)
     if _batches.is_sparse(batch):
         csr = batch.tocsr()
@@ -50,7 +50,7 @@ def split(batch: Any) -> list[Any]:
     return list(batch)
 
 
-def _is_loose(column: Any) -> bool:
+def _is_ragged(column: Any) -> bool:
     return isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1
 
 

@@ -22,7 +22,7 @@ import pytest
 from distributed import Client
 from hypothesis import HealthCheck, Phase, settings
 
-from dask_torch_data._cluster import connect
+from dask_torch_data._transport import connect
 from tests.support import local_cluster
 
 settings.register_profile(

@@ -7,7 +7,8 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import dask_torch_data as dtd
-from dask_torch_data import _config, _torch_internals
+from dask_torch_data import _config
+from dask_torch_data._compat import torch_loader
 from tests.support import ROOT, run_python
 
 # A module may import only from its own layer and those after it.
@@ -81,7 +82,7 @@ def test_a_bad_setting_is_named(value):
 def test_torchs_fetcher_still_shows_where_rows_go():
     class Probe:
         def __getitems__(self, indices):
-            return [bool(_torch_internals.goes_to_default_collate())]
+            return [bool(torch_loader.goes_to_default_collate())]
 
     options = {"batch_sampler": [[0]]}
     for dataset in (Probe(), Subset(Probe(), [0])):
@@ -93,7 +94,7 @@ def test_torchs_fetcher_still_shows_where_rows_go():
 def test_torchs_loader_worker_still_shows_that_it_fetches():
     class Probe:
         def __getitems__(self, indices):
-            return [_torch_internals.goes_to_the_parent()]
+            return [torch_loader.goes_to_the_parent()]
 
     def read(dataset, **options):
         return next(iter(DataLoader(dataset, batch_sampler=[[0]], **options))).item()
@@ -108,5 +109,5 @@ def test_torchs_loader_worker_still_shows_that_it_fetches():
 
 
 def test_default_collate_still_dispatches_through_its_table(monkeypatch):
-    monkeypatch.setitem(_torch_internals.handlers(), complex, lambda rows, collate_fn_map: "ours")
+    monkeypatch.setitem(torch_loader.handlers(), complex, lambda rows, collate_fn_map: "ours")
     assert torch.utils.data.default_collate([1j]) == "ours"

@@ -6,8 +6,8 @@ import warnings
 
 import pytest
 
-from dask_torch_data import _torch_internals
-from dask_torch_data._graphs import probes
+from dask_torch_data._compat import torch_loader
+from dask_torch_data._graph import probes
 from tests.support import run_python
 
 BATCHES = [[list(range(start, start + 4)) for start in range(0, 40, 4)]] * 2
@@ -25,7 +25,7 @@ def test_the_installed_torch_and_dask_have_every_name():
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         probes._check_shuffles.__wrapped__()
         probes._check_rechunks.__wrapped__()
-    assert _torch_internals._missing == []
+    assert torch_loader._missing == []
 
 
 def test_renames_in_every_library():

@@ -16,14 +16,14 @@ from dask.utils import format_bytes
 from distributed import Client
 
 from dask_torch_data._cli.shell import one_line, table
-from dask_torch_data._cluster import bounded, names
-from dask_torch_data._cluster.endpoint import Endpoint
-from dask_torch_data._cluster.link import SchedulerLost
-from dask_torch_data._cluster.routes import Routes
+from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
-from dask_torch_data._graphs import internals
-from dask_torch_data._graphs.recipe import Recipe, is_array
+from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._sources import inputs, survey
+from dask_torch_data._transport import bounded, names
+from dask_torch_data._transport.endpoint import Endpoint
+from dask_torch_data._transport.pool import ConnectionPool
+from dask_torch_data._transport.session import SchedulerLost
 
 
 @dataclasses.dataclass
@@ -75,7 +75,7 @@ class Facts:
 
 
 @contextlib.contextmanager
-def routes_of(client: Client) -> Iterator[Routes]:
+def routes_of(client: Client) -> Iterator[ConnectionPool]:
     endpoint, user = Endpoint.of(client), uuid.uuid4().hex
     try:
         yield endpoint.join(user)
@@ -111,8 +111,8 @@ def of_all(client: Client, listed: Sequence[str]) -> list[Facts]:
     return found
 
 
-def _of_collection(routes: Routes, name: str, value: Any) -> Facts:
-    meta = internals.meta_of(value)
+def _of_collection(routes: ConnectionPool, name: str, value: Any) -> Facts:
+    meta = graph_compat.meta_of(value)
     with dask.config.set({"optimization.tune.active": False}):  # as when it is opened
         recipe = Recipe.of([value])
     facts = Facts(name, chunks=len(recipe.keys), state="on demand")

@@ -15,7 +15,7 @@ import numpy as np
 from dask.array.core import normalize_chunks, slices_from_chunks
 
 from dask_torch_data._cli import on_workers
-from dask_torch_data._graphs.chunking import rows_per_chunk
+from dask_torch_data._graph.chunking import rows_per_chunk
 from dask_torch_data._shipping import ByValue
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")

@@ -25,8 +25,8 @@ from pyarrow.fs import LocalFileSystem
 
 from dask_torch_data._cli import files, on_workers
 from dask_torch_data._cli.shell import warn
-from dask_torch_data._graphs import internals
-from dask_torch_data._graphs.chunking import rows_per_chunk
+from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._graph.chunking import rows_per_chunk
 from dask_torch_data._shipping import ByValue
 
 _CHUNK_BYTES = 1 << 25
@@ -82,7 +82,7 @@ def open_table(
             lengths,
             args=[schema, index, dtypes],
             meta=meta,
-            label=internals.WITH_LENGTHS,
+            label=graph_compat.WITH_LENGTHS,
         )
     if not persist:
         return frame

@@ -17,13 +17,13 @@ from dask_torch_data import _catalog, _config
 from dask_torch_data._cli import files, in_python, on_workers
 from dask_torch_data._cli.shell import warn
 from dask_torch_data._cli.workers import ask_each, worker_info
-from dask_torch_data._cluster import bounded, names
+from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import NameExistsError, TooLargeError
-from dask_torch_data._graphs import internals
-from dask_torch_data._graphs.recipe import Recipe, is_array
+from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources.opening import Wanted, refuse_if_too_large
+from dask_torch_data._transport import bounded, names
 
 
 def publish_file(
@@ -137,8 +137,8 @@ def _sent(client: Client, name: str, data: Any) -> Any:
             futures.append(bounded.scatter(client, f"chunk-{uuid.uuid4().hex}", chunk))
             report(number + 1)
     if not is_array(data):
-        return internals.frame_over({future.key: future for future in futures}, data)
+        return graph_compat.frame_over({future.key: future for future in futures}, data)
     key = f"sent-{uuid.uuid4().hex}"
     places = zip(np.ndindex(data.numblocks), futures, strict=True)
     graph = {(key, *place): future for place, future in places}
-    return da.Array(graph, key, data.chunks, meta=internals.meta_of(data))
+    return da.Array(graph, key, data.chunks, meta=graph_compat.meta_of(data))

@@ -32,7 +32,7 @@ _KEYWORDS = re.compile(
 @contextlib.contextmanager
 def connected(scheduler: str | None) -> Iterator[Client]:
     """Yield a client, and turn any error into one line and a non-zero exit."""
-    from dask_torch_data._cluster.connect import find_client
+    from dask_torch_data._transport.connect import find_client
 
     try:
         if (client := find_client(scheduler)) is None:

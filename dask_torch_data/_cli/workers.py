@@ -8,7 +8,8 @@ from typing import Any
 
 from distributed import Client
 
-from dask_torch_data._cluster import internals, names
+from dask_torch_data._compat import client as client_compat
+from dask_torch_data._transport import names
 
 _AT_ONCE = 64
 
@@ -16,7 +17,7 @@ _AT_ONCE = 64
 def worker_info(client: Client) -> dict[str, dict[str, Any]]:
     """Return the workers of ``Client.scheduler_info``, which itself has no time-out."""
     with names.reaching(client):
-        return internals.ask(client, "identity", n_workers=-1)["workers"]
+        return client_compat.ask(client, "identity", n_workers=-1)["workers"]
 
 
 def ask_each(
@@ -24,7 +25,7 @@ def ask_each(
 ) -> dict[str, Any]:
     """Return each worker's result, or the error that came in its place."""
 
-    limit = internals.time_limit(within)
+    limit = client_compat.time_limit(within)
 
     def ask(worker: str) -> Any:
         try:
@@ -33,6 +34,6 @@ def ask_each(
             return error
 
     with names.reaching(client):
-        workers = sorted(client.nthreads(**internals.time_limit()))
+        workers = sorted(client.nthreads(**client_compat.time_limit()))
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         return dict(zip(workers, threads.map(ask, workers), strict=True))

@@ -65,12 +65,14 @@ def legend(previews: list[Preview], colours: dict[str, str]) -> Markup:
 
 def _nbytes(preview: Preview) -> np.ndarray:
     chunks = preview.source.chunks
-    return preview.source.home.nbytes[chunks.start : chunks.stop]
+    return preview.source.backend.nbytes[chunks.start : chunks.stop]
 
 
 def _bytes_by_place(previews: list[Preview]) -> Counter[str]:
     held: Counter[str] = Counter()
-    distinct = {(one.source.home, one.source.chunks): one for one in previews}  # windows share them
+    distinct = {
+        (one.source.backend, one.source.chunks): one for one in previews
+    }  # windows share them
     for one in distinct.values():
         for place, nbytes in zip(one.places, _nbytes(one).tolist(), strict=True):
             held[place] += nbytes

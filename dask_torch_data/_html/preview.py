@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
-from dask_torch_data._errand import Errand
-from dask_torch_data._homes.home import OnDemand
-from dask_torch_data._homes.persisted import Persisted
-from dask_torch_data._reading import indexing
-from dask_torch_data._reading.reader import Reader
-from dask_torch_data._reading.store import Store
+from dask_torch_data import _indexing
+from dask_torch_data._backends.base import OnDemandBackend
+from dask_torch_data._backends.persisted import PersistedBackend
+from dask_torch_data._context import FetchContext
+from dask_torch_data._pipeline.reader import Reader
+from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 
 ROWS = 5
@@ -39,12 +39,12 @@ def preview_sources(reader: Reader) -> list[Preview]:
     previews = [Preview(source, _last_known_places(source)) for source in reader.store.sources]
     if reader.closed:
         return previews
-    first = indexing.as_array(reader.rows[:ROWS])
-    errand = Errand()  # with a meter of its own, so the dataset's stats stay as they are
-    errand.timeout = TIMEOUT_SECONDS
+    first = _indexing.as_array(reader.rows[:ROWS])
+    context = FetchContext()  # with a meter of its own, so the dataset's stats stay as they are
+    context.timeout = TIMEOUT_SECONDS
     threads = [
         threading.Thread(
-            target=_fill, args=(one, first, errand), name="torch-data-view", daemon=True
+            target=_fill, args=(one, first, context), name="torch-data-view", daemon=True
         )
         for one in previews
     ]
@@ -56,27 +56,27 @@ def preview_sources(reader: Reader) -> list[Preview]:
             thread.join(max(deadline - time.monotonic(), 0))
         return [dataclasses.replace(one) for one in previews]  # a thread may still be writing
     finally:
-        errand.called_off = True
+        context.cancelled = True
 
 
 def _last_known_places(source: Source) -> list[str]:
-    home = source.home
-    if not isinstance(home, Persisted):
-        return [ON_DEMAND if isinstance(home, OnDemand) else HERE] * len(source.chunks)
-    holders = home.placement.holder_of[source.chunks.start : source.chunks.stop].tolist()
-    return [home.placement.workers[holder] if holder >= 0 else NOWHERE for holder in holders]
+    backend = source.backend
+    if not isinstance(backend, PersistedBackend):
+        return [ON_DEMAND if isinstance(backend, OnDemandBackend) else HERE] * len(source.chunks)
+    holders = backend.locations.worker_of[source.chunks.start : source.chunks.stop].tolist()
+    return [backend.locations.workers[holder] if holder >= 0 else NOWHERE for holder in holders]
 
 
-def _fill(preview: Preview, first: np.ndarray, errand: Errand) -> None:
-    source, home = preview.source, preview.source.home
-    if isinstance(home, OnDemand):
+def _fill(preview: Preview, first: np.ndarray, context: FetchContext) -> None:
+    source, backend = preview.source, preview.source.backend
+    if isinstance(backend, OnDemandBackend):
         preview.note = "Rows are not shown, since that would load a chunk."
         return
     preview.note = "Rows are not shown, since they did not come in time."
     try:
-        if isinstance(home, Persisted):
-            keys = home.keys[source.chunks.start : source.chunks.stop]
-            reply = home.routes.link.call(
+        if isinstance(backend, PersistedBackend):
+            keys = backend.keys[source.chunks.start : source.chunks.stop]
+            reply = backend.connections.link.call(
                 "locate", keys=keys, needed=0, wait=0, within=TIMEOUT_SECONDS
             )
             preview.places = [min(workers, default=NOWHERE) for workers in reply["workers"]]
@@ -85,7 +85,7 @@ def _fill(preview: Preview, first: np.ndarray, errand: Errand) -> None:
             preview.note = f"Rows are not shown, since each takes {size}."
             return
         if len(first):
-            (fetched,) = Store([source]).fetch(first, errand)
+            (fetched,) = RowReader([source]).fetch(first, context)
             preview.rows = fetched.cut(0, len(first))
         preview.note = ""
     except Exception as error:

@@ -15,7 +15,7 @@ from typing import Any
 from distributed import Client, Future
 
 from dask_torch_data import _config
-from dask_torch_data._cluster.internals import time_limit
+from dask_torch_data._compat.client import time_limit
 from dask_torch_data._launch import internals, job, task
 from dask_torch_data._launch.environment import callers_config
 from dask_torch_data._launch.failure import Failure, cluster_lost, from_event

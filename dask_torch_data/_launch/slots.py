@@ -8,7 +8,7 @@ from distributed import Client
 from distributed.comm import get_address_host
 
 from dask_torch_data import _config
-from dask_torch_data._cluster.internals import time_limit
+from dask_torch_data._compat.client import time_limit
 from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch.failure import cluster_lost
 from dask_torch_data._launch.placement import Slot, TooFewGPUs, Worker, place

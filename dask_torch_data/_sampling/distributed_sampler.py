@@ -12,16 +12,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from dask_torch_data import _frameworks
+from dask_torch_data._compat import frameworks
 from dask_torch_data._order.modes import Mode
-from dask_torch_data._order.share import Share
+from dask_torch_data._order.shard import Shard
 from dask_torch_data._order.weighted import Weighted
 from dask_torch_data._sampling.agreement import RankCheck
-from dask_torch_data._sampling.bookmark import Bookmark
 from dask_torch_data._sampling.checks import check_consumed, check_position, integer
 from dask_torch_data._sampling.feed import Feed, warn_if_rereading
-from dask_torch_data._sampling.handout import LARGEST_PIECE, Handout, HeadStart, Piece
+from dask_torch_data._sampling.lookahead import LARGEST_PIECE, Handout, HeadStart, Piece
 from dask_torch_data._sampling.options import choose_mode, find_rank
+from dask_torch_data._sampling.resume import ResumeState
 from dask_torch_data._sampling.wrappers import describe
 
 _STATE_VERSION = 1
@@ -32,7 +32,7 @@ Shuffle = bool | Literal["stateless", "block"]
 class _Iteration(NamedTuple):
     seed: int
     epoch: int
-    share: Share
+    shard: Shard
     handout: Handout
 
 
@@ -99,7 +99,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
         self._modes = {shuffle: self._mode}  # so that switching back needs no weights or pool_bytes
         self._rows = len(dataset)
         self._rank_check = RankCheck()
-        self._bookmark: Bookmark[int] = Bookmark()
+        self._resume: ResumeState[int] = ResumeState()
         self._current: _Iteration | None = None  # the one that state_dict describes
         self._previous: _Iteration | None = None  # the last one begun
         self._head_start: HeadStart | None = None
@@ -132,31 +132,31 @@ class DaskDistributedSampler(DistributedSampler[int]):
 
     @property
     def epoch(self) -> int:
-        return self._bookmark.epoch
+        return self._resume.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._bookmark.set_epoch(epoch)
+        self._resume.set_epoch(epoch)
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
-        return len(self._share())
+        return len(self._shard())
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
-        return self._share().total
+        return self._shard().total
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next iteration. A loaded position in this epoch is kept."""
-        if not _frameworks.is_a_loaders_own_count(self):
+        if not frameworks.is_a_loaders_own_count(self):
             self.epoch = epoch
 
     def generate_indices(self) -> np.ndarray:
         """Return this rank's indices for the whole epoch as an int64 array. Nothing is fetched."""
-        share, order = self._share(), self._mode.order(self.seed, self.epoch)
-        indices = np.empty(len(share), dtype=np.int64)
+        shard, order = self._shard(), self._mode.order(self.seed, self.epoch)
+        indices = np.empty(len(shard), dtype=np.int64)
         for first in range(0, len(indices), LARGEST_PIECE):
-            indices[first : first + LARGEST_PIECE] = share.take(order, first, LARGEST_PIECE)
+            indices[first : first + LARGEST_PIECE] = shard.take(order, first, LARGEST_PIECE)
         return indices
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -169,16 +169,16 @@ class DaskDistributedSampler(DistributedSampler[int]):
             indices it has handed out, which is too many when loader workers draw ahead.
         """
         if self._current and self._current.epoch == self.epoch:
-            share, handout = self._current.share, self._current.handout
+            shard, handout = self._current.shard, self._current.handout
             count = handout.count
             if consumed is not None:
                 count = check_consumed(consumed, count, complete=handout.complete)
             # With pad=False a rank that has run out may be one row short of the others.
-            finished = handout.ran_out and count == len(share)
+            finished = handout.ran_out and count == len(shard)
         else:
-            share, finished = self._share(self._bookmark.place or 0), False
-            count = 0 if consumed is None else check_consumed(consumed, len(share), complete=False)
-        position = share.size if finished else share.position_after(count)
+            shard, finished = self._shard(self._resume.place or 0), False
+            count = 0 if consumed is None else check_consumed(consumed, len(shard), complete=False)
+        position = shard.size if finished else shard.position_after(count)
         return {
             "version": _STATE_VERSION,
             **self._identity(),
@@ -193,32 +193,32 @@ class DaskDistributedSampler(DistributedSampler[int]):
         does not undo a ``set_epoch`` of a later one.
         """
         position, epoch = check_position(state, _STATE_VERSION, self._identity(), self._mode.size)
-        self._bookmark.load(position, epoch, finished=position == self._mode.size)
+        self._resume.load(position, epoch, finished=position == self._mode.size)
         self._current = self._previous = None
 
     def __iter__(self) -> Iterator[int]:
-        self._bookmark.open()
+        self._resume.open()
         self._current = None
         return chain.from_iterable(self._pieces())
 
     def __repr__(self) -> str:
         try:
-            share = self._share()
-            split = f"rank {share.rank} of {share.ranks}, {len(share):,} of {share.total:,} indices"
+            shard = self._shard()
+            split = f"rank {shard.rank} of {shard.ranks}, {len(shard):,} of {shard.total:,} indices"
         except ValueError:
             split = "rank not known yet"
         parts = [self._mode.name, f"{self._rows:,} rows", split]
         parts += [f"seed {self.seed}", f"epoch {self.epoch}"]
         if "pool_bytes" in self._mode.facts:
             parts.append(f"pool of {self._mode.facts['pool_bytes']:,} bytes")
-        if start := self._bookmark.place:
+        if start := self._resume.place:
             parts.append(f"resumes at {start:,}")
         return f"<{type(self).__name__}: {', '.join(parts)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the epoch and a loaded position, and no part in a running iteration."""
         running = dict.fromkeys(["_current", "_previous", "_head_start"])
-        return {**vars(self), **running, "_bookmark": copy.copy(self._bookmark)}
+        return {**vars(self), **running, "_resume": copy.copy(self._resume)}
 
     def _identity(self) -> dict[str, Any]:
         return {"mode": self._mode.name, "rows": self._rows, "seed": self.seed, **self._mode.facts}
@@ -232,41 +232,41 @@ class DaskDistributedSampler(DistributedSampler[int]):
         order.pop("weights", None)  # which ranks may compute with different rounding
         return {**describe(self.dataset), "order": order, "epoch": self.epoch * seeded}
 
-    def _share(self, start: int = 0) -> Share:
+    def _shard(self, start: int = 0) -> Shard:
         rank, ranks = find_rank(self._rank, self._ranks)
         size = self._mode.size
         if self.drop_last:
-            return Share(size, start, rank, ranks, "drop")
-        return Share(size, start, rank, ranks, "pad" if self._pad else "keep")
+            return Shard(size, start, rank, ranks, "drop")
+        return Shard(size, start, rank, ranks, "pad" if self._pad else "keep")
 
     def _pieces(self) -> Iterator[Iterator[int]]:
         """Run one iteration. Being a generator, it reads epoch and rank at the first ``next``."""
-        _frameworks.begin(self, epoch_is_chosen=self._bookmark.epoch_is_chosen)
-        epoch, share = self.epoch, self._share(self._bookmark.place or 0)
-        self._warn_of_mistakes(share)
-        self._rank_check.run(share.rank, share.ranks, self._describe)
-        self._bookmark.begin()
-        handout = self._head_start and self._head_start.claim(self._signature(epoch, share))
+        frameworks.begin(self, epoch_is_chosen=self._resume.epoch_is_chosen)
+        epoch, shard = self.epoch, self._shard(self._resume.place or 0)
+        self._warn_of_mistakes(shard)
+        self._rank_check.run(shard.rank, shard.ranks, self._describe)
+        self._resume.begin()
+        handout = self._head_start and self._head_start.claim(self._signature(epoch, shard))
         self._head_start = None
-        handout = handout or _begin(self.dataset, self._mode, self.seed, epoch, share)
-        self._current = self._previous = _Iteration(self.seed, epoch, share, handout)
+        handout = handout or _begin(self.dataset, self._mode, self.seed, epoch, shard)
+        self._current = self._previous = _Iteration(self.seed, epoch, shard, handout)
         yield from handout.pieces(near_end=partial(self._get_head_start, epoch + 1, handout.feed))
 
     def _get_head_start(self, epoch: int, feed: Feed) -> None:
         if self._head_start is None and feed.wants_next_epoch:
-            share = self._share()
-            begin = partial(_begin, self.dataset, self._mode, self.seed, epoch, share)
-            self._head_start = HeadStart(self._signature(epoch, share), begin, feed)
+            shard = self._shard()
+            begin = partial(_begin, self.dataset, self._mode, self.seed, epoch, shard)
+            self._head_start = HeadStart(self._signature(epoch, shard), begin, feed)
 
-    def _signature(self, epoch: int, share: Share) -> Hashable:
-        return (self._mode, self.seed, epoch, share) if self.shuffle else share
+    def _signature(self, epoch: int, shard: Shard) -> Hashable:
+        return (self._mode, self.seed, epoch, shard) if self.shuffle else shard
 
-    def _warn_of_mistakes(self, share: Share) -> None:
+    def _warn_of_mistakes(self, shard: Shard) -> None:
         if self.shuffle and self.shuffle != "block":
             warn_if_rereading(self.dataset)
         last = self._previous
         again = last and last.handout.complete and last[:2] == (self.seed, self.epoch)
-        forgotten = again and self.shuffle and len(share) and not self._bookmark.epoch_is_fresh
+        forgotten = again and self.shuffle and len(shard) and not self._resume.epoch_is_fresh
         if forgotten and not self._warned:
             self._warned = True
             warnings.warn(
@@ -276,13 +276,13 @@ class DaskDistributedSampler(DistributedSampler[int]):
             )
 
 
-def _begin(dataset: Any, mode: Mode, seed: int, epoch: int, share: Share) -> Handout:
+def _begin(dataset: Any, mode: Mode, seed: int, epoch: int, shard: Shard) -> Handout:
     order, drawn = mode.order(seed, epoch), 0
 
     def draw(count: int) -> Piece | None:
         nonlocal drawn
-        rows = share.take(order, drawn, count)
+        rows = shard.take(order, drawn, count)
         drawn += len(rows)
         return Piece(rows, rows) if rows.size else None
 
-    return Handout(draw, Feed(dataset, ranks=share.ranks))
+    return Handout(draw, Feed(dataset, ranks=shard.ranks))

@@ -12,9 +12,9 @@ from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data import _concat
 from dask_torch_data._dataset import DaskDataset
-from dask_torch_data._reading import blocks
-from dask_torch_data._reading.reader import Reader
+from dask_torch_data._pipeline.reader import Reader
 from dask_torch_data._sampling.wrappers import indices_of, readers_of
+from dask_torch_data._sources import blocks
 
 # An epoch that may never come is fetched up to this fraction of the run of epochs before it.
 _WARM_SHARE = 32

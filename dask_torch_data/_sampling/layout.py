@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
+from dask_torch_data import _indexing
 from dask_torch_data._dataset import DaskDataset
-from dask_torch_data._reading import blocks, indexing
 from dask_torch_data._sampling.wrappers import indices_of
+from dask_torch_data._sources import blocks
 
 
 def block_layout(dataset: Any, pool_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
@@ -44,13 +45,13 @@ def _blocks(dataset: Any, pool_bytes: int) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def _select(
-    borders: np.ndarray, nbytes: np.ndarray, rows: np.ndarray | None, chosen: indexing.Selection
+    borders: np.ndarray, nbytes: np.ndarray, rows: np.ndarray | None, chosen: _indexing.Selection
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Return the blocks of a selection of a dataset's rows."""
     if rows is None and isinstance(chosen, range) and chosen.step > 0:
         return (-((chosen.start - borders) // chosen.step)).clip(0, len(chosen)), nbytes, None
     places = (
-        indexing.as_array(chosen) if rows is None else rows.argsort()[indexing.as_array(chosen)]
+        _indexing.as_array(chosen) if rows is None else rows.argsort()[_indexing.as_array(chosen)]
     )
     block = borders.searchsorted(places, "right") - 1
     sizes = np.bincount(block, minlength=len(nbytes))

@@ -13,9 +13,9 @@ from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
 
 from dask_torch_data._arguments import whole_number
+from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._dataset import DaskDataset
-from dask_torch_data._graphs.recipe import is_array
-from dask_torch_data._homes.cluster import OnCluster
+from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.modes import Mode, Sequential, Stateless, TorchShuffle
 from dask_torch_data._order.weighted import Weighted, check_shape
@@ -82,8 +82,11 @@ def _load_vector(source: Any, dataset: Any) -> np.ndarray:
         check_shape(source.shape, len(dataset))
     if not isinstance(source, str) and not dask.is_dask_collection(source):
         return source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
-    homes = (home for reader in readers_of(dataset) for home in reader.store.homes)
-    address = next((home.endpoint.address for home in homes if isinstance(home, OnCluster)), None)
+    backends = (backend for reader in readers_of(dataset) for backend in reader.store.backends)
+    address = next(
+        (backend.endpoint.address for backend in backends if isinstance(backend, ClusterBackend)),
+        None,
+    )
     with DaskDataset(source, client=address, persist=True) as values:
         return np.asarray(values[:][0])
 

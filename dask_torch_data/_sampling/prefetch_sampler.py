@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from dask_torch_data import _frameworks
-from dask_torch_data._reading.ahead import as_key
+from dask_torch_data._compat import frameworks
+from dask_torch_data._pipeline.prefetcher import as_key
 from dask_torch_data._sampling import replay
-from dask_torch_data._sampling.bookmark import Bookmark
 from dask_torch_data._sampling.checks import check_consumed, is_dataset
 from dask_torch_data._sampling.feed import Feed, prepare
-from dask_torch_data._sampling.handout import Handout, Piece
+from dask_torch_data._sampling.lookahead import Handout, Piece
+from dask_torch_data._sampling.resume import ResumeState
 
 _STATE_VERSION = 1
 
@@ -53,7 +53,7 @@ class PrefetchSampler(Sampler[Any]):
         prepare(dataset)
         self.sampler = sampler
         self.dataset = dataset
-        self._bookmark: Bookmark[Mapping[str, Any]] = Bookmark()
+        self._resume: ResumeState[Mapping[str, Any]] = ResumeState()
         self._carried: replay.Snapshot | None = None  # how a loaded, finished epoch left things
         self._current: _Iteration | None = None  # the one that state_dict describes
         self._previous: _Iteration | None = None  # the last one begun
@@ -62,12 +62,12 @@ class PrefetchSampler(Sampler[Any]):
     @property
     def epoch(self) -> int:
         """The epoch last set or loaded."""
-        return self._bookmark.epoch
+        return self._resume.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the wrapped sampler, or the one inside it, if it takes one."""
-        if not _frameworks.is_a_loaders_own_count(self):
-            self._bookmark.set_epoch(epoch)
+        if not frameworks.is_a_loaders_own_count(self):
+            self._resume.set_epoch(epoch)
             replay.set_epoch(self.sampler, self.epoch)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class PrefetchSampler(Sampler[Any]):
         if not self._current or self._current.epoch != self.epoch:
             if consumed is not None:
                 check_consumed(consumed, 0, complete=False)
-            place = self._bookmark.place
+            place = self._resume.place
             return dict(place) if place else self._state(0, self._between_epochs())
         _, start, origin, handout = self._current
         count = handout.count
@@ -105,14 +105,14 @@ class PrefetchSampler(Sampler[Any]):
                 f"{type(self.sampler).__name__} has been drawn from and cannot start again. "
                 "Load the state into a PrefetchSampler around a new one."
             )
-        self._bookmark.load(state, state["epoch"] or 0, state["finished"])
+        self._resume.load(state, state["epoch"] or 0, state["finished"])
         if state["epoch"] is not None:
             replay.set_epoch(self.sampler, self.epoch)
         self._carried = state["snapshot"] if state["finished"] else None
         self._current = None
 
     def __iter__(self) -> Iterator[Any]:
-        self._bookmark.open()
+        self._resume.open()
         self._current = None
         return chain.from_iterable(self._pieces())
 
@@ -130,7 +130,7 @@ class PrefetchSampler(Sampler[Any]):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the epoch and a loaded position, and no part in a running iteration."""
         running = dict.fromkeys(["_current", "_previous"])
-        return {**vars(self), **running, "_bookmark": copy.copy(self._bookmark)}
+        return {**vars(self), **running, "_resume": copy.copy(self._resume)}
 
     def _length(self) -> int | None:
         try:
@@ -140,7 +140,7 @@ class PrefetchSampler(Sampler[Any]):
 
     def _numbered_epoch(self) -> int | None:
         """The epoch, unless the wrapped sampler is left to keep its own."""
-        return self.epoch if self._bookmark.epoch_was_set or self.epoch else None
+        return self.epoch if self._resume.epoch_was_set or self.epoch else None
 
     def _between_epochs(self) -> replay.Snapshot:
         return self._carried or replay.snapshot(self.sampler)
@@ -156,8 +156,8 @@ class PrefetchSampler(Sampler[Any]):
         }
 
     def _pieces(self) -> Iterator[Iterator[Any]]:
-        _frameworks.begin(self, epoch_is_chosen=self._bookmark.epoch_is_chosen)
-        source = self._begin(self._bookmark.begin())
+        frameworks.begin(self, epoch_is_chosen=self._resume.epoch_is_chosen)
+        source = self._begin(self._resume.begin())
         assert self._current
         yield from self._current.handout.pieces()
         source.raise_error()

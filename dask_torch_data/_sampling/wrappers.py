@@ -11,7 +11,7 @@ from dask.tokenize import tokenize
 from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data._dataset import DaskDataset
-from dask_torch_data._reading.reader import Reader
+from dask_torch_data._pipeline.reader import Reader
 
 
 def readers_of(dataset: Any) -> Iterator[Reader]:
@@ -25,7 +25,7 @@ def readers_of(dataset: Any) -> Iterator[Reader]:
 def describe(dataset: Any) -> dict[str, Any]:
     """Return the names that a dataset reads, and digests of its data and of its choice of rows."""
     sources = [source for reader in readers_of(dataset) for source in reader.store.sources]
-    data = [(source.shape, source.home.digest(source.chunks)) for source in sources]
+    data = [(source.shape, source.backend.digest(source.chunks)) for source in sources]
     names = [name for reader in readers_of(dataset) for name in reader.store.names]
     return {
         "names": [] if None in names else list(map(repr, names)),

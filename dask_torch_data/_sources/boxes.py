@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._homes.gather import Gather
-from dask_torch_data._remote.buffers import Recycler, raw
+from dask_torch_data._backends.request import ChunkRequest
+from dask_torch_data._chunks.buffers import BufferPool, raw
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Fetched
 
 
-class Boxes(Gather):
+class Boxes(ChunkRequest):
     """Boxes of one ``shape``, with ``steps`` between their elements, at each of ``corners``.
 
     An entry is the part of one box that lies in one chunk.
@@ -26,7 +26,7 @@ class Boxes(Gather):
         corners: np.ndarray,
         shape: tuple[int, ...],
         steps: tuple[int, ...],
-        memory: Recycler,
+        memory: BufferPool,
     ) -> None:
         self._column, self._steps, self._memory = array.column, steps, memory
         self._shape = (len(corners), *shape)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._homes.gather import Gather
-from dask_torch_data._homes.home import Home
-from dask_torch_data._remote.buffers import Recycler, raw
-from dask_torch_data._remote.columns import Column, layout
+from dask_torch_data._backends.base import ChunkBackend
+from dask_torch_data._backends.request import ChunkRequest
+from dask_torch_data._chunks.buffers import BufferPool, raw
+from dask_torch_data._chunks.columns import Column, layout
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.source import Source
 
@@ -21,8 +21,10 @@ _WIDE = 1 << 13  # bytes from which a row is worth moving on its own
 class Chunked(Source):
     """A source whose chunks are numbered in C order from ``first``."""
 
-    def __init__(self, home: Home, label: str, first: int, sizes: Sequence[Sequence[int]]) -> None:
-        self.home, self.label = home, label
+    def __init__(
+        self, backend: ChunkBackend, label: str, first: int, sizes: Sequence[Sequence[int]]
+    ) -> None:
+        self.backend, self.label = backend, label
         self.axes = list(map(Axis, sizes))
         self.shape = tuple(axis.length for axis in self.axes)
         self.tiles = math.prod(map(len, sizes[1:]))  # the chunks that one row crosses
@@ -46,11 +48,11 @@ class Chunked(Source):
         return chunks, offsets.astype(self._offset_type)
 
     def _bytes_before(self) -> np.ndarray:
-        nbytes = self.home.nbytes[self.chunks.start : self.chunks.stop]
+        nbytes = self.backend.nbytes[self.chunks.start : self.chunks.stop]
         return np.append(0, nbytes.reshape(-1, self.tiles).sum(axis=1).cumsum())
 
 
-class Rows(Gather):
+class Rows(ChunkRequest):
     """Gathers rows into one array for each column."""
 
     def __init__(
@@ -59,7 +61,7 @@ class Rows(Gather):
         offsets: np.ndarray,
         columns: list[Column],
         subjects: Sequence[str],
-        memory: Recycler,
+        memory: BufferPool,
         *,
         from_array: bool,
     ) -> None:

@@ -7,23 +7,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_torch_data._homes.home import Home
-from dask_torch_data._remote.buffers import Recycler
-from dask_torch_data._remote.columns import Column
+from dask_torch_data._backends.base import ChunkBackend
+from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._chunks.columns import Column
 from dask_torch_data._sources.chunked import Chunked, Rows, describe
 from dask_torch_data._sources.source import Fetched, Plan
 
 
 class Dense(Chunked):
     def __init__(
-        self, home: Home, label: str, first: int, sizes: Sequence[Sequence[int]], column: Column
+        self,
+        backend: ChunkBackend,
+        label: str,
+        first: int,
+        sizes: Sequence[Sequence[int]],
+        column: Column,
     ) -> None:
-        super().__init__(home, label, first, sizes)
+        super().__init__(backend, label, first, sizes)
         self.column = column
         self.dtypes = {None: describe(column)}
         self.subjects = [f"The array {label}"]
 
-    def plan(self, rows: np.ndarray, memory: Recycler) -> Plan:
+    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
         chunks, offsets = self.locate(rows)
         if self.tiles == 1:
             whole = Rows(chunks, offsets, [self.column], self.subjects, memory, from_array=True)

@@ -12,7 +12,7 @@ import dask
 import numpy as np
 
 from dask_torch_data import _batches
-from dask_torch_data._graphs.recipe import is_array
+from dask_torch_data._graph.recipe import is_array
 
 _ACCEPTED = (
     "a Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, or an "

@@ -14,21 +14,22 @@ from dask.utils import format_bytes
 from distributed import Client, futures_of
 from distributed.system import MEMORY_LIMIT
 
-from dask_torch_data._cluster import bounded, connect, names, versions
-from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._backends.base import ChunkBackend
+from dask_torch_data._backends.cluster import Forgotten
+from dask_torch_data._backends.cluster_on_demand import ClusterOnDemandBackend
+from dask_torch_data._backends.local_on_demand import LocalOnDemandBackend
+from dask_torch_data._backends.memory import MemoryBackend
+from dask_torch_data._backends.persisted import PersistedBackend
+from dask_torch_data._chunks.meta import ChunkMeta
+from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, TooLargeError
-from dask_torch_data._graphs import internals, pairing
-from dask_torch_data._graphs.recipe import Recipe
-from dask_torch_data._homes.cluster import Forgotten
-from dask_torch_data._homes.cluster_pool import ClusterPool
-from dask_torch_data._homes.home import Home
-from dask_torch_data._homes.local_pool import LocalPool
-from dask_torch_data._homes.memory import InMemory
-from dask_torch_data._homes.persisted import Persisted
-from dask_torch_data._remote.summary import Summary
+from dask_torch_data._graph import pairing
+from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._sources import dimensions, inputs, survey
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.windows import Windowed, Windows
+from dask_torch_data._transport import bounded, connect, names, versions
+from dask_torch_data._transport.endpoint import Endpoint
 
 _ATTEMPTS = 5
 
@@ -82,7 +83,7 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
         data = inputs.as_data(value, label)
         identity = id(data)
         if dask.is_dask_collection(data):
-            identity = (internals.name_of(data),)  # type: ignore[assignment]
+            identity = (graph_compat.name_of(data),)  # type: ignore[assignment]
         chosen.append(unique.setdefault(identity, Wanted(label, data, persist is False)))
 
     for one in unique.values():
@@ -164,8 +165,8 @@ class _Opener:
     def open_in_memory(self, wanted: list[Wanted]) -> None:
         if wanted:
             labels = [one.label for one in wanted]
-            home = InMemory(labels, labels, [one.data for one in wanted])
-            self._finish(home, wanted, [1] * len(wanted), home.describe(range(len(wanted))))
+            backend = MemoryBackend(labels, labels, [one.data for one in wanted])
+            self._finish(backend, wanted, [1] * len(wanted), backend.describe(range(len(wanted))))
 
     def open_collections(self, wanted: list[Wanted]) -> None:
         # What is in memory already stays there, whatever persist says.
@@ -180,7 +181,7 @@ class _Opener:
             pairing.refuse_if_not_repeatable(loaded, labels[len(persisted) :])
             pairing.refuse_if_unpaired([kept, loaded], labels, self._shuffles)
         if self._client:
-            metas = [internals.meta_of(one.data) for one in wanted]
+            metas = [graph_compat.meta_of(one.data) for one in wanted]
             versions.require_cluster(self._client, [metas, kept.graph, on_demand and loaded.graph])
         if persisted:
             self._open_persisted(persisted, kept)
@@ -195,47 +196,47 @@ class _Opener:
         if to_compute:
             recipe = _in_edition(recipe, to_compute)
         chunks = range(len(recipe.keys))
-        home: Home
+        backend: ChunkBackend
         if self._endpoint is None:
             self._refuse_futures(recipe, labels)
             refuse_if_too_large(to_compute, MEMORY_LIMIT, "this machine")
             values = recipe.compute_here(chunks, threads=True)
-            home = InMemory(recipe.keys, _chunk_labels(recipe, labels), values)
+            backend = MemoryBackend(recipe.keys, _chunk_labels(recipe, labels), values)
         else:
             refuse_if_too_large(to_compute, self._link.call("capacity")["memory"], "the cluster")
-            home = Persisted(recipe, _chunk_labels(recipe, labels), self._endpoint)
-            self._undo.callback(home.close)
-            home.compute(recipe)
-            home.routes.probe(home.placement.workers)
-        self._finish(home, wanted, list(map(len, recipe.outputs)), home.describe(chunks))
+            backend = PersistedBackend(recipe, _chunk_labels(recipe, labels), self._endpoint)
+            self._undo.callback(backend.close)
+            backend.compute(recipe)
+            backend.connections.probe(backend.locations.workers)
+        self._finish(backend, wanted, list(map(len, recipe.outputs)), backend.describe(chunks))
 
     def _open_on_demand(self, wanted: list[Wanted], recipe: Recipe) -> None:
         labels = [one.label for one in wanted]
         recipe = _in_edition(recipe, wanted)
-        home: Home
+        backend: ChunkBackend
         if self._endpoint is None:
             self._refuse_futures(recipe, labels)
-            home = LocalPool(recipe, _chunk_labels(recipe, labels))
-            self._undo.callback(home.close)
+            backend = LocalOnDemandBackend(recipe, _chunk_labels(recipe, labels))
+            self._undo.callback(backend.close)
         else:
-            home = ClusterPool(recipe, _chunk_labels(recipe, labels), self._endpoint)
-            self._undo.callback(home.close)
-            home.require(recipe.inputs)
-            home.routes.probe(home.measure())
+            backend = ClusterOnDemandBackend(recipe, _chunk_labels(recipe, labels), self._endpoint)
+            self._undo.callback(backend.close)
+            backend.require(recipe.inputs)
+            backend.connections.probe(backend.measure())
         counts = list(map(len, recipe.outputs))
-        summaries: list[Summary] = []
+        metas: list[ChunkMeta] = []
         for one, chunks in zip(wanted, _ranges(counts), strict=True):
-            summaries += survey.survey_on_demand(one.data, home, chunks)
+            metas += survey.survey_on_demand(one.data, backend, chunks)
         # On-demand chunks may differ from one epoch to the next, as with random augmentation.
-        self._finish(home, wanted, counts, [{**one, "fingerprint": None} for one in summaries])
+        self._finish(backend, wanted, counts, [{**one, "fingerprint": None} for one in metas])
 
     def _finish(
-        self, home: Home, wanted: list[Wanted], counts: list[int], summaries: list[Summary]
+        self, backend: ChunkBackend, wanted: list[Wanted], counts: list[int], metas: list[ChunkMeta]
     ) -> None:
-        home.expect(summaries)
+        backend.expect(metas)
         for one, chunks in zip(wanted, _ranges(counts), strict=True):
-            own = summaries[chunks.start : chunks.stop]
-            self.sources[one] = survey.build(one.data, one.label, home, chunks.start, own)
+            own = metas[chunks.start : chunks.stop]
+            self.sources[one] = survey.build(one.data, one.label, backend, chunks.start, own)
 
     def _shuffles(self, keys: list[Any]) -> Sequence[str]:
         return self._link.call("shuffles", keys=keys) if self._endpoint else ()

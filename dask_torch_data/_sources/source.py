@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_torch_data import _batches
-from dask_torch_data._homes.gather import Gather
-from dask_torch_data._homes.home import Home
-from dask_torch_data._remote.buffers import Recycler
+from dask_torch_data._backends.base import ChunkBackend
+from dask_torch_data._backends.request import ChunkRequest
+from dask_torch_data._chunks.buffers import BufferPool
 
 _WORTH_A_VIEW = 1 << 18
 
@@ -40,7 +40,7 @@ class Fetched(NamedTuple):
 class Plan(NamedTuple):
     """What to fetch for some rows, and what makes the result once that has been done."""
 
-    gathers: Sequence[Gather]
+    requests: Sequence[ChunkRequest]
     finish: Callable[[], Fetched]
 
 
@@ -62,7 +62,7 @@ class Source(ABC):
         The numbers of its chunks in ``home``.
     """
 
-    home: Home
+    backend: ChunkBackend
     label: str
     name: str | None = None
     shape: tuple[int, ...]
@@ -71,7 +71,7 @@ class Source(ABC):
     chunks: range
 
     @abstractmethod
-    def plan(self, rows: np.ndarray, memory: Recycler) -> Plan:
+    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
         """Plan to fetch ``rows``, which are in range and not negative."""
 
     @abstractmethod

@@ -7,24 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._homes.gather import Gather
-from dask_torch_data._homes.home import Home
-from dask_torch_data._remote.buffers import Recycler, raw
-from dask_torch_data._remote.columns import Column
-from dask_torch_data._remote.take import index_dtype
+from dask_torch_data._backends.base import ChunkBackend
+from dask_torch_data._backends.request import ChunkRequest
+from dask_torch_data._chunks.buffers import BufferPool, raw
+from dask_torch_data._chunks.columns import Column
+from dask_torch_data._chunks.take import index_dtype
 from dask_torch_data._sources.chunked import Chunked, inverse
 from dask_torch_data._sources.source import Fetched, Plan
 
 
 class Sparse(Chunked):
     def __init__(
-        self, home: Home, label: str, first: int, sizes: Sequence[Sequence[int]], dtype: np.dtype
+        self,
+        backend: ChunkBackend,
+        label: str,
+        first: int,
+        sizes: Sequence[Sequence[int]],
+        dtype: np.dtype,
     ) -> None:
-        super().__init__(home, label, first, sizes)
+        super().__init__(backend, label, first, sizes)
         self._dtype = dtype
         self.dtypes = {None: f"sparse {dtype}"}
 
-    def plan(self, rows: np.ndarray, memory: Recycler) -> Plan:
+    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
         chunks, offsets = self.locate(rows)
         subject = f"The array {self.label}"
         tiles = [
@@ -45,7 +50,7 @@ class Sparse(Chunked):
         return Plan(tiles, finish)
 
 
-class _SparseRows(Gather):
+class _SparseRows(ChunkRequest):
     operation = "sparse"
 
     def __init__(
@@ -54,7 +59,7 @@ class _SparseRows(Gather):
         offsets: np.ndarray,
         column: Column,
         subject: str,
-        memory: Recycler,
+        memory: BufferPool,
     ) -> None:
         super().__init__(chunks, [subject])
         self._offsets, self._column, self._memory = offsets, column, memory

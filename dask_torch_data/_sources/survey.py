@@ -10,12 +10,12 @@ import dask
 import numpy as np
 from dask.utils import M
 
-from dask_torch_data._graphs import internals
-from dask_torch_data._graphs.recipe import is_array
-from dask_torch_data._homes.home import Home
-from dask_torch_data._remote.chunks import same_outline
-from dask_torch_data._remote.columns import as_declared, unite
-from dask_torch_data._remote.summary import READABLE, Summary, summarise
+from dask_torch_data._backends.base import ChunkBackend
+from dask_torch_data._chunks.columns import as_declared, unite
+from dask_torch_data._chunks.kinds import same_outline
+from dask_torch_data._chunks.meta import READABLE, ChunkMeta, describe_chunk
+from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.sparse import Sparse
@@ -25,7 +25,7 @@ from dask_torch_data._sources.table import Table
 def declared_shapes(collection: Any) -> list[tuple[int, ...]] | None:
     """Return each chunk's shape, if that is known without computing it."""
     if not is_array(collection):
-        lengths = internals.stored_lengths(collection)
+        lengths = graph_compat.stored_lengths(collection)
         return None if lengths is None else [(length,) for length in lengths]
     if math.isnan(collection.size):
         return None
@@ -37,12 +37,12 @@ def declared_shapes(collection: Any) -> list[tuple[int, ...]] | None:
 
 def least_bytes(collection: Any) -> int:
     """Return a size that the collection is known to reach in memory."""
-    meta = internals.meta_of(collection)
+    meta = graph_compat.meta_of(collection)
     if is_array(collection):
         known = isinstance(meta, np.ndarray) and not math.isnan(collection.size)
         return int(collection.nbytes) if known else 0
     width = sum(dtype.itemsize for dtype in _dtypes(collection) if isinstance(dtype, np.dtype))
-    return width * sum(internals.stored_lengths(collection) or [0])
+    return width * sum(graph_compat.stored_lengths(collection) or [0])
 
 
 def narrow_ones_copied(collections: Sequence[Any]) -> list[Any]:
@@ -53,7 +53,7 @@ def narrow_ones_copied(collections: Sequence[Any]) -> list[Any]:
     widths = [math.prod(one.shape[1:]) for one in collections]
     return [
         (one.map_blocks if is_array(one) else one.map_partitions)(
-            M.copy, meta=internals.meta_of(one)
+            M.copy, meta=graph_compat.meta_of(one)
         )
         if width < max(widths)
         else one
@@ -61,24 +61,24 @@ def narrow_ones_copied(collections: Sequence[Any]) -> list[Any]:
     ]
 
 
-def survey_on_demand(collection: Any, home: Home, chunks: range) -> list[Summary]:
+def survey_on_demand(collection: Any, backend: ChunkBackend, chunks: range) -> list[ChunkMeta]:
     """Summarise chunks that are not in memory, loading as few of them as possible."""
     shapes = declared_shapes(collection)
     if shapes is None or len(shapes) != len(chunks):
-        return home.describe(chunks)
-    meta = internals.meta_of(collection)
+        return backend.describe(chunks)
+    meta = graph_compat.meta_of(collection)
     if isinstance(meta, np.ndarray):
         empty = np.ma.masked_all if np.ma.isMaskedArray(meta) else np.empty
         meta = empty((1,) * collection.ndim, collection.dtype)
-    sample = summarise(meta, fingerprinted=False)
+    sample = describe_chunk(meta, fingerprinted=False)
     columns = sample["columns"]
     if sample["outline"][0] != "sparse" and all(kind == "values" for kind, _, _ in columns):
         density = float(sum(dtype.itemsize for _, dtype, _ in columns))
     else:
         fullest = max(range(len(shapes)), key=lambda number: math.prod(shapes[number]))
-        (sample,) = home.describe([chunks[fullest]])
+        (sample,) = backend.describe([chunks[fullest]])
         if any(kind not in ("values", "strings") for kind, _, _ in sample["columns"]):
-            return home.describe(chunks)  # only all of them tell whether lists have one length
+            return backend.describe(chunks)  # only all of them tell whether lists have one length
         density = sample["nbytes"] / max(math.prod(shapes[fullest]), 1)
     kind, _, labels = sample["outline"]
     return [
@@ -92,10 +92,12 @@ def survey_on_demand(collection: Any, home: Home, chunks: range) -> list[Summary
     ]
 
 
-def build(data: Any, label: str, home: Home, first: int, summaries: list[Summary]) -> Source:
+def build(
+    data: Any, label: str, backend: ChunkBackend, first: int, metas: list[ChunkMeta]
+) -> Source:
     """Return the source for ``data``, whose chunks begin at ``first`` in ``home``."""
-    sizes = chunk_sizes(data, label, summaries)
-    telling = [one for one in summaries if all(one["outline"][1])] or summaries
+    sizes = chunk_sizes(data, label, metas)
+    telling = [one for one in metas if all(one["outline"][1])] or metas
     kind, _, labels = telling[0]["outline"]
     if kind not in READABLE:
         raise TypeError(
@@ -114,22 +116,22 @@ def build(data: Any, label: str, home: Home, first: int, summaries: list[Summary
         columns = list(map(unite, by_column))
         if dask.is_dask_collection(data) and len(declared := _dtypes(data)) == len(columns):
             columns = list(map(as_declared, columns, declared))
-        return Table(home, label, first, sizes, columns, labels if kind == "frame" else None)
+        return Table(backend, label, first, sizes, columns, labels if kind == "frame" else None)
     if len(sizes) == 1:
         holds, dtype, shape = unite(by_column[0])
     else:
         holds, dtype, _ = unite([(holds, dtype, ()) for holds, dtype, _ in by_column[0]])
         shape = tuple(map(sum, sizes[1:]))
     if kind == "sparse":
-        return Sparse(home, label, first, sizes, dtype)
+        return Sparse(backend, label, first, sizes, dtype)
     if is_array(data) and np.can_cast(dtype, data.dtype, "equiv"):
         dtype = data.dtype  # pickling may have changed the byte order of some chunks
-    return Dense(home, label, first, sizes, (holds, dtype, shape))
+    return Dense(backend, label, first, sizes, (holds, dtype, shape))
 
 
-def chunk_sizes(data: Any, label: str, summaries: list[Summary]) -> Sequence[Sequence[int]]:
+def chunk_sizes(data: Any, label: str, metas: list[ChunkMeta]) -> Sequence[Sequence[int]]:
     """Return the chunks' sizes along each axis, checking that they form the declared grid."""
-    shapes = [summary["outline"][1] for summary in summaries]
+    shapes = [summary["outline"][1] for summary in metas]
     if not dask.is_dask_collection(data):
         return [[length] for length in shapes[0]]
     if not is_array(data):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._homes.home import Home
-from dask_torch_data._remote.buffers import Recycler
-from dask_torch_data._remote.columns import Column
+from dask_torch_data._backends.base import ChunkBackend
+from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._chunks.columns import Column
 from dask_torch_data._sources.chunked import Chunked, Rows, describe
 from dask_torch_data._sources.source import Fetched, Plan
 
@@ -19,14 +19,14 @@ class Table(Chunked):
 
     def __init__(
         self,
-        home: Home,
+        backend: ChunkBackend,
         label: str,
         first: int,
         sizes: Sequence[Sequence[int]],
         columns: list[Column],
         labels: tuple[Any, ...] | None,
     ) -> None:
-        super().__init__(home, label, first, sizes)
+        super().__init__(backend, label, first, sizes)
         self._columns, self._labels = columns, labels
         self.dtypes = dict(zip(labels or [None], map(describe, columns), strict=False))
         if labels is None:
@@ -39,7 +39,7 @@ class Table(Chunked):
             )
         self._subjects = [f"Column {name!r} of {label}" for name in labels]
 
-    def plan(self, rows: np.ndarray, memory: Recycler) -> Plan:
+    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
         gather = Rows(*self.locate(rows), self._columns, self._subjects, memory, from_array=False)
 
         def finish() -> Fetched:

@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_torch_data import _batches
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._remote.buffers import Recycler
+from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._sources.boxes import Boxes
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Fetched, Plan, Source
@@ -90,7 +90,7 @@ def _for_each_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
 class Windowed(Source):
     def __init__(self, base: Source, view: Windows) -> None:
         _check_kind(base, view)
-        self.home, self.chunks, self.dtypes = base.home, base.chunks, base.dtypes
+        self.backend, self.chunks, self.dtypes = base.backend, base.chunks, base.dtypes
         self.label = f"windows of {base.label}"
         self._base, self._stride, self._dilation = base, view.stride, view.dilation
         used = range(base.shape[0])[view.start : view.stop]
@@ -110,7 +110,7 @@ class Windowed(Source):
         self.row_bytes = base.row_bytes * math.prod(sizes) / math.prod(base.shape[1 : len(sizes)])
         self._per_step = math.prod(self._counts[1:])  # windows that begin at one place on axis 0
 
-    def plan(self, rows: np.ndarray, memory: Recycler) -> Plan:
+    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
         base, size = self._base, self.shape[1]
         if _has_boxes(base) and (len(self._counts) > 1 or size >= _WORTH_A_BOX):
             assert isinstance(base, Dense)
@@ -123,12 +123,12 @@ class Windowed(Source):
             return Plan([boxes], boxes.result)
 
         inner = self._first(rows)[:, None] + np.arange(size) * self._dilation[0]
-        gathers, finish = base.plan(inner.ravel(), memory)
+        requests, finish = base.plan(inner.ravel(), memory)
 
         def fold(column: np.ndarray) -> np.ndarray:
             return column.reshape(len(rows), size, *column.shape[1:])
 
-        return Plan(gathers, lambda: Fetched(_batches.apply(fold, finish().cut(0, inner.size))))
+        return Plan(requests, lambda: Fetched(_batches.apply(fold, finish().cut(0, inner.size))))
 
     def borders(self) -> np.ndarray:
         steps = -((self._start - self._base.borders()) // self._stride[0])

@@ -13,7 +13,7 @@ __all__ = ["ShardedEmbedding", "ShardedTable"]
 def __getattr__(name: str) -> _typing.Any:
     if name != "ShardedEmbedding":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from dask_torch_data.embedding._module import ShardedEmbedding  # imports torch
+    from dask_torch_data.embedding._module import ShardedEmbedding
 
     return ShardedEmbedding
 

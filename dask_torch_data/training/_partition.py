@@ -10,7 +10,7 @@ import torch
 
 import dask_torch_data as dtd
 from dask_torch_data._arguments import one_of, positive_number, whole_number
-from dask_torch_data._cluster import bounded, connect
+from dask_torch_data._transport import bounded, connect
 
 
 def partition(

@@ -11,7 +11,7 @@ import pytest
 from distributed import Client, futures_of, wait
 
 import dask_torch_data as dtd
-from dask_torch_data._graphs.recipe import Recipe
+from dask_torch_data._graph.recipe import Recipe
 from tests.catalog.test_names import MAKE
 from tests.support import run_python, wait_until
 
@@ -19,7 +19,7 @@ ROWS = 6000
 
 DERIVE = """
 import dask_torch_data as dtd
-from dask_torch_data._graphs.recipe import Recipe
+from dask_torch_data._graph.recipe import Recipe
 frame = dtd.named_dataframe("frame")
 derived = [
     frame.sort_values("x", ascending=False),

@@ -11,7 +11,7 @@ from distributed import Client
 
 import dask_torch_data as dtd
 from dask_torch_data._cli.checks.cluster import compare_versions
-from dask_torch_data._cluster.link import Link
+from dask_torch_data._transport.session import SchedulerSession
 from tests.cli.conftest import Shell
 from tests.support import free_port, local_cluster, wait_until
 
@@ -144,11 +144,11 @@ def test_no_workers_and_a_worker_behind_a_firewall(monkeypatch):
 
         cluster.scale(1)
         client.wait_for_workers(1)
-        (worker,), connect, closed = client.nthreads(), Link.connect, free_port()
+        (worker,), connect, closed = client.nthreads(), SchedulerSession.connect, free_port()
 
         def firewalled(link, address, timeout):
             return connect(link, address.replace(worker, f"tcp://127.0.0.1:{closed}"), timeout)
 
-        monkeypatch.setattr(Link, "connect", firewalled)
+        monkeypatch.setattr(SchedulerSession, "connect", firewalled)
         (detour,) = troubles(shell, "x", seconds=0.05)
         assert detour[:2] == ("warn", "workers") and "only through the scheduler" in detour[2]

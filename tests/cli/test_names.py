@@ -10,7 +10,7 @@ from distributed import wait
 
 import dask_torch_data as dtd
 from dask_torch_data._cli import main
-from dask_torch_data._cluster.link import Link
+from dask_torch_data._transport.session import SchedulerSession
 from tests.support import wait_until
 
 
@@ -116,6 +116,6 @@ def test_describing_data_that_vanishes_right_after_the_scheduler_answered(shell,
 
     (future,) = shell.client.scatter([np.arange(5)], hash=False)
     shell.client.publish_dataset(x=da.Array({("x", 0): future}, "x", ((5,),), dtype=int))
-    call = Link.call
-    monkeypatch.setattr(Link, "call", answer_then_lose)
+    call = SchedulerSession.call
+    monkeypatch.setattr(SchedulerSession, "call", answer_then_lose)
     assert [shell.json("describe", "x")["state"] for _ in range(2)] == ["in memory", "lost"]

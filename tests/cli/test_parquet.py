@@ -14,7 +14,7 @@ import torch
 
 import dask_torch_data as dtd
 from dask_torch_data._cli import parquet
-from dask_torch_data._graphs import internals
+from dask_torch_data._compat import graph as graph_compat
 from tests.sources.oracle import assert_same, collated, loaded, objects
 
 BIG = 2**53 + 1
@@ -193,7 +193,11 @@ def test_lengths_are_known_without_reading(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_CHUNK_BYTES", 1)
     files = {"0.parquet": {"v": [0, 1, 2]}, "1.parquet": {"v": pa.array([], pa.int64())}}
     frame = opened(write(tmp_path, files, row_group_size=2), persist=False)
-    assert internals.stored_lengths(frame) == internals.stored_lengths(frame["v"] + 1) == [2, 1, 0]
+    assert (
+        graph_compat.stored_lengths(frame)
+        == graph_compat.stored_lengths(frame["v"] + 1)
+        == [2, 1, 0]
+    )
     for other in (frame[frame["v"] > 0], frame.partitions[::-1], (frame + 1).optimize()):
         (rows,) = dtd.DaskDataset(other, persist=False)[:]
         assert rows["v"].tolist() == other.compute(scheduler="sync")["v"].tolist()

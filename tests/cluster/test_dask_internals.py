@@ -16,10 +16,10 @@ from distributed import Client, Scheduler, Worker
 from distributed.comm import connect, listen
 
 from dask_torch_data import _forking, _shipping
-from dask_torch_data._cluster import internals
-from dask_torch_data._remote import scheduler, worker
-from dask_torch_data._remote.tasks import Tasks, packed, unpacked
-from dask_torch_data._remote.wire import Wire, detach
+from dask_torch_data._chunks.sockets import MessageSocket, detach
+from dask_torch_data._compat import client as client_compat
+from dask_torch_data._compat.scheduler import Tasks, packed, unpacked
+from dask_torch_data._server import scheduler, worker
 from tests.support import wait_until
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
@@ -27,28 +27,28 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0
 
 def test_clients_are_listed_and_can_be_made_the_default(cluster):
     with Client(cluster, set_as_default=False) as client:
-        assert any(one is client for one in internals.live_clients())
-        assert internals.scheduler_id(client) == cluster.scheduler.id
-        internals.make_default(client)
+        assert any(one is client for one in client_compat.live_clients())
+        assert client_compat.scheduler_id(client) == cluster.scheduler.id
+        client_compat.make_default(client)
         assert distributed.get_client() is client
 
 
 def test_a_task_knows_its_client_and_its_thread(client):
     def task():
-        before = internals.occupies_task_thread()
+        before = client_compat.occupies_task_thread()
         distributed.secede()
-        seceded = internals.occupies_task_thread()
+        seceded = client_compat.occupies_task_thread()
         distributed.rejoin()
-        mine = internals.belongs_to_worker(distributed.get_client())
-        return before, seceded, internals.occupies_task_thread(), mine
+        mine = client_compat.belongs_to_worker(distributed.get_client())
+        return before, seceded, client_compat.occupies_task_thread(), mine
 
     assert client.submit(task).result(120) == (True, False, True, True)
-    assert not internals.occupies_task_thread() and not internals.belongs_to_worker(client)
+    assert not client_compat.occupies_task_thread() and not client_compat.belongs_to_worker(client)
 
 
 def test_the_offload_thread_can_be_replaced(monkeypatch):
     monkeypatch.setattr(distributed.utils, "_offload_executor", None)
-    internals.revive_offload_thread()
+    client_compat.revive_offload_thread()
     assert asyncio.run(distributed.utils.offload(operator.add, 1, 2)) == 3
     distributed.utils._offload_executor.shutdown()
 
@@ -57,14 +57,14 @@ def test_published_values_are_read_and_their_keys_claimed(client):
     future = client.submit(operator.add, 1, 2, pure=False)
     key = future.key
     client.publish_dataset(future, name="three")
-    assert internals.published(client, "four") == []
-    assert [one.key for one in internals.published(client, "three")] == [key]
+    assert client_compat.published(client, "four") == []
+    assert [one.key for one in client_compat.published(client, "three")] == [key]
     with Client(client.scheduler.address, set_as_default=False) as other:
-        (claimed,) = internals.claim(other, [key])
+        (claimed,) = client_compat.claim(other, [key])
         future.release()
         client.unpublish_dataset("three")
         assert claimed.result(30) == 3
-    wait_until(lambda: not internals.ask(client, "get_task_status", keys=[key])[key])
+    wait_until(lambda: not client_compat.ask(client, "get_task_status", keys=[key])[key])
 
 
 def test_the_schedulers_tasks():
@@ -125,7 +125,7 @@ def test_a_comms_socket_can_be_taken_over():
             comms = [await connect(listener.contact_address), await accepted.get()]
             sockets = list(map(detach, comms))
         assert all(comm.closed() for comm in comms)
-        return [Wire(one, ticking=False) for one in sockets]
+        return [MessageSocket(one, ticking=False) for one in sockets]
 
     near, far = asyncio.run(run())
     near.send("message", [memoryview(b"bulk")])

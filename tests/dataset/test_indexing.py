@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import dask_torch_data as dtd
-from dask_torch_data._reading import store
+from dask_torch_data._sources import row_reader
 from tests.dataset.conftest import X, Y, rows_of
 
 
@@ -149,7 +149,7 @@ def test_a_read_larger_than_memory_is_refused_before_anything_is_fetched():
 
 
 def test_a_large_read_is_fetched_in_pieces(dataset, monkeypatch):
-    monkeypatch.setattr(store, "_LARGEST_FETCH", 10_000)
+    monkeypatch.setattr(row_reader, "_LARGEST_FETCH", 10_000)
     rows = np.random.default_rng(0).integers(0, 4000, 3000)
     assert rows_of([dataset[rows]]) == rows.tolist()
     assert dataset.stats().requests > 9

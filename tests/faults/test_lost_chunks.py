@@ -128,8 +128,8 @@ def test_chunk_that_kills_its_workers(shell, tmp_path):
     shell.client.run_on_scheduler(allow, failures=0)
     with dtd.DaskDataset(data, client=shell.client) as dataset:
         (tmp_path / "fatal").touch()
-        placement = dataset._reader.store.homes[0].placement  # other tests' chunks may linger
-        shell.kill(placement.workers[placement.holder_of[0]])
+        locations = dataset._reader.store.backends[0].locations  # other tests' chunks may linger
+        shell.kill(locations.workers[locations.worker_of[0]])
         with pytest.raises(dtd.DataUnavailableError, match=r"source 0.*died.*allowed-failures"):
             dataset[0]
     shell.client.run_on_scheduler(allow, failures=3)

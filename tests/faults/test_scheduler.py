@@ -8,7 +8,7 @@ import dask.array as da
 import pytest
 
 import dask_torch_data as dtd
-from dask_torch_data._cluster import names
+from dask_torch_data._transport import names
 from tests.cluster.rows import ROWS, check, gives_up, publish_numbered, read_epoch
 from tests.cluster.shell import frozen, shell_cluster
 from tests.support import kill_tree, local_cluster, wait_until

@@ -18,8 +18,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from dask_torch_data._cluster import segments
-from dask_torch_data._remote.deposit import can_open
+from dask_torch_data._chunks.shared_writes import can_open
+from dask_torch_data._transport import shared_memory
 from tests.support import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is shared only on Linux")
@@ -145,8 +145,8 @@ def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
     with dask.config.set({"torch-data.timeout": 4}), opened(client, batches=24) as dataset:
         keys = {key for held in client.has_what().values() for key in held}
         client.sync(client.scheduler.replicate, keys=list(keys), n=2)
-        home = dataset._reader.store.homes[0]
-        home.placement.update(np.arange(16), [[worker]] * 16)
+        home = dataset._reader.store.backends[0]
+        home.locations.update(np.arange(16), [[worker]] * 16)
         # More connections than the reads will use, so some are idle when the worker stops.
         for line in [home.routes.borrow(worker) for _ in range(8)]:
             home.routes.give_back(worker, line.result(60) if hasattr(line, "result") else line)
@@ -176,7 +176,7 @@ def test_rows_come_through_the_socket_when_they_cannot_be_written(shell):
 
 
 def test_a_worker_opens_no_other_file(tmp_path):
-    segment = segments.new_segment()
+    segment = shared_memory.new_segment()
     with open(tmp_path / "private", "w") as file:
         assert not can_open((f"/proc/{os.getpid()}/fd/{file.fileno()}", segment.door[1]))
     assert can_open(door := segment.door)
@@ -187,4 +187,4 @@ def test_a_worker_opens_no_other_file(tmp_path):
 def test_a_bad_switch_is_named():
     named = pytest.raises(ValueError, match=r"shared-memory.*'sometimes'.*True or False")
     with dask.config.set({"torch-data.shared-memory": "sometimes"}), named:
-        segments.new_segment()
+        shared_memory.new_segment()

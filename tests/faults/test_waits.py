@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import dask_torch_data as dtd
-from dask_torch_data._homes import cluster
+from dask_torch_data._backends import cluster
 from dask_torch_data.training import partition
 from tests.cluster.rows import gives_up
 from tests.cluster.shell import frozen

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dask_torch_data._graphs import internals
-from dask_torch_data._graphs.recipe import Recipe
-from dask_torch_data._remote.lineage import is_shuffle, name_of, reorders, shuffles_behind
+from dask_torch_data._chunks.lineage import is_shuffle, name_of, reorders, shuffles_behind
+from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._graph.recipe import Recipe
 
 TABLE = pd.DataFrame({"a": [3, 1, 2, 1, 0], "b": range(5)})
 
@@ -22,22 +22,22 @@ def test_optimise_gives_a_plain_graph_with_keys_and_annotations():
     with dask.annotate(retries=3):
         array = da.arange(4, chunks=2) + 1
     with dask.config.set({"optimization.fuse.active": False}):
-        graph, annotations, (keys,) = internals.optimise([array])
-    assert all(isinstance(task, internals.GraphNode) for task in graph.values())
-    assert np.concatenate(dask.get(internals.cull(graph, keys), keys)).tolist() == [1, 2, 3, 4]
+        graph, annotations, (keys,) = graph_compat.optimise([array])
+    assert all(isinstance(task, graph_compat.GraphNode) for task in graph.values())
+    assert np.concatenate(dask.get(graph_compat.cull(graph, keys), keys)).tolist() == [1, 2, 3, 4]
     assert [annotations["retries"][key] for key in keys] == [3, 3]
 
 
 def test_meta_and_name():
-    assert list(internals.meta_of(frame())) == ["a", "b"]
-    assert internals.meta_of(da.ones(3, dtype="i2")).dtype == "i2"
-    assert internals.name_of(frame().a) == internals.name_of(frame().a)
-    assert internals.name_of(frame().a) != internals.name_of(frame().b)
+    assert list(graph_compat.meta_of(frame())) == ["a", "b"]
+    assert graph_compat.meta_of(da.ones(3, dtype="i2")).dtype == "i2"
+    assert graph_compat.name_of(frame().a) == graph_compat.name_of(frame().a)
+    assert graph_compat.name_of(frame().a) != graph_compat.name_of(frame().b)
 
 
 def test_a_frame_over_futures_has_no_tasks_of_its_own(client):
     futures = {future.key: future for future in client.scatter([TABLE[:3], TABLE[3:]])}
-    over = internals.frame_over(futures, frame())
+    over = graph_compat.frame_over(futures, frame())
     recipe = Recipe.of([over])
     assert (recipe.graph, recipe.keys) == ({}, list(futures))
     assert over.divisions == frame().divisions
@@ -47,13 +47,15 @@ def test_a_frame_over_futures_has_no_tasks_of_its_own(client):
 def test_stored_lengths(tmp_path):
     frame().to_parquet(tmp_path)
     stored = dd.read_parquet(tmp_path)
-    assert internals.stored_lengths(stored.a + 1) == internals.stored_lengths(frame()) == [3, 2]
-    assert internals.stored_lengths(stored[stored.a > 1]) is None
+    assert (
+        graph_compat.stored_lengths(stored.a + 1) == graph_compat.stored_lengths(frame()) == [3, 2]
+    )
+    assert graph_compat.stored_lengths(stored[stored.a > 1]) is None
 
 
 def test_shared_steps_run_once():
     shuffled = frame().shuffle("a", shuffle_method="disk")
-    shared = internals.share_steps([shuffled.a, shuffled.b], lambda g: any(map(is_shuffle, g)))
+    shared = graph_compat.share_steps([shuffled.a, shuffled.b], lambda g: any(map(is_shuffle, g)))
     recipe = Recipe.of(shared)
     first, second = (shuffles_behind(keys, recipe.dependencies) for keys in recipe.outputs)
     assert first == second
@@ -63,7 +65,7 @@ def test_shared_steps_run_once():
 def test_fused_steps_are_taken_apart_only_where_they_repeat():
     steps = frame().map_partitions(pd.DataFrame.abs)
     arrays = [(steps[name] + 1).to_dask_array() for name in "ab"]
-    name = internals.name_of(steps)
+    name = graph_compat.name_of(steps)
     assert name not in map(name_of, Recipe.of(arrays[:1]).graph)
     recipe = Recipe.of(arrays)
     assert list(map(name_of, recipe.graph)).count(name) == 2

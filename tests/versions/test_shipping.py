@@ -11,7 +11,7 @@ from dask.tokenize import tokenize
 from dask_torch_data import _shipping, testing
 from dask_torch_data._cli import on_workers
 from dask_torch_data._launch import task, worker_info
-from dask_torch_data._remote import PROTOCOL, scheduler, worker
+from dask_torch_data._server import PROTOCOL, scheduler, worker
 from dask_torch_data._shipping import ByValue, release
 from dask_torch_data.embedding import _shard
 

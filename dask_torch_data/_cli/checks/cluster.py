@@ -15,8 +15,8 @@ from dask_torch_data._cli.checks.finding import Finding
 from dask_torch_data._cli.facts import routes_of
 from dask_torch_data._cli.shell import one_line
 from dask_torch_data._cli.workers import ask_each
-from dask_torch_data._cluster import versions
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._transport import versions
 
 Workers = Mapping[str, Mapping[str, Any]]
 
@@ -61,7 +61,7 @@ def _reachability(client: Client, answers: Mapping[str, Any]) -> Iterator[Findin
                 "It may be frozen, or busy in a task that holds the GIL. See its log, and restart "
                 "it so that its chunks are computed again.",
             )
-        elif worker in routes.atlas.reached:
+        elif worker in routes.reachability.reached:
             yield Finding("ok", "workers", f"{worker} is reached directly.")
         else:
             yield Finding(

@@ -1,0 +1,123 @@
+"""Messages and bulk bytes over a blocking socket.
+
+Rows bypass Dask's message format, which costs two copies and a turn of the event loop for every
+few hundred kilobytes. Here they go from a worker's memory to their place in the reader's with one
+system call on each side, which holds no GIL. The connection itself is still made by Dask.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import select
+import socket
+import ssl
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+TICK = 0.5  # seconds of silence after which a waiting side is told so
+
+_HEAD = 8  # bytes that give a message's length
+MOST_VIEWS = 512  # below every platform's IOV_MAX
+
+# Called on each TICK of silence with the seconds waited so far. It raises to give up.
+OnSilence = Callable[[float], None]
+
+
+def detach(comm: Any) -> socket.socket:
+    """Take the socket of an idle TCP or TLS comm, on its event loop, and close the comm."""
+    stream = comm.stream
+    sock = stream.socket
+    stream.io_loop.remove_handler(sock)
+    stream.socket = socket.socket()  # for the comm to close instead
+    comm.abort()
+    return sock
+
+
+class MessageSocket:
+    """One end of a connection. Without ``on_silence``, a call waits until the peer closes."""
+
+    def __init__(self, sock: socket.socket, *, ticking: bool) -> None:
+        self._socket = sock
+        self._encrypted = isinstance(sock, ssl.SSLSocket)
+        self.received = 0
+        sock.settimeout(TICK if ticking and self._encrypted else None)
+        if ticking and not self._encrypted:
+            # Python's own time-out makes a socket non-blocking, which defeats MSG_WAITALL.
+            interval = struct.pack("ll", 0, int(TICK * 1e6))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
+
+    def send(
+        self, message: Any, bulk: Sequence[memoryview] = (), on_silence: OnSilence | None = None
+    ) -> None:
+        """Send a message, followed by bytes for which the peer will call `fill`."""
+        body = pickle.dumps(message, protocol=5)
+        head = [memoryview(len(body).to_bytes(_HEAD, "big")), memoryview(body)]
+        self._move(self._write, [*head, *bulk], on_silence)
+
+    def beat(self) -> None:
+        """Tell the peer that its answer is being worked on."""
+        self._move(self._write, [memoryview(bytes(_HEAD))], None)
+
+    def receive(self, on_silence: OnSilence | None = None) -> Any:
+        length = bytearray(_HEAD)
+        while not any(length):
+            self.fill([memoryview(length)], on_silence)
+        body = bytearray(int.from_bytes(length, "big"))
+        self.fill([memoryview(body)], on_silence)
+        return pickle.loads(body)
+
+    def fill(self, views: Sequence[memoryview], on_silence: OnSilence | None = None) -> None:
+        self.received += self._move(self._read, views, on_silence)
+
+    def ended(self) -> bool:
+        """Tell whether the peer has closed a connection on which nothing is expected."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def interrupt(self) -> None:
+        """End the connection, and wake a thread that waits on it."""
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Close this process's descriptor, which leaves a parent's copy working."""
+        self._socket.close()
+
+    def _write(self, views: list[memoryview]) -> int:
+        return self._socket.send(views[0]) if self._encrypted else self._socket.sendmsg(views)
+
+    def _read(self, views: list[memoryview]) -> int:
+        if self._encrypted:
+            return self._socket.recv_into(views[0])
+        return self._socket.recvmsg_into(views, 0, socket.MSG_WAITALL)[0]
+
+    @staticmethod
+    def _move(
+        call: Callable[[list[memoryview]], int],
+        views: Sequence[memoryview],
+        on_silence: OnSilence | None,
+    ) -> int:
+        left = list(filter(len, views))
+        first, total, silence = 0, 0, 0.0
+        while first < len(left):
+            try:
+                moved = call(left[first : first + MOST_VIEWS])
+            except (BlockingIOError, TimeoutError) as error:
+                if on_silence is None or (isinstance(error, TimeoutError) and error.errno):
+                    raise
+                silence += TICK
+                on_silence(silence)
+                continue
+            if not moved:
+                raise ConnectionError("the connection was closed")
+            total, silence = total + moved, 0.0
+            while moved and moved >= len(left[first]):
+                moved -= len(left[first])
+                first += 1
+            if moved:
+                left[first] = left[first][moved:]
+        return total

@@ -1,0 +1,194 @@
+"""Every use of the scheduler's own state, which is not a public interface."""
+
+from __future__ import annotations
+
+import functools
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from dask._expr import LLGExpr
+from dask._task_spec import cull
+from distributed.protocol import Serialized, deserialize, serialize
+from distributed.protocol.pickle import dumps
+from distributed.protocol.serialize import register_serialization_family
+
+from dask_torch_data._server import PROTOCOL
+
+_HEARTBEAT_LAPSE = 10.0  # twice Dask's longest interval between heartbeats
+
+
+def packed(value: Any) -> Serialized:
+    """Pickle a value for the scheduler, without copying the arrays inside it."""
+    return Serialized(*serialize(value, ["pickle"], on_error="raise", iterate_collection=False))
+
+
+def unpacked(value: Serialized) -> Any:
+    return deserialize(value.header, value.frames)
+
+
+class Tasks:
+    """The scheduler's tasks. A ``holder`` keeps them alive just as a client does."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        # A graph must come serialized, and unpickling a Zarr array takes as long as a chunk.
+        register_serialization_family(PROTOCOL, None, lambda header, frames: header["value"])
+
+    async def submit(
+        self, holder: str, keys: list[Any], graph: dict[Any, Any], annotations: dict[str, Any]
+    ) -> None:
+        graph = cull(graph, keys)
+        expression = LLGExpr(graph, _determ_token=uuid.uuid4().hex)
+        await self.scheduler.update_graph(
+            client=holder,
+            expr_ser=Serialized({"serializer": PROTOCOL, "value": expression}, []),
+            keys=set(keys),
+            span_metadata={"collections": []},
+            internal_priority=None,
+            submitting_task=None,
+            annotations={kind: _by_key(kind, values) for kind, values in annotations.items()},
+        )
+
+    def hold(self, holder: str, keys: Iterable[Any]) -> None:
+        keys = list(filter(self.known, keys))
+        self.scheduler.client_desires_keys(keys, holder)
+        # A task that others descend from stays known after its result is freed.
+        freed = [key for key in keys if self.scheduler.tasks[key].state == "released"]
+        self.scheduler.transitions(dict.fromkeys(freed, "waiting"), f"{holder}-{time.time()}")
+
+    def held(self, holder: str) -> set[Any]:
+        client = self.scheduler.clients.get(holder)
+        return {task.key for task in client.wants_what} if client else set()
+
+    def release(self, holder: str, keys: Iterable[Any] | None = None) -> None:
+        """Let go of some keys, or of all of them and of the holder."""
+        if holder not in self.scheduler.clients:
+            return
+        released = list(self.held(holder) if keys is None else keys)
+        self.scheduler.client_releases_keys(released, holder)
+        if keys is None:
+            del self.scheduler.clients[holder]
+            self.scheduler._broker._topics.pop(holder, None)  # its log, which Dask never drops
+        for task in filter(None, map(self.scheduler.tasks.get, released)):
+            if task.metadata and not task.who_wants:
+                task.metadata.pop(PROTOCOL, None)
+
+    def retry(self, keys: Iterable[Any]) -> None:
+        """Run those of ``keys`` again that have failed, from the step that is to blame."""
+        tasks = filter(None, map(self.scheduler.tasks.get, keys))
+        if failed := [task.key for task in tasks if task.state == "erred"]:
+            self.scheduler.stimulus_retry(failed)
+
+    def known(self, key: Any) -> bool:
+        """Tell whether a key has a result, or a recipe for one."""
+        task = self.scheduler.tasks.get(key)
+        return task is not None and (task.state != "released" or _computable(task))
+
+    def dependencies(self, key: Any) -> list[Any]:
+        task = self.scheduler.tasks.get(key)
+        return [other.key for other in task.dependencies] if task else []
+
+    def note(self, key: Any, note: bytes | None) -> bytes | None:
+        """Return the first note that was attached to a task, attaching this one if none was."""
+        if (task := self.scheduler.tasks.get(key)) is None:
+            return note
+        if note is not None:
+            task.metadata = {PROTOCOL: note, **(task.metadata or {})}
+        return (task.metadata or {}).get(PROTOCOL)
+
+    def workers_with(self, key: Any) -> list[str]:
+        task = self.scheduler.tasks.get(key)
+        return sorted(worker.address for worker in task.who_has or ()) if task else []
+
+    def on_live_worker(self, key: Any) -> bool:
+        task = self.scheduler.tasks.get(key)
+        return task is not None and _on_live_worker(task)
+
+    def nbytes(self, key: Any) -> int:
+        task = self.scheduler.tasks.get(key)
+        return task.get_nbytes() if task else 0
+
+    def failure(self, key: Any) -> tuple[str, bytes | None] | None:
+        """Return why a key will never be in memory, as text and as a pickled error."""
+        task = self.scheduler.tasks.get(key)
+        if task is None or (task.state == "released" and not task.who_wants):
+            return "", None
+        if task.state != "erred":
+            return None
+        blamed = task.exception_blame or task
+        error = blamed.exception
+        try:
+            if isinstance(error, Serialized):
+                error = unpacked(error)
+            error = getattr(error, "data", error)
+            if isinstance(error, bytes):
+                return blamed.exception_text or "a worker died while computing it", error
+            return blamed.exception_text or repr(error), dumps(error)
+        except Exception:  # the scheduler need not have the error's class
+            return blamed.exception_text, None
+
+    def advancing(self, keys: Iterable[Any]) -> bool:
+        """Tell whether a live worker is running a task that these keys wait for or queue behind."""
+        working = functools.cache(_working)
+        for task in self._unfinished(keys):
+            worker = task.processing_on
+            if worker and (working(worker) or (task in worker.long_running and _running(worker))):
+                return True
+            if task.state == "queued":
+                return any(map(working, self.scheduler.workers.values()))
+        return False
+
+    def capacity(self) -> dict[str, Any]:
+        """Return the workers, their threads, and their total memory limit or 0 if it is unknown."""
+        workers = self.scheduler.workers
+        limits = [worker.memory_limit for worker in workers.values()]
+        return {
+            "workers": list(workers),
+            "threads": sum(worker.nthreads for worker in workers.values()),
+            "memory": sum(limits) if all(limits) else 0,
+        }
+
+    def idle_timeout(self) -> float | None:
+        return self.scheduler.idle_timeout
+
+    def stay_awake(self) -> None:
+        self.scheduler.idle_since = None
+
+    def _unfinished(self, keys: Iterable[Any]) -> Iterator[Any]:
+        stack = list(filter(None, map(self.scheduler.tasks.get, keys)))
+        seen = set(stack)
+        while stack:
+            yield (task := stack.pop())
+            stack += (fresh := (task.waiting_on or set()) - seen)
+            seen |= fresh
+
+
+def _computable(task: Any) -> bool:
+    return task.run_spec is not None and not task.has_lost_dependencies
+
+
+def _working(worker: Any) -> bool:
+    """A task that has seceded, or whose input is on a frozen worker, may wait for ever."""
+    return _running(worker) and any(
+        task not in worker.long_running and all(map(_on_live_worker, task.dependencies))
+        for task in worker.processing
+    )
+
+
+def _running(worker: Any) -> bool:
+    return _alive(worker) and worker.status.name == "running"
+
+
+def _on_live_worker(task: Any) -> bool:
+    return any(map(_alive, task.who_has or ()))
+
+
+def _alive(worker: Any) -> bool:
+    return time.time() - worker.last_seen < _HEARTBEAT_LAPSE
+
+
+def _by_key(kind: str, values: dict[Any, Any]) -> Any:
+    neutral = {"priority": 0, "retries": 0, "resources": {}, "workers": (), "executor": "default"}
+    return lambda key: values.get(key, neutral.get(kind))

@@ -1,0 +1,76 @@
+"""What goes along with a read: its counters, its limits, and the means to call it off."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+
+from dask_torch_data import _config
+
+
+@dataclasses.dataclass
+class Stats:
+    """What a dataset has done in this process.
+
+    Attributes
+    ----------
+    rows : int
+        Rows delivered.
+    bytes_fetched : int
+        Bytes received, also for rows that are not delivered yet.
+    requests : int
+        Requests for rows. One request asks one Dask worker for rows of all sources.
+    retries : int
+        Fetches that were made again because a chunk had moved or a worker was lost.
+    wait_seconds : float
+        Time that reads spent waiting for rows.
+    """
+
+    rows: int = 0
+    bytes_fetched: int = 0
+    requests: int = 0
+    retries: int = 0
+    wait_seconds: float = 0.0
+
+
+class Counters:
+    """`Stats` that several threads add to."""
+
+    def __init__(self) -> None:
+        self.totals = Stats()
+        self.lock = threading.RLock()
+
+    def add(self, **amounts: float) -> None:
+        with self.lock:
+            for name, amount in amounts.items():
+                setattr(self.totals, name, getattr(self.totals, name) + amount)
+
+    def count_rows(self, rows: int) -> None:
+        with self.lock:
+            self.totals.rows += rows
+
+    def snapshot(self) -> Stats:
+        with self.lock:
+            return dataclasses.replace(self.totals)
+
+
+class Cancelled(Exception):
+    """Nobody wants these rows any more."""
+
+
+class FetchContext:
+    """One fetch. ``pool_bytes`` bounds the on-demand chunks that it may keep in memory."""
+
+    def __init__(
+        self, counters: Counters | None = None, pool_bytes: int = 0, ahead: bool = False
+    ) -> None:
+        self.counters = counters or Counters()
+        self.pool_bytes = pool_bytes
+        self.ahead = ahead  # of the reads that will want its rows
+        self.timeout = _config.seconds("timeout")
+        self.cancelled = False
+        self.timed_out = False
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise Cancelled

@@ -1,0 +1,75 @@
+"""Cuts data that is in memory into a Dask collection, with every value and its order intact."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from distributed import Client
+
+from dask_torch_data import _config
+from dask_torch_data._transport import bounded
+
+_SMALLEST, _LARGEST = 1 << 16, 1 << 25
+_CHUNKS = 16
+
+
+def rows_per_chunk(rows: int, nbytes: int) -> int:
+    """Return a chunk length that spreads small data over workers, and keeps large chunks modest."""
+    chunk_bytes = min(max(nbytes // _CHUNKS, _SMALLEST), _LARGEST)
+    return max(1, min(rows, math.ceil(rows * chunk_bytes / max(nbytes, 1))))
+
+
+def as_collection(data: Any, token: str, client: Client) -> Any:
+    """Return a collection whose recipe is the data itself, unless that would burden the scheduler.
+
+    Larger data is sent straight to the workers, and so dies with them. ``token`` makes the keys.
+    """
+    if hasattr(data, "iloc"):
+        return _frame(data, token, client)
+    if hasattr(data, "tocsr") and data.ndim == 2 and not hasattr(data, "fill_value"):
+        data = data.tocsr()
+        nbytes = data.data.nbytes + data.indices.nbytes
+    else:
+        nbytes = data.nbytes
+    name = f"array-{token}"
+    if data.ndim == 0:
+        return da.from_array(data, name=name)
+    step = rows_per_chunk(data.shape[0], nbytes)
+    pieces = [data[start : start + step] for start in range(0, max(data.shape[0], 1), step)]
+    keys = [(name, number) + (0,) * (data.ndim - 1) for number in range(len(pieces))]
+    sizes = (tuple(piece.shape[0] for piece in pieces), *((size,) for size in data.shape[1:]))
+    if nbytes > _config.nbytes("recipe-limit"):
+        pieces = _scattered(pieces, token, client)
+    elif isinstance(data, np.ndarray) and client.scheduler.address.startswith("inproc://"):
+        pieces = [
+            piece.copy() for piece in pieces
+        ]  # or the cluster would share the caller's memory
+    graph = dict(zip(keys, pieces, strict=True))
+    return da.Array(graph, name, sizes, meta=da.utils.meta_from_array(data))
+
+
+def _scattered(pieces: list[Any], token: str, client: Client) -> list[Any]:
+    return [bounded.scatter(client, f"chunk-{token}-{i}", piece) for i, piece in enumerate(pieces)]
+
+
+def _frame(data: Any, token: str, client: Client) -> Any:
+    import dask.dataframe as dd
+
+    index = data.index
+    if index.nlevels > 1 or (index.hasnans and index.dtype.kind not in "iuf"):
+        raise ValueError(
+            "Dask cannot hold a MultiIndex, or missing values in an index that is not numeric, but "
+            f"this index is {index[:3]!r}. Call reset_index() first."
+        )
+    nbytes = int(np.sum(data.memory_usage(deep=True)))
+    step = rows_per_chunk(len(data), nbytes)
+    with dask.config.set({"dataframe.convert-string": False}):  # it would turn lists into text
+        if nbytes <= _config.nbytes("recipe-limit"):
+            return dd.from_pandas(data, chunksize=step, sort=False)
+        pieces = [data.iloc[start : start + step] for start in range(0, len(data), step)]
+        futures = _scattered(pieces, token, client)
+        return dd.from_delayed(futures, meta=data.iloc[:0], verify_meta=False)

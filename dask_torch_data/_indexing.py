@@ -1,0 +1,129 @@
+"""Turns an index into row numbers, by the rules that NumPy has for one axis."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import dask
+import numpy as np
+from dask.utils import format_bytes
+from distributed.system import MEMORY_LIMIT
+
+from dask_torch_data._errors import TooLargeError
+from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._transport import bounded, connect
+
+Selection = range | np.ndarray
+
+
+def is_single(index: Any) -> bool:
+    return getattr(index, "ndim", None) == 0 or isinstance(index, int)
+
+
+def as_indices(index: Any, length: int) -> Selection:
+    """Return the rows that ``index`` selects, in range and not negative."""
+    if isinstance(index, slice):
+        return _from_range(range(length)[index], length)
+    if index is Ellipsis:
+        return range(length)
+    if isinstance(index, range):
+        return _from_range(index, length)
+    if isinstance(index, tuple):
+        raise TypeError(
+            f"A dataset has one axis, its rows, but the index is the tuple {index!r:.80}. "
+            "Pass a list of rows, and index the result further."
+        )
+    if is_array(index):
+        _refuse_if_too_large(index.size, index.nbytes)
+    if dask.is_dask_collection(index):
+        with bounded.computing(connect.current_client()):
+            index = index.compute()
+    indices = np.atleast_1d(index.numpy(force=True) if hasattr(index, "is_cuda") else index)
+    _refuse_if_too_large(indices.size, indices.nbytes)  # a broadcast view can have any size
+    if indices.ndim > 1:
+        remedy = "Flatten them with reshape(-1)."
+        if indices.dtype == bool:
+            remedy = "Reduce a mask to one value for each row, as with any(axis=1) or all(axis=1)."
+        raise IndexError(
+            f"Indices must be one-dimensional, but their shape is {indices.shape}. {remedy}"
+        )
+    if indices.dtype == bool and not is_single(index):
+        if len(indices) != length:
+            raise IndexError(
+                f"A mask must have one value for each of the {length} rows, but it has "
+                f"{len(indices)}. Make it from data of the same length."
+            )
+        return indices.nonzero()[0]
+    if not len(indices):
+        return np.empty(0, np.int64)
+    python_ints = indices.dtype == object and all(type(value) is int for value in indices)
+    if indices.dtype.kind not in "iu" and not python_ints:
+        raise NotAnIndexError(
+            f"Indices must be integers, a slice or a mask, but got {indices.dtype}: {index!r:.80}. "
+            f"{_remedy(index, indices)}"
+        )
+    low, high = operator.index(indices.min()), operator.index(indices.max())
+    if low < -length or high >= length:
+        raise _out_of_range(high if high >= length else low, length)
+    indices = indices.astype(np.int64, copy=False)
+    return np.where(indices < 0, indices + length, indices) if low < 0 else indices
+
+
+def as_array(selection: Selection) -> np.ndarray:
+    if isinstance(selection, range):
+        return np.arange(selection.start, selection.stop, selection.step)
+    return selection
+
+
+def compose(outer: Selection, inner: Selection) -> Selection:
+    """Return ``outer[inner]``, which shares no memory with ``inner``."""
+    if isinstance(outer, np.ndarray):
+        return outer.take(as_array(inner))
+    if isinstance(inner, range):
+        start = outer.start + inner.start * outer.step
+        return range(start, start + len(inner) * inner.step * outer.step, inner.step * outer.step)
+    return inner + outer.start if outer.step == 1 else inner * outer.step + outer.start
+
+
+class NotAnIndexError(IndexError, TypeError):
+    """For a float index, NumPy raises ``IndexError`` and a list ``TypeError``. This is both."""
+
+
+def _from_range(rows: range, length: int) -> Selection:
+    """Check a range by its two ends, without listing its values."""
+    if not rows:
+        return range(0)
+    low, high = sorted((rows[0], rows[-1]))
+    if low < -length or high >= length:
+        raise _out_of_range(high if high >= length else low, length)
+    if low == high:  # its step may be too large for NumPy
+        return range(low % length, low % length + 1)
+    if low < 0 <= high:
+        _refuse_if_too_large(len(rows), 8 * len(rows))
+        return as_array(rows) % length
+    return range(rows.start + length, rows.stop + length, rows.step) if low < 0 else rows
+
+
+def _refuse_if_too_large(count: int, nbytes: int) -> None:
+    if nbytes > MEMORY_LIMIT // 2:
+        raise TooLargeError(
+            f"An index must fit in half of this machine's {format_bytes(MEMORY_LIMIT)}, but its "
+            f"{count:,} values take {format_bytes(nbytes)}. Pass a slice, or fewer rows at a time."
+        )
+
+
+def _remedy(index: Any, indices: np.ndarray) -> str:
+    if isinstance(index, str):
+        return "To get one column, read rows first and take the column from the result."
+    if isinstance(index, Iterable) and not isinstance(index, list) and not hasattr(index, "shape"):
+        return "Convert it with list()."
+    if indices.dtype == object and any(isinstance(value, bool | np.bool_) for value in indices):
+        return "Fill the missing values of a mask, then convert it with astype(bool)."
+    return "Convert row numbers with int() or astype(int), and a mask with astype(bool)."
+
+
+def _out_of_range(index: int, length: int) -> IndexError:
+    valid = f"Use indices from {-length} to {length - 1}." if length else "It has no valid index."
+    return IndexError(f"Index {index} is out of range for a dataset of {length} rows. {valid}")

@@ -1,0 +1,205 @@
+"""Turns batches and rows into what ``default_collate`` would give, and into tensors beyond that."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dask_torch_data import _batches
+from dask_torch_data._compat import torch_loader
+from dask_torch_data._rows import Record, Row
+
+_NATIVE = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+_NUMERIC = (torch.Tensor, np.ndarray, np.generic, int, float)
+
+
+class Collated(tuple[Any]):
+    """Holds a finished batch, which passes through ``default_collate`` as if it were one row."""
+
+    __slots__ = ()
+
+
+def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
+    """Collate a whole batch in one step. Values that make no tensor come in a ``sequence``."""
+    if type(batch) is np.ndarray:
+        if batch.dtype in _NATIVE and batch.flags.carray:
+            try:
+                return torch.from_numpy(batch)
+            except TypeError:  # ulonglong, which equals uint64 to NumPy but not to torch
+                pass
+        return _from_array(batch, name, sequence)
+    if isinstance(batch, tuple):
+        fields = [collate_batch(field, number, tuple) for number, field in enumerate(batch)]
+        return _batches.like(batch, fields) if hasattr(batch, "_fields") else fields
+    if isinstance(batch, Mapping):
+        return {key: collate_batch(field, key) for key, field in batch.items()}
+    if isinstance(batch, torch.Tensor):
+        return batch
+    if isinstance(batch, list):
+        return collate_rows(sequence(batch))
+    if _batches.is_sparse(batch):
+        return _from_sparse(batch.tocsr(), name)
+    return _from_array(np.asarray(batch), name, sequence)
+
+
+def is_plain(batch: Any) -> bool:
+    """Tell whether a source's batch holds only arrays that are tensors as they are."""
+    if type(batch) is dict:
+        return all(map(is_plain, batch.values()))
+    return type(batch) is np.ndarray and batch.dtype in _NATIVE and batch.dtype.char != "Q"
+
+
+def collate_several(batch: Any, count: int) -> Iterable[Any]:
+    """Collate ``count`` equal parts of a plain batch, which is quicker than one by one."""
+    if isinstance(batch, np.ndarray):
+        return map(torch.from_numpy, batch.reshape(count, len(batch) // count, *batch.shape[1:]))
+    fields = batch.values() if isinstance(batch, dict) else batch
+    parts = zip(*(collate_several(field, count) for field in fields), strict=True)
+    if isinstance(batch, dict):
+        return [dict(zip(batch, part, strict=True)) for part in parts]
+    return map(list, parts)
+
+
+def collate_rows(rows: Sequence[Any], collate_fn_map: Any = None, name: Any = None) -> Any:
+    """Like ``default_collate``, but also for the values that it refuses."""
+    usual = torch_loader.handlers() if collate_fn_map is None else collate_fn_map
+    arrays = functools.partial(_collate_arrays, usual=usual, name=name)
+    more: dict[Any, Callable[..., Any]] = {
+        np.ndarray: arrays,
+        (np.number, np.bool_, np.datetime64, np.void): arrays,
+        type(None): lambda values, collate_fn_map: values,
+    }
+    if scipy := sys.modules.get("scipy.sparse"):
+        more[scipy.sparray, scipy.spmatrix] = arrays
+    try:
+        return torch_loader.collate(rows, collate_fn_map={**more, **usual, np.ndarray: arrays})
+    except (TypeError, ValueError):
+        kinds = {(type(row), getattr(row, "dtype", None)) for row in rows}
+        if len(kinds) == 1 or not all(isinstance(row, _NUMERIC) for row in rows):
+            raise
+    # Members of a concatenation may give one field as tensors, arrays and Python numbers.
+    return torch.cat([collate_rows([row], usual, name) for row in rows])
+
+
+def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_map: Any) -> Any:
+    first = values[0]
+    if _batches.is_sparse(first):
+        return collate_batch(_batches.join(values), name)
+    if _are_alike(values):
+        return collate_batch(np.array(list(values), first.dtype), name, type(values))
+    return torch_loader.collate(values, collate_fn_map=usual)
+
+
+def _are_alike(values: Sequence[Any]) -> bool:
+    form = type(values[0]), values[0].dtype, values[0].shape
+    return all((type(one), getattr(one, "dtype", 0), np.shape(one)) == form for one in values)
+
+
+def _unwrap(rows: Sequence[Collated], *, collate_fn_map: Any = None) -> Any:
+    return rows[0][0]
+
+
+def _collate_fields(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    first = rows[0]
+    with_objects = [row for row in rows if getattr(row, "loose", None)]
+
+    def column(field: Any, sequence: type) -> Any:
+        values = sequence([row[field] for row in rows])
+        if any(row.is_ragged(field) for row in with_objects):
+            return sequence([_tensor_if_numeric(value, field) for value in values])
+        is_number = isinstance(values[0], np.generic) and not isinstance(values[0], str | bytes)
+        if is_number and _are_alike(values):
+            return collate_batch(np.array(list(values), values[0].dtype), field, sequence)
+        return collate_rows(values, collate_fn_map, field)
+
+    if isinstance(first, Record):
+        return {key: column(key, list) for key in first}
+    if any(len(row) != len(first) for row in rows):
+        raise RuntimeError("each element in list of batch should be of equal size")
+    return [column(number, tuple) for number in range(len(first))]
+
+
+def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
+    dtype = array.dtype
+    if dtype.names:
+        return {field: collate_batch(array[field], field) for field in dtype.names}
+    if dtype.kind == "O" and array.ndim == 1:
+        return sequence([_tensor_if_numeric(value, name) for value in array])
+    if dtype.kind in "OSUTV":
+        return sequence(array.tolist() if array.ndim == 1 else array)
+    if dtype.kind in "mM":
+        array = _nanoseconds(array, name)
+    elif dtype.char in "gG":
+        array = _doubles(array, name)
+    native = array.dtype.newbyteorder("=").str
+    return torch.from_numpy(np.require(array, native, ["C", "A", "W"]).view(native))
+
+
+def _tensor_if_numeric(value: Any, name: Any) -> Any:
+    numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufcmM"
+    return _from_array(value, name, list) if numeric else value
+
+
+def _nanoseconds(array: np.ndarray, name: Any) -> np.ndarray:
+    if np.isnat(array).any():
+        raise ValueError(
+            f"{_called(name)} has a missing time, which int64 nanoseconds cannot show. Fill it "
+            "first (with fillna in a table, or numpy.where and numpy.isnat in an array), leave "
+            "those rows out with subset, or convert it in batch_transform."
+        )
+    try:
+        nanoseconds = array.astype(f"{array.dtype.kind}8[ns]", casting="same_kind")
+        if (nanoseconds.astype(array.dtype) == array).all():
+            return nanoseconds.view(np.int64)
+    except (TypeError, OverflowError):
+        pass
+    raise ValueError(
+        f"{_called(name)} has {array.dtype} values that int64 nanoseconds cannot hold, which reach "
+        "292 years from 1970. Convert it in batch_transform, with astype('int64')."
+    )
+
+
+def _doubles(array: np.ndarray, name: Any) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        doubles = array.astype(float if array.dtype.kind == "f" else complex)
+    if not np.array_equal(doubles, array, equal_nan=True):
+        raise ValueError(
+            f"{_called(name)} has {array.dtype} values that no torch type holds exactly. "
+            f"Round them first, with astype('{doubles.dtype}')."
+        )
+    return doubles
+
+
+def _from_sparse(csr: Any, name: Any) -> torch.Tensor:
+    if not csr.has_canonical_format:
+        csr = csr.copy()
+        csr.sum_duplicates()
+    _use_up_the_beta_warning()
+    starts, columns = (torch.from_numpy(a.astype(np.int64)) for a in (csr.indptr, csr.indices))
+    values = _from_array(csr.data, name, list)
+    return torch.sparse_csr_tensor(starts, columns, values, csr.shape, check_invariants=False)
+
+
+@functools.cache
+def _use_up_the_beta_warning() -> None:
+    with warnings.catch_warnings(action="ignore"):
+        torch.zeros(1, 1).to_sparse_csr()
+
+
+def _called(name: Any) -> str:
+    return "The batch" if name is None else f"Column {name!r}"
+
+
+torch_loader.handlers().update(
+    {
+        Collated: _unwrap,
+        Row: _collate_fields,
+        Record: _collate_fields,
+    }
+)

@@ -1,0 +1,168 @@
+"""The handler through which readers hold, load and locate chunks.
+
+Readers use it in place of a ``Client``, which a forked loader worker cannot have. What a reader
+holds is tied to one connection, so it is freed however that reader's process ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+from distributed.core import Status
+
+from dask_torch_data._chunks.leases import Leases
+from dask_torch_data._chunks.lineage import shuffles_behind
+from dask_torch_data._compat.scheduler import Tasks, unpacked
+from dask_torch_data._server import PROTOCOL
+
+ATTACH = f"{PROTOCOL}_attach"
+CALL = f"{PROTOCOL}_call"
+
+
+def install(dask_scheduler: Any) -> None:
+    if CALL not in dask_scheduler.handlers:
+        service = ChunkService(Tasks(dask_scheduler))
+        dask_scheduler.handlers.update({ATTACH: service.attach, CALL: service.call})
+
+
+class Pool:
+    """The chunks of one recipe that are in memory now, shared by all of its readers."""
+
+    def __init__(self, tasks: Tasks, name: str, recipe: Any, patience: float) -> None:
+        self.tasks, self.name = tasks, name
+        self.keys, self.graph, self.annotations = recipe
+        self.leases = Leases(patience)
+        self.owners: set[str] = set()
+        self.notes: dict[int, bytes] = {}
+        self.updating = asyncio.Lock()
+
+    async def update(self, holder: str, chunks: dict[int, int], spare: int | None) -> None:
+        async with self.updating:
+            wanted = dict.fromkeys(self.keys[i] for i in self.leases.update(holder, chunks, spare))
+            held = self.tasks.held(self.name)
+            self.tasks.release(self.name, held - wanted.keys())
+            if new := [key for key in map(self.keys.__getitem__, chunks) if key not in held]:
+                await self.tasks.submit(self.name, new, self.graph, self.annotations)
+            if not self.owners:
+                self.tasks.release(self.name)
+
+
+class ChunkService:
+    def __init__(self, tasks: Tasks) -> None:
+        self.tasks = tasks
+        self.holds: dict[str, set[str]] = {}  # by session
+        self.pools: dict[str, Pool] = {}
+
+    async def attach(self, comm: Any, session: str) -> Status:
+        """Keep a session open for as long as this comm is."""
+        self.holds[session] = set()
+        try:
+            with contextlib.suppress(OSError):
+                await comm.write({"idle_timeout": self.tasks.idle_timeout()})
+                await comm.read()
+        finally:
+            for holder in self.holds.pop(session):
+                await self.release(session, holder)
+        for pool in list(self.pools.values()):
+            for holder in pool.leases.holders():
+                if holder.startswith(session):
+                    await pool.update(holder, {}, None)
+        return Status.dont_reply
+
+    async def call(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {"result": await getattr(self, method)(**arguments)}
+
+    async def hold(self, session: str, holder: str, keys: list[Any]) -> list[int]:
+        """Keep ``keys`` alive, and return the positions of those that do not exist."""
+        if session in self.holds:
+            self.holds[session].add(holder)
+            self.tasks.hold(holder, keys)
+        return [number for number, key in enumerate(keys) if not self.tasks.known(key)]
+
+    async def compute(self, session: str, holder: str, recipe: Any) -> None:
+        """Add the results of ``recipe`` to what ``holder`` holds."""
+        keys, graph, annotations = await asyncio.to_thread(unpacked, recipe)
+        await self.tasks.submit(holder, keys, graph, annotations)
+        self.tasks.retry(keys)  # what has failed already did so for an earlier caller
+        if holder not in self.holds.get(session, ()):  # the reader left meanwhile
+            self.tasks.release(holder)
+
+    async def offer(self, holder: str, pool: str, recipe: Any, patience: float) -> None:
+        """Let readers lease the chunks of ``recipe`` for as long as ``holder`` exists."""
+        if not any(holder in holders for holders in self.holds.values()):  # it left meanwhile
+            return
+        if pool not in self.pools and recipe is not None:
+            self.pools[pool] = Pool(self.tasks, pool, unpacked(recipe), patience)
+        if pool in self.pools:
+            self.pools[pool].owners.add(holder)
+
+    async def release(self, session: str, holder: str) -> None:
+        self.holds.get(session, set()).discard(holder)
+        self.tasks.release(holder)
+        for name, pool in list(self.pools.items()):
+            pool.owners.discard(holder)
+            if not pool.owners:
+                del self.pools[name]
+                self.tasks.release(name)
+
+    async def lease(
+        self, pool: str, holder: str, chunks: dict[int, int], spare: int | None
+    ) -> bool:
+        """Replace a lease, and tell whether the pool still exists."""
+        if pool in self.pools:
+            await self.pools[pool].update(holder, chunks, spare)
+        return pool in self.pools
+
+    async def locate(self, keys: list[Any], needed: int, wait: float) -> dict[str, Any]:
+        """Say where ``keys`` are, waiting a moment for the first ``needed`` of them."""
+        deadline, pause = time.monotonic() + wait, 0.002
+        for key in keys[:needed]:  # one at a time, so that a poll costs the same for any number
+            while not (self.tasks.workers_with(key) or self.tasks.failure(key)):
+                if time.monotonic() + pause > deadline:
+                    break
+                await asyncio.sleep(pause := min(pause * 1.3, 0.1))
+        workers = list(map(self.tasks.workers_with, keys))
+        pending = [number for number in range(needed) if not workers[number]]
+        for number in pending:
+            if failure := self.tasks.failure(keys[number]):
+                return {"failure": (number, *failure)}
+        return {"workers": workers, "advancing": self.tasks.advancing(keys[i] for i in pending)}
+
+    async def inspect(self, keys: list[Any]) -> dict[str, Any]:
+        """Like `locate`, with the notes and sizes of ``keys`` at that same moment."""
+        return {
+            **await self.locate(keys, len(keys), wait=0),
+            "notes": [self.tasks.note(key, None) for key in keys],
+            "nbytes": list(map(self.tasks.nbytes, keys)),
+        }
+
+    async def obtainable(self, keys: list[Any]) -> bool:
+        """Tell whether live workers have all of ``keys``, or are working towards them."""
+        return all(map(self.tasks.on_live_worker, keys)) or self.tasks.advancing(keys)
+
+    async def retry(self, keys: list[Any]) -> None:
+        self.tasks.retry(keys)
+
+    async def notes(
+        self, pool: str | None, keys: list[Any], notes: list[bytes | None]
+    ) -> list[bytes | None]:
+        """Record what the first reader learnt about each chunk, and return that."""
+        if pool is None:
+            return list(map(self.tasks.note, keys, notes))
+        kept = self.pools[pool].notes if pool in self.pools else {}
+        return [
+            kept.setdefault(key, note) if note else kept.get(key)
+            for key, note in zip(keys, notes, strict=True)
+        ]
+
+    async def shuffles(self, keys: list[Any]) -> list[str]:
+        return sorted(shuffles_behind(keys, self.tasks.dependencies))
+
+    async def capacity(self) -> dict[str, Any]:
+        return self.tasks.capacity()
+
+    async def stay_awake(self) -> None:
+        self.tasks.stay_awake()

@@ -1,0 +1,87 @@
+"""Groups a store's rows into blocks that come from the same chunks, for the block order."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+from dask.utils import format_bytes
+
+from dask_torch_data._backends.memory import MemoryBackend
+from dask_torch_data._sources.row_reader import RowReader
+from dask_torch_data._sources.source import Source
+
+_MODEST_POOL = 1 << 30
+_SMALL = 8  # a source is small if the pool could hold it this many times
+# With the chunks on their way in and out, a pool takes up to twice its size, and Dask's workers
+# begin to spill at 60% of their memory.
+_MOST_OF_MEMORY, _ADVISED_OF_MEMORY = 0.4, 0.2
+
+
+def default_pool_bytes(store: RowReader) -> int:
+    """Return the pool for reads that no block order governs."""
+    memory = store.pool.memory if store.pool else 0
+    return min(int(memory * _ADVISED_OF_MEMORY), _MODEST_POOL) or _MODEST_POOL
+
+
+def check_pool_fits(store: RowReader, pool_bytes: int) -> None:
+    pool = store.pool
+    if pool and 0 < pool.memory * _MOST_OF_MEMORY < min(pool_bytes, pool.nbytes.sum()):
+        advised = int(pool.memory * _ADVISED_OF_MEMORY)
+        raise ValueError(
+            f"The pool must leave room for the chunks that are loading, but pool_bytes is "
+            f"{format_bytes(pool_bytes)} and the memory for chunks is "
+            f"{format_bytes(pool.memory)}. Pass pool_bytes={advised}, or add memory."
+        )
+
+
+def pool_bytes_per_row(store: RowReader) -> float:
+    assert store.pool
+    return max(float(store.pool.nbytes.sum()), 1) / max(len(store), 1)
+
+
+def lasting_chunks(store: RowReader, pool_bytes: int) -> set[int]:
+    """Return the chunks of small on-demand sources, which blocks do not follow."""
+    followed = _followed(store, pool_bytes)
+    small = [one for one in store.sources if one.backend is store.pool and one not in followed]
+    return {chunk for source in small for chunk in source.chunks}
+
+
+def layout(store: RowReader, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows at which blocks begin, followed by the length, and each block's bytes.
+
+    This is part of the block order, so it never changes.
+    """
+    sources = _followed(store, pool_bytes)
+    if not sources or not len(store):
+        return np.array([0, len(store)]), np.array([1])
+
+    def nbytes(borders: np.ndarray) -> np.ndarray:
+        by_chunks: dict[range, np.ndarray] = {}  # several windows may slide over one source
+        for source in sources:
+            own = source.chunk_bytes(borders[:-1], borders[1:])
+            by_chunks[source.chunks] = np.maximum(by_chunks.get(source.chunks, 0), own)
+        return np.sum(list(by_chunks.values()), axis=0)
+
+    # With common borders no chunk is needed by two blocks, and so none is loaded twice.
+    common = functools.reduce(np.intersect1d, [source.borders() for source in sources])
+    if 4 * nbytes(common).max() <= pool_bytes:
+        return common, nbytes(common)
+    borders = max(sources, key=_total_bytes).borders()
+    return borders, nbytes(borders)
+
+
+def _followed(store: RowReader, pool_bytes: int) -> list[Source]:
+    backend = store.pool or next(
+        (backend for backend in store.backends if _is_chunked(backend)), None
+    )
+    sources = [source for source in store.sources if source.backend is backend]
+    return [source for source in sources if _total_bytes(source) * _SMALL > pool_bytes]
+
+
+def _is_chunked(backend: object) -> bool:
+    return not isinstance(backend, MemoryBackend) or len(backend.keys) > len(set(backend.labels))
+
+
+def _total_bytes(source: Source) -> int:
+    return int(source.backend.nbytes[source.chunks.start : source.chunks.stop].sum())

@@ -1,0 +1,84 @@
+"""Dask's ``scatter`` and ``compute`` with a time-out. On a frozen worker, Dask's own never end."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import time
+import uuid
+from typing import Any
+
+from dask.core import flatten
+from distributed import Client, Future
+
+from dask_torch_data import _config
+from dask_torch_data._chunks.sockets import TICK
+from dask_torch_data._compat import client as client_compat
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._transport import versions
+from dask_torch_data._transport.connect import seceded
+from dask_torch_data._transport.endpoint import Endpoint
+
+
+def scatter(client: Client, key: str, chunk: Any) -> Future:
+    """Send one chunk to a worker."""
+    try:
+        return client_compat.scatter(client, key, chunk)
+    except OSError as error:
+        cause = str(error)
+        if isinstance(error, TimeoutError):
+            cause = f"no worker took it within {_config.seconds('timeout'):g} s"
+        raise DataUnavailableError(
+            f"A chunk could not be sent to the cluster at {client.scheduler.address}: {cause}. "
+            "Check that it has running workers and that none is frozen, or raise "
+            "torch-data.timeout."
+        ) from error
+
+
+def computing(client: Client | None) -> contextlib.AbstractContextManager[Any]:
+    """Have ``compute()`` use ``client`` in this thread, and raise when it stops making progress.
+
+    That includes the calls inside Dask's optimiser, such as for the quantiles of a sort.
+    """
+    if client is None or client_compat.in_task():  # where Dask always takes the worker's own client
+        return contextlib.nullcontext()
+    return client_compat.as_current(TimedClient(client))
+
+
+class TimedClient:
+    """Stands in for a client, with a time-out on ``get``."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def get(self, graph: Any, keys: Any, **options: Any) -> Any:
+        versions.require_cluster(self._client, graph)
+        futures = self._client.get(graph, keys, sync=False, **options)
+        results = client_compat.start_gathering(self._client, futures)
+        try:
+            with seceded():
+                if concurrent.futures.wait([results], TICK).not_done:
+                    self._wait(results, list(flatten([keys])))
+            return results.result()
+        finally:
+            for future in flatten([futures]):
+                future.release()
+
+    def _wait(self, results: concurrent.futures.Future[Any], keys: list[Any]) -> None:
+        endpoint, user = Endpoint.of(self._client), uuid.uuid4().hex
+        timeout, progress = _config.seconds("timeout"), time.monotonic()
+        try:
+            while concurrent.futures.wait([results], TICK).not_done:
+                if endpoint.join(user).link.call("obtainable", keys=keys):
+                    progress = time.monotonic()
+                elif time.monotonic() - progress > timeout:
+                    raise DataUnavailableError(
+                        f"Dask must compute {keys[0]!r} first, but no worker has worked towards it "
+                        f"for {timeout:g} s. Check that the cluster at {endpoint.address} has "
+                        "running workers and that none is frozen, or raise torch-data.timeout."
+                    )
+        finally:
+            endpoint.leave(user)

@@ -1,0 +1,66 @@
+"""Looks up Dask's published datasets."""
+
+from __future__ import annotations
+
+import difflib
+import time
+from typing import Any
+
+from distributed import Client
+
+from dask_torch_data._compat import client as client_compat
+from dask_torch_data._errors import NameNotFoundError
+from dask_torch_data._transport import versions
+from dask_torch_data._transport.connect import reaching
+
+_EDITIONS = "torch-data-editions"
+
+
+def check(name: Any) -> None:
+    if not isinstance(name, str):
+        raise TypeError(
+            f"A name must be a string, but it is a {type(name).__name__}: {name!r:.80}."
+        )
+    if not name:
+        raise ValueError("A name must not be empty. Pass one such as 'images'.")
+
+
+def listed(client: Client) -> list[str]:
+    with reaching(client):
+        names = client_compat.ask(client, "publish_list")
+    return sorted(name for name in names if isinstance(name, str))
+
+
+def look_up(client: Client, name: str, wait: float = 0) -> Any:
+    """Return what is published as ``name``. Its futures are only keys, and hold nothing."""
+    check(name)
+    deadline = time.monotonic() + wait
+    with reaching(client):
+        while True:
+            versions.require_loadable(client, name)
+            if found := client_compat.published(client, name):
+                return found[0]
+            if time.monotonic() >= deadline:
+                raise not_found(client, name, wait)
+            time.sleep(0.05)
+
+
+def not_found(client: Client, name: str, waited: float = 0) -> NameNotFoundError:
+    others = listed(client)
+    nearest = difflib.get_close_matches(name, others, n=5, cutoff=0)
+    there = f"The nearest names are {nearest}." if others else "Nothing is published there."
+    return NameNotFoundError(
+        f"The name {name!r} is not published on {client.scheduler.address}"
+        f"{f' after {waited:g} s' if waited else ''}. {there} "
+        "Correct the name, or publish it first."
+    )
+
+
+def edition(client: Client, name: str) -> str:
+    """Return what tells this publication of a recipe from an earlier one of the same recipe."""
+    with reaching(client):
+        return client_compat.ask(client, "get_metadata", keys=[_EDITIONS, name], default="")
+
+
+def set_edition(client: Client, name: str, edition: str) -> None:
+    client_compat.ask(client, "set_metadata", keys=[_EDITIONS, name], value=edition)

@@ -1,0 +1,233 @@
+"""This process's connection to a scheduler, on an event loop of its own.
+
+A ``Client`` would not do: a forked loader worker cannot use one, and the user may close theirs.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import threading
+import uuid
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from distributed.comm import Comm, connect
+from distributed.core import send_recv
+
+from dask_torch_data import _config, _forking, _shipping
+from dask_torch_data._chunks.sockets import TICK, OnSilence
+from dask_torch_data._context import Counters
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._server import scheduler
+from dask_torch_data._transport import versions
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A child must not let its parent's links be collected, which would disturb their shared sockets.
+_inherited: list[SchedulerSession] = []
+
+
+class SchedulerLost(DataUnavailableError):
+    """The scheduler is gone or silent, which no other choice of rows would change."""
+
+
+class SchedulerSession:
+    """Calls the scheduler's `ChunkService` from any thread, within one session."""
+
+    def __init__(self, address: str, connection_args: dict[str, Any]) -> None:
+        self.address = address
+        self.session = f"torch-data-{uuid.uuid4().hex}"
+        self.broken = False
+        self._idle_timeout: float | None = None
+        self._counters: weakref.WeakSet[Counters] = weakref.WeakSet()
+        self._connection_args = connection_args
+        self._comms: set[Comm] = set()
+        self._idle: list[Comm] = []
+        self._in_order = asyncio.Lock()
+        self._closing = asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="torch-data-link", daemon=True)
+        _forking.watch(self)
+        self._thread.start()
+        try:
+            self._answer(self._attach(), _config.seconds("timeout"))
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, method: str, *, within: float | None = None, **arguments: Any) -> Any:
+        """Call a method of the service, and wait at most ``within`` seconds, or the time-out."""
+        return self._answer(self._call(method, arguments), within or _config.seconds("timeout"))
+
+    def call_patiently(self, method: str, **arguments: Any) -> Any:
+        """Like `call`, but wait for as long as the scheduler answers other calls."""
+        return self.wait(self.start(self._call(method, arguments)), lambda _: self.call("capacity"))
+
+    def call_in_turn(self, method: str, **arguments: Any) -> Any:
+        """Like `call`, but after every earlier `tell`, which therefore cannot pile up."""
+        return self._answer(self._call_in_turn(method, arguments), _config.seconds("timeout"))
+
+    def tell(self, method: str, **arguments: Any) -> None:
+        """Call a method without waiting. Such calls arrive in order, or not at all."""
+
+        async def tell() -> None:
+            try:
+                await self._call_in_turn(method, arguments)
+            except Exception:
+                logger.debug("The scheduler did not take %r", method, exc_info=True)
+
+        self.start(tell())
+
+    def keep_awake_during(self, counters: Counters) -> None:
+        """Keep a scheduler that has an idle time-out up while ``meter`` counts.
+
+        Fetches alone would not do: a slow reader lives on rows read ahead for a long time.
+        """
+        if self._idle_timeout and counters not in self._counters:
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                self._loop.call_soon_threadsafe(self._counters.add, counters)
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        try:
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        except RuntimeError:  # the loop has ended
+            coroutine.close()
+            never: concurrent.futures.Future[T] = concurrent.futures.Future()
+            never.cancel()
+            return never
+
+    def wait(self, future: concurrent.futures.Future[T], on_silence: OnSilence) -> T:
+        silence = 0.0
+        try:
+            while not future.done() and not concurrent.futures.wait([future], TICK).done:
+                on_silence(silence := silence + TICK)
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise self._gone("the connection was closed") from None
+        finally:
+            future.cancel()
+
+    async def connect(self, address: str, timeout: float) -> Comm:
+        comm = await connect(address, timeout, **self._connection_args)
+        comm.allow_offload = False  # Dask's thread for large messages does not survive a fork
+        self._comms = {comm, *(other for other in self._comms if not other.closed())}
+        return comm
+
+    async def request(self, **message: Any) -> Any:
+        """Send one message to the scheduler, and return the reply."""
+        try:
+            comm = self._idle.pop() if self._idle else await self._connect_to_scheduler()
+            try:
+                reply = await send_recv(comm, **message)
+            except BaseException:
+                comm.abort()
+                raise
+        except OSError as error:
+            raise self._gone(str(error)) from error
+        self._idle.append(comm)
+        return reply
+
+    def close(self) -> None:
+        """End the session, which frees all that it holds. This does not wait for the scheduler."""
+        self.broken = True
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._closing.set)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(1)
+
+    def after_fork(self) -> None:
+        _inherited.append(self)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._live())
+
+    async def _live(self) -> None:
+        await self._closing.wait()
+        for comm in self._comms:
+            with contextlib.suppress(OSError):  # close() also ends the copies in forked children
+                await asyncio.wait_for(comm.close(), TICK)
+            comm.abort()
+
+    async def _connect_to_scheduler(self) -> Comm:
+        return await self.connect(self.address, _config.seconds("connect-timeout"))
+
+    async def _attach(self) -> None:
+        run = functools.partial(self.request, op="run_function")
+        await install(run, scheduler.install, f"The scheduler at {self.address}")
+        comm = self._idle.pop()
+        try:
+            greeting = await send_recv(comm, op=scheduler.ATTACH, session=self.session)
+        except OSError as error:
+            raise self._gone(str(error)) from error
+        self._duties = [asyncio.create_task(self._watch(comm))]
+        self._idle_timeout = greeting["idle_timeout"]
+        if self._idle_timeout:
+            self._duties.append(asyncio.create_task(self._keep_awake(self._idle_timeout / 8)))
+
+    async def _watch(self, session: Comm) -> None:
+        with contextlib.suppress(OSError):
+            await session.read()
+        self.broken = True
+
+    async def _keep_awake(self, interval: float) -> None:
+        before = None
+        while not self.broken:
+            counted = sum(
+                counters.totals.rows + counters.totals.requests for counters in self._counters
+            )
+            if counted != before:
+                with contextlib.suppress(SchedulerLost):
+                    await self._call("stay_awake", {})
+            before = counted
+            await asyncio.sleep(interval)
+
+    async def _call_in_turn(self, method: str, arguments: dict[str, Any]) -> Any:
+        async with self._in_order:
+            return await self._call(method, arguments)
+
+    async def _call(self, method: str, arguments: dict[str, Any]) -> Any:
+        reply = await self.request(op=scheduler.CALL, method=method, arguments=arguments)
+        if reply is None:
+            raise self._gone("it has been replaced")
+        return reply["result"]
+
+    def _answer(self, coroutine: Coroutine[Any, Any, T], within: float) -> T:
+        def give_up(silence: float) -> None:
+            if silence >= within:
+                raise self._gone(f"it has not answered for {silence:g} s")
+
+        return self.wait(self.start(coroutine), give_up)
+
+    def _gone(self, cause: str) -> SchedulerLost:
+        return SchedulerLost(
+            f"Cannot reach the Dask scheduler at {self.address}: {cause}. Check that it is running "
+            "and, with TLS, that this process has the certificates. If the cluster is a new one, "
+            "publish the data and open the dataset again."
+        )
+
+
+async def install(run: Callable[..., Awaitable[Any]], code: Callable[..., None], who: str) -> None:
+    """Have a scheduler or a worker run ``code``, as ``Client.run`` would, if its versions suit.
+
+    ``run`` sends one message, whose ``op`` by default is the one that runs a function.
+    """
+    try:
+        versions.require(who, (await run(op="versions"))["packages"])
+        reply = await run(function=_shipping.dumps(code))
+    except (OSError, DataUnavailableError):
+        raise
+    except Exception as error:  # the handler is blocked, or the code cannot be unpickled
+        reply = {"status": "error", "exception_text": repr(error)}
+    if reply["status"] != "OK":
+        raise DataUnavailableError(
+            f"{who} could not load the code that serves rows: {reply['exception_text']}. It needs "
+            "NumPy installed, and Client.run allowed."
+        )
