@@ -1,0 +1,61 @@
+"""Anonymous files in memory, which another process on this host can open through ``/proc``.
+
+They take no room in ``/dev/shm``, and are freed however their processes end. They need Linux.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+Handle = tuple[str, str]  # a path under /proc, and what that path must be a link to
+
+MOST_VIEWS = 512  # in one system call; below every platform's IOV_MAX
+
+
+class MemoryFile:
+    """An anonymous file, which is closed with this object. Raises ``OSError`` without Linux."""
+
+    def __init__(self) -> None:
+        if not hasattr(os, "memfd_create"):
+            raise OSError("this system has no anonymous files")
+        name = f"torch-data-{uuid.uuid4().hex}"
+        self.descriptor = os.memfd_create(name)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.handle: Handle = f"/proc/{os.getpid()}/fd/{self.descriptor}", f"/memfd:{name} (deleted)"
+
+
+@contextlib.contextmanager
+def open_handle(handle: Handle) -> Iterator[int]:
+    """Yield a descriptor of that file, never of one that took its number or is on another host."""
+    path, target = handle
+    with contextlib.ExitStack() as stack:
+        if os.readlink(path) == target:
+            stack.callback(os.close, found := os.open(path, os.O_PATH))
+            if os.readlink(own := f"/proc/self/fd/{found}") == target:
+                stack.callback(os.close, descriptor := os.open(own, os.O_RDWR))
+                yield descriptor
+                return
+    raise FileNotFoundError(path)
+
+
+def can_open(handle: Handle) -> bool:
+    try:
+        with open_handle(handle):
+            return True
+    except OSError:
+        return False
+
+
+def transfer(
+    call: Callable[..., int], descriptor: int, views: Sequence[memoryview], offset: int
+) -> None:
+    """Move all of ``views`` with ``os.preadv`` or ``os.pwritev``, or raise ``OSError``."""
+    for first in range(0, len(views), MOST_VIEWS):
+        some = views[first : first + MOST_VIEWS]
+        if (moved := call(descriptor, some, offset)) < sum(map(len, some)):
+            raise OSError("shared memory is full")
+        offset += moved
