@@ -5,43 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
+from dask_torch_data._compat.torch_loader import goes_to_default_collate, goes_to_the_parent
 from dask_torch_data._indexing import as_array, as_indices
-from dask_torch_data._rows import Record, Row
+from dask_torch_data._pipeline.collate import Collated
+from dask_torch_data._pipeline.nested import Nested
+from dask_torch_data._pipeline.packing import pack
+from dask_torch_data._pipeline.stages import NestedRead
 
 
 class BatchedConcatDataset(ConcatDataset[Any]):
-    """A ``ConcatDataset`` that reads each member's share of a batch at once, not row by row."""
+    """A ``ConcatDataset`` that reads a whole batch at once, not row by row."""
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        rows: list[Any] = [None] * len(indices)
-        shares = split(self, as_array(as_indices(list(indices), len(self))))
-        for member, (places, own) in zip(self.datasets, shares, strict=True):
-            if len(places):
-                for place, row in zip(places.tolist(), _read(member, own.tolist()), strict=True):
-                    rows[place] = row
-        # default_collate goes by the first row's type, and only ours can mix kinds of member.
-        if rows and type(rows[0]) in (tuple, list, dict):
-            rows[0] = (Record if isinstance(rows[0], dict) else Row)(rows[0])
-        return rows
+        chosen = as_array(as_indices(list(indices), len(self)))
+        nested = Nested(self, for_many_rows=False)
+        flat = nested.flatten(chosen)
+        read = NestedRead(nested, chosen, flat, nested.request(flat)())
+        if not goes_to_default_collate():
+            return read.rows()
+        batch = read.collated()
+        return [Collated([pack(batch) if goes_to_the_parent() else batch])]
 
     def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:
         return BatchedConcatDataset([*self.datasets, other])
-
-
-def split(whole: ConcatDataset[Any], indices: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Return, for each member, which of ``indices`` are its own, and what they are to it."""
-    starts = [0, *whole.cumulative_sizes[:-1]]
-    members = np.searchsorted(whole.cumulative_sizes, indices, "right")
-    order = members.astype(np.min_scalar_type(len(starts))).argsort(kind="stable")
-    cuts = np.bincount(members, minlength=len(starts)).cumsum()[: len(starts)]
-    places = np.split(order, cuts)[:-1]
-    return [(own, indices[own] - start) for own, start in zip(places, starts, strict=True)]
-
-
-def _read(member: Any, indices: list[int]) -> Sequence[Any]:
-    if read := getattr(member, "__getitems__", None):
-        return read(indices)
-    return [member[index] for index in indices]

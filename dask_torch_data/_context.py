@@ -1,57 +1,11 @@
-"""What goes along with a read: its counters, its limits, and the means to call it off."""
+"""What goes along with a fetch: its counters, its limits, and the means to cancel it."""
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 
 from dask_torch_data import _config
-
-
-@dataclasses.dataclass
-class Stats:
-    """What a dataset has done in this process.
-
-    Attributes
-    ----------
-    rows : int
-        Rows delivered.
-    bytes_fetched : int
-        Bytes received, also for rows that are not delivered yet.
-    requests : int
-        Requests for rows. One request asks one Dask worker for rows of all sources.
-    retries : int
-        Fetches that were made again because a chunk had moved or a worker was lost.
-    wait_seconds : float
-        Time that reads spent waiting for rows.
-    """
-
-    rows: int = 0
-    bytes_fetched: int = 0
-    requests: int = 0
-    retries: int = 0
-    wait_seconds: float = 0.0
-
-
-class Counters:
-    """`Stats` that several threads add to."""
-
-    def __init__(self) -> None:
-        self.totals = Stats()
-        self.lock = threading.RLock()
-
-    def add(self, **amounts: float) -> None:
-        with self.lock:
-            for name, amount in amounts.items():
-                setattr(self.totals, name, getattr(self.totals, name) + amount)
-
-    def count_rows(self, rows: int) -> None:
-        with self.lock:
-            self.totals.rows += rows
-
-    def snapshot(self) -> Stats:
-        with self.lock:
-            return dataclasses.replace(self.totals)
+from dask_torch_data._stats import Counters
 
 
 class Cancelled(Exception):
@@ -59,18 +13,33 @@ class Cancelled(Exception):
 
 
 class FetchContext:
-    """One fetch. ``pool_bytes`` bounds the on-demand chunks that it may keep in memory."""
+    """The settings of one fetch.
+
+    Parameters
+    ----------
+    pool_bytes : int
+        Bounds the on-demand chunks that the fetch may keep in memory.
+    cancelled : threading.Event, optional
+        Given for a fetch in the background, which stops soon after the event is set.
+
+    Attributes
+    ----------
+    timed_out : bool
+        Whether the fetch failed after a whole time-out, so that a second try would be too slow.
+    """
 
     def __init__(
-        self, counters: Counters | None = None, pool_bytes: int = 0, ahead: bool = False
+        self,
+        counters: Counters | None = None,
+        pool_bytes: int = 0,
+        cancelled: threading.Event | None = None,
     ) -> None:
         self.counters = counters or Counters()
         self.pool_bytes = pool_bytes
-        self.ahead = ahead  # of the reads that will want its rows
+        self.cancelled = cancelled
         self.timeout = _config.seconds("timeout")
-        self.cancelled = False
         self.timed_out = False
 
     def check(self) -> None:
-        if self.cancelled:
+        if self.cancelled and self.cancelled.is_set():
             raise Cancelled

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -10,16 +9,19 @@ from typing import Any, Self
 from dask.utils import format_bytes
 from torch.utils.data import ConcatDataset, Dataset
 
-from dask_torch_data import _batches, _indexing, _rows
+from dask_torch_data import _batches, _html, _indexing
 from dask_torch_data._compat import frameworks
 from dask_torch_data._compat.torch_loader import goes_to_default_collate, goes_to_the_parent
-from dask_torch_data._context import Stats
-from dask_torch_data._pipeline import packing
-from dask_torch_data._pipeline.collate import Collated, collate_batch, collate_rows, collate_several
-from dask_torch_data._pipeline.reader import Reader, closed_error
+from dask_torch_data._concat import BatchedConcatDataset
+from dask_torch_data._pipeline import stages
+from dask_torch_data._pipeline.collate import Collated, collate_several, is_plain
+from dask_torch_data._pipeline.group import ReaderGroup, make_ready, take_expected, take_ready
+from dask_torch_data._pipeline.packing import pack
+from dask_torch_data._pipeline.reader import DatasetReader
 from dask_torch_data._sources.dimensions import check_dataset
 from dask_torch_data._sources.opening import open_sources
 from dask_torch_data._sources.row_reader import RowReader
+from dask_torch_data._stats import Stats
 
 Transform = Callable[[Any], Any]
 
@@ -71,39 +73,42 @@ class DaskDataset(Dataset[Any]):
             )
         labels = [f"source {key!r}" for key in self._keys or range(len(sources))]
         persist = None if persist is None else bool(persist)
-        store = RowReader(open_sources(list(zip(labels, sources, strict=True)), client, persist))
-        self._adopt(Reader(store, range(len(store))))
+        opened = open_sources(list(zip(labels, sources, strict=True)), client, persist)
+        self._adopt(DatasetReader(RowReader(opened)))
 
     def __len__(self) -> int:
         frameworks.refuse_to_lose_the_sampler()
         return len(self._reader.rows)
 
     def __getitem__(self, index: Any) -> Any:
-        batch, size = self._finish(self._reader.read(index))
+        batches, size = self._read(index)
+        batch = stages.transformed(self, batches, size)
         if _indexing.is_single(index):
-            return self._split(batch)[0]
-        return _batches.stack(self._split(batch)) if self.transform is not None and size else batch
+            return stages.as_rows(self, batch)[0]
+        if self.transform is None or not size:
+            return batch
+        return _batches.stack(stages.as_rows(self, batch))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Return a list of rows, fetched together."""
         if type(self).__getitem__ is not DaskDataset.__getitem__:
             return self._through_the_subclass(indices)
-        reader = self._reader
         if not goes_to_default_collate():
-            return self._split(self._finish(reader.read_list(indices))[0])
+            return stages.as_rows(self, stages.transformed(self, *self._read_list(indices)))
+        reader, key = self._reader, _indexing.as_key(indices)
         as_stored = self.transform is None and self.batch_transform is None
-        if as_stored and (ready := reader.ahead.take_ready(indices)):
+        if as_stored and (ready := take_ready(reader, key)):
             reader.counters.count_rows(len(indices))
             return ready
-        for_the_parent = goes_to_the_parent()
-        serve = self._collate_several if as_stored and not for_the_parent else None
-        batch, _ = self._finish(reader.read_list(indices, serve))
-        batch = collate_batch(batch) if self.transform is None else collate_rows(self._split(batch))
-        return [Collated([packing.wrap(batch) if for_the_parent else batch])]
+        batches, size = self._read_list(indices, key)
+        batch = stages.collated(self, stages.transformed(self, batches, size))
+        if goes_to_the_parent():
+            return [Collated([pack(batch)])]
+        if as_stored and all(map(is_plain, batches)):
+            make_ready(reader, size, self._collate_several)
+        return [Collated([batch])]
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
-        from dask_torch_data._concat import BatchedConcatDataset
-
         return BatchedConcatDataset([self, other])
 
     def prefetch(self, indices: Any) -> None:
@@ -126,15 +131,15 @@ class DaskDataset(Dataset[Any]):
         Transforms are inherited unless given; ``None`` removes one.
         """
         reader = self._reader
-        if reader.closed:
-            raise closed_error()
+        reader.check_open()
         if _indexing.is_single(rows):
             raise TypeError(
                 f"A subset needs a slice, a mask or indices, but got the single value {rows!r}. "
                 "For the first n rows, pass slice(n)."
             )
-        selected = _indexing.compose(reader.rows, _indexing.as_indices(rows, len(reader.rows)))
-        subset = self._twin(Reader(reader.store, selected))
+        subset = object.__new__(type(self))
+        vars(subset).update(vars(self))
+        subset._adopt(DatasetReader(reader.rows.subset(reader.selection(rows))))
         subset._set_transforms(
             self.transform if transform is _INHERIT else transform,
             self.batch_transform if batch_transform is _INHERIT else batch_transform,
@@ -161,34 +166,30 @@ class DaskDataset(Dataset[Any]):
     def __copy__(self) -> Self:
         return self.subset(slice(None))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_group": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._adopt(self._reader)
 
     def __repr__(self) -> str:
-        store = self._reader.store
-        parts = [f"{len(self._reader.rows):,} rows"]
-        for source in store.sources:
+        rows = self._reader.rows
+        parts = [f"{len(rows):,} rows"]
+        for source in rows.sources:
             holds = source.dtypes.get(None) or f"{len(source.dtypes)} columns"
             parts.append(f"{source.label} {holds}{list(source.shape[1:]) or ''}")
-        nbytes = len(self._reader.rows) * sum(source.row_bytes for source in store.sources)
-        parts.append(format_bytes(round(nbytes)) + (" on demand" if store.pool else ""))
+        nbytes = len(rows) * sum(source.row_bytes for source in rows.sources)
+        parts.append(format_bytes(round(nbytes)) + (" on demand" if rows.on_demand else ""))
         return f"<{type(self).__name__}: {', '.join(parts + ['closed'] * self._reader.closed)}>"
 
     def _repr_html_(self) -> str:
-        from dask_torch_data import _html
+        has_transform = bool(self.transform or self.batch_transform)
+        return _html.render(type(self).__name__, self._reader, self._keys, has_transform)
 
-        return _html.render(self)
-
-    def _adopt(self, reader: Reader) -> None:
-        self._reader = reader
+    def _adopt(self, reader: DatasetReader) -> None:
+        self._reader, self._group = reader, ReaderGroup([reader])
         weakref.finalize(self, reader.close)
-
-    def _twin(self, reader: Reader) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._adopt(reader)
-        return twin
 
     def _set_transforms(self, transform: Transform | None, batch: Transform | None) -> None:
         for name, function in (("transform", transform), ("batch_transform", batch)):
@@ -196,44 +197,24 @@ class DaskDataset(Dataset[Any]):
                 raise TypeError(f"{name} must be a function or None, but it is {function!r}.")
         self.transform, self.batch_transform = transform, batch
 
-    def _finish(self, read: tuple[list[Any], int]) -> tuple[Any, int]:
-        batches, size = read
-        self._reader.counters.count_rows(size)
-        batch = self._named(batches)
-        if self.batch_transform is not None:
-            given = list(_batches.columns(batch))
-            batch = _batches.owned(_checked(self.batch_transform(batch), size), given)
-        return batch, size
+    def _read(self, index: Any) -> tuple[list[Any], int]:
+        """Return one batch for each source, and their length."""
+        indices = self._reader.select(index)
+        return self._group.request(indices)()[self._reader], len(indices)
 
-    def _named(self, batches: list[Any]) -> Any:
-        return tuple(batches) if self._keys is None else dict(zip(self._keys, batches, strict=True))
+    def _read_list(self, indices: Any, key: bytes = b"") -> tuple[list[Any], int]:
+        """Like `_read`, but quicker for a sampler's next batch, whose indices need no checking."""
+        if batches := take_expected(self._reader, key or _indexing.as_key(indices)):
+            return batches, len(indices)
+        return self._read(list(indices) if isinstance(indices, tuple) else indices)
 
     def _collate_several(self, batches: list[Any], count: int) -> Iterable[Any]:
-        return zip(map(Collated, zip(collate_several(self._named(batches), count))))
-
-    def _split(self, batch: Any) -> list[Any]:
-        rows = _rows.split(batch)
-        return list(map(self.transform, rows)) if self.transform is not None else rows
+        collated = collate_several(stages.structured(self, batches), count)
+        return zip(map(Collated, zip(collated)))
 
     def _through_the_subclass(self, indices: Sequence[int]) -> list[Any]:
-        with contextlib.ExitStack() as stack:
-            if type(self).__len__ is DaskDataset.__len__:  # or its indices are not our rows
-                stack.enter_context(self._reader.staged(list(indices)))
+        if type(self).__len__ is not DaskDataset.__len__:  # so its indices are not our rows
             return [self[index] for index in indices]
-
-
-def _checked(batch: Any, size: int) -> Any:
-    if isinstance(batch, list):
-        batch = tuple(batch)
-    for column in list(_batches.columns(batch)) or [batch]:
-        shape: Sequence[int] = getattr(
-            column, "shape", (len(column),) if isinstance(column, list) else ()
-        )
-        if tuple(shape[:1]) != (size,):
-            found = f"{shape[0]} rows" if len(shape) else f"a {type(column).__name__} with no rows"
-            raise ValueError(
-                f"batch_transform must keep a batch's length, but it turned {size} rows into "
-                f"{found}. Return arrays, tensors or lists of that length, alone or in a tuple or "
-                "dict. To leave rows out, use subset."
-            )
-    return batch
+        rows = self._reader.select(list(indices))
+        with self._reader.staged(rows, self._read(rows)[0]):
+            return [self[index] for index in indices]

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+import struct
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import dask
 import numpy as np
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
 from dask_torch_data._errors import TooLargeError
-from dask_torch_data._graph.recipe import is_array
-from dask_torch_data._transport import bounded, connect
 
 Selection = range | np.ndarray
+
+_LONGEST_KEY = 1 << 18
 
 
 def is_single(index: Any) -> bool:
@@ -35,13 +35,8 @@ def as_indices(index: Any, length: int) -> Selection:
             f"A dataset has one axis, its rows, but the index is the tuple {index!r:.80}. "
             "Pass a list of rows, and index the result further."
         )
-    if is_array(index):
-        _refuse_if_too_large(index.size, index.nbytes)
-    if dask.is_dask_collection(index):
-        with bounded.computing(connect.current_client()):
-            index = index.compute()
     indices = np.atleast_1d(index.numpy(force=True) if hasattr(index, "is_cuda") else index)
-    _refuse_if_too_large(indices.size, indices.nbytes)  # a broadcast view can have any size
+    refuse_if_too_large(indices.size, indices.nbytes)  # a broadcast view can have any size
     if indices.ndim > 1:
         remedy = "Flatten them with reshape(-1)."
         if indices.dtype == bool:
@@ -87,6 +82,36 @@ def compose(outer: Selection, inner: Selection) -> Selection:
     return inner + outer.start if outer.step == 1 else inner * outer.step + outer.start
 
 
+def split(starts: Sequence[int], indices: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """Divide ``indices`` between the ranges that begin at ``starts``, whose last value is the end.
+
+    Return the number of each range that has any, their places in ``indices``, and their offsets.
+    """
+    ranges = np.searchsorted(starts, indices, "right") - 1
+    order = ranges.astype(np.min_scalar_type(len(starts))).argsort(kind="stable")
+    counts = np.bincount(ranges)
+    numbers = counts.nonzero()[0]
+    parts = zip(numbers.tolist(), np.split(order, counts[numbers].cumsum()), strict=False)
+    return [(number, places, indices[places] - starts[number]) for number, places in parts]
+
+
+def inverse(order: np.ndarray) -> np.ndarray:
+    """Return the permutation that undoes ``order``."""
+    where = np.empty_like(order)
+    where[order] = np.arange(len(order))
+    return where
+
+
+def as_key(indices: Any) -> bytes:
+    """Return a sequence of integers as int64 bytes, and anything else as none."""
+    if isinstance(indices, range) and indices[_LONGEST_KEY:]:  # it may be too long to list
+        return b""
+    try:
+        return struct.pack(f"{len(indices)}q", *indices)
+    except (struct.error, TypeError):
+        return b""
+
+
 class NotAnIndexError(IndexError, TypeError):
     """For a float index, NumPy raises ``IndexError`` and a list ``TypeError``. This is both."""
 
@@ -101,12 +126,12 @@ def _from_range(rows: range, length: int) -> Selection:
     if low == high:  # its step may be too large for NumPy
         return range(low % length, low % length + 1)
     if low < 0 <= high:
-        _refuse_if_too_large(len(rows), 8 * len(rows))
+        refuse_if_too_large(len(rows), 8 * len(rows))
         return as_array(rows) % length
     return range(rows.start + length, rows.stop + length, rows.step) if low < 0 else rows
 
 
-def _refuse_if_too_large(count: int, nbytes: int) -> None:
+def refuse_if_too_large(count: int, nbytes: int) -> None:
     if nbytes > MEMORY_LIMIT // 2:
         raise TooLargeError(
             f"An index must fit in half of this machine's {format_bytes(MEMORY_LIMIT)}, but its "

@@ -16,7 +16,7 @@ class _Fields:
     Those collate to a sequence even when the values of one batch happen to be alike.
     """
 
-    loose: Mapping[Any, Any] = {}
+    loose: Mapping[Any, Any] = {}  # those values by field; rows that users pickled have this name
 
     def is_ragged(self, field: Any) -> bool:
         return field in self.loose and self.loose[field] is self[field]  # type: ignore[index]
@@ -48,6 +48,13 @@ def split(batch: Any) -> list[Any]:
         csr = batch.tocsr()
         return [csr[row : row + 1] for row in range(csr.shape[0])]
     return list(batch)
+
+
+def with_ours_first(rows: list[Any]) -> list[Any]:
+    """``default_collate`` goes by the first row's type, and only ours can mix kinds of member."""
+    if rows and type(rows[0]) in (tuple, list, dict):
+        rows[0] = (Record if isinstance(rows[0], dict) else Row)(rows[0])
+    return rows
 
 
 def _is_ragged(column: Any) -> bool:

@@ -101,7 +101,7 @@ def _run_timer() -> None:
 
 def _call_those_due() -> None:
     for callback, deadline in _deadlines.copy().items():
-        if deadline <= time.monotonic() and _deadlines.pop(callback, None):
+        if deadline <= time.monotonic() and _deadlines.pop(callback, 0.0):
             try:
                 callback()
             except Exception:

@@ -102,7 +102,7 @@ class OnDemandBackend(ChunkBackend):
     threads: int
 
     @abstractmethod
-    def lease(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
+    def reserve(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
         """Replace a lease, without waiting. See `Leases.update`."""
 
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:

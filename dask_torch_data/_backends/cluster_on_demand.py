@@ -37,7 +37,7 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
         self.memory, self.threads = capacity["memory"], capacity["threads"]
         return capacity["workers"]
 
-    def lease(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
+    def reserve(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
         # Ending a lease never connects, since that may happen in a finalizer.
         if connections := self.connections if chunks else self._connections:
             connections.link.tell("lease", **self._lease(connections.link, holder, chunks, spare))
@@ -75,7 +75,7 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
             self.locations.worker_of[chunks] = NOWHERE  # they may have been loaded anew
             yield renew
         finally:
-            self.lease(holder, [], spare)
+            self.reserve(holder, [], spare)
 
     def _worth_locating(self) -> np.ndarray:
         return np.empty(0, np.intp)

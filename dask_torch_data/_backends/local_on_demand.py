@@ -50,7 +50,7 @@ class LocalOnDemandBackend(OnDemandBackend):
         self._recipe = recipe
         self._start(None)
 
-    def lease(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
+    def reserve(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
         if self._client:
             self._client.tell(("lease", holder, list(chunks), spare))
         else:

@@ -2,56 +2,68 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-_WORTH_KEEPING = range(1 << 17, 1 << 26)
+_WORTH_KEEPING = range(1 << 17, (1 << 26) + 1)  # bytes
+
+
+class Buffer:
+    """Memory for one array at a time."""
+
+    def __init__(self, memory: Any) -> None:
+        self.memory = memory
+
+    @property
+    def is_reusable(self) -> bool:
+        return True
+
+    def fits(self, nbytes: int) -> bool:
+        return nbytes <= len(self.memory) <= 2 * nbytes
 
 
 class BufferPool:
     """Makes arrays like ``np.empty``, and takes their memory back when no view of them is left."""
 
     def __init__(self, keep: int = 4) -> None:
-        self._free: deque[np.ndarray] = deque(maxlen=keep)
+        self._free: deque[Buffer] = deque(maxlen=keep)
+        self._generation = 0
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         nbytes = int(math.prod(shape)) * dtype.itemsize
         if nbytes not in _WORTH_KEEPING or dtype.hasobject:
             return np.empty(shape, dtype)
-        return self._borrow(nbytes).view(dtype).reshape(shape)
+        buffer = self._find(nbytes) or self._allocate(nbytes)
+        # Through a memoryview, so that views keep `array` alive rather than the memory under it.
+        array = np.frombuffer(memoryview(buffer.memory), np.uint8, nbytes)
+        weakref.finalize(array, self._take_back, buffer, self._generation).atexit = False
+        return array.view(dtype).reshape(shape)
 
     def clear(self) -> None:
-        """Free the memory that is idle, and that on loan when it comes back."""
+        """Free the memory that is idle, and that in use when it comes back."""
+        self._generation += 1
         self._free.clear()
-        self._free = deque(maxlen=self._free.maxlen)
 
-    def _borrow(self, nbytes: int) -> np.ndarray:
-        memory = self._find(nbytes)
-        return lend(memory, nbytes, self._free.append, memory)
+    def _allocate(self, nbytes: int) -> Buffer:
+        return Buffer(np.empty(nbytes + nbytes // 8, np.uint8))
 
-    def _find(self, nbytes: int) -> np.ndarray:
-        for _ in range(len(self._free)):
-            try:
-                memory = self._free.pop()
-            except IndexError:  # another thread took the last one
-                break
-            if nbytes <= len(memory) <= 2 * nbytes:
-                return memory
-            self._free.appendleft(memory)
-        return np.empty(nbytes + nbytes // 8, np.uint8)
+    def _take_back(self, buffer: Buffer, generation: int) -> None:
+        if generation == self._generation:
+            self._free.append(buffer)
 
-
-def lend(memory: Any, nbytes: int, take_back: Callable[[Any], None], owner: Any) -> np.ndarray:
-    """Return the first bytes of ``memory``. When no view of them is left, take ``owner`` back."""
-    # Through a memoryview, so that views keep `loan` alive rather than `memory`.
-    loan = np.frombuffer(memoryview(memory), np.uint8, nbytes)
-    weakref.finalize(loan, take_back, owner).atexit = False
-    return loan
+    def _find(self, nbytes: int) -> Buffer | None:
+        with contextlib.suppress(IndexError):  # another thread took the last one
+            for _ in range(len(self._free)):
+                if (buffer := self._free.pop()).is_reusable:
+                    if buffer.fits(nbytes):
+                        return buffer
+                    self._free.appendleft(buffer)
+        return None
 
 
 def raw(array: np.ndarray) -> memoryview:

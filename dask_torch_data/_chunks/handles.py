@@ -25,7 +25,10 @@ class MemoryFile:
         name = f"torch-data-{uuid.uuid4().hex}"
         self.descriptor = os.memfd_create(name)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self.handle: Handle = f"/proc/{os.getpid()}/fd/{self.descriptor}", f"/memfd:{name} (deleted)"
+        self.handle: Handle = (
+            f"/proc/{os.getpid()}/fd/{self.descriptor}",
+            f"/memfd:{name} (deleted)",
+        )
 
 
 @contextlib.contextmanager

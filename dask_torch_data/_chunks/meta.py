@@ -16,6 +16,7 @@ from dask_torch_data._chunks.buffers import raw
 from dask_torch_data._chunks.columns import Column, classify
 from dask_torch_data._chunks.extension import as_numpy
 from dask_torch_data._chunks.kinds import opened, outline
+from dask_torch_data._chunks.sizes import runs_by_size
 
 READABLE = ("array", "sparse", "series", "frame")
 
@@ -26,7 +27,8 @@ _SHOWN_BY_REPR = (numbers.Number, np.generic, datetime.date, datetime.time, date
 class ChunkMeta(TypedDict):
     outline: tuple[str, tuple[int, ...], tuple[Any, ...]]
     columns: list[Column]
-    nbytes: int
+    nbytes: int  # decides the block order, so it is always counted in the same way
+    sizes: list[tuple[int, float]]  # runs of rows of about one size: their number, and their memory
     fingerprint: int | None
 
 
@@ -54,6 +56,7 @@ def describe_chunk(chunk: Any, *, fingerprinted: bool = True) -> ChunkMeta:
         "outline": shape,
         "columns": columns,
         "nbytes": nbytes,
+        "sizes": runs_by_size(content if shape[0] == "sparse" else arrays, nbytes),
         "fingerprint": fingerprint if fingerprinted else None,
     }
 

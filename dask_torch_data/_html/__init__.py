@@ -6,34 +6,31 @@ Styles are inline, and colours are the page's own or translucent, so that any th
 from __future__ import annotations
 
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dask.utils import format_bytes
 
 from dask_torch_data._html import cells, chunk_map
 from dask_torch_data._html.markup import Markup, join, muted, table, tag
 from dask_torch_data._html.preview import Preview, preview_sources
+from dask_torch_data._pipeline.reader import DatasetReader
 from dask_torch_data._sources.source import Source
-
-if TYPE_CHECKING:
-    from dask_torch_data._dataset import DaskDataset
 
 _MOST_COLUMNS = 12
 
 
-def render(dataset: DaskDataset) -> str:
+def render(name: str, reader: DatasetReader, source_keys: Any, has_transform: bool) -> str:
     """Return the view. It loads no chunk, runs no transform, and waits only briefly for rows."""
-    reader = dataset._reader
-    sources, rows = reader.store.sources, len(reader.rows)
-    keys = dataset._keys or range(len(sources))
+    sources, rows = reader.rows.sources, len(reader.rows)
+    keys = source_keys or range(len(sources))
     previews = preview_sources(reader)
 
     summary = [f"{rows:,} row{'s' * (rows != 1)}"]
-    if rows != len(reader.store):
-        summary[0] += f" of {len(reader.store):,}"
+    if rows != reader.rows.source_rows:
+        summary[0] += f" of {reader.rows.source_rows:,}"
     summary.append(format_bytes(round(rows * sum(source.row_bytes for source in sources))))
     summary += ["closed"] * reader.closed
-    title = tag("div", tag("b", type(dataset).__name__), " ", muted(", ".join(summary)))
+    title = tag("div", tag("b", name), " ", muted(", ".join(summary)))
 
     colours = chunk_map.colours(previews)
     overview = table(
@@ -53,7 +50,7 @@ def render(dataset: DaskDataset) -> str:
     )
     parts = [title, overview, chunk_map.legend(previews, colours), _first_rows(keys, previews)]
     notes = [f"{key}: {one.note}" for key, one in zip(keys, previews, strict=True) if one.note]
-    if dataset.transform or dataset.batch_transform:
+    if has_transform:
         notes.append("Rows are shown as stored, before the transforms.")
     parts += [tag("div", muted(note)) for note in notes]
     # The classes keep MathJax away from dollar signs in users' text.

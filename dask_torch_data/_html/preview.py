@@ -14,7 +14,7 @@ from dask_torch_data import _indexing
 from dask_torch_data._backends.base import OnDemandBackend
 from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._context import FetchContext
-from dask_torch_data._pipeline.reader import Reader
+from dask_torch_data._pipeline.reader import DatasetReader
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 
@@ -35,12 +35,13 @@ class Preview:
     note: str = ""
 
 
-def preview_sources(reader: Reader) -> list[Preview]:
-    previews = [Preview(source, _last_known_places(source)) for source in reader.store.sources]
+def preview_sources(reader: DatasetReader) -> list[Preview]:
+    previews = [Preview(source, _last_known_places(source)) for source in reader.rows.sources]
     if reader.closed:
         return previews
-    first = _indexing.as_array(reader.rows[:ROWS])
-    context = FetchContext()  # with a meter of its own, so the dataset's stats stay as they are
+    first = _indexing.as_array(reader.rows.selection[:ROWS])
+    cancelled = threading.Event()
+    context = FetchContext(cancelled=cancelled)  # with counters of its own, not the dataset's
     context.timeout = TIMEOUT_SECONDS
     threads = [
         threading.Thread(
@@ -56,7 +57,7 @@ def preview_sources(reader: Reader) -> list[Preview]:
             thread.join(max(deadline - time.monotonic(), 0))
         return [dataclasses.replace(one) for one in previews]  # a thread may still be writing
     finally:
-        context.cancelled = True
+        cancelled.set()
 
 
 def _last_known_places(source: Source) -> list[str]:
@@ -85,7 +86,7 @@ def _fill(preview: Preview, first: np.ndarray, context: FetchContext) -> None:
             preview.note = f"Rows are not shown, since each takes {size}."
             return
         if len(first):
-            (fetched,) = RowReader([source]).fetch(first, context)
+            (fetched,) = RowReader([source]).read(first, context)
             preview.rows = fetched.cut(0, len(first))
         preview.note = ""
     except Exception as error:

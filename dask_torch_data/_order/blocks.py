@@ -42,6 +42,7 @@ class Blocks(Mode):
     """
 
     name = "block"
+    pool_bytes: int
 
     def __init__(
         self, sizes: np.ndarray, nbytes: np.ndarray, rows: np.ndarray | None, pool_bytes: int

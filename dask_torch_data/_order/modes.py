@@ -20,6 +20,7 @@ class Mode:
     """
 
     name: str
+    pool_bytes: int | None = None
 
     def __init__(self, size: int, **facts: int | str) -> None:
         self.size = size

@@ -1,5 +1,5 @@
-"""Answers reads by index, from rows fetched ahead where possible.
+"""Takes a batch from its indices to its tensors, with rows fetched ahead where possible.
 
-Everything fetched ahead is checked against the indices that are really asked for, so a wrong
+Rows that were fetched ahead are checked against the indices that are really asked for, so a wrong
 guess costs time and never changes what a read returns.
 """

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from dask_torch_data import _batches
 from dask_torch_data._compat import torch_loader
@@ -112,7 +113,7 @@ def _collate_fields(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     def column(field: Any, sequence: type) -> Any:
         values = sequence([row[field] for row in rows])
         if any(row.is_ragged(field) for row in with_objects):
-            return sequence([_tensor_if_numeric(value, field) for value in values])
+            return sequence(_tensors_if_numeric(values, field))
         is_number = isinstance(values[0], np.generic) and not isinstance(values[0], str | bytes)
         if is_number and _are_alike(values):
             return collate_batch(np.array(list(values), values[0].dtype), field, sequence)
@@ -130,7 +131,7 @@ def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
     if dtype.names:
         return {field: collate_batch(array[field], field) for field in dtype.names}
     if dtype.kind == "O" and array.ndim == 1:
-        return sequence([_tensor_if_numeric(value, name) for value in array])
+        return sequence(_tensors_if_numeric(array, name))
     if dtype.kind in "OSUTV":
         return sequence(array.tolist() if array.ndim == 1 else array)
     if dtype.kind in "mM":
@@ -141,9 +142,23 @@ def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
     return torch.from_numpy(np.require(array, native, ["C", "A", "W"]).view(native))
 
 
-def _tensor_if_numeric(value: Any, name: Any) -> Any:
-    numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufcmM"
-    return _from_array(value, name, list) if numeric else value
+def _tensors_if_numeric(values: Iterable[Any], name: Any) -> list[Any]:
+    """Turn the numeric arrays among ragged values into tensors."""
+    values = [_from_array(one, name, list) if _is_numeric_array(one) else one for one in values]
+    if get_worker_info() is None:
+        return values
+    # Torch takes a descriptor for each storage that leaves a loader worker, so they share one.
+    places = [place for place, one in enumerate(values) if isinstance(one, torch.Tensor)]
+    if len({values[place].dtype for place in places}) == 1:
+        tensors = [values[place] for place in places]
+        joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        for place, part in zip(places, joined.split([one.numel() for one in tensors]), strict=True):
+            values[place] = part.view(values[place].shape)
+    return values
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufcmM"
 
 
 def _nanoseconds(array: np.ndarray, name: Any) -> np.ndarray:

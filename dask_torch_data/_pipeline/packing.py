@@ -1,7 +1,8 @@
 """Gets a collated batch from a loader worker to its parent sooner than torch would.
 
-Torch copies each tensor into a new shared file, and hands that over through a connection of its
-own. Here the small tensors share one file, and a large one in a segment is lent as it lies.
+Torch copies each tensor into a new shared file, and hands over a descriptor for it. Here the whole
+batch goes into a file that the loader worker uses again, and the parent copies it out. So a batch
+takes no descriptor, and the parent's tensors are its own.
 
 Only a few bytes go through the loader's pipe. A longer message would be quicker still, but a
 loader worker that is killed halfway through one leaves its parent waiting for the rest.
@@ -10,19 +11,23 @@ loader worker that is killed halfway through one leaves its parent waiting for t
 from __future__ import annotations
 
 import contextlib
-import mmap
+import functools
+import io
 import os
+import pickle
 from collections.abc import Callable
-from multiprocessing.reduction import DupFd
 from typing import Any
 
 import numpy as np
 import torch
 
-from dask_torch_data._chunks.buffers import raw
-from dask_torch_data._transport import shared_memory
+from dask_torch_data._chunks.handles import Handle, MemoryFile, can_open, open_handle, transfer
 
-_TINY, _SMALL = 1 << 10, 1 << 18  # bytes
+_TINY = 3000  # bytes, which a pipe takes in one piece
+_FULL, _EMPTY = b"\1", b"\0"  # a file's first byte, which the parent clears when it has read
+
+_files: list[MemoryFile] = []  # as many as this process has had batches on their way at once
+os.register_at_fork(after_in_child=_files.clear)
 
 
 class _Call:
@@ -35,59 +40,71 @@ class _Call:
         return self._call
 
 
-class _Bundle:
-    """The bytes of a batch's small arrays, which unpickle as one array."""
+class _Pickler(pickle.Pickler):
+    """Pickles a tensor as an array, whose bytes stay out of the pickle."""
 
-    def __init__(self) -> None:
-        self._parts: list[memoryview] = []
-        self._size = 0
-
-    def add(self, array: np.ndarray) -> _Call:
-        self._parts.append(raw(array))
-        place = slice(self._size, self._size + array.nbytes)
-        self._size = place.stop
-        return _Call(_unbundle, self, place, array.dtype.str, array.shape)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        joined = np.concatenate([np.empty(0, np.uint8), *self._parts])
-        return np.asarray, (joined if self._size <= _TINY else torch.from_numpy(joined),)
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            with contextlib.suppress(
+                TypeError, RuntimeError
+            ):  # it is sparse, or NumPy lacks its type
+                return _as_tensor, (value.numpy(),)
+        return NotImplemented
 
 
-def wrap(batch: Any, bundle: _Bundle | None = None) -> Any:
-    """Return what unpickles as ``batch``."""
-    bundle = bundle or _Bundle()
-    if type(batch) is list:
-        return [wrap(field, bundle) for field in batch]
-    if type(batch) is dict:
-        return {key: wrap(field, bundle) for key, field in batch.items()}
-    if type(batch) is not torch.Tensor:
-        return batch
-    try:
-        array = batch.numpy()
-    except (TypeError, RuntimeError):  # it is sparse, or of a type that NumPy lacks
-        return batch
-    if not array.flags.c_contiguous or batch.is_shared():
-        return batch
-    if array.nbytes <= _SMALL:
-        return bundle.add(array)
-    ((segment, offset),) = shared_memory.locate([raw(array)])
-    with contextlib.suppress(OSError):
-        if segment:
-            with segment.lent() as file:
-                return _Call(_borrow, DupFd(file), offset, array.nbytes, array.dtype, array.shape)
-    return batch
+def pack(batch: Any) -> Any:
+    """Return what unpickles as ``batch`` in the parent. It must be unpickled once."""
+    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    _Pickler(stream, 5, buffer_callback=buffers.append).dump(batch)
+    views = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    sizes = np.array(list(map(len, views)), np.int64)
+    if sizes.sum() + 32 * len(views) <= _TINY:
+        return _Call(_loads, list(map(bytearray, views)))
+    if _parent_can_open_files(os.getpid()):
+        with contextlib.suppress(OSError):
+            file = _empty_file()
+            transfer(
+                os.pwritev, file.descriptor, [memoryview(_FULL), sizes.data.cast("B"), *views], 0
+            )
+            return _Call(_from_file, file.handle, len(views))
+    return _Call(
+        _from_tensor, torch.from_numpy(np.concatenate([sizes.view(np.uint8), *views])), len(views)
+    )
 
 
-def _unbundle(joined: np.ndarray, place: slice, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(joined[place].copy().view(dtype).reshape(shape))
+@functools.cache
+def _parent_can_open_files(pid: int) -> bool:
+    try:  # the two processes have the same rights, so each can see the other's files or neither
+        return can_open(_empty_file().handle) and bool(os.listdir(f"/proc/{os.getppid()}/fd"))
+    except OSError:
+        return False
 
 
-def _borrow(
-    loan: Any, offset: int, nbytes: int, dtype: np.dtype, shape: tuple[int, ...]
-) -> torch.Tensor:
-    file, margin = loan.detach(), offset % mmap.ALLOCATIONGRANULARITY
-    try:
-        memory = mmap.mmap(file, margin + nbytes, offset=offset - margin)
-    finally:
-        os.close(file)
-    return torch.from_numpy(np.frombuffer(memory, dtype, offset=margin).reshape(shape))
+def _empty_file() -> MemoryFile:
+    for file in _files:
+        if os.pread(file.descriptor, 1, 0) != _FULL:
+            return file
+    _files.append(MemoryFile())
+    return _files[-1]
+
+
+def _from_file(handle: Handle, count: int) -> Any:
+    with open_handle(handle) as file:
+        sizes = np.frombuffer(os.pread(file, 8 * count, 1), np.int64).tolist()
+        parts = [np.empty(size, np.uint8) for size in sizes]
+        transfer(os.preadv, file, [part.data for part in parts], 1 + 8 * count)
+        os.pwrite(file, _EMPTY, 0)
+    return _loads(parts)
+
+
+def _from_tensor(tensor: torch.Tensor, count: int) -> Any:
+    sizes, joined = np.split(tensor.numpy(), [8 * count])
+    return _loads([part.copy() for part in np.split(joined, sizes.view(np.int64).cumsum()[:-1])])
+
+
+def _loads(parts: list[Any]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def _as_tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array)

@@ -1,191 +1,281 @@
-"""Connects the samplers of a dataset to its reads, in this process and in loader workers."""
+"""Fetches the rows of an index buffer before they are read, within a budget of bytes."""
 
 from __future__ import annotations
 
-import struct
+import bisect
+import dataclasses
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from torch.utils.data import get_worker_info
 
-from dask_torch_data import _config, _forking
-from dask_torch_data._pipeline.cursor import Follower, Part
-from dask_torch_data._pipeline.fetch import Span
-from dask_torch_data._pipeline.index_buffer import Tape
-from dask_torch_data._pipeline.reservation import Window
-from dask_torch_data._sources import blocks
-from dask_torch_data._sources.row_reader import RowReader
+from dask_torch_data._pipeline.cursor import Cursor
+from dask_torch_data._pipeline.index_buffer import IndexBuffer, Positions
+from dask_torch_data._pipeline.reservation import ChunkReservation, Chunks
+from dask_torch_data._threads import DaemonExecutor
 
-_FIRST_BYTES = 1 << 21
-# More rows than the first fall out of the processor's cache, but each chunk should give several.
-_FEW_ROWS, _MOST_ROWS, _ROWS_PER_CHUNK = 1 << 17, 1 << 18, 1 << 8
-_LOOKAHEAD = range(1 << 14, 1 << 21)
-_SPARE_TAPES = 2
+_FETCHES = 4  # that share the budget
+_SMALL_FETCH = 1 << 20  # bytes, below which fewer and larger fetches are quicker
+_GROWTH = 16  # rows to be ahead by for each row read, so that a false start wastes little
+# As shares of the rows that this process is expected to read: the most to be ahead by, and the
+# most that wrong guesses may waste in all.
+_MOST_AHEAD, _MOST_WASTED = 0.33, 0.45
 
 
-class Fetcher(Protocol):
-    def start(self, indices: np.ndarray) -> Span: ...
-    def pool_chunks(self, guess: np.ndarray) -> np.ndarray: ...
+class Reader(Chunks, Protocol):
+    """What a prefetcher reads from."""
+
+    def __len__(self) -> int: ...
+
+    def sizes(self, indices: np.ndarray) -> np.ndarray | float:
+        """Return the bytes that each row is expected to take, or one number for all."""
+
+    def fetch_ahead(self, indices: np.ndarray, pool_bytes: int, cancelled: threading.Event) -> Any:
+        """Return the rows, with their real size as ``nbytes``, or ``None`` if they did not come."""
 
 
-def as_key(indices: Any) -> bytes:
-    """Return a sequence of integers as int64 bytes, and anything else as none."""
-    if isinstance(indices, range) and indices[_MOST_ROWS:]:  # it may be too long to list
-        return b""
-    try:
-        return struct.pack(f"{len(indices)}q", *indices)
-    except (struct.error, TypeError):
-        return b""
+@dataclasses.dataclass(slots=True, eq=False)
+class PendingFetch:
+    """Rows that are on their way, or are waiting to be read."""
+
+    future: Future[Any]
+    cancelled: threading.Event
+    positions: Positions
+    key: bytes  # the indices as int64, so that checking a batch is one comparison of bytes
+    nbytes: float  # as estimated
+    used: int = 0  # rows
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        self.future.cancel()
 
 
-class ReadAhead:
-    """Samplers only write tapes. Fetching starts where reads are seen to follow one.
+class Claim(NamedTuple):
+    """Rows of a fetch that now belong to one read."""
 
-    So the parent of loader workers fetches nothing, nor does a sampler that is merely listed.
+    fetch: PendingFetch
+    start: int
+    stop: int
+
+
+class Prefetcher:
+    """Reads ahead for one iteration of a sampler, in one process.
+
+    A read calls `claim`, or `seek` if that finds nothing. It waits for the fetches that it is
+    given, and then calls `advance`. Any thread may do so.
+
+    Samplers only write indices, and fetching starts where reads are seen to follow them. So the
+    parent of loader workers fetches nothing, and neither does a sampler that is merely listed.
     """
 
-    def __init__(self, store: RowReader, length: int) -> None:
-        self._store, self._length = store, length
-        self.pool_bytes = blocks.default_pool_bytes(store)
-        self._tapes: list[Tape] = []  # the least recently used comes first
-        self.after_fork()
-        _forking.watch(self)
+    def __init__(self, buffer: IndexBuffer, reader: Reader, workers: int) -> None:
+        self.buffer, self.reader, self.cursor = buffer, reader, Cursor(workers)
+        self.stopped = False
+        self._reservation = ChunkReservation(buffer, reader, workers) if reader.on_demand else None
+        self._executor = DaemonExecutor(_FETCHES, "fetch")
+        self._lock = threading.Lock()
+        self._pending: deque[PendingFetch] = deque()
+        self._claimed: list[PendingFetch] = []  # wholly, and perhaps still on their way
+        self._planned = 0  # the position from which the next fetch starts
+        self._served = self._wasted = 0  # rows
+        self._underestimate = 1.0  # by which factor the last fetch was larger than expected
+        self._ready: list[Any] = []  # the next batches, already collated; the very next is last
+        self._ready_size = self._repeats = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = {"pool_bytes": self.pool_bytes, "_tapes": self._tapes}
-        return ReadAhead, (self._store, self._length), state
-
-    def after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self._followers: dict[Tape, Follower] = {}
-        self._written: set[Tape] = set()
-
-    def prepare(self) -> None:
-        """Make tapes now, since loader workers that have started cannot be given new ones."""
+    def take_ready(self, key: bytes) -> Any:
+        """Return the next batch if it is ready and has these indices. This is the quickest read."""
         with self._lock:
-            lookahead = self._lookahead(ranks=1)
-            while len(self._free_tapes(lookahead)) < _SPARE_TAPES:
-                self._tapes.append(Tape(lookahead))
-
-    def begin(self, ranks: int, *, dealt_evenly: bool) -> Tape:
-        """Return a tape for one iteration of a sampler."""
-        with self._lock:
-            lookahead = self._lookahead(ranks)
-            tape = next(iter(self._free_tapes(lookahead)), None) or Tape(lookahead)
-            self._tapes = [*(other for other in self._tapes if other is not tape), tape]
-            self._written.add(tape)
-            self._unfollow(tape)
-            tape.open(lookahead, shared=ranks > 1, dealt_evenly=dealt_evenly)
-            return tape
-
-    def end(self, tape: Tape, *, abandoned: bool) -> None:
-        """Note that nothing more will be written. The last batches may still have to be read."""
-        with self._lock:
-            self._written.discard(tape)
-            follower = self._followers.get(tape)
-            if abandoned or (follower and follower.arrived):
-                tape.close()
-                self._unfollow(tape)
-
-    def batch_size(self, tape: Tape) -> int:
-        """Return the size of the reads that follow ``tape`` in this process, or 0."""
-        follower = self._followers.get(tape)
-        return follower.batch if follower else 0
-
-    def warm_up(self, tape: Tape, batch: int, rows: int, fetcher: Fetcher) -> None:
-        with self._lock:
-            if follower := self._follower(tape, fetcher):
-                follower.warm_up(batch, rows)
-
-    def take_ready(self, indices: Any) -> Any:
-        """Return the batch for ``indices`` if it is on a tray, which is the quickest read."""
-        if key := as_key(indices):
-            for follower in self._followers.values():
-                if batch := follower.tray.pop(key, None):
-                    return batch
+            ready, pending = self._ready, self._pending
+            if ready and pending and len(key) == 8 * self._ready_size:
+                fetch = pending[0]
+                if fetch.key.startswith(key, 8 * fetch.used):
+                    fetch.used += self._ready_size
+                    return ready.pop()
         return None
 
-    def fill_tray(self, span: Span, most: int, make: Callable[[int, int, int], Any]) -> None:
-        """Get the next batches of ``span`` ready, with ``make(start, size, count)``."""
+    def make_ready(self, size: int, most: int, make: Callable[..., Iterable[Any]]) -> None:
+        """After a read of ``size`` rows, prepare up to ``most`` more for `take_ready`.
+
+        ``make(rows, start, stop, count)`` turns a part of a fetch's rows into ``count`` batches.
+        """
         with self._lock:
-            for follower in self._followers.values():
-                start, keys = follower.claim_more(span, most)
-                if keys:
-                    batches = make(start, follower.batch, len(keys))
-                    follower.tray = dict(zip(keys, batches, strict=True))
+            if self._ready or not size:  # the read was served by another prefetcher
+                return
+            # Prepare more each time, so that little is wasted on batches of changing size.
+            self._repeats = min(4 * self._repeats + 1, most) if size == self._ready_size else 0
+            self._ready, self._ready_size = [], size
+            if (pending := self._pending) and (rows := _result_if_done(pending[0])):
+                start = pending[0].used
+                # The last batch is left for `claim`, so that `advance` follows it.
+                if count := min(self._repeats, (len(pending[0].positions) - start - 1) // size):
+                    self._ready = list(make(rows, start, start + count * size, count))[::-1]
 
-    def claim(self, key: bytes) -> list[Part] | None:
+    def claim(self, key: bytes) -> list[Claim] | None:
+        """Return where the rows are if ``key`` holds the very next indices, and move past them."""
         with self._lock:
-            for follower in self._followers.values():
-                if parts := follower.claim(key):
-                    return parts
-        return None
+            return self._claim(key)
 
-    def seek(self, indices: np.ndarray, fetcher: Fetcher) -> list[Part] | None:
-        """Look for a read on the tapes, after `claim` did not expect it."""
+    def seek(self, indices: np.ndarray) -> list[Claim] | None:
+        """Look for a read in the buffer, and follow it there if the cursor sees a pattern."""
         with self._lock:
-            for tape in reversed(self._tapes):
-                follower = self._follower(tape, fetcher)
-                if follower and follower.seek(indices):
-                    return follower.claim(indices.tobytes())
-        return None
+            cursor, size = self.cursor, len(indices)
+            expected = self._position() if cursor.batch else None
+            likely = cursor.likely() if expected is None else [expected, *cursor.likely()]
+            if self.stopped or (position := self.buffer.find(indices, likely)) is None:
+                return None
+            if position == expected and cursor.share == 1:  # the read is longer than was fetched
+                cursor.follow(position, size, size)
+            elif not cursor.observe(position, size):
+                if self._reservation and not cursor.batch and cursor.workers > 1:
+                    self._reservation.move(position, 2 * size * cursor.workers)
+                return None
+            self._skip_to(position)
+            self._plan(needed=size)
+            return self._claim(indices.tobytes())
 
-    def top_up(self, follower: Follower) -> None:
+    def advance(self, claims: list[Claim]) -> None:
+        """Note that claimed rows have been taken. If that used a fetch up, start more."""
+        for fetch, _, stop in claims:
+            if stop == len(fetch.positions):
+                with self._lock:
+                    self._claimed = [other for other in self._claimed if other is not fetch]
+                    if rows := _result_if_done(fetch):
+                        self._underestimate = max(rows.nbytes / fetch.nbytes, 1)
+                    self._plan()
+
+    def warm_up(self, batch: int, rows: int) -> None:
+        """Fetch the first ``rows`` before any has been read, as for an epoch that may follow."""
         with self._lock:
-            tape = follower.tape
-            if self._followers.get(tape) is follower and follower.edition == tape.edition:
-                follower.top_up()
+            if not self.cursor.batch:
+                self.cursor.follow(0, batch, batch)
+                self._served = rows // _GROWTH + 1
+                self._plan(share_of_budget=0.5)
+                self._served = self.buffer.limits.lookahead  # the reads need not earn trust again
 
-    def close(self) -> None:
-        with self._lock:
-            self._tapes = []
-            for tape in list(self._followers):
-                self._unfollow(tape)
+    @property
+    def is_nearly_done(self) -> bool:
+        """Whether all rows have been asked for, and those left take at most half of the budget."""
+        held = sum(fetch.nbytes for fetch in self._pending.copy())
+        return self._planned >= self.buffer.end and 2 * held <= self.buffer.limits.read_ahead
 
-    def _follower(self, tape: Tape, fetcher: Fetcher) -> Follower | None:
-        if tape in self._followers and self._followers[tape].edition == tape.edition:
-            return self._followers[tape]
-        self._unfollow(tape)
-        if not tape.edition or tape not in self._tapes:
-            return None
-        info, store = get_worker_info(), self._store
-        readers = info.num_workers if info else 1
-        window = None
-        if store.pool:
-            lasting = blocks.lasting_chunks(store, self.pool_bytes)
-            shared = tape.shared or readers > 1
-            window = Window(tape, store.pool, self.pool_bytes, fetcher.pool_chunks, lasting, shared)
-        least = int(_FIRST_BYTES / store.row_bytes)
-        most = min(self._budget(), tape.lookahead // 2) // readers
-        self._followers = {
-            **self._followers,
-            tape: Follower(tape, fetcher.start, least, most, readers, window),
-        }
-        return self._followers[tape]
+    @property
+    def has_arrived(self) -> bool:
+        """Whether this process has read all that it will."""
+        return not (self._pending or self._claimed) and self.buffer.is_read_by(self._position())
 
-    def _unfollow(self, tape: Tape) -> None:
-        # A new dict, since a finalizer may get here while this thread goes through the old one.
-        if follower := self._followers.get(tape):
-            self._followers = {key: one for key, one in self._followers.items() if key is not tape}
-            follower.stop()
+    def stop(self) -> None:
+        """Free the rows and the chunks. This waits for no lock, so a finalizer may call it."""
+        self.stopped = True
+        fetches = [*self._pending, *self._claimed]
+        self._pending, self._claimed, self._ready = deque(), [], []
+        for fetch in fetches:
+            fetch.cancel()
+        if self._reservation:
+            self._reservation.close()
 
-    def _free_tapes(self, lookahead: int) -> list[Tape]:
-        return [
-            tape for tape in self._tapes if tape not in self._written and tape.room >= lookahead
-        ]
-
-    def _budget(self) -> int:
-        store = self._store
-        wanted = max(_FEW_ROWS, _ROWS_PER_CHUNK * max(len(one.chunks) for one in store.sources))
-        return min(int(_config.nbytes("read-ahead") / store.row_bytes), wanted, _MOST_ROWS)
-
-    def _lookahead(self, ranks: int) -> int:
-        """Return how many indices a sampler should be ahead by."""
-        if self._store.pool:  # enough for half a pool of chunks to be on their way
-            share = self.pool_bytes / 2 / blocks.pool_bytes_per_row(self._store) / ranks
-            rows = min(max(int(share), 2), _LOOKAHEAD.stop)
+    def _claim(self, key: bytes) -> list[Claim] | None:
+        claims, rest, pending = [], memoryview(key), self._pending
+        for fetch in pending:
+            part, rest = _split(rest, len(fetch.key) - 8 * fetch.used)
+            if not part or not fetch.key.startswith(part, 8 * fetch.used):
+                return None
+            claims.append(Claim(fetch, fetch.used, fetch.used + len(part) // 8))
+            if not rest:
+                break
         else:
-            rows = max(2 * self._budget(), _LOOKAHEAD.start)
-        return min(rows, max(2 * self._length, _LOOKAHEAD.start))
+            return None
+        self._ready = []
+        for fetch, _, fetch.used in claims:
+            if fetch.used == len(fetch.positions):
+                self._claimed.append(pending.popleft())
+                self._served += fetch.used
+        return claims
+
+    def _position(self) -> int:
+        """Return the position that is expected to be read next."""
+        for fetch in self._pending:
+            return int(fetch.positions[fetch.used])
+        return int(self.cursor.positions(self._planned, 1)[0])
+
+    def _skip_to(self, position: int) -> None:
+        """Drop the rows before ``position``, or all rows if that one was not fetched."""
+        pending, self._ready = self._pending, []
+        while pending:
+            fetch = pending[0]
+            row = bisect.bisect_left(fetch.positions, position)
+            if fetch.used <= row < len(fetch.positions) and fetch.positions[row] == position:
+                self._wasted += row - fetch.used
+                fetch.used = row
+                return
+            self._wasted += len(fetch.positions) - fetch.used
+            self._served = 0
+            pending.popleft().cancel()
+        self._planned = position
+
+    def _rows_ahead(self) -> int:
+        """Return how many rows may be fetched and not yet read."""
+        cursor = self.cursor
+        expected = self.buffer.end * cursor.share
+        most = self.buffer.limits.lookahead / 2 * cursor.share
+        rows = max(min(_GROWTH * self._served, most, _MOST_AHEAD * expected), 2 * cursor.batch)
+        return int(min(rows, _MOST_WASTED * expected - self._wasted) if self._wasted else rows)
+
+    def _plan(self, needed: int = 0, share_of_budget: float = 1) -> None:
+        """Start fetches for the next ``needed`` rows, and then as many as the limits allow."""
+        cursor, limits = self.cursor, self.buffer.limits
+        if self._reservation:
+            position = min([self._position(), *(int(one.positions[0]) for one in self._claimed)])
+            self._reservation.move(position, 2 * cursor.stride)
+        ahead, budget = self._rows_ahead(), share_of_budget * limits.read_ahead / cursor.workers
+        while not self.stopped:
+            held = sum(len(fetch.positions) - fetch.used for fetch in self._pending)
+            held_bytes = sum(fetch.nbytes for fetch in self._pending) * self._underestimate
+            # Each fetch of on-demand chunks costs three calls to the scheduler.
+            few = self._reservation or ahead * self.reader.row_bytes < _FETCHES * _SMALL_FETCH
+            parts = _FETCHES // 2 if few else _FETCHES
+            count = max(ahead // parts // cursor.batch, 1) * cursor.batch
+            if held >= needed and held + count > ahead:
+                break
+            room = np.inf if held < max(needed, 2 * cursor.batch) else budget - held_bytes
+            if not self._start_fetch(count, budget / parts, room):
+                break
+        if self.stopped:  # meanwhile, by a finalizer
+            self.stop()
+
+    def _start_fetch(self, count: int, most_bytes: float, room: float) -> bool:
+        """Start on up to ``count`` rows, in whole batches, unless they would not fit ``room``."""
+        positions, batch = self.cursor.positions(self._planned, count), self.cursor.batch
+        indices = self.buffer.read(positions)
+        if not len(indices) or not 0 <= indices.min() <= indices.max() < len(self.reader):
+            return False
+        sizes = self.reader.sizes(indices)
+        if isinstance(sizes, np.ndarray):
+            fitting = int(sizes.cumsum().searchsorted(most_bytes / self._underestimate, "right"))
+        else:
+            fitting = int(most_bytes / self._underestimate / sizes)
+        count = min(max(fitting // batch, 1) * batch, len(indices))
+        nbytes = float(sizes[:count].sum() if isinstance(sizes, np.ndarray) else sizes * count)
+        if nbytes * self._underestimate > room:
+            return False
+        indices, positions, cancelled = indices[:count], positions[:count], threading.Event()
+        pool_bytes = self.buffer.limits.pool_bytes
+        future = self._executor.submit(self.reader.fetch_ahead, indices, pool_bytes, cancelled)
+        self._pending.append(PendingFetch(future, cancelled, positions, indices.tobytes(), nbytes))
+        self._planned = int(positions[-1]) + 1
+        return True
+
+
+def _split(view: memoryview, length: int) -> tuple[memoryview, memoryview]:
+    return view[:length], view[length:]
+
+
+def _result_if_done(fetch: PendingFetch) -> Any:
+    future = fetch.future
+    return (
+        future.result()
+        if future.done() and not (future.cancelled() or future.exception())
+        else None
+    )

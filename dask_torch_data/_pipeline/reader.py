@@ -1,86 +1,94 @@
-"""One dataset's reads."""
+"""The reading state of one dataset in one process."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
+import secrets
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future, wait
 from typing import Any
 
+import dask
 import numpy as np
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
 from dask_torch_data import _batches, _config, _forking, _indexing
-from dask_torch_data._context import Cancelled, Counters, FetchContext
+from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import TooLargeError
-from dask_torch_data._indexing import Selection
-from dask_torch_data._pipeline import row_cache
-from dask_torch_data._pipeline.collate import is_plain
-from dask_torch_data._pipeline.cursor import Part
-from dask_torch_data._pipeline.fetch import Span
-from dask_torch_data._pipeline.prefetcher import ReadAhead, as_key
+from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._pipeline import index_buffer
+from dask_torch_data._pipeline.row_cache import RowCache
+from dask_torch_data._sources import blocks
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Fetched
+from dask_torch_data._stats import Counters
+from dask_torch_data._threads import DaemonExecutor
+from dask_torch_data._transport import bounded
+from dask_torch_data._transport.connect import current_client, seceded
 
-# Turns each source's rows for some equal batches into those batches, as the caller wants them.
-Serve = Callable[[list[Any], int], Iterable[Any]]
+logger = logging.getLogger(__name__)
 
-# A tray should stay in the processor's cache, and be too few objects to set off garbage collection.
-_TRAY_BYTES, _TRAY_BATCHES = 1 << 21, 64
+_PREFETCH_THREADS = 4
+_BRIEFLY = 0.1  # seconds for which a Dask task may wait without giving up its thread
 
-
-def closed_error() -> ValueError:
-    return ValueError("This dataset is closed, so it cannot be read. Open a new one.")
+# A loader worker finds its copy of a dataset by the id that the parent put in an index buffer.
+readers_by_id: weakref.WeakValueDictionary[int, DatasetReader] = weakref.WeakValueDictionary()
 
 
-class Reader:
-    """Reads ``rows`` of a store, by their position in ``rows``. Any thread may call it.
+class DatasetReader:
+    """A dataset's rows, counters and cache, and the prefetchers that are running for it.
 
-    A read returns one batch for each source, which belongs to the caller.
+    A read gives one batch for each source, which belongs to the caller. Any thread may read.
+
+    Attributes
+    ----------
+    pool_bytes : int
+        The pool of on-demand chunks for reads that no block order governs.
     """
 
-    def __init__(self, store: RowReader, rows: Selection, ahead: ReadAhead | None = None) -> None:
-        self.store, self.rows = store, rows
-        self.ahead = ahead or ReadAhead(store, len(rows))
+    def __init__(self, rows: RowReader, id: int | None = None, *inherited: Any) -> None:
+        self.rows, self.id = rows, id or secrets.randbits(63)
+        self.pool_bytes = blocks.default_pool_bytes(rows)
         self.closed = False
         self.after_fork()
         _forking.watch(self)
-        store.join(id(self))
+        readers_by_id[self.id] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.closed:
-            raise closed_error()
-        return Reader, (self.store, self.rows, self.ahead if _forking.spawning() else None)
+        self.check_open()
+        for_a_child = (self.id, index_buffer.shared_file) if _forking.spawning() else ()
+        return DatasetReader, (self.rows, *for_a_child), {"pool_bytes": self.pool_bytes}
 
     def after_fork(self) -> None:
         self.counters = Counters()
-        self._lots: tuple[row_cache.Lot, ...] = ()
+        self.cache = RowCache()
+        self.prefetchers: dict[Any, Any] = {}  # by the id of their index buffer
+        self._staged: dict[int, tuple[dict[int, int], list[Any]]] = {}  # by thread
+        self._executor = DaemonExecutor(_PREFETCH_THREADS, "prefetch")
 
-    def read_list(self, indices: Any, serve: Serve | None = None) -> tuple[list[Any], int]:
-        """Like `read`, but quickest for a sampler's next batch, which needs no checking.
+    def check_open(self) -> None:
+        if self.closed:
+            raise ValueError("This dataset is closed, so it cannot be read. Open a new one.")
 
-        With ``serve``, the batches after it are made ready for `ReadAhead.take_ready`.
-        """
-        if not (parts := self.ahead.claim(as_key(indices))):
-            return self.read(list(indices) if isinstance(indices, tuple) else indices)
-        if not (batches := self._cut(parts)):
-            return self._read_now(self.select(indices)), len(indices)
-        if serve and all(map(is_plain, batches)):
-            self._fill_tray(parts[-1][0], len(indices), serve)
-        return batches, len(indices)
-
-    def read(self, index: Any) -> tuple[list[Any], int]:
-        """Return the batches, and their length."""
-        indices = self.select(index)
-        return self._read_ahead(indices) or self._read_now(indices), len(indices)
+    def selection(self, index: Any) -> _indexing.Selection:
+        """Return the rows that ``index`` means. It may be a Dask collection."""
+        self.check_open()
+        if dask.is_dask_collection(index):
+            if is_array(index):
+                _indexing.refuse_if_too_large(index.size, index.nbytes)
+            with bounded.computing(current_client()):
+                index = index.compute()
+        return _indexing.as_indices(index, len(self.rows))
 
     def select(self, index: Any) -> np.ndarray:
         """Return the indices that ``index`` means, if their rows can be held."""
-        if self.closed:
-            raise closed_error()
-        selection = _indexing.as_indices(index, len(self.rows))
-        if (nbytes := int(len(selection) * self.store.row_bytes)) > MEMORY_LIMIT // 2:
+        selection = self.selection(index)
+        if (nbytes := int(len(selection) * self.rows.row_bytes)) > MEMORY_LIMIT // 2:
             raise TooLargeError(
                 f"Rows are held twice while they are put in order, but these {len(selection):,} "
                 f"take {format_bytes(nbytes)}, and this machine has {format_bytes(MEMORY_LIMIT)}. "
@@ -88,87 +96,117 @@ class Reader:
             )
         return _indexing.as_array(selection)
 
+    def blocks(self, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the layout of the sources for a block order with this pool. See `blocks.layout`.
+
+        A pool that a user has chosen says how much memory there is, so no other read exceeds it.
+        """
+        blocks.check_pool_fits(self.rows, pool_bytes)
+        self.pool_bytes = min(self.pool_bytes, pool_bytes)
+        return blocks.layout(self.rows, pool_bytes)
+
     def prefetch(self, index: Any) -> None:
         if len(indices := np.unique(self.select(index))):
-            lots = (*self._lots, row_cache.Lot(indices, self.start(indices)))
-            limit = _config.nbytes("prefetch-limit") / self.store.row_bytes
-            self._lots = row_cache.newest(lots, limit)
+            cancelled, limit = threading.Event(), _config.nbytes("prefetch-limit")
+            nbytes = np.broadcast_to(self.rows.sizes(indices), len(indices)).sum()
+            future = self._executor.submit(self.fetch_ahead, indices, self.pool_bytes, cancelled)
+            self.cache.add(indices, future, cancelled, nbytes, limit)
+
+    def fetch_ahead(
+        self, indices: np.ndarray, pool_bytes: int, cancelled: threading.Event
+    ) -> list[Fetched] | None:
+        """Fetch in the background. ``None`` means that a read should ask for its rows anew.
+
+        The cause may be a row that no read needs. Only a time-out is raised, since asking again
+        would make the read wait twice as long.
+        """
+        context = FetchContext(self.counters, pool_bytes, cancelled)
+        try:
+            return self.rows.read(indices, context)
+        except Exception as error:
+            if not (cancelled.is_set() or self.closed):
+                logger.warning("Reading %d rows ahead failed: %s", len(indices), repr(error))
+            if context.timed_out:
+                raise error.with_traceback(None) from error.__cause__
+            return None
+
+    def wait(self, future: Future[Any]) -> Any:
+        """Return the result of `fetch_ahead`. A time-out that passed unseen counts as ``None``."""
+        with contextlib.suppress(CancelledError):
+            if future.done():
+                return None if future.exception() else future.result()
+            with self._waiting():
+                return wait_for(future)
+        return None
 
     @contextlib.contextmanager
-    def staged(self, index: Any) -> Iterator[None]:
-        """Read a batch, and meanwhile answer reads of its single rows from that."""
-        indices = self.select(index)
-        unique, first = np.unique(indices, return_index=True)
-        ready = [Fetched(batch, first) for batch in self.read(indices)[0]]
-        lot = row_cache.Lot(unique, row_cache.Ready(ready))
-        self._lots = (*self._lots, lot)
+    def staged(self, indices: np.ndarray, batches: list[Any]) -> Iterator[None]:
+        """Answer this thread's reads of these rows from ``batches``, as for a subclass's batch."""
+        thread = threading.get_ident()
+        outer = self._staged.get(thread)
+        self._staged[thread] = {row: place for place, row in enumerate(indices.tolist())}, batches
         try:
             yield
         finally:
-            self._lots = tuple(other for other in self._lots if other is not lot)
+            del self._staged[thread]
+            if outer:
+                self._staged[thread] = outer
 
-    def start(self, indices: np.ndarray) -> Span:
-        context = FetchContext(self.counters, self.ahead.pool_bytes, ahead=True)
-        return Span(indices, self._fetch_guess, context)
+    @property
+    def holds_rows(self) -> bool:
+        return bool(self._staged or self.cache)
 
-    def pool_chunks(self, guess: np.ndarray) -> np.ndarray:
-        return self.store.pool_chunks(self._rows_at(guess % len(self.rows)))
+    def has_all(self, indices: np.ndarray) -> bool:
+        """Tell whether `read_now` can do without a fetch."""
+        return bool(self._staged_places(indices) or (self.cache and self.cache.has_all(indices)))
+
+    def read_now(self, indices: np.ndarray) -> list[Any]:
+        """Read rows that no prefetcher has, and fetch those that are not here."""
+        if places := self._staged_places(indices):
+            batches = self._staged[threading.get_ident()][1]
+            return [_batches.take(batch, np.array(places)) for batch in batches]
+        if self.cache and len(indices):
+            return self.cache.read(indices, self.wait, self._fetch)
+        return self._fetch(indices)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self.ahead.close()
-            lots, self._lots = self._lots, ()
-            for lot in lots:
-                lot.span.cancel()
-            self.store.leave(id(self))
+            for prefetcher in self.prefetchers.copy().values():
+                prefetcher.stop()
+            self.cache.clear()
+            self.rows.close()
 
-    def _read_ahead(self, indices: np.ndarray) -> list[Any] | None:
-        if not len(indices):
-            return None
-        if self._lots and (batches := row_cache.gather(self._lots, indices, self._read_now)):
-            return batches
-        parts = self.ahead.claim(indices.tobytes()) or self.ahead.seek(indices, self)
-        return self._cut(parts) if parts else None
+    def _staged_places(self, indices: np.ndarray) -> list[int] | None:
+        if staged := self._staged.get(threading.get_ident()):
+            with contextlib.suppress(KeyError):
+                return [staged[0][row] for row in indices.tolist()]
+        return None
 
-    def _cut(self, parts: list[Part]) -> list[Any] | None:
-        pieces = []
-        for span, start, stop, follower in parts:
-            fetched = span.result()
-            if fetched:
-                pieces.append([source.cut(start, stop) for source in fetched])
-            if follower:
-                self.ahead.top_up(follower)
-        if len(pieces) < len(parts):
-            return None
-        return (
-            pieces[0] if len(pieces) == 1 else list(map(_batches.join, zip(*pieces, strict=True)))
-        )
-
-    def _fill_tray(self, span: Span, size: int, serve: Serve) -> None:
-        def make(start: int, size: int, count: int) -> Iterable[Any]:
-            stop = start + size * count
-            return serve([source.cut(start, stop) for source in span.result() or ()], count)
-
-        most = min(int(_TRAY_BYTES / self.store.row_bytes) // size, _TRAY_BATCHES)
-        self.ahead.fill_tray(span, most, make)
-
-    def _read_now(self, indices: np.ndarray) -> list[Any]:
-        began = time.perf_counter()
-        context = FetchContext(self.counters, self.ahead.pool_bytes)
+    def _fetch(self, indices: np.ndarray) -> list[Any]:
+        running = [one.buffer.limits.pool_bytes for one in self.prefetchers.copy().values()]
+        context = FetchContext(self.counters, max(running, default=self.pool_bytes))
+        self.check_open()
         try:
-            fetched = self.store.fetch(self._rows_at(indices), context)
-        except Exception as error:
-            if self.closed or isinstance(error, Cancelled):
-                raise closed_error() from None
+            with self._waiting():
+                fetched = self.rows.read(indices, context)
+        except Exception:
+            self.check_open()
             raise
-        finally:
-            self.counters.add(wait_seconds=time.perf_counter() - began)
         return [source.cut(0, len(indices)) for source in fetched]
 
-    def _fetch_guess(self, guess: np.ndarray, context: FetchContext) -> list[Fetched]:
-        indices = _indexing.as_array(_indexing.as_indices(guess, len(self.rows)))
-        return self.store.fetch(self._rows_at(indices), context)
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.counters.add(wait_seconds=time.perf_counter() - began)
 
-    def _rows_at(self, indices: np.ndarray) -> np.ndarray:
-        return _indexing.as_array(_indexing.compose(self.rows, indices))
+
+def wait_for(future: Future[Any]) -> Any:
+    """Return a future's result. In a Dask task, let other tasks use the thread meanwhile."""
+    if not future.done() and not wait([future], _BRIEFLY).done:
+        with seceded():
+            return future.result()
+    return future.result()

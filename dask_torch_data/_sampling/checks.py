@@ -7,8 +7,6 @@ from typing import Any
 
 from dask_torch_data._arguments import whole_number
 
-integer = whole_number
-
 # The range of torch's seeds, to which the epoch is added.
 _EPOCHS = (-(2**63), 2**64 - 1)
 

@@ -2,41 +2,34 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Mapping, Sized
 from functools import partial
-from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import DistributedSampler
 
+from dask_torch_data._arguments import whole_number
 from dask_torch_data._compat import frameworks
 from dask_torch_data._order.modes import Mode
 from dask_torch_data._order.shard import Shard
 from dask_torch_data._order.weighted import Weighted
 from dask_torch_data._sampling.agreement import RankCheck
-from dask_torch_data._sampling.checks import check_consumed, check_position, integer
-from dask_torch_data._sampling.feed import Feed, warn_if_rereading
-from dask_torch_data._sampling.lookahead import LARGEST_PIECE, Handout, HeadStart, Piece
+from dask_torch_data._sampling.base import Iteration, ResumableSampler
+from dask_torch_data._sampling.checks import check_consumed, check_position
+from dask_torch_data._sampling.datasets import describe, warn_if_rereading
+from dask_torch_data._sampling.lookahead import LARGEST_BLOCK, Block, LookAhead
+from dask_torch_data._sampling.next_epoch import NextEpoch
 from dask_torch_data._sampling.options import choose_mode, find_rank
-from dask_torch_data._sampling.resume import ResumeState
-from dask_torch_data._sampling.wrappers import describe
+from dask_torch_data._sampling.publisher import Publisher
 
 _STATE_VERSION = 1
 
 Shuffle = bool | Literal["stateless", "block"]
 
 
-class _Iteration(NamedTuple):
-    seed: int
-    epoch: int
-    shard: Shard
-    handout: Handout
-
-
-class DaskDistributedSampler(DistributedSampler[int]):
+class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
     """Split a dataset between ranks, and fetch each rank's rows before they are read.
 
     Seed and epoch define one global order, whatever the number of ranks. Rank ``r`` of ``n`` takes
@@ -81,9 +74,11 @@ class DaskDistributedSampler(DistributedSampler[int]):
         epoch_size: int | None = None,
         pool_bytes: int | str | None = None,
     ) -> None:
-        # The base class's constructor is not called: it would fix the rank here and now.
-        self._ranks = None if num_replicas is None else integer("num_replicas", num_replicas, 1)
-        self._rank = None if rank is None else integer("rank", rank, 0)
+        super().__init__()  # not torch's constructor, which would fix the rank here and now
+        self._ranks = (
+            None if num_replicas is None else whole_number("num_replicas", num_replicas, 1)
+        )
+        self._rank = None if rank is None else whole_number("rank", rank, 0)
         if rank is not None and num_replicas is not None:
             find_rank(self._rank, self._ranks)
         if drop_last and not pad:
@@ -92,17 +87,14 @@ class DaskDistributedSampler(DistributedSampler[int]):
             )
         self.dataset = dataset  # type: ignore[assignment]
         self._shuffle = shuffle
-        self.seed = integer("seed", seed)
+        self.seed = whole_number("seed", seed)
         self.drop_last = drop_last
         self._pad = pad
         self._mode = choose_mode(dataset, shuffle, weights, epoch_size, pool_bytes)
         self._modes = {shuffle: self._mode}  # so that switching back needs no weights or pool_bytes
         self._rows = len(dataset)
         self._rank_check = RankCheck()
-        self._resume: ResumeState[int] = ResumeState()
-        self._current: _Iteration | None = None  # the one that state_dict describes
-        self._previous: _Iteration | None = None  # the last one begun
-        self._head_start: HeadStart | None = None
+        self._next_epoch: NextEpoch | None = None
         self._warned = False
 
     @property  # type: ignore[override]
@@ -120,7 +112,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
 
     @rank.setter
     def rank(self, rank: int) -> None:
-        self._rank = integer("rank", rank, 0)
+        self._rank = whole_number("rank", rank, 0)
 
     @property
     def num_replicas(self) -> int:
@@ -128,7 +120,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
 
     @num_replicas.setter
     def num_replicas(self, num_replicas: int) -> None:
-        self._ranks = integer("num_replicas", num_replicas, 1)
+        self._ranks = whole_number("num_replicas", num_replicas, 1)
 
     @property
     def epoch(self) -> int:
@@ -155,8 +147,8 @@ class DaskDistributedSampler(DistributedSampler[int]):
         """Return this rank's indices for the whole epoch as an int64 array. Nothing is fetched."""
         shard, order = self._shard(), self._mode.order(self.seed, self.epoch)
         indices = np.empty(len(shard), dtype=np.int64)
-        for first in range(0, len(indices), LARGEST_PIECE):
-            indices[first : first + LARGEST_PIECE] = shard.take(order, first, LARGEST_PIECE)
+        for first in range(0, len(indices), LARGEST_BLOCK):
+            indices[first : first + LARGEST_BLOCK] = shard.take(order, first, LARGEST_BLOCK)
         return indices
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -168,13 +160,13 @@ class DaskDistributedSampler(DistributedSampler[int]):
             How many rows this rank has trained on since this iteration began. By default, how many
             indices it has handed out, which is too many when loader workers draw ahead.
         """
-        if self._current and self._current.epoch == self.epoch:
-            shard, handout = self._current.shard, self._current.handout
-            count = handout.count
+        if running := self._running:
+            shard, lookahead = running.origin[1], running.lookahead
+            count = lookahead.count
             if consumed is not None:
-                count = check_consumed(consumed, count, complete=handout.complete)
+                count = check_consumed(consumed, count, complete=lookahead.complete)
             # With pad=False a rank that has run out may be one row short of the others.
-            finished = handout.ran_out and count == len(shard)
+            finished = lookahead.ran_out and count == len(shard)
         else:
             shard, finished = self._shard(self._resume.place or 0), False
             count = 0 if consumed is None else check_consumed(consumed, len(shard), complete=False)
@@ -196,11 +188,6 @@ class DaskDistributedSampler(DistributedSampler[int]):
         self._resume.load(position, epoch, finished=position == self._mode.size)
         self._current = self._previous = None
 
-    def __iter__(self) -> Iterator[int]:
-        self._resume.open()
-        self._current = None
-        return chain.from_iterable(self._pieces())
-
     def __repr__(self) -> str:
         try:
             shard = self._shard()
@@ -216,9 +203,7 @@ class DaskDistributedSampler(DistributedSampler[int]):
         return f"<{type(self).__name__}: {', '.join(parts)}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the epoch and a loaded position, and no part in a running iteration."""
-        running = dict.fromkeys(["_current", "_previous", "_head_start"])
-        return {**vars(self), **running, "_resume": copy.copy(self._resume)}
+        return {**super().__getstate__(), "_next_epoch": None}
 
     def _identity(self) -> dict[str, Any]:
         return {"mode": self._mode.name, "rows": self._rows, "seed": self.seed, **self._mode.facts}
@@ -239,24 +224,25 @@ class DaskDistributedSampler(DistributedSampler[int]):
             return Shard(size, start, rank, ranks, "drop")
         return Shard(size, start, rank, ranks, "pad" if self._pad else "keep")
 
-    def _pieces(self) -> Iterator[Iterator[int]]:
-        """Run one iteration. Being a generator, it reads epoch and rank at the first ``next``."""
-        frameworks.begin(self, epoch_is_chosen=self._resume.epoch_is_chosen)
+    def _begin(self) -> Iteration:
         epoch, shard = self.epoch, self._shard(self._resume.place or 0)
         self._warn_of_mistakes(shard)
         self._rank_check.run(shard.rank, shard.ranks, self._describe)
         self._resume.begin()
-        handout = self._head_start and self._head_start.claim(self._signature(epoch, shard))
-        self._head_start = None
-        handout = handout or _begin(self.dataset, self._mode, self.seed, epoch, shard)
-        self._current = self._previous = _Iteration(self.seed, epoch, shard, handout)
-        yield from handout.pieces(near_end=partial(self._get_head_start, epoch + 1, handout.feed))
+        guessed, self._next_epoch = self._next_epoch, None
+        lookahead = guessed and guessed.claim(self._signature(epoch, shard))
+        lookahead = lookahead or _look_ahead(self.dataset, self._mode, self.seed, epoch, shard)
+        return Iteration(epoch, lookahead, (self.seed, shard))
 
-    def _get_head_start(self, epoch: int, feed: Feed) -> None:
-        if self._head_start is None and feed.wants_next_epoch:
-            shard = self._shard()
-            begin = partial(_begin, self.dataset, self._mode, self.seed, epoch, shard)
-            self._head_start = HeadStart(self._signature(epoch, shard), begin, feed)
+    def _near_end(self, iteration: Iteration) -> None:
+        if self._next_epoch is None and (warm_up := iteration.lookahead.publisher.successor()):
+            epoch, shard = iteration.epoch + 1, self._shard()
+            begin = partial(_look_ahead, self.dataset, self._mode, self.seed, epoch, shard)
+            self._next_epoch = NextEpoch(self._signature(epoch, shard), begin, warm_up)
+
+    def _ended(self) -> None:
+        if self._next_epoch:
+            self._next_epoch.expire_soon()
 
     def _signature(self, epoch: int, shard: Shard) -> Hashable:
         return (self._mode, self.seed, epoch, shard) if self.shuffle else shard
@@ -265,24 +251,28 @@ class DaskDistributedSampler(DistributedSampler[int]):
         if self.shuffle and self.shuffle != "block":
             warn_if_rereading(self.dataset)
         last = self._previous
-        again = last and last.handout.complete and last[:2] == (self.seed, self.epoch)
+        again = (
+            last
+            and last.lookahead.complete
+            and (last.origin[0], last.epoch) == (self.seed, self.epoch)
+        )
         forgotten = again and self.shuffle and len(shard) and not self._resume.epoch_is_fresh
         if forgotten and not self._warned:
             self._warned = True
             warnings.warn(
                 f"Epoch {self.epoch} ran to its end and is starting again in the same order. "
                 "Call sampler.set_epoch(epoch) before each epoch to get a new one.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 
-def _begin(dataset: Any, mode: Mode, seed: int, epoch: int, shard: Shard) -> Handout:
+def _look_ahead(dataset: Any, mode: Mode, seed: int, epoch: int, shard: Shard) -> LookAhead:
     order, drawn = mode.order(seed, epoch), 0
 
-    def draw(count: int) -> Piece | None:
+    def draw(count: int) -> Block | None:
         nonlocal drawn
         rows = shard.take(order, drawn, count)
         drawn += len(rows)
-        return Piece(rows, rows) if rows.size else None
+        return Block(rows, rows) if rows.size else None
 
-    return Handout(draw, Feed(dataset, ranks=shard.ranks))
+    return LookAhead(draw, Publisher(dataset, shard.ranks, mode.pool_bytes))

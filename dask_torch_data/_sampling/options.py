@@ -13,7 +13,6 @@ from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._dataset import DaskDataset
 from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._order.blocks import Blocks
@@ -21,9 +20,7 @@ from dask_torch_data._order.modes import Mode, Sequential, Stateless, TorchShuff
 from dask_torch_data._order.weighted import Weighted, check_shape
 from dask_torch_data._sampling.agreement import rank_and_size
 from dask_torch_data._sampling.checks import is_dataset
-from dask_torch_data._sampling.feed import prepare
-from dask_torch_data._sampling.layout import block_layout
-from dask_torch_data._sampling.wrappers import readers_of
+from dask_torch_data._sampling.datasets import block_layout, readers_of
 
 DEFAULT_POOL_BYTES = 2**30  # it decides the order, so it is not configurable and never changes
 _MOST_RANKS = 2**31 - 1  # the limit of a torch process group
@@ -32,7 +29,7 @@ _MOST_RANKS = 2**31 - 1  # the limit of a torch process group
 def choose_mode(
     dataset: Any, shuffle: bool | str, weights: Any, epoch_size: Any, pool_bytes: Any
 ) -> Mode:
-    """Return the mode that the options describe, with the dataset prepared for it."""
+    """Return the mode that the options describe."""
     if not is_dataset(dataset):
         raise TypeError(
             f"A sampler needs a dataset with a length, but got a {type(dataset).__name__}. "
@@ -60,9 +57,7 @@ def choose_mode(
 
     if shuffle == "block":
         pool = _pool_bytes(pool_bytes)
-        prepare(dataset, pool_bytes=pool)
         return Blocks(*block_layout(dataset, pool), pool)
-    prepare(dataset)
     rows = len(dataset)
     if weights is not None:
         size = (
@@ -82,11 +77,8 @@ def _load_vector(source: Any, dataset: Any) -> np.ndarray:
         check_shape(source.shape, len(dataset))
     if not isinstance(source, str) and not dask.is_dask_collection(source):
         return source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
-    backends = (backend for reader in readers_of(dataset) for backend in reader.store.backends)
-    address = next(
-        (backend.endpoint.address for backend in backends if isinstance(backend, ClusterBackend)),
-        None,
-    )
+    addresses = (reader.rows.scheduler_address for reader in readers_of(dataset))
+    address = next(filter(None, addresses), None)
     with DaskDataset(source, client=address, persist=True) as values:
         return np.asarray(values[:][0])
 

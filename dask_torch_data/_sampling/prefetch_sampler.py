@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Sampler
 
 from dask_torch_data._compat import frameworks
-from dask_torch_data._pipeline.prefetcher import as_key
+from dask_torch_data._indexing import as_key
 from dask_torch_data._sampling import replay
+from dask_torch_data._sampling.base import Iteration, ResumableSampler
 from dask_torch_data._sampling.checks import check_consumed, is_dataset
-from dask_torch_data._sampling.feed import Feed, prepare
-from dask_torch_data._sampling.lookahead import Handout, Piece
-from dask_torch_data._sampling.resume import ResumeState
+from dask_torch_data._sampling.lookahead import Block, LookAhead
+from dask_torch_data._sampling.publisher import Publisher
 
 _STATE_VERSION = 1
 
 
-class _Iteration(NamedTuple):
-    epoch: int
-    start: int
-    origin: replay.Origin
-    handout: Handout
-
-
-class PrefetchSampler(Sampler[Any]):
+class PrefetchSampler(ResumableSampler[Mapping[str, Any]], Sampler[Any]):
     """Give any sampler or batch sampler read-ahead, and leave its order alone.
 
     The wrapped sampler is drawn ahead of the loader, though never into the next epoch. One that
@@ -50,13 +42,10 @@ class PrefetchSampler(Sampler[Any]):
                 f"got a {type(sampler).__name__} and a {type(dataset).__name__}. "
                 "Call PrefetchSampler(sampler, dataset)."
             )
-        prepare(dataset)
+        super().__init__()
         self.sampler = sampler
         self.dataset = dataset
-        self._resume: ResumeState[Mapping[str, Any]] = ResumeState()
         self._carried: replay.Snapshot | None = None  # how a loaded, finished epoch left things
-        self._current: _Iteration | None = None  # the one that state_dict describes
-        self._previous: _Iteration | None = None  # the last one begun
         self._spare: Iterator[Any] = iter(())  # drawn from a generator, and not handed out
 
     @property
@@ -79,16 +68,20 @@ class PrefetchSampler(Sampler[Any]):
             How many indices (for a batch sampler, batches) were trained on since this iteration
             began. By default all that were handed out, which is too many with loader workers.
         """
-        if not self._current or self._current.epoch != self.epoch:
+        if not (running := self._running):
             if consumed is not None:
                 check_consumed(consumed, 0, complete=False)
             place = self._resume.place
             return dict(place) if place else self._state(0, self._between_epochs())
-        _, start, origin, handout = self._current
-        count = handout.count
+        _, lookahead, (start, origin) = running
+        count = lookahead.count
         if consumed is not None:
-            count = check_consumed(consumed, count, complete=handout.complete)
-        if handout.complete and count == handout.count and not isinstance(self.sampler, Iterator):
+            count = check_consumed(consumed, count, complete=lookahead.complete)
+        if (
+            lookahead.complete
+            and count == lookahead.count
+            and not isinstance(self.sampler, Iterator)
+        ):
             return self._state(0, self._between_epochs(), finished=True)
         return self._state(start + count, origin.snapshot_for(start + count))
 
@@ -111,11 +104,6 @@ class PrefetchSampler(Sampler[Any]):
         self._carried = state["snapshot"] if state["finished"] else None
         self._current = None
 
-    def __iter__(self) -> Iterator[Any]:
-        self._resume.open()
-        self._current = None
-        return chain.from_iterable(self._pieces())
-
     def __len__(self) -> int:
         return len(self.sampler)  # type: ignore[arg-type]
 
@@ -126,11 +114,6 @@ class PrefetchSampler(Sampler[Any]):
         length = "no length" if self._length() is None else f"length {self._length():,}"
         wrapped = type(self.sampler).__name__
         return f"<{type(self).__name__}: {wrapped}, {length}, epoch {self.epoch}>"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has the epoch and a loaded position, and no part in a running iteration."""
-        running = dict.fromkeys(["_current", "_previous"])
-        return {**vars(self), **running, "_resume": copy.copy(self._resume)}
 
     def _length(self) -> int | None:
         try:
@@ -155,35 +138,28 @@ class PrefetchSampler(Sampler[Any]):
             "snapshot": snapshot,
         }
 
-    def _pieces(self) -> Iterator[Iterator[Any]]:
-        frameworks.begin(self, epoch_is_chosen=self._resume.epoch_is_chosen)
-        source = self._begin(self._resume.begin())
-        assert self._current
-        yield from self._current.handout.pieces()
-        source.raise_error()
-
-    def _begin(self, place: Mapping[str, Any] | None) -> _Source:
+    def _begin(self) -> Iteration:
         items: Iterator[Any]
-        previous, start = self._previous, 0
+        place, previous, start = self._resume.begin(), self._previous, 0
         if place and place["finished"]:
             items, origin = iter(()), replay.Origin(place["snapshot"])
         elif previous and isinstance(self.sampler, Iterator) and not place:
             # A generator cannot start again: go on with what the last iteration drew ahead.
-            self._spare = iter([*previous.handout.take_back(), *self._spare])
+            self._spare = iter([*previous.lookahead.take_back(), *self._spare])
             items = chain(self._spare, self.sampler)
-            start, origin = previous.start + previous.handout.count, previous.origin
+            start, origin = previous.origin
+            start += previous.lookahead.count
         else:
             start, snapshot = (place["count"], place["snapshot"]) if place else (0, self._carried)
             items, origin = replay.run(self.sampler, snapshot, start, self._numbered_epoch())
             self._carried = None
         source = _Source(items, len(self.dataset))
-        handout = Handout(source.draw, Feed(self.dataset))
-        self._current = self._previous = _Iteration(self.epoch, start, origin, handout)
-        return source
+        lookahead = LookAhead(source.draw, Publisher(self.dataset), source.raise_error)
+        return Iteration(self.epoch, lookahead, (start, origin))
 
 
 class _Source:
-    """Cuts a sampler's items into pieces. Its error is kept for when the loader gets that far."""
+    """Cuts a sampler's items into blocks. Its error is kept for when the loader gets that far."""
 
     def __init__(self, items: Iterator[Any], rows: int) -> None:
         self._items = items
@@ -191,7 +167,7 @@ class _Source:
         self._batched: bool | None = None
         self._error: Exception | None = None
 
-    def draw(self, count: int) -> Piece | None:
+    def draw(self, count: int) -> Block | None:
         items: list[Any] = []
         try:
             if self._batched is None:
@@ -206,7 +182,7 @@ class _Source:
                     count -= max(len(more[0]), 1) if _is_batch(more[0]) else 1
         except Exception as error:
             self._items, self._error = iter(()), error
-        return Piece(items, self._rows_of(items)) if items else None
+        return Block(items, self._rows_of(items)) if items else None
 
     def raise_error(self) -> None:
         if self._error:

@@ -1,4 +1,4 @@
-"""Groups a store's rows into blocks that come from the same chunks, for the block order."""
+"""Groups a reader's rows into blocks that come from the same chunks, for the block order."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _SMALL = 8  # a source is small if the pool could hold it this many times
 _MOST_OF_MEMORY, _ADVISED_OF_MEMORY = 0.4, 0.2
 
 
-def default_pool_bytes(store: RowReader) -> int:
+def default_pool_bytes(reader: RowReader) -> int:
     """Return the pool for reads that no block order governs."""
-    memory = store.pool.memory if store.pool else 0
+    memory = reader.on_demand.memory if reader.on_demand else 0
     return min(int(memory * _ADVISED_OF_MEMORY), _MODEST_POOL) or _MODEST_POOL
 
 
-def check_pool_fits(store: RowReader, pool_bytes: int) -> None:
-    pool = store.pool
+def check_pool_fits(reader: RowReader, pool_bytes: int) -> None:
+    pool = reader.on_demand
     if pool and 0 < pool.memory * _MOST_OF_MEMORY < min(pool_bytes, pool.nbytes.sum()):
         advised = int(pool.memory * _ADVISED_OF_MEMORY)
         raise ValueError(
@@ -35,26 +35,27 @@ def check_pool_fits(store: RowReader, pool_bytes: int) -> None:
         )
 
 
-def pool_bytes_per_row(store: RowReader) -> float:
-    assert store.pool
-    return max(float(store.pool.nbytes.sum()), 1) / max(len(store), 1)
+def pool_bytes_per_row(reader: RowReader) -> float:
+    pool = reader.on_demand
+    return max(float(pool.nbytes.sum()), 1) / max(reader.source_rows, 1) if pool else 0
 
 
-def lasting_chunks(store: RowReader, pool_bytes: int) -> set[int]:
-    """Return the chunks of small on-demand sources, which blocks do not follow."""
-    followed = _followed(store, pool_bytes)
-    small = [one for one in store.sources if one.backend is store.pool and one not in followed]
-    return {chunk for source in small for chunk in source.chunks}
+def small_sources(reader: RowReader, pool_bytes: int) -> list[Source]:
+    """Return the on-demand sources that are so small that blocks do not follow their chunks."""
+    followed = _followed(reader, pool_bytes)
+    return [
+        one for one in reader.sources if one.backend is reader.on_demand and one not in followed
+    ]
 
 
-def layout(store: RowReader, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+def layout(reader: RowReader, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows at which blocks begin, followed by the length, and each block's bytes.
 
     This is part of the block order, so it never changes.
     """
-    sources = _followed(store, pool_bytes)
-    if not sources or not len(store):
-        return np.array([0, len(store)]), np.array([1])
+    sources = _followed(reader, pool_bytes)
+    if not sources or not reader.source_rows:
+        return np.array([0, reader.source_rows]), np.array([1])
 
     def nbytes(borders: np.ndarray) -> np.ndarray:
         by_chunks: dict[range, np.ndarray] = {}  # several windows may slide over one source
@@ -71,11 +72,11 @@ def layout(store: RowReader, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]:
     return borders, nbytes(borders)
 
 
-def _followed(store: RowReader, pool_bytes: int) -> list[Source]:
-    backend = store.pool or next(
-        (backend for backend in store.backends if _is_chunked(backend)), None
+def _followed(reader: RowReader, pool_bytes: int) -> list[Source]:
+    backend = reader.on_demand or next(
+        (backend for backend in reader.backends if _is_chunked(backend)), None
     )
-    sources = [source for source in store.sources if source.backend is backend]
+    sources = [source for source in reader.sources if source.backend is backend]
     return [source for source in sources if _total_bytes(source) * _SMALL > pool_bytes]
 
 

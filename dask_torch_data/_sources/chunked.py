@@ -12,6 +12,8 @@ from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._chunks.buffers import BufferPool, raw
 from dask_torch_data._chunks.columns import Column, layout
+from dask_torch_data._chunks.sizes import EVEN
+from dask_torch_data._indexing import inverse
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.source import Source
 
@@ -31,6 +33,26 @@ class Chunked(Source):
         self.chunks = range(first, first + len(sizes[0]) * self.tiles)
         self._offset_type = np.min_scalar_type(-max(*sizes[0], 1))  # to keep requests small
         self.row_bytes = float(self._bytes_before()[-1]) / max(self.shape[0], 1)
+        self._usual_size = self.row_bytes
+        self._uneven_sizes: tuple[Axis, np.ndarray] | None = None
+
+    def expect_sizes(self, by_chunk: list[list[tuple[int, float]]]) -> None:
+        """Note how much memory the rows take, given each chunk's runs of rows and their bytes."""
+        if self.tiles == 1:
+            lengths, nbytes = np.array([run for runs in by_chunk for run in runs]).T
+        else:
+            totals = np.array([sum(nbytes for _, nbytes in runs) for runs in by_chunk])
+            lengths, nbytes = self.axes[0].sizes, totals.reshape(-1, self.tiles).sum(axis=1)
+        self._usual_size = float(nbytes.sum()) / max(self.shape[0], 1)
+        sizes = nbytes / np.maximum(lengths, 1)
+        if sizes.max() > EVEN * self._usual_size > 0:
+            self._uneven_sizes = Axis(lengths.astype(int).tolist()), sizes
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray | float:
+        if self._uneven_sizes is None:
+            return self._usual_size
+        runs, sizes = self._uneven_sizes
+        return sizes.take(runs.locate(rows)[0])
 
     def borders(self) -> np.ndarray:
         return np.unique(np.append(self.axes[0].stops, 0))
@@ -52,7 +74,7 @@ class Chunked(Source):
         return np.append(0, nbytes.reshape(-1, self.tiles).sum(axis=1).cumsum())
 
 
-class Rows(ChunkRequest):
+class RowRequest(ChunkRequest):
     """Gathers rows into one array for each column."""
 
     def __init__(
@@ -94,12 +116,6 @@ class Rows(ChunkRequest):
     def where(self) -> np.ndarray | None:
         """Return where each row is in `arrays`, unless they are in the order asked."""
         return None if self._wide else inverse(self._order)
-
-
-def inverse(order: np.ndarray) -> np.ndarray:
-    where = np.empty_like(order)
-    where[order] = np.arange(len(order))
-    return where
 
 
 def describe(column: Column) -> str:

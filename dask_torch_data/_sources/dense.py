@@ -10,7 +10,7 @@ import numpy as np
 from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.columns import Column
-from dask_torch_data._sources.chunked import Chunked, Rows, describe
+from dask_torch_data._sources.chunked import Chunked, RowRequest, describe
 from dask_torch_data._sources.source import Fetched, Plan
 
 
@@ -31,7 +31,9 @@ class Dense(Chunked):
     def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
         chunks, offsets = self.locate(rows)
         if self.tiles == 1:
-            whole = Rows(chunks, offsets, [self.column], self.subjects, memory, from_array=True)
+            whole = RowRequest(
+                chunks, offsets, [self.column], self.subjects, memory, from_array=True
+            )
             return Plan([whole], lambda: Fetched(whole.arrays[0], whole.where()))
 
         kind, dtype, _ = self.column
@@ -39,7 +41,9 @@ class Dense(Chunked):
         spans = [map(slice, axis.starts.tolist(), axis.stops.tolist()) for axis in self.axes[1:]]
         for number, place in enumerate(itertools.product(*spans)):
             column = kind, dtype, tuple(span.stop - span.start for span in place)
-            tile = Rows(chunks + number, offsets, [column], self.subjects, memory, from_array=True)
+            tile = RowRequest(
+                chunks + number, offsets, [column], self.subjects, memory, from_array=True
+            )
             tiles.append((place, tile))
 
         def assemble() -> Fetched:

@@ -1,4 +1,4 @@
-"""A dataset's sources, fetched together."""
+"""Reads rows of a dataset's sources together."""
 
 from __future__ import annotations
 
@@ -6,91 +6,123 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import get_worker_info
 
-from dask_torch_data import _batches
+from dask_torch_data import _batches, _config, _indexing
 from dask_torch_data._backends.base import ChunkBackend, OnDemandBackend
+from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._backends.request import ChunkRequest, needed
-from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._context import FetchContext
-from dask_torch_data._sources.chunked import inverse
+from dask_torch_data._indexing import Selection
 from dask_torch_data._sources.source import Fetched, Plan, Source
-from dask_torch_data._transport.shared_memory import SharedBufferPool
+from dask_torch_data._transport.shared_memory import private_buffers, shared_buffers
 
 _LARGEST_FETCH = 1 << 28  # a worker has to copy its part of this
 _BOOKKEEPING = 32  # bytes for each row
 
 
-class RowReader:
-    """Sources of one length. A dataset shares them with its subsets, and the last closes them."""
-
-    def __init__(self, sources: list[Source]) -> None:
-        self.sources = sources
-        self.names = [source.name for source in sources]
-        self.backends = list(dict.fromkeys(source.backend for source in sources))
-        self.pool = next(
-            (backend for backend in self.backends if isinstance(backend, OnDemandBackend)), None
-        )
-        self.row_bytes = max(sum(source.row_bytes for source in sources), _BOOKKEEPING)
-        self._memory = BufferPool(keep=4 * len(sources))
-        self._shared = SharedBufferPool(keep=4 * len(sources))
-        self._users: set[object] = set()
-
-    def __len__(self) -> int:
-        return self.sources[0].shape[0]
+class _Users(set[int]):
+    """The open readers of some sources. Those that are pickled together share one copy of it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowReader, (self.sources,)
+        return _Users, ()
 
-    def join(self, user: object) -> None:
-        self._users.add(user)
 
-    def leave(self, user: object) -> None:
-        self._users.discard(user)
+class RowReader:
+    """Reads a ``selection`` of the rows of sources of one length.
+
+    A dataset shares its sources with its subsets, and the last to be closed frees the chunks.
+    """
+
+    def __init__(
+        self, sources: list[Source], selection: Selection | None = None, users: _Users | None = None
+    ) -> None:
+        self.sources, self.source_rows = sources, sources[0].shape[0]
+        self.selection = range(self.source_rows) if selection is None else selection
+        self.backends = list(dict.fromkeys(source.backend for source in sources))
+        self.on_demand = next(
+            (one for one in self.backends if isinstance(one, OnDemandBackend)), None
+        )
+        self.row_bytes = max(sum(source.row_bytes for source in sources), _BOOKKEEPING)
+        self._users = _Users() if users is None else users
+        self._users.add(id(self))
+
+    def __len__(self) -> int:
+        return len(self.selection)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowReader, (self.sources, self.selection, self._users)
+
+    def subset(self, indices: Selection) -> RowReader:
+        return RowReader(self.sources, _indexing.compose(self.selection, indices), self._users)
+
+    def read(self, indices: np.ndarray, context: FetchContext) -> list[Fetched]:
+        """Return each source's rows at ``indices``, which are in range and not negative."""
+        rows = self._rows_at(indices)
+        if plans := self._plan_unless_too_large(rows, context):
+            return self._carry_out(plans, context)
+        order = rows.argsort(kind="stable")
+        parts = zip(*self._read_in_halves(rows[order], context), strict=True)
+        return [Fetched(_batches.join(part), _indexing.inverse(order)) for part in parts]
+
+    def sizes(self, indices: np.ndarray) -> np.ndarray | float:
+        """Return the memory that each row is expected to take, or one number for all."""
+        is_even = all(np.isscalar(source.sizes(indices[:0])) for source in self.sources)
+        rows = indices[:0] if is_even else self._rows_at(indices)
+        return np.maximum(sum(source.sizes(rows) for source in self.sources), _BOOKKEEPING)
+
+    def chunks(self, indices: np.ndarray) -> np.ndarray:
+        """Return the on-demand chunks that these rows come from."""
+        return self._on_demand_chunks(self._rows_at(indices))
+
+    def digest(self) -> list[Any]:
+        """Return values that differ between processes whose sources hold different data."""
+        return [(source.shape, source.backend.digest(source.chunks)) for source in self.sources]
+
+    @property
+    def scheduler_address(self) -> str | None:
+        on_cluster = (one for one in self.backends if isinstance(one, ClusterBackend))
+        return next((backend.endpoint.address for backend in on_cluster), None)
+
+    def close(self) -> None:
+        self._users.discard(id(self))
         if not self._users:
-            self._memory.clear()
-            self._shared.clear()
+            private_buffers.clear()
+            shared_buffers.clear()
             for backend in self.backends:
                 backend.close()
 
-    def fetch(self, rows: np.ndarray, context: FetchContext) -> list[Fetched]:
-        if plans := self._plan_if_modest(rows, context):
-            return self._carry_out(plans, context)
-        order = rows.argsort(kind="stable")
-        parts = zip(*self._in_pieces(rows[order], context), strict=True)
-        return [Fetched(_batches.join(part), inverse(order)) for part in parts]
+    def _rows_at(self, indices: np.ndarray) -> np.ndarray:
+        if isinstance(self.selection, range) and self.selection == range(len(self)):
+            return indices
+        return _indexing.as_array(_indexing.compose(self.selection, indices))
 
-    def pool_chunks(self, rows: np.ndarray) -> np.ndarray:
-        """Return the on-demand chunks that ``rows`` come from."""
-        sources = [source for source in self.sources if source.backend is self.pool]
+    def _on_demand_chunks(self, rows: np.ndarray) -> np.ndarray:
+        sources = [source for source in self.sources if source.backend is self.on_demand]
         return needed(
-            [one for source in sources for one in source.plan(rows, self._memory).requests]
+            [one for source in sources for one in source.plan(rows, private_buffers).requests]
         )
 
-    def _plan_if_modest(self, rows: np.ndarray, context: FetchContext) -> list[Plan] | None:
+    def _plan_unless_too_large(self, rows: np.ndarray, context: FetchContext) -> list[Plan] | None:
         if len(rows) > 1 and len(rows) * self.row_bytes > _LARGEST_FETCH:
             return None
         # What the user reads directly stays private, as a forked child would expect.
-        shared = context.ahead and (
-            get_worker_info() or any(backend.is_same_host for backend in self.backends)
-        )
-        plans = [
-            source.plan(rows, self._shared if shared else self._memory) for source in self.sources
-        ]
-        if self.pool and len(rows) > 1:
-            chunks = needed(self._requests(plans, self.pool))
-            if self.pool.nbytes[chunks].sum() > 2 * context.pool_bytes:
-                least = self.pool.nbytes[self.pool_chunks(rows[:1])].sum()
-                if self.pool.nbytes[chunks].sum() > 2 * least:  # or halving would not help
+        shared = context.cancelled and any(backend.is_same_host for backend in self.backends)
+        buffers = shared_buffers if shared and _config.flag("shared-memory") else private_buffers
+        plans = [source.plan(rows, buffers) for source in self.sources]
+        if (pool := self.on_demand) and len(rows) > 1:
+            nbytes = pool.nbytes[needed(self._requests(plans, pool))].sum()
+            if nbytes > 2 * context.pool_bytes:
+                least = pool.nbytes[self._on_demand_chunks(rows[:1])].sum()
+                if nbytes > 2 * least:  # or halving would not help
                     return None
         return plans
 
-    def _in_pieces(self, rows: np.ndarray, context: FetchContext) -> Iterator[list[Any]]:
+    def _read_in_halves(self, rows: np.ndarray, context: FetchContext) -> Iterator[list[Any]]:
         for half in np.array_split(rows, 2):
-            if plans := self._plan_if_modest(half, context):
+            if plans := self._plan_unless_too_large(half, context):
                 yield [fetched.cut(0, len(half)) for fetched in self._carry_out(plans, context)]
             else:
-                yield from self._in_pieces(half, context)
+                yield from self._read_in_halves(half, context)
 
     def _carry_out(self, plans: list[Plan], context: FetchContext) -> list[Fetched]:
         for backend in self.backends:
@@ -100,9 +132,4 @@ class RowReader:
 
     def _requests(self, plans: list[Plan], backend: ChunkBackend) -> list[ChunkRequest]:
         pairs = zip(self.sources, plans, strict=True)
-        return [
-            gather
-            for source, plan in pairs
-            if source.backend is backend
-            for gather in plan.requests
-        ]
+        return [one for source, plan in pairs if source.backend is backend for one in plan.requests]

@@ -12,6 +12,7 @@ from dask_torch_data import _batches
 from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._chunks.sizes import memory_of
 
 _WORTH_A_VIEW = 1 << 18
 
@@ -21,6 +22,10 @@ class Fetched(NamedTuple):
 
     values: Any
     where: np.ndarray | None = None
+
+    @property
+    def nbytes(self) -> float:
+        return sum(map(memory_of, _batches.columns(self.values)))
 
     def cut(self, start: int, stop: int) -> Any:
         """Hand over consecutive rows. Each row may be handed over only once."""
@@ -73,6 +78,10 @@ class Source(ABC):
     @abstractmethod
     def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
         """Plan to fetch ``rows``, which are in range and not negative."""
+
+    @abstractmethod
+    def sizes(self, rows: np.ndarray) -> np.ndarray | float:
+        """Return the memory that each row is expected to take, or one number for all."""
 
     @abstractmethod
     def borders(self) -> np.ndarray:

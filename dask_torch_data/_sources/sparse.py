@@ -12,7 +12,8 @@ from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._chunks.buffers import BufferPool, raw
 from dask_torch_data._chunks.columns import Column
 from dask_torch_data._chunks.take import index_dtype
-from dask_torch_data._sources.chunked import Chunked, inverse
+from dask_torch_data._indexing import inverse
+from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.source import Fetched, Plan
 
 

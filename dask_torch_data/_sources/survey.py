@@ -16,6 +16,7 @@ from dask_torch_data._chunks.kinds import same_outline
 from dask_torch_data._chunks.meta import READABLE, ChunkMeta, describe_chunk
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.sparse import Sparse
@@ -73,19 +74,22 @@ def survey_on_demand(collection: Any, backend: ChunkBackend, chunks: range) -> l
     sample = describe_chunk(meta, fingerprinted=False)
     columns = sample["columns"]
     if sample["outline"][0] != "sparse" and all(kind == "values" for kind, _, _ in columns):
-        density = float(sum(dtype.itemsize for _, dtype, _ in columns))
+        memory = density = float(sum(dtype.itemsize for _, dtype, _ in columns))
     else:
         fullest = max(range(len(shapes)), key=lambda number: math.prod(shapes[number]))
         (sample,) = backend.describe([chunks[fullest]])
         if any(kind not in ("values", "strings") for kind, _, _ in sample["columns"]):
             return backend.describe(chunks)  # only all of them tell whether lists have one length
-        density = sample["nbytes"] / max(math.prod(shapes[fullest]), 1)
+        elements = max(math.prod(shapes[fullest]), 1)
+        density = sample["nbytes"] / elements
+        memory = sum(nbytes for _, nbytes in sample["sizes"]) / elements
     kind, _, labels = sample["outline"]
     return [
         {
             "outline": (kind, shape, labels),
             "columns": sample["columns"],
             "nbytes": round(density * math.prod(shape)),
+            "sizes": [(shape[0], memory * math.prod(shape))],
             "fingerprint": None,
         }
         for shape in shapes
@@ -95,7 +99,15 @@ def survey_on_demand(collection: Any, backend: ChunkBackend, chunks: range) -> l
 def build(
     data: Any, label: str, backend: ChunkBackend, first: int, metas: list[ChunkMeta]
 ) -> Source:
-    """Return the source for ``data``, whose chunks begin at ``first`` in ``home``."""
+    """Return the source for ``data``, whose chunks begin at ``first`` in ``backend``."""
+    source = _of_its_kind(data, label, backend, first, metas)
+    source.expect_sizes([meta["sizes"] for meta in metas])
+    return source
+
+
+def _of_its_kind(
+    data: Any, label: str, backend: ChunkBackend, first: int, metas: list[ChunkMeta]
+) -> Chunked:
     sizes = chunk_sizes(data, label, metas)
     telling = [one for one in metas if all(one["outline"][1])] or metas
     kind, _, labels = telling[0]["outline"]

@@ -10,7 +10,7 @@ import numpy as np
 from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.columns import Column
-from dask_torch_data._sources.chunked import Chunked, Rows, describe
+from dask_torch_data._sources.chunked import Chunked, RowRequest, describe
 from dask_torch_data._sources.source import Fetched, Plan
 
 
@@ -40,7 +40,9 @@ class Table(Chunked):
         self._subjects = [f"Column {name!r} of {label}" for name in labels]
 
     def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
-        gather = Rows(*self.locate(rows), self._columns, self._subjects, memory, from_array=False)
+        gather = RowRequest(
+            *self.locate(rows), self._columns, self._subjects, memory, from_array=False
+        )
 
         def finish() -> Fetched:
             if self._labels is None:

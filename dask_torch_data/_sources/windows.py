@@ -107,7 +107,8 @@ class Windowed(Source):
                 )
             self._counts.append((length - reach) // view.stride[axis] + 1)
         self.shape = (math.prod(self._counts), *sizes, *base.shape[len(sizes) :])
-        self.row_bytes = base.row_bytes * math.prod(sizes) / math.prod(base.shape[1 : len(sizes)])
+        self._rows_per_window = math.prod(sizes) / math.prod(base.shape[1 : len(sizes)])
+        self.row_bytes = base.row_bytes * self._rows_per_window
         self._per_step = math.prod(self._counts[1:])  # windows that begin at one place on axis 0
 
     def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
@@ -129,6 +130,9 @@ class Windowed(Source):
             return column.reshape(len(rows), size, *column.shape[1:])
 
         return Plan(requests, lambda: Fetched(_batches.apply(fold, finish().cut(0, inner.size))))
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray | float:
+        return self._base.sizes(self._first(rows)) * self._rows_per_window
 
     def borders(self) -> np.ndarray:
         steps = -((self._start - self._base.borders()) // self._stride[0])

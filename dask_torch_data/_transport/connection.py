@@ -19,7 +19,7 @@ class NearWire(MessageSocket):
         views = list(filter(len, views))
         found = list(shared_memory.locate(views))
         places: list[Place] = [
-            (segment.door if segment else None, offset, len(view))
+            (segment.handle if segment else None, offset, len(view))
             for view, (segment, offset) in zip(views, found, strict=True)
         ]
         written_to, request = {segment for segment, _ in found if segment}, object()

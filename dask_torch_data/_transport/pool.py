@@ -192,7 +192,7 @@ class ConnectionPool:
         try:
             sample = new_segment()
             upgrade = functools.partial(
-                send_recv, comm, op=service.UPGRADE, door=sample and sample.door
+                send_recv, comm, op=service.UPGRADE, door=sample and sample.handle
             )
             if worker not in self.reachability.installed or not (distance := await upgrade()):
                 await install(

@@ -21,9 +21,9 @@ from distributed.core import send_recv
 
 from dask_torch_data import _config, _forking, _shipping
 from dask_torch_data._chunks.sockets import TICK, OnSilence
-from dask_torch_data._context import Counters
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._server import scheduler
+from dask_torch_data._stats import Counters
 from dask_torch_data._transport import versions
 
 logger = logging.getLogger(__name__)

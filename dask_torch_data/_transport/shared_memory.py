@@ -1,87 +1,83 @@
-"""Shared memory for rows that are read ahead, on Linux.
+"""This process's buffers for rows, which Dask workers on the same host may write into.
 
-Dask workers on this host write into it, and a loader worker lends it to its parent. It is used
-again and again, since new shared pages cost several times as much as a copy.
+All datasets use the same two pools, which free their memory soon after the last read.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
-import uuid
 import weakref
-from collections import deque
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from dask_torch_data import _config
-from dask_torch_data._chunks.buffers import BufferPool, lend
+from dask_torch_data._chunks.buffers import Buffer, BufferPool
+from dask_torch_data._chunks.handles import MemoryFile
+from dask_torch_data._threads import call_when_idle
 
-_SIZE = 1 << 26  # bytes, of which only the pages that are written take memory
-_WORTH_SHARING = range(1 << 20, _SIZE + 1)
-_MOST = 32  # each takes two descriptors, and the user may keep every batch
+_SIZE = 1 << 26  # bytes of a segment, of which only the pages that are written take memory
+_WORTH_SHARING = 1 << 20
+_MOST_SEGMENTS = 32  # each takes two descriptors, and the user may keep every batch
+_KEEP = 16  # idle buffers in a pool
 
 _alive: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
 _forks = 0
 
 
-class Segment:
+class Segment(Buffer):
     """An anonymous file that is mapped here.
 
     Attributes
     ----------
-    door : Door
+    handle : Handle
         How a Dask worker finds it.
     writers : set
         The requests that a Dask worker has been told to answer here, and has not answered.
     """
 
     def __init__(self) -> None:
-        name = f"torch-data-{uuid.uuid4().hex}"
-        self._file = os.memfd_create(name)
-        weakref.finalize(self, os.close, self._file).atexit = False
-        os.ftruncate(self._file, _SIZE)
-        self.memory = mmap.mmap(self._file, _SIZE)
-        self.address = _address(self.memory)
-        self.door = f"/proc/{os.getpid()}/fd/{self._file}", f"/memfd:{name} (deleted)"
+        self._file = MemoryFile()
+        os.ftruncate(self._file.descriptor, _SIZE)
+        super().__init__(mmap.mmap(self._file.descriptor, _SIZE))
+        self.address, self.handle = _address(self.memory), self._file.handle
         self.writers: set[object] = set()
         self._forks = _forks
         _alive[self.address] = self
 
     @property
-    def spoilt(self) -> bool:
-        """Whether a worker that was given up on may yet write here, or a fork may still read."""
-        return bool(self.writers) or self._forks != _forks
+    def is_reusable(self) -> bool:
+        """Not if a worker that was given up on may yet write here, or a forked child still read."""
+        return not self.writers and self._forks == _forks
 
-    @property
-    def on_loan(self) -> bool:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            return True
-        fcntl.flock(self._file, fcntl.LOCK_UN)
-        return False
+    def fits(self, nbytes: int) -> bool:
+        return nbytes >= _WORTH_SHARING
 
-    @contextlib.contextmanager
-    def lent(self) -> Iterator[int]:
-        """Yield a descriptor. The loan lasts while any process has a copy of it, or a mapping."""
-        with open(f"/proc/self/fd/{self._file}", "r+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
-            yield file.fileno()
+
+class _PrivatePool(BufferPool):
+    def _take_back(self, buffer: Buffer, generation: int) -> None:
+        super()._take_back(buffer, generation)
+        if generation == self._generation:
+            call_when_idle(self._free.clear)
+
+
+class _SharedPool(_PrivatePool):
+    def _allocate(self, nbytes: int) -> Buffer:
+        shares = nbytes >= _WORTH_SHARING and len(_alive) < _MOST_SEGMENTS
+        return (shares and new_segment()) or super()._allocate(nbytes)
+
+
+private_buffers: BufferPool = _PrivatePool(_KEEP)
+shared_buffers: BufferPool = _SharedPool(_KEEP)
 
 
 def new_segment() -> Segment | None:
     """Return a segment, unless the configuration or the system forbids it."""
-    if not (_config.flag("shared-memory") and hasattr(os, "memfd_create")):
-        return None
-    try:
-        return Segment()
-    except OSError:
-        return None
+    if _config.flag("shared-memory"):
+        with contextlib.suppress(OSError):
+            return Segment()
+    return None
 
 
 def locate(views: Iterable[memoryview]) -> Iterator[tuple[Segment | None, int]]:
@@ -90,37 +86,6 @@ def locate(views: Iterable[memoryview]) -> Iterator[tuple[Segment | None, int]]:
     for address in map(_address, views):
         segment = next((one for one in segments if 0 <= address - one.address < _SIZE), None)
         yield segment, address - segment.address if segment else 0
-
-
-class SharedBufferPool(BufferPool):
-    """Makes large arrays in segments, for as long as there are few enough of those."""
-
-    def __init__(self, keep: int) -> None:
-        super().__init__(keep)
-        self._idle: deque[Segment] = deque(maxlen=keep)
-
-    def clear(self) -> None:
-        super().clear()
-        self._idle.clear()
-        self._idle = deque(maxlen=self._idle.maxlen)
-
-    def _borrow(self, nbytes: int) -> np.ndarray:
-        if nbytes in _WORTH_SHARING and (segment := self._find_segment()):
-            return lend(segment.memory, nbytes, self._idle.append, segment)
-        return super()._borrow(nbytes)
-
-    def _find_segment(self) -> Segment | None:
-        for _ in range(len(self._idle)):
-            try:
-                segment = self._idle.pop()
-            except IndexError:  # another thread took the last one
-                break
-            if segment.spoilt:
-                continue
-            if not segment.on_loan:
-                return segment
-            self._idle.appendleft(segment)
-        return new_segment() if len(_alive) < _MOST else None
 
 
 def _address(buffer: memoryview | mmap.mmap) -> int:

@@ -128,7 +128,7 @@ def test_chunk_that_kills_its_workers(shell, tmp_path):
     shell.client.run_on_scheduler(allow, failures=0)
     with dtd.DaskDataset(data, client=shell.client) as dataset:
         (tmp_path / "fatal").touch()
-        locations = dataset._reader.store.backends[0].locations  # other tests' chunks may linger
+        locations = dataset._reader.rows.backends[0].locations  # other tests' chunks may linger
         shell.kill(locations.workers[locations.worker_of[0]])
         with pytest.raises(dtd.DataUnavailableError, match=r"source 0.*died.*allowed-failures"):
             dataset[0]

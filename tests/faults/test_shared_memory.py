@@ -145,11 +145,13 @@ def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
     with dask.config.set({"torch-data.timeout": 4}), opened(client, batches=24) as dataset:
         keys = {key for held in client.has_what().values() for key in held}
         client.sync(client.scheduler.replicate, keys=list(keys), n=2)
-        home = dataset._reader.store.backends[0]
-        home.locations.update(np.arange(16), [[worker]] * 16)
+        backend = dataset._reader.rows.backends[0]
+        backend.locations.update(np.arange(16), [[worker]] * 16)
         # More connections than the reads will use, so some are idle when the worker stops.
-        for line in [home.routes.borrow(worker) for _ in range(8)]:
-            home.routes.give_back(worker, line.result(60) if hasattr(line, "result") else line)
+        for line in [backend.connections.borrow(worker) for _ in range(8)]:
+            backend.connections.give_back(
+                worker, line.result(60) if hasattr(line, "result") else line
+            )
         client.run(stop_before_the_next_write, workers=[worker])
         loader = loader_of(dataset)
         try:
@@ -178,8 +180,8 @@ def test_rows_come_through_the_socket_when_they_cannot_be_written(shell):
 def test_a_worker_opens_no_other_file(tmp_path):
     segment = shared_memory.new_segment()
     with open(tmp_path / "private", "w") as file:
-        assert not can_open((f"/proc/{os.getpid()}/fd/{file.fileno()}", segment.door[1]))
-    assert can_open(door := segment.door)
+        assert not can_open((f"/proc/{os.getpid()}/fd/{file.fileno()}", segment.handle[1]))
+    assert can_open(door := segment.handle)
     del segment
     assert not can_open(door)
 

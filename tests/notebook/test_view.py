@@ -13,8 +13,8 @@ import scipy.sparse
 from PIL import Image
 
 import dask_torch_data as dtd
-from dask_torch_data._context import Stats
 from dask_torch_data._html import preview
+from dask_torch_data._stats import Stats
 from tests.support import local_cluster, wait_until
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -124,7 +124,7 @@ def test_nothing_heavy_is_started(client, tmp_path):
 
 def test_wide_rows_are_not_fetched(monkeypatch):
     dataset = dtd.DaskDataset(np.zeros((2, 1024, 1024, 3), "uint8"))
-    monkeypatch.setattr(dataset._reader.store.backends[0], "fetch", None)
+    monkeypatch.setattr(dataset._reader.rows.backends[0], "fetch", None)
     assert "since each takes 3.00 MiB" in View(dataset).text
 
 

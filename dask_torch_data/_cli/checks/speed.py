@@ -69,7 +69,7 @@ def _measure(client: Client, group: Sequence[Facts], seconds: float, batch_size:
             if (elapsed := time.perf_counter() - started) >= seconds:
                 break
         after = dataset.stats()
-        row_bytes = sum(source.row_bytes for source in dataset._reader.store.sources)
+        row_bytes = sum(source.row_bytes for source in dataset._reader.rows.sources)
 
     rate = (after.rows - before.rows) / elapsed
     waiting = min((after.wait_seconds - before.wait_seconds) / elapsed, 1)
