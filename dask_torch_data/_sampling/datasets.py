@@ -33,12 +33,10 @@ def describe(dataset: Any) -> dict[str, Any]:
 
     readers = [reader.rows for reader in readers_of(dataset)]
     names = [source.name for reader in readers for source in reader.sources]
-    selection: Any = walk(
-        dataset,
-        own_rows,
-        lambda it, inner: (indices_of(it) if readers else len(it), inner),
-        lambda _, inner: inner,
-    )
+    def chosen_rows(subset: Any, inner: Any) -> Any:
+        return indices_of(subset) if readers else len(subset), inner
+
+    selection = walk(dataset, own_rows, chosen_rows, lambda _, inner: inner)
     return {
         "names": [] if None in names else list(map(repr, names)),
         "data": tokenize([reader.digest() for reader in readers]),

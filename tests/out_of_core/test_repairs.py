@@ -21,7 +21,7 @@ def failed(cluster):
 def test_a_chunk_that_failed_while_it_was_read_ahead(client, cluster, storage):
     (broken := storage.folder / "broken-1200").touch()
     with dtd.DaskDataset(storage.array(), persist=False) as dataset:
-        dataset._reader.store.pool.lease("ahead", [12], 0)
+        dataset._reader.rows.on_demand.reserve("ahead", [12], 0)
         wait_until(lambda: failed(cluster))
         broken.unlink()
         assert dataset[1200][0][0] == 1200
@@ -38,7 +38,7 @@ def test_a_load_that_began_before_the_repair_and_fails_after_it(client, cluster,
 
     data = da.from_delayed(dask.delayed(load)(), (3,), int)
     with dtd.DaskDataset(data, persist=False) as dataset:
-        pool = dataset._reader.store.pool
+        pool = dataset._reader.rows.on_demand
         pool.lease("ahead", [0], 0)
         wait_until((tmp_path / "began").exists)
         (tmp_path / "repaired").touch()
