@@ -26,8 +26,8 @@ from dask_torch_data._graph import pairing
 from dask_torch_data._graph.chunking import as_collection
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
-from dask_torch_data._sources import inputs, survey
-from dask_torch_data._sources.opening import Wanted, refuse_if_too_large
+from dask_torch_data._sources import inputs, metadata
+from dask_torch_data._sources.opening import Input, refuse_if_too_large
 from dask_torch_data._transport import bounded, connect, names, versions
 from dask_torch_data._transport.endpoint import Endpoint
 
@@ -69,12 +69,16 @@ def publish(
         collection = as_collection(data, uuid.uuid4().hex, client)
     with bounded.computing(client):
         collection = _persisted(name, collection, client) if persist else _lazy(name, collection)
+    publication_id = "" if persist else uuid.uuid4().hex[:12]
     with names.reaching(client):
+        if overwrite and publication_id:
+            # Readers get the name and then the id, so none can see the new recipe with the old id.
+            names.set_publication_id(client, name, publication_id)
         try:
             client.publish_dataset(collection, name=name, override=overwrite, **time_limit())
         except KeyError:
             raise _taken(name) from None
-        names.set_edition(client, name, "" if persist else uuid.uuid4().hex[:12])
+        names.set_publication_id(client, name, publication_id)
     return collection
 
 
@@ -134,15 +138,15 @@ def _persisted(name: str, collection: Any, client: Client) -> Any:
         versions.require_cluster(client, recipe.graph)  # optimising may have added functions
         recipe = recipe.renewed(uuid.uuid4().hex[:12])
     chunks = range(len(recipe.keys))
-    backend = PersistedBackend(recipe, [label] * len(chunks), Endpoint.of(client))
+    backend = PersistedBackend(recipe.keys, [label] * len(chunks), Endpoint.of(client))
     with contextlib.closing(backend):
         if recipe.graph:
-            memory = backend.connections.link.call("capacity")["memory"]
-            refuse_if_too_large([Wanted(label, collection)], memory, "the cluster")
+            memory = backend.connections.session.call("capacity")["memory"]
+            refuse_if_too_large([Input(label, collection)], memory, "the cluster")
         with progress_bar(f"Publishing {label}", len(chunks)) as report:
             backend.compute(recipe, report)
             metas = backend.describe(chunks)  # so that a chunk that changes from now on is noticed
-        sizes = survey.chunk_sizes(collection, label, metas)
+        sizes = metadata.chunk_sizes(collection, label, metas)
         if (held := _held(collection, recipe.keys, client, sizes)) is None:
             raise DataUnavailableError(
                 f"The data of {label} was lost before it could be published: the cluster was "

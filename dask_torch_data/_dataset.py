@@ -147,7 +147,7 @@ class DaskDataset(Dataset[Any]):
         return subset
 
     def stats(self) -> Stats:
-        """Return ``rows``, ``bytes_fetched``, ``requests``, ``retries`` and ``wait_seconds``.
+        """Return counts of rows, bytes, requests, retries, seconds waited and chunks loaded.
 
         They count this dataset's reads in this process, so not those of loader workers.
         """

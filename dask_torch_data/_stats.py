@@ -22,6 +22,8 @@ class Stats:
         Fetches that were made again because a chunk had moved or a worker was lost.
     wait_seconds : float
         Time that reads spent waiting for rows.
+    chunk_loads : int
+        On-demand chunks that were loaded for it. A chunk that is loaded again counts again.
     """
 
     rows: int = 0
@@ -29,6 +31,7 @@ class Stats:
     requests: int = 0
     retries: int = 0
     wait_seconds: float = 0.0
+    chunk_loads: int = 0
 
 
 class Counters:

@@ -1,1 +1,1 @@
-"""The places where chunks live. Each answers the same requests for rows."""
+"""The places where chunks are kept. Each answers the same requests for rows."""

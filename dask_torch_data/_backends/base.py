@@ -1,4 +1,4 @@
-"""What all homes have in common."""
+"""What all backends have in common. A backend is a place where chunks are kept."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_torch_data._backends.request import ChunkRequest, Describe, WorkerRequest
+from dask_torch_data._backends.request import ChunkRequest, MetaRequest, WorkerRequest
 from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._stats import Counters
 
 
 class ChunkBackend(ABC):
@@ -20,14 +21,14 @@ class ChunkBackend(ABC):
 
     def __init__(self, keys: list[Any], labels: list[str]) -> None:
         self.keys, self.labels = keys, labels
-        self.names = np.arange(len(keys))  # what requests call the chunks
+        self.ids = np.arange(len(keys))  # what messages call the chunks
         self.nbytes = np.zeros(len(keys), np.int64)
-        self.outlines: list[Any] = [None] * len(keys)
+        self.schemas: list[Any] = [None] * len(keys)
         self.fingerprints: list[int | None] = [None] * len(keys)
 
     @abstractmethod
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
-        """Complete every gather, or raise."""
+        """Complete every request, or raise."""
 
     @abstractmethod
     def close(self) -> None:
@@ -42,53 +43,67 @@ class ChunkBackend(ABC):
         """Return a value that differs between processes whose chunks hold different data."""
         return tokenize(self.fingerprints[chunks.start : chunks.stop])
 
+    @property
+    def described_at_once(self) -> int:
+        return 256
+
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
-        gather = Describe(np.array(chunks, np.intp))
-        self.fetch([gather], FetchContext())
-        return [gather.metas[chunk] for chunk in chunks]
+        step = self.described_at_once
+        parts = (chunks[start : start + step] for start in range(0, len(chunks), step))
+        return [meta for part in parts for meta in self._describe_some(part)]
+
+    def _describe_some(self, chunks: Sequence[int]) -> list[ChunkMeta]:
+        request = MetaRequest(np.array(chunks, np.intp))
+        self.fetch([request], FetchContext())
+        return [request.metas[chunk] for chunk in chunks]
 
     def expect(self, metas: list[ChunkMeta]) -> None:
-        """Settle what every chunk must be like, before any row is read."""
-        self.nbytes[:] = [summary["nbytes"] for summary in metas]
+        """Record what every chunk must be like, before any row is read."""
+        self.nbytes[:] = [meta["nbytes"] for meta in metas]
         labels: dict[str, tuple[Any, ...]] = {}  # one copy for each source, to keep pickles small
-        for chunk, summary in enumerate(metas):
-            kind, shape, columns = summary["outline"]
+        for chunk, meta in enumerate(metas):
+            kind, shape, columns = meta["schema"]
             if (shared := labels.setdefault(self.labels[chunk], columns)) == columns:
                 columns = shared
-            self.outlines[chunk] = kind, shape, columns
+            self.schemas[chunk] = kind, shape, columns
 
-    def asks(self, shares: list[WorkerRequest]) -> list[Any]:
+    def message(
+        self, parts: list[WorkerRequest], context: FetchContext, with_specs: bool = False
+    ) -> Any:
+        """Return what is sent to the process that has these chunks."""
         return [
-            (gather.operation, self.names[chunks], counts, gather.arguments(run))
-            for gather, run, chunks, counts in shares
+            (request.operation, self.ids[chunks], counts, request.arguments(run))
+            for request, run, chunks, counts in parts
         ]
 
     def title(self, chunk: int) -> str:
         return f"Chunk {self.keys[chunk]!r} of {self.labels[chunk]}"
 
-    def refusal(
-        self, shares: list[WorkerRequest], reason: str, ask: int, *details: Any
+    def error_for(
+        self, parts: list[WorkerRequest], reason: str, number: int, *details: Any
     ) -> Exception:
         """Return the error for a reply that no retry would change."""
-        gather, _, chunks, _ = shares[ask]
+        request, _, chunks, _ = parts[number]
+        if reason == "raised":
+            return details[0]
         if reason == "unrepresentable":
-            return ValueError(f"{gather.subjects[details[0]]} {details[1]}")
+            return ValueError(f"{request.subjects[details[0]]} {details[1]}")
         if reason == "failed":
             return DataUnavailableError(
                 f"Rows could not be taken from {self.labels[chunks[0]]}: {details[0]}. "
                 "Check that its chunks are what its Dask collection declares."
             )
-        return self.changed(chunks[details[0]], *details[1:])
+        return self.changed_error(chunks[details[0]], *details[1:])
 
-    def changed(self, chunk: int, outline: Any = None) -> Exception:
-        how = f": it is {outline}, not {self.outlines[chunk]}" if outline else ""
+    def changed_error(self, chunk: int, schema: Any = None) -> Exception:
+        how = f": it is {schema}, not {self.schemas[chunk]}" if schema else ""
         return DataUnavailableError(
             f"{self.title(chunk)} was computed again, and has different rows now{how}. They would "
             "not pair with the others. Publish or persist the data again and reopen it. To survive "
             "this, make its computation deterministic, or save it to files that do not change."
         )
 
-    def failed(self, chunk: int, cause: str) -> Exception:
+    def failed_error(self, chunk: int, cause: str) -> Exception:
         return DataUnavailableError(
             f"{self.title(chunk)} cannot be computed: {cause}. Repair or restore what it is read "
             "from, then publish and open the data again."
@@ -96,32 +111,33 @@ class ChunkBackend(ABC):
 
 
 class OnDemandBackend(ChunkBackend):
-    """A home that has in memory only the chunks that readers have leased."""
+    """A backend that has in memory only the chunks that readers have leased."""
 
     memory: int  # bytes that could be used at most, or 0 if that is not known
     threads: int
 
     @abstractmethod
-    def reserve(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
-        """Replace a lease, without waiting. See `Leases.update`."""
+    def reserve(
+        self, owner: str, chunks: Sequence[int], spare: int | None, counters: Counters | None = None
+    ) -> None:
+        """Replace a lease, without waiting for its chunks. See `Leases.update`.
 
-    def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
-        step = 2 * max(self.threads, 2)
-        parts = [chunks[start : start + step] for start in range(0, len(chunks), step)]
-        return [summary for part in parts for summary in self._describe_some(part)]
+        The loads that this starts are added to ``counters``.
+        """
+
+    @property
+    def described_at_once(self) -> int:
+        return 2 * max(self.threads, 2)
 
     def digest(self, chunks: range) -> str:
         return tokenize(repr(self.keys[chunks.start : chunks.stop]))  # the values are not known
 
-    def _describe_some(self, chunks: Sequence[int]) -> list[ChunkMeta]:
-        return super().describe(chunks)
-
     def sizes(self, chunks: Sequence[int]) -> dict[int, int]:
         return {chunk: int(self.nbytes[chunk]) for chunk in chunks}
 
-    def changed(self, chunk: int, outline: Any = None) -> Exception:
+    def changed_error(self, chunk: int, schema: Any = None) -> Exception:
         return DataUnavailableError(
-            f"{self.title(chunk)} should be {self.outlines[chunk]}, but it loaded as {outline}. "
+            f"{self.title(chunk)} should be {self.schemas[chunk]}, but it loaded as {schema}. "
             "With persist=False, a chunk must have the kind, shape and columns that its Dask "
             "collection declares, every time. If its files have changed, open them again."
         )

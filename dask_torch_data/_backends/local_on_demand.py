@@ -6,11 +6,12 @@ libraries freeze in a forked child.
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
+import functools
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
@@ -19,177 +20,209 @@ from distributed.system import MEMORY_LIMIT
 
 from dask_torch_data import _config, _forking
 from dask_torch_data._backends.base import OnDemandBackend
-from dask_torch_data._backends.memory import fetch_here
-from dask_torch_data._backends.request import ChunkRequest, destinations, divide, needed
+from dask_torch_data._backends.exchange import exchange_with_one
+from dask_torch_data._backends.request import ChunkRequest, WorkerRequest
 from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.kinds import opened, outline, same_outline
+from dask_torch_data._chunks.kinds import opened, same_schema, schema_of
 from dask_torch_data._chunks.leases import Leases
 from dask_torch_data._chunks.meta import describe_chunk
-from dask_torch_data._chunks.protocol import answer
+from dask_torch_data._chunks.protocol import Heartbeat, answer
 from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._chunks.take import Refused, Result
 from dask_torch_data._context import Cancelled, FetchContext
+from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._transport.local_server import LocalClient, LocalServer
+from dask_torch_data._stats import Counters
+from dask_torch_data._threads import DaemonExecutor, call_when_idle, cancel_call
+from dask_torch_data._transport.connection import InProcessConnection
+from dask_torch_data._transport.local_server import connection_to, server
 
 # A future for each chunk, so that a chunk that is kept holds on to none that was loaded with it.
-Loads = dict[int, concurrent.futures.Future[Any]]
+Loads = dict[int, Future[Any]]
+
+_RESERVE_TIMEOUT = 5.0  # seconds; a reservation is only a hint, so a child soon goes on without
 
 
 class LocalOnDemandBackend(OnDemandBackend):
+    """Loads chunks in this process or, if ``parent`` is set, reads them from that `LocalServer`."""
+
     memory = MEMORY_LIMIT
     threads = max(CPU_COUNT, 4)
 
-    _client: LocalClient | None  # in a child, which has none of what follows
-    _server: LocalServer
-    _loaders: concurrent.futures.ThreadPoolExecutor
+    id: str
+    parent: str | None
     _loads: Loads
 
     def __init__(self, recipe: Recipe, labels: list[str]) -> None:
         super().__init__(recipe.keys, labels)
         self._recipe = recipe
-        self._start(None)
+        self._load_here()
 
-    def reserve(self, holder: str, chunks: Sequence[int], spare: int | None) -> None:
-        if self._client:
-            self._client.tell(("lease", holder, list(chunks), spare))
+    def reserve(
+        self, owner: str, chunks: Sequence[int], spare: int | None, counters: Counters | None = None
+    ) -> None:
+        started = 0
+        if self.parent is None:
+            started = len(self._update(owner, chunks, spare)[1])
         else:
-            self._update(holder, chunks, spare)
+            context = FetchContext()
+            context.timeout = min(context.timeout, _RESERVE_TIMEOUT)
+            on_silence = functools.partial(_check_parent, context)
+            with contextlib.suppress(DataUnavailableError), connection_to(self.parent) as parent:
+                parent.send((self.id, "reserve", owner, list(chunks), spare), on_silence)
+                started = parent.receive(on_silence)
+        if counters:
+            counters.add(chunk_loads=started)
 
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
-        chunks = needed(requests).tolist()
-        if self._client is None:
-            with self._loaded(chunks, context) as loads:
-                fetch_here(self, requests, lambda *ask: self._find(loads, *ask), context)
-            return
-        for shares in divide(requests, np.zeros(len(self.keys), np.int8)).values():
-            with self._client.line(context) as wire:
-                wire.send(("rows", self.asks(shares), chunks, context.pool_bytes))
-                reply = wire.receive(lambda _: context.check())
-                if isinstance(reply, Exception):
-                    raise reply
-                if reply[0] != "ok":
-                    raise self.refusal(shares, *reply)
-                wire.fill(destinations(shares, reply[1]), lambda _: context.check())
+        if self.parent is None:
+            here = InProcessConnection(lambda message: self._answer(message, context.check))
+            return exchange_with_one(self, requests, here, context)
+        with connection_to(self.parent) as parent:
+            on_silence = functools.partial(_check_parent, context)
+            exchange_with_one(self, requests, parent, context, on_silence)
+
+    def message(
+        self, parts: list[WorkerRequest], context: FetchContext, with_specs: bool = False
+    ) -> Any:
+        return self.id, "fetch", super().message(parts, context), context.pool_bytes // 2
+
+    def respond(self, message: Any, heartbeat: Heartbeat) -> Result:
+        """Answer a child's message."""
+        _, method, *arguments = message
+        if method == "reserve":
+            return len(self._update(*arguments)[1]), []
+        try:
+            return self._answer(message, heartbeat)
+        except Exception as error:
+            return ("raised", 0, error), []
 
     def close(self) -> None:
-        if self._client:
-            self._client.close()
-            return
-        self._server.close()
-        self._loaders.shutdown(wait=False, cancel_futures=True)
-        loads, self._loads = self._loads, {}
-        for load in loads.values():
-            load.cancel()
+        if self.parent is None:
+            self._closed = True
+            server.remove(self)
+            cancel_call(self._drop_spare_chunks)
+            loads, self._loads = self._loads, {}
+            for load in loads.values():
+                load.cancel()
 
-    def after_fork(self) -> None:
-        self._client = LocalClient(self._path)
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         if _forking.spawning():
-            return _restore, (state, None, self._path)
-        return _restore, (state, self._recipe, None)
+            return {**state, "parent": self.parent or server.start()}
+        return {**state, "parent": None, "_recipe": self._recipe}
 
-    def _start(self, parent: str | None) -> None:
-        _forking.watch(self)
-        if parent:
-            self._path, self._client = parent, LocalClient(parent)
-            return
-        self._client = None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.parent is None:
+            self._load_here()
+
+    def _load_here(self) -> None:
+        self.id, self.parent, self._closed = uuid.uuid4().hex, None, False
         self._lock = threading.RLock()
         self._leases = Leases(_config.seconds("timeout"))
         self._loads = {}
-        self._loaders = concurrent.futures.ThreadPoolExecutor(self.threads, "torch-data-load")
-        self._server = LocalServer(self._respond)
-        self._path = self._server.path
+        self._executor = DaemonExecutor(self.threads, "load")
+        server.add(self)
 
-    def _respond(self, request: tuple[Any, ...]) -> Result:
-        if request[0] == "lease":
-            self._update(*request[1:])
-            return None, []
-        _, asks, chunks, pool_bytes = request
+    def _answer(self, message: Any, each_tick: Callable[[], None]) -> Result:
+        """Lease the chunks of one message, wait until they are loaded, and take the rows."""
+        _, _, operations, spare = message
+        chunks = sorted({chunk for _, ids, _, _ in operations for chunk in ids.tolist()})
+        owner = uuid.uuid4().hex
         try:
-            with self._loaded(chunks, FetchContext(pool_bytes=pool_bytes)) as loads:
-                return answer(asks, lambda *ask: self._find(loads, *ask), BufferPool(keep=0))
-        except Exception as error:
-            return error, []
-
-    def _update(self, holder: str, chunks: Sequence[int], spare: int | None) -> Loads:
-        with self._lock:
-            kept = self._leases.update(holder, self.sizes(chunks), spare)
-            loads = {chunk: self._loads[chunk] for chunk in kept if chunk in self._loads}
-            # Sources cut from one stored array have the same chunk positions: read that once.
-            together: dict[Any, list[int]] = {}
+            loads, started = self._update(owner, chunks, spare)
+            self._wait(owner, chunks, loads, each_tick)
+            if any(_has_failed(loads[chunk]) for chunk in chunks if chunk not in started):
+                # That load began before this read did, and its file may have been repaired since.
+                loads, again = self._update(owner, chunks, spare)
+                self._wait(owner, chunks, loads, each_tick)
+                started += again
             for chunk in chunks:
-                if chunk not in loads or _has_failed(loads[chunk]):
-                    together.setdefault(self.keys[chunk][1], []).append(chunk)
+                loads[chunk].result()
+            find = functools.partial(self._find, loads)
+            return answer(operations, find, BufferPool(keep=0), chunk_loads=len(started))
+        finally:
+            self._update(owner, [], spare)
+
+    def _wait(
+        self, owner: str, chunks: list[int], loads: Loads, each_tick: Callable[[], None]
+    ) -> None:
+        while not self._closed and wait([loads[chunk] for chunk in chunks], TICK).not_done:
+            each_tick()
+            with self._lock:
+                self._leases.renew(owner)
+        if self._closed:
+            raise Cancelled
+
+    def _update(
+        self, owner: str, chunks: Sequence[int], spare: int | None
+    ) -> tuple[Loads, list[int]]:
+        """Replace a lease. Return all loads that are kept, and the chunks that this has started."""
+        with self._lock:
+            if self._closed:
+                return {}, []
+            kept = self._leases.update(owner, self.sizes(chunks), spare)
+            loads = {chunk: self._loads[chunk] for chunk in kept if chunk in self._loads}
+            started = [i for i in dict.fromkeys(chunks) if i not in loads or _has_failed(loads[i])]
+            # Sources cut from one stored array have the same chunk positions: read that once.
+            together: dict[Any, Loads] = {}
+            for chunk in started:
+                loads[chunk] = together.setdefault(self.keys[chunk][1], {})[chunk] = Future()
             for group in together.values():
-                started: Loads = {chunk: concurrent.futures.Future() for chunk in group}
-                loads.update(started)
-                self._loaders.submit(self._start_loading, started)
+                self._executor.submit(self._load_unless_cancelled, group)
             for load in set(self._loads.values()) - set(loads.values()):
                 load.cancel()
             self._loads = loads
-            return loads
+            if loads and not self._leases.owners():
+                call_when_idle(self._drop_spare_chunks)
+            return loads, started
 
-    def _start_loading(self, loads: Loads) -> None:
+    def _drop_spare_chunks(self) -> None:
+        self._update("", [], None)
+
+    def _load_unless_cancelled(self, loads: Loads) -> None:
         if wanted := {i: load for i, load in loads.items() if load.set_running_or_notify_cancel()}:
             self._load(wanted)
 
     def _load(self, loads: Loads) -> None:
         try:
             values = self._recipe.compute_here(list(loads), threads=False)
-            results = [(value, outline(value), opened(value)) for value in values]
+            results = [(value, schema_of(value), opened(value)) for value in values]
         except Exception as error:
             for chunk, load in loads.items():
                 if len(loads) > 1:  # find the one to blame
                     self._load({chunk: load})
                 else:
-                    failure = self.failed(chunk, repr(error))
+                    failure = self.failed_error(chunk, repr(error))
                     failure.__cause__ = error
                     load.set_exception(failure)
         else:
             for load, result in zip(loads.values(), results, strict=True):
                 load.set_result(result)
 
-    @contextlib.contextmanager
-    def _loaded(self, chunks: list[int], context: FetchContext) -> Iterator[Loads]:
-        holder = uuid.uuid4().hex
-        try:
-            loads = self._update(holder, chunks, context.pool_bytes // 2)
-            while concurrent.futures.wait({loads[chunk] for chunk in chunks}, TICK).not_done:
-                context.check()
-                if any(loads[chunk].cancelled() for chunk in chunks):
-                    raise Cancelled  # the dataset was closed
-                with self._lock:
-                    self._leases.renew(holder)
-            for chunk in chunks:
-                loads[chunk].result()
-            yield loads
-        finally:
-            self._update(holder, [], context.pool_bytes // 2)
-
-    def _find(self, loads: Loads, operation: str, names: np.ndarray) -> Iterable[Any]:
+    def _find(self, loads: Loads, operation: str, ids: np.ndarray) -> Iterable[Any]:
         found = []
-        for position, chunk in enumerate(names.tolist()):
-            value, shape, content = loads[chunk].result()
+        for position, chunk in enumerate(ids.tolist()):
+            value, schema, content = loads[chunk].result()
             if operation == "describe":
                 content = describe_chunk(value, fingerprinted=False)
-            elif not same_outline(shape, self.outlines[chunk]):
-                raise Refused("misshapen", position, shape)
+            elif not same_schema(schema, self.schemas[chunk]):
+                raise Refused("changed", position, schema)
             found.append(content)
         return found
 
 
-def _has_failed(load: concurrent.futures.Future[Any]) -> bool:
+def _has_failed(load: Future[Any]) -> bool:
     return load.done() and (load.cancelled() or load.exception() is not None)
 
 
-def _restore(
-    state: dict[str, Any], recipe: Recipe | None, parent: str | None
-) -> LocalOnDemandBackend:
-    pool = LocalOnDemandBackend.__new__(LocalOnDemandBackend)
-    vars(pool).update(state, _recipe=recipe)
-    pool._start(parent)
-    return pool
+def _check_parent(context: FetchContext, silence: float) -> None:
+    """Give up on a silent parent. One that waits for a slow load sends heartbeats."""
+    context.check()
+    if silence >= context.timeout:
+        context.timed_out = True
+        raise DataUnavailableError(
+            "The process that opened this dataset loads its chunks, but it has not answered for "
+            f"{silence:g} s. Check that it is not stopped or frozen, or raise torch-data.timeout."
+        )

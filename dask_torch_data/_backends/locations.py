@@ -15,7 +15,7 @@ _chance = random.SystemRandom()  # spreads readers over the copies, and leaves u
 
 
 class ChunkLocations:
-    """``holder_of[chunk]`` is a position in ``workers``, or `NOWHERE`."""
+    """``worker_of[chunk]`` is a position in ``workers``, or `NOWHERE`."""
 
     def __init__(self, chunks: int) -> None:
         self.worker_of = np.full(chunks, NOWHERE, np.int32)
@@ -24,7 +24,7 @@ class ChunkLocations:
         self._suspects: dict[str, float] = {}
 
     def update(self, chunks: np.ndarray, copies: Sequence[Sequence[str]]) -> np.ndarray:
-        """Choose among each chunk's copies, and return a `holder_of` that no thread will change."""
+        """Choose among each chunk's copies, and return a `worker_of` that no thread will change."""
         worker_of = self.worker_of.copy()
         worker_of[chunks] = self.worker_of[chunks] = list(map(self._choose, copies))
         return worker_of

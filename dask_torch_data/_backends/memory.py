@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from dask.tokenize import tokenize
 
 from dask_torch_data._backends.base import ChunkBackend
-from dask_torch_data._backends.request import ChunkRequest, destinations, divide
+from dask_torch_data._backends.exchange import exchange_with_one
+from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._batches import is_sparse
 from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.extension import as_numpy
 from dask_torch_data._chunks.kinds import opened
 from dask_torch_data._chunks.meta import ChunkMeta, describe_chunk
 from dask_torch_data._chunks.protocol import answer
+from dask_torch_data._chunks.take import Result
 from dask_torch_data._context import FetchContext
+from dask_torch_data._transport.connection import InProcessConnection
 
 _SAMPLED = 16  # chunks, and rows of each
 
@@ -43,35 +46,13 @@ class MemoryBackend(ChunkBackend):
         )
 
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
-        fetch_here(
-            self, requests, lambda _, names: [self._opened[i] for i in names.tolist()], context
-        )
+        exchange_with_one(self, requests, InProcessConnection(self._respond), context)
 
     def close(self) -> None:
         self._opened = []
 
+    def _respond(self, operations: list[Any]) -> Result:
+        return answer(operations, self._find, BufferPool(keep=0))
 
-def fetch_here(
-    backend: ChunkBackend,
-    requests: Sequence[ChunkRequest],
-    find: Callable[[str, np.ndarray], Iterable[Any]],
-    context: FetchContext,
-) -> None:
-    """Answer the gathers in this thread, as a Dask worker would."""
-    for shares in divide(requests, np.zeros(len(backend.keys), np.int8)).values():
-        reply, bulk = answer(backend.asks(shares), find, BufferPool(keep=0))
-        if reply[0] != "ok":
-            raise backend.refusal(shares, *reply)
-        _pour(bulk, destinations(shares, reply[1]))
-        context.counters.add(requests=1, bytes_fetched=sum(map(len, bulk)))
-
-
-def _pour(pieces: list[memoryview], views: list[memoryview]) -> None:
-    """Copy bytes from one series of buffers to another that is cut differently."""
-    rest, left = iter(pieces), memoryview(b"")
-    for view in views:
-        while view:
-            left = left or next(rest)
-            size = min(len(view), len(left))
-            view[:size] = left[:size]
-            view, left = view[size:], left[size:]
+    def _find(self, operation: str, ids: np.ndarray) -> list[Any]:
+        return [self._opened[chunk] for chunk in ids.tolist()]

@@ -13,23 +13,17 @@ from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._transport.endpoint import Endpoint
 from dask_torch_data._transport.session import SchedulerLost, SchedulerSession
-
-_DESCRIBED_AT_ONCE = 256
 
 
 class PersistedBackend(ClusterBackend):
-    def __init__(self, recipe: Recipe, labels: list[str], endpoint: Endpoint) -> None:
-        super().__init__(recipe.keys, labels, endpoint)
-
     def compute(self, recipe: Recipe, report: Callable[[int], None] = lambda done: None) -> None:
         """Bring every chunk into memory. If computing one fails, raise what it raised."""
         self.require(recipe.inputs)
         if recipe.graph:
-            link = self.connections.link
-            link.call_patiently(
-                "compute", session=link.session, holder=self._holder, recipe=recipe.packed()
+            session = self.connections.session
+            session.call_while_alive(
+                "compute", session=session.id, owner=self._owner.name, recipe=recipe.packed()
             )
         try:
             self.locate(
@@ -45,15 +39,11 @@ class PersistedBackend(ClusterBackend):
             raise cause from None
 
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
-        def describe(lacking: Sequence[int]) -> list[ChunkMeta]:
-            starts = range(0, len(lacking), _DESCRIBED_AT_ONCE)
-            parts = (lacking[start : start + _DESCRIBED_AT_ONCE] for start in starts)
-            return [summary for part in parts for summary in ClusterBackend.describe(self, part)]
+        keys = [self.keys[chunk] for chunk in chunks]
+        return self._shared_metas(None, keys, chunks, super().describe)
 
-        return self._noted(None, [self.keys[chunk] for chunk in chunks], chunks, describe)
-
-    def _hold(self, link: SchedulerSession) -> None:
-        link.call("hold", session=link.session, holder=self._holder, keys=self.keys)
+    def _hold(self, session: SchedulerSession) -> None:
+        session.call("hold", session=session.id, owner=self._owner.name, keys=self.keys)
 
     def _reserved(
         self, chunks: np.ndarray, context: FetchContext

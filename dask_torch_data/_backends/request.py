@@ -1,4 +1,4 @@
-"""What a source wants from its chunks, and how that is divided between their holders."""
+"""What a source wants from its chunks, and how that is divided between the workers."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ from dask_torch_data._chunks.meta import ChunkMeta
 
 
 class ChunkRequest(ABC):
-    """Entries to take, each from one chunk: usually rows.
+    """Entries to take, each from one chunk. An entry is usually a row.
+
+    The entries are sorted by worker, so that each worker answers one consecutive run of them.
 
     Parameters
     ----------
     chunks : array of int
-        Each entry's chunk, by its number in the home.
+        Each entry's chunk, by its number in the backend.
     subjects : sequence of str
         What to call each column in an error.
     """
 
-    operation: str
+    operation: str  # see `_chunks.take`
 
     def __init__(self, chunks: np.ndarray, subjects: Sequence[str] = ()) -> None:
         self.chunks, self.subjects = chunks, subjects
@@ -44,7 +46,9 @@ class ChunkRequest(ABC):
         """Take a run's answer, and return where the bytes that follow it belong."""
 
 
-class Describe(ChunkRequest):
+class MetaRequest(ChunkRequest):
+    """Asks for the `ChunkMeta` of each chunk."""
+
     operation = "describe"
 
     def begin(self, order: np.ndarray) -> None:
@@ -60,9 +64,9 @@ class Describe(ChunkRequest):
 
 
 class WorkerRequest(NamedTuple):
-    """The run of one gather that one holder answers."""
+    """The part of a request that one worker answers: ``counts[i]`` entries of ``chunks[i]``."""
 
-    gather: ChunkRequest
+    request: ChunkRequest
     run: slice
     chunks: np.ndarray
     counts: np.ndarray
@@ -71,33 +75,25 @@ class WorkerRequest(NamedTuple):
 def divide(
     requests: Sequence[ChunkRequest], worker_of: np.ndarray
 ) -> dict[int, list[WorkerRequest]]:
-    """Sort each gather's entries by holder and then by chunk, and return each holder's shares."""
-    shares: dict[int, list[WorkerRequest]] = {}
-    for gather in requests:
-        by_holder = worker_of[gather.used].argsort(kind="stable")
-        used, counts = gather.used[by_holder], gather.counts[by_holder]
+    """Sort each request's entries by worker and then by chunk, and return each worker's parts."""
+    parts: dict[int, list[WorkerRequest]] = {}
+    for request in requests:
+        by_worker = worker_of[request.used].argsort(kind="stable")
+        used, counts = request.used[by_worker], request.counts[by_worker]
         # With keys of 8 or 16 bits, NumPy's stable sort is a radix sort.
-        turn = np.empty(len(worker_of), np.min_scalar_type(len(used)))
-        turn[used] = np.arange(len(used))
-        gather.begin(turn.take(gather.chunks).argsort(kind="stable"))
-        holders = worker_of[used]
-        cuts = (holders[1:] != holders[:-1]).nonzero()[0] + 1
+        rank = np.empty(len(worker_of), np.min_scalar_type(len(used)))
+        rank[used] = np.arange(len(used))
+        request.begin(rank.take(request.chunks).argsort(kind="stable"))
+        workers = worker_of[used]
+        cuts = (workers[1:] != workers[:-1]).nonzero()[0] + 1
         start = 0
         for first, last in itertools.pairwise([0, *cuts.tolist(), len(used)] if len(used) else []):
             run = slice(start, start := start + int(counts[first:last].sum()))
-            share = WorkerRequest(gather, run, used[first:last], counts[first:last])
-            shares.setdefault(int(holders[first]), []).append(share)
-    return shares
+            part = WorkerRequest(request, run, used[first:last], counts[first:last])
+            parts.setdefault(int(workers[first]), []).append(part)
+    return parts
 
 
 def needed(requests: Sequence[ChunkRequest]) -> np.ndarray:
-    """Return the chunks that these gathers take from."""
-    return np.unique(np.concatenate([gather.used for gather in requests]))
-
-
-def destinations(shares: list[WorkerRequest], answers: list[Any]) -> list[memoryview]:
-    return [
-        view
-        for share, answer in zip(shares, answers, strict=True)
-        for view in share.gather.receive(share.run, answer)
-    ]
+    """Return the chunks that these requests take from."""
+    return np.unique(np.concatenate([request.used for request in requests]))

@@ -46,13 +46,13 @@ def classify(values: Any, plain: np.ndarray) -> Column:
 
 def unite(parts: list[Column]) -> Column:
     """Describe a whole column, given its description in each chunk."""
-    telling = {part for part in parts if part[0] != "blank"}
-    if not telling:
+    informative = {part for part in parts if part[0] != "blank"}
+    if not informative:
         return "objects", OBJECT, parts[0][2]
-    kinds, dtypes, shapes = (set(field) for field in zip(*telling, strict=True))
+    kinds, dtypes, shapes = (set(field) for field in zip(*informative, strict=True))
     if kinds == {"lists"}:
         # Empty lists fit any dtype.
-        dtypes = {dtype for _, dtype, shape in telling if shape != (0,)} or dtypes
+        dtypes = {dtype for _, dtype, shape in informative if shape != (0,)} or dtypes
     shape = next(iter(shapes)) if len(shapes) == 1 else None
     if len(kinds) == 1 and (dtype := _common(dtypes)) is not None:
         return kinds.pop(), dtype, shape
@@ -76,8 +76,8 @@ def layout(column: Column) -> tuple[np.dtype, tuple[int, ...]]:
     return (OBJECT, ()) if shape is None else (dtype, shape)
 
 
-def conform(values: Any, column: Column, room: np.ndarray | None = None) -> np.ndarray:
-    """Return rows taken from a chunk in their column's `layout`, perhaps in ``room``."""
+def conform(values: Any, column: Column, out: np.ndarray | None = None) -> np.ndarray:
+    """Return rows taken from a chunk in their column's `layout`, perhaps in ``out``."""
     kind, dtype, shape = column
     plain = as_numpy(values)
     if kind == "widened":
@@ -99,10 +99,10 @@ def conform(values: Any, column: Column, room: np.ndarray | None = None) -> np.n
             f"held lists of shape {shape} when it was opened, but no longer does. "
             "Make its computation deterministic."
         )
-    if room is None or not room.size:
+    if out is None or not out.size:
         return np.array(lists, dtype)
-    np.concatenate(lists, out=room.reshape(-1, *shape[1:]))
-    return room
+    np.concatenate(lists, out=out.reshape(-1, *shape[1:]))
+    return out
 
 
 def _is_missing(value: Any) -> bool:

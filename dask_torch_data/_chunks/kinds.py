@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 
-def outline(chunk: Any) -> tuple[str, tuple[int, ...], tuple[Any, ...]]:
+def schema_of(chunk: Any) -> tuple[str, tuple[int, ...], tuple[Any, ...]]:
     """Return a chunk's kind, shape and column labels."""
     library = type(chunk).__module__.partition(".")[0]
     if isinstance(chunk, np.ndarray | np.generic):
@@ -23,7 +23,7 @@ def outline(chunk: Any) -> tuple[str, tuple[int, ...], tuple[Any, ...]]:
     return f"{library}.{type(chunk).__name__}", tuple(getattr(chunk, "shape", ())), ()
 
 
-def same_outline(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+def same_schema(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
     return one == other or repr(one) == repr(other)  # a NaN label does not equal itself
 
 
@@ -32,7 +32,7 @@ def opened(chunk: Any) -> Any:
 
     Only an array's result refers to the chunk itself, so the others can be kept while it lives.
     """
-    kind = outline(chunk)[0]
+    kind = schema_of(chunk)[0]
     if kind == "sparse":
         return _canonical_csr(chunk)
     if kind == "series":

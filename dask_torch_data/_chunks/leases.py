@@ -13,17 +13,17 @@ class Leases:
 
     Parameters
     ----------
-    patience : float
+    timeout : float
         Seconds after which a reader that has not renewed its lease is taken to be stuck.
     """
 
-    def __init__(self, patience: float) -> None:
-        self.patience = patience
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
         self._leases: dict[str, tuple[float, Sequence[int]]] = {}
         self._nbytes: dict[int, int] = {}
         self._spare: dict[int, None] = {}  # the oldest comes first
 
-    def update(self, holder: str, chunks: dict[int, int], spare: int | None) -> list[int]:
+    def update(self, owner: str, chunks: dict[int, int], spare: int | None) -> list[int]:
         """Replace one lease, and return every chunk to keep, the most urgent first.
 
         ``chunks`` gives each chunk's size, and ``spare`` the bytes to keep beyond the leases. With
@@ -31,11 +31,11 @@ class Leases:
         """
         now = time.monotonic()
         before = self._leased()
-        self._leases[holder] = (now, list(chunks))
+        self._leases[owner] = (now, list(chunks))
         self._leases = {
             name: (renewed, leased)
             for name, (renewed, leased) in self._leases.items()
-            if leased and now - renewed < self.patience
+            if leased and now - renewed < self.timeout
         }
         self._nbytes.update(chunks)
         leased = self._leased()
@@ -49,11 +49,11 @@ class Leases:
                 del self._spare[chunk]
         return [*leased, *self._spare]
 
-    def renew(self, holder: str) -> None:
-        if holder in self._leases:
-            self._leases[holder] = (time.monotonic(), self._leases[holder][1])
+    def renew(self, owner: str) -> None:
+        if owner in self._leases:
+            self._leases[owner] = (time.monotonic(), self._leases[owner][1])
 
-    def holders(self) -> list[str]:
+    def owners(self) -> list[str]:
         return list(self._leases)
 
     def _leased(self) -> dict[int, None]:

@@ -15,17 +15,17 @@ import numpy as np
 from dask_torch_data._chunks.buffers import raw
 from dask_torch_data._chunks.columns import Column, classify
 from dask_torch_data._chunks.extension import as_numpy
-from dask_torch_data._chunks.kinds import opened, outline
+from dask_torch_data._chunks.kinds import opened, schema_of
 from dask_torch_data._chunks.sizes import runs_by_size
 
 READABLE = ("array", "sparse", "series", "frame")
 
-_SLAB = 1 << 24
+_HASHED_AT_ONCE = 1 << 24
 _SHOWN_BY_REPR = (numbers.Number, np.generic, datetime.date, datetime.time, datetime.timedelta)
 
 
 class ChunkMeta(TypedDict):
-    outline: tuple[str, tuple[int, ...], tuple[Any, ...]]
+    schema: tuple[str, tuple[int, ...], tuple[Any, ...]]  # its kind, shape and column labels
     columns: list[Column]
     nbytes: int  # decides the block order, so it is always counted in the same way
     sizes: list[tuple[int, float]]  # runs of rows of about one size: their number, and their memory
@@ -34,14 +34,14 @@ class ChunkMeta(TypedDict):
 
 def describe_chunk(chunk: Any, *, fingerprinted: bool = True) -> ChunkMeta:
     """Describe a chunk. The result depends on its values alone, not on their place in memory."""
-    shape = outline(chunk)
+    schema = schema_of(chunk)
     content = opened(chunk)
     columns: list[Column] = []
     arrays = []
-    if shape[0] == "sparse":
+    if schema[0] == "sparse":
         columns = [("values", content.dtype, content.shape[1:])]
         arrays = [content.data, content.indices.astype(np.int32), np.diff(content.indptr) + 0.0]
-    elif shape[0] in READABLE:
+    elif schema[0] in READABLE:
         for values in content if isinstance(content, list) else [content]:
             arrays.append(as_numpy(values))
             columns.append(classify(values, arrays[-1]))
@@ -53,17 +53,17 @@ def describe_chunk(chunk: Any, *, fingerprinted: bool = True) -> ChunkMeta:
                 nbytes += len(piece) if array.dtype.hasobject else 0
                 fingerprint = zlib.crc32(piece, fingerprint)
     return {
-        "outline": shape,
+        "schema": schema,
         "columns": columns,
         "nbytes": nbytes,
-        "sizes": runs_by_size(content if shape[0] == "sparse" else arrays, nbytes),
+        "sizes": runs_by_size(content if schema[0] == "sparse" else arrays, nbytes),
         "fingerprint": fingerprint if fingerprinted else None,
     }
 
 
-def identity(key: Any, meta: ChunkMeta) -> int:
-    """Return a short name for one key with one content."""
-    text = repr((key, meta["outline"], meta["fingerprint"]))
+def chunk_id(key: Any, meta: ChunkMeta) -> int:
+    """Return a number that stands for one key with one content."""
+    text = repr((key, meta["schema"], meta["fingerprint"]))
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
     return int.from_bytes(digest, "big", signed=True)
 
@@ -83,7 +83,7 @@ def _array_bytes(array: np.ndarray) -> Iterator[bytes | memoryview]:
         # A long double has arbitrary padding too.
         dtype = {"g": float, "G": complex}.get(array.dtype.char, array.dtype.newbyteorder("="))
         array = np.atleast_1d(array)
-        step = max(1, _SLAB * len(array) // max(array.nbytes, 1))
+        step = max(1, _HASHED_AT_ONCE * len(array) // max(array.nbytes, 1))
         for start in range(0, len(array), step):
             yield raw(np.ascontiguousarray(array[start : start + step], dtype))
 

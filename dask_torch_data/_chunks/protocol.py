@@ -1,7 +1,8 @@
 """Answers requests for rows, wherever the chunks are.
 
-A request is a list of asks, ``(operation, chunk names, counts, arguments)``. The reply is
-``("ok", one answer per ask)`` followed by the bulk bytes, or ``(reason, ask number, *details)``.
+A message holds a list of operations, each ``(name, chunk ids, counts, arguments)``. The reply is
+``("ok", one answer for each, chunk loads)`` followed by the bulk bytes, or else
+``(reason, number of the operation, *details)``.
 """
 
 from __future__ import annotations
@@ -14,55 +15,63 @@ from typing import Any
 import numpy as np
 
 from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.shared_writes import WORTH_DEPOSITING, deposit
+from dask_torch_data._chunks.shared_writes import WORTH_WRITING, write_to_reader
 from dask_torch_data._chunks.sockets import TICK, MessageSocket
 from dask_torch_data._chunks.take import Refused, Result, perform
 
-Beat = Callable[[], None]
+Heartbeat = Callable[[], None]  # tells the reader that its reply is being worked on
 
 
 def answer(
-    asks: list[Any], find: Callable[[str, np.ndarray], Iterable[Any]], memory: BufferPool
+    operations: list[Any],
+    find: Callable[[str, np.ndarray], Iterable[Any]],
+    buffers: BufferPool,
+    chunk_loads: int = 0,
 ) -> Result:
-    """Answer a request. ``find`` gives summaries for ``"describe"``, else opened chunks."""
+    """Answer a message. ``find`` gives each `ChunkMeta` for ``"describe"``, else opened chunks."""
     answers, bulk = [], []
-    for number, (operation, names, counts, args) in enumerate(asks):
+    for number, (operation, ids, counts, args) in enumerate(operations):
         try:
-            chunks = find(operation, names)
+            chunks = find(operation, ids)
             if operation == "describe":
                 answers.append(list(chunks))
                 continue
             if operation == "wide rows" and not isinstance(chunks, list):
                 operation = "rows"  # views would keep every chunk that was spilled in memory
-            small, large = perform(operation, chunks, counts, args, memory)
+            small, large = perform(operation, chunks, counts, args, buffers)
         except Refused as refusal:
             return (refusal.args[0], number, *refusal.args[1:]), []
         except Exception as error:
             return ("failed", number, f"{type(error).__name__}: {error}"), []
         answers.append(small)
         bulk += large
-    return ("ok", answers), bulk
+    return ("ok", answers, chunk_loads), bulk
 
 
-def serve(wire: MessageSocket, respond: Callable[[Any, Beat], Result], near: bool = False) -> None:
-    """Answer requests until the reader closes the connection. A ``near`` one takes deposits."""
+def serve(
+    connection: MessageSocket, respond: Callable[[Any, Heartbeat], Result], same_host: bool = False
+) -> None:
+    """Answer messages until the reader closes the connection.
+
+    With ``same_host``, large replies are written into the reader's memory.
+    """
     last = 0.0
 
-    def beat() -> None:
+    def heartbeat() -> None:
         nonlocal last
         if time.monotonic() - last > TICK / 2:
-            wire.beat()
+            connection.send_heartbeat()
             last = time.monotonic()
 
     def deliver(reply: Any, bulk: list[memoryview]) -> None:
-        if near and sum(map(len, bulk)) >= WORTH_DEPOSITING:
-            wire.send(reply)
-            deposit(wire, bulk)
+        if same_host and sum(map(len, bulk)) >= WORTH_WRITING:
+            connection.send(reply)
+            write_to_reader(connection, bulk)
         else:
-            wire.send(reply, bulk)
+            connection.send(reply, bulk=bulk)
 
-    with contextlib.suppress(OSError), contextlib.closing(wire):
+    with contextlib.suppress(OSError), contextlib.closing(connection):
         while True:
-            request = wire.receive()
+            message = connection.receive()
             last = time.monotonic()
-            deliver(*respond(request, beat))
+            deliver(*respond(message, heartbeat))

@@ -16,27 +16,19 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-TICK = 0.5  # seconds of silence after which a waiting side is told so
+from dask_torch_data._chunks.handles import MOST_VIEWS
+
+TICK = 0.5  # seconds between the checks that a waiting thread makes
 
 _HEAD = 8  # bytes that give a message's length
-MOST_VIEWS = 512  # below every platform's IOV_MAX
 
-# Called on each TICK of silence with the seconds waited so far. It raises to give up.
+# Called on each TICK of silence with the seconds waited so far, and with 0 on a heartbeat.
+# It raises to give up.
 OnSilence = Callable[[float], None]
 
 
-def detach(comm: Any) -> socket.socket:
-    """Take the socket of an idle TCP or TLS comm, on its event loop, and close the comm."""
-    stream = comm.stream
-    sock = stream.socket
-    stream.io_loop.remove_handler(sock)
-    stream.socket = socket.socket()  # for the comm to close instead
-    comm.abort()
-    return sock
-
-
 class MessageSocket:
-    """One end of a connection. Without ``on_silence``, a call waits until the peer closes."""
+    """One end of a connection. Unless it is ``ticking``, a call waits until the peer closes."""
 
     def __init__(self, sock: socket.socket, *, ticking: bool) -> None:
         self._socket = sock
@@ -50,42 +42,51 @@ class MessageSocket:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
 
     def send(
-        self, message: Any, bulk: Sequence[memoryview] = (), on_silence: OnSilence | None = None
+        self, message: Any, on_silence: OnSilence | None = None, *, bulk: Sequence[memoryview] = ()
     ) -> None:
-        """Send a message, followed by bytes for which the peer will call `fill`."""
+        """Send a message, followed by bytes for which the peer will call `receive_bulk`."""
         body = pickle.dumps(message, protocol=5)
         head = [memoryview(len(body).to_bytes(_HEAD, "big")), memoryview(body)]
         self._move(self._write, [*head, *bulk], on_silence)
 
-    def beat(self) -> None:
+    def send_heartbeat(self) -> None:
         """Tell the peer that its answer is being worked on."""
         self._move(self._write, [memoryview(bytes(_HEAD))], None)
 
     def receive(self, on_silence: OnSilence | None = None) -> Any:
         length = bytearray(_HEAD)
-        while not any(length):
-            self.fill([memoryview(length)], on_silence)
+        self._fill([memoryview(length)], on_silence)
+        while not any(length):  # a heartbeat
+            if on_silence:
+                on_silence(0.0)
+            self._fill([memoryview(length)], on_silence)
         body = bytearray(int.from_bytes(length, "big"))
-        self.fill([memoryview(body)], on_silence)
+        self._fill([memoryview(body)], on_silence)
         return pickle.loads(body)
 
-    def fill(self, views: Sequence[memoryview], on_silence: OnSilence | None = None) -> None:
-        self.received += self._move(self._read, views, on_silence)
+    def receive_bulk(
+        self, views: Sequence[memoryview], on_silence: OnSilence | None = None
+    ) -> None:
+        self._fill(views, on_silence)
 
-    def ended(self) -> bool:
+    def is_closed_by_peer(self) -> bool:
         """Tell whether the peer has closed a connection on which nothing is expected."""
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(0))
 
-    def interrupt(self) -> None:
-        """End the connection, and wake a thread that waits on it."""
+    def abort(self) -> None:
+        """End the connection, also for forked children that have a copy of it."""
         with contextlib.suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+        self.close()
 
     def close(self) -> None:
         """Close this process's descriptor, which leaves a parent's copy working."""
         self._socket.close()
+
+    def _fill(self, views: Sequence[memoryview], on_silence: OnSilence | None) -> None:
+        self.received += self._move(self._read, views, on_silence)
 
     def _write(self, views: list[memoryview]) -> int:
         return self._socket.send(views[0]) if self._encrypted else self._socket.sendmsg(views)

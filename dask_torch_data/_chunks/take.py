@@ -28,7 +28,7 @@ class Refused(Exception):
 
 
 def perform(
-    operation: str, chunks: Iterable[Any], counts: np.ndarray, args: Any, memory: BufferPool
+    operation: str, chunks: Iterable[Any], counts: np.ndarray, args: Any, buffers: BufferPool
 ) -> Result:
     """Run one operation, in which ``counts[i]`` consecutive entries concern the i-th chunk."""
     if operation == "rows" and (joined := _joined_if_tiny(chunks)) is not None:
@@ -39,7 +39,7 @@ def perform(
     runs = zip(chunks, map(slice, [0, *stops], stops), strict=False)
     takes: dict[str, Callable[..., Result]]
     takes = {"rows": _rows, "wide rows": _wide_rows, "sparse": _sparse, "boxes": _boxes}
-    return takes[operation](runs, memory, *args)
+    return takes[operation](runs, buffers, *args)
 
 
 def _joined_if_tiny(chunks: Iterable[Any]) -> np.ndarray | None:
@@ -56,10 +56,10 @@ def _joined_if_tiny(chunks: Iterable[Any]) -> np.ndarray | None:
 Runs = Iterator[tuple[Any, slice]]
 
 
-def _rows(runs: Runs, memory: BufferPool, offsets: np.ndarray, columns: list[Column]) -> Result:
+def _rows(runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column]) -> Result:
     """Answer with the columns that hold objects, and send the others as bytes."""
     offsets = offsets.astype(np.intp)
-    outs = [memory.empty((len(offsets), *shape), dtype) for dtype, shape in map(layout, columns)]
+    outs = [buffers.empty((len(offsets), *shape), dtype) for dtype, shape in map(layout, columns)]
     out, dtype = outs[0], outs[0].dtype
     plain = not dtype.hasobject
     for chunk, run in runs:
@@ -74,14 +74,14 @@ def _rows(runs: Runs, memory: BufferPool, offsets: np.ndarray, columns: list[Col
             continue
         picks = offsets[run]
         for number, values in enumerate(chunk if isinstance(chunk, list) else [chunk]):
-            room = outs[number][run]
-            room[...] = _conformed(values[picks], columns, number, room)
+            destination = outs[number][run]
+            destination[...] = _conformed(values[picks], columns, number, destination)
     answer = [out for out in outs if out.dtype.hasobject]
     return answer, [raw(out) for out in outs if not out.dtype.hasobject]
 
 
 def _wide_rows(
-    runs: Runs, memory: BufferPool, offsets: np.ndarray, columns: list[Column]
+    runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column]
 ) -> Result:
     """Send each row straight from its chunk."""
     rows = []
@@ -94,7 +94,7 @@ def _wide_rows(
     return [], rows
 
 
-def _sparse(runs: Runs, memory: BufferPool, offsets: np.ndarray, columns: list[Column]) -> Result:
+def _sparse(runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column]) -> Result:
     """Answer with each row's count of values, and send the values, then their columns."""
     lengths, data, indices = [], [], []
     index = index_dtype(columns[0])
@@ -111,12 +111,16 @@ def index_dtype(column: Column) -> np.dtype:
 
 
 def _boxes(
-    runs: Runs, memory: BufferPool, boxes: np.ndarray, columns: list[Column], steps: tuple[int, ...]
+    runs: Runs,
+    buffers: BufferPool,
+    boxes: np.ndarray,
+    columns: list[Column],
+    steps: tuple[int, ...],
 ) -> Result:
     """Send boxes, each given as its corner and its shape, flattened one after another."""
     corners, shapes = boxes[:, 0], boxes[:, 1]
     ends = corners + (shapes - 1) * np.array(steps) + 1
-    out = memory.empty((int(shapes.prod(axis=1).sum()),), columns[0][1])
+    out = buffers.empty((int(shapes.prod(axis=1).sum()),), columns[0][1])
     entries = zip(corners.tolist(), ends.tolist(), shapes.tolist(), strict=True)
     position = 0
     for chunk, run in runs:
@@ -129,12 +133,12 @@ def _boxes(
 
 
 def _conformed(
-    values: Any, columns: list[Column], number: int = 0, room: np.ndarray | None = None
+    values: Any, columns: list[Column], number: int = 0, destination: np.ndarray | None = None
 ) -> np.ndarray:
     column = columns[number]
     if type(values) is np.ndarray and values.dtype == column[1] and column[0] == "values":
         return values
     try:
-        return conform(values, column, room)
+        return conform(values, column, destination)
     except Unrepresentable as error:
         raise Refused("unrepresentable", number, str(error)) from None

@@ -6,8 +6,7 @@ import contextlib
 import dataclasses
 import pickle
 import statistics
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -19,7 +18,7 @@ from dask_torch_data._cli.shell import one_line, table
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
 from dask_torch_data._graph.recipe import Recipe, is_array
-from dask_torch_data._sources import inputs, survey
+from dask_torch_data._sources import inputs, metadata
 from dask_torch_data._transport import bounded, names
 from dask_torch_data._transport.endpoint import Endpoint
 from dask_torch_data._transport.pool import ConnectionPool
@@ -49,7 +48,7 @@ class Facts:
     chunks: int = 0
     tiles: int = 1
     chunk_bytes: list[int] | None = None
-    holders: Sequence[Sequence[str]] = ()
+    workers_with: Sequence[Sequence[str]] = ()
 
     @property
     def nbytes(self) -> int | None:
@@ -57,7 +56,7 @@ class Facts:
 
     def by_worker(self) -> dict[str, dict[str, int]]:
         shares: dict[str, dict[str, int]] = {}
-        for chunk, workers in enumerate(self.holders):
+        for chunk, workers in enumerate(self.workers_with):
             for worker in workers:
                 share = shares.setdefault(worker, {"chunks": 0, "bytes": 0})
                 share["chunks"] += 1
@@ -74,20 +73,11 @@ class Facts:
         }
 
 
-@contextlib.contextmanager
-def routes_of(client: Client) -> Iterator[ConnectionPool]:
-    endpoint, user = Endpoint.of(client), uuid.uuid4().hex
-    try:
-        yield endpoint.join(user)
-    finally:
-        endpoint.leave(user)
-
-
 def of(client: Client, name: str) -> Facts:
     value = names.look_up(client, name)
     if inputs.is_dask_frame(value) or (dask.is_dask_collection(value) and is_array(value)):
-        with routes_of(client) as routes, bounded.computing(client):
-            return _of_collection(routes, name, value)
+        with Endpoint.of(client).joined() as connections, bounded.computing(client):
+            return _of_collection(connections, name, value)
     facts = Facts(name, type(value).__name__, "on the scheduler")
     if isinstance(value, np.ndarray) or inputs.is_pandas(value):
         facts.shape = list(value.shape)
@@ -111,7 +101,7 @@ def of_all(client: Client, listed: Sequence[str]) -> list[Facts]:
     return found
 
 
-def _of_collection(routes: ConnectionPool, name: str, value: Any) -> Facts:
+def _of_collection(connections: ConnectionPool, name: str, value: Any) -> Facts:
     meta = graph_compat.meta_of(value)
     with dask.config.set({"optimization.tune.active": False}):  # as when it is opened
         recipe = Recipe.of([value])
@@ -127,21 +117,21 @@ def _of_collection(routes: ConnectionPool, name: str, value: Any) -> Facts:
 
     shapes = None
     needed = recipe.inputs if recipe.graph else recipe.keys
-    reply = routes.link.call("inspect", keys=needed)
+    reply = connections.session.call("inspect", keys=needed)
     if "failure" in reply:
         facts.state, facts.problem = "lost", reply["failure"][1] or "the scheduler has no recipe"
     elif not recipe.graph:
-        facts.holders = reply["workers"]
-        facts.state = "in memory" if all(facts.holders) else "computing"
-        if all(reply["notes"]):  # left by publish, or by the first reader
-            summaries = list(map(pickle.loads, reply["notes"]))
-            shapes = [summary["outline"][1] for summary in summaries]
-            facts.chunk_bytes = [int(summary["nbytes"]) for summary in summaries]
+        facts.workers_with = reply["workers"]
+        facts.state = "in memory" if all(facts.workers_with) else "computing"
+        if all(reply["metas"]):  # left by publish, or by the first reader
+            metas = list(map(pickle.loads, reply["metas"]))
+            shapes = [one["schema"][1] for one in metas]
+            facts.chunk_bytes = [int(one["nbytes"]) for one in metas]
         elif facts.state == "in memory":
             facts.chunk_bytes = list(reply["nbytes"])
     if shapes is None:
         with contextlib.suppress(OSError):  # Parquet files that only the workers see
-            shapes = survey.declared_shapes(value)
+            shapes = metadata.declared_shapes(value)
         if shapes and facts.kind == "array" and facts.chunk_bytes is None:
             facts.chunk_bytes = [int(np.prod(shape)) * meta.dtype.itemsize for shape in shapes]
     if shapes and facts.shape[:1] == [None]:

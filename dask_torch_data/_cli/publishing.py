@@ -22,7 +22,7 @@ from dask_torch_data._errors import NameExistsError, TooLargeError
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
 from dask_torch_data._shipping import ByValue
-from dask_torch_data._sources.opening import Wanted, refuse_if_too_large
+from dask_torch_data._sources.opening import Input, refuse_if_too_large
 from dask_torch_data._transport import bounded, names
 
 
@@ -122,7 +122,7 @@ def _refuse_if_too_large_to_send(client: Client, name: str, data: Any) -> None:
     memory = [worker["memory_limit"] for worker in worker_info(client).values()]
     total = sum(memory) if all(memory) else 0
     try:
-        refuse_if_too_large([Wanted(repr(name), data)], total, "the cluster")
+        refuse_if_too_large([Input(repr(name), data)], total, "the cluster")
     except TooLargeError as error:
         error.add_note("For --no-persist, first put the data on storage that all workers share.")
         raise

@@ -17,7 +17,7 @@ _AT_ONCE = 64
 def worker_info(client: Client) -> dict[str, dict[str, Any]]:
     """Return the workers of ``Client.scheduler_info``, which itself has no time-out."""
     with names.reaching(client):
-        return client_compat.ask(client, "identity", n_workers=-1)["workers"]
+        return client_compat.call_scheduler(client, "identity", n_workers=-1)["workers"]
 
 
 def ask_each(

@@ -37,7 +37,7 @@ def time_limit(seconds: float | None = None) -> dict[str, float]:
     return {"callback_timeout": seconds or _config.seconds("timeout")}
 
 
-def ask(client: Client, handler: str, **arguments: Any) -> Any:
+def call_scheduler(client: Client, handler: str, **arguments: Any) -> Any:
     """Call one of the scheduler's handlers."""
     return client.sync(getattr(client.scheduler, handler), **time_limit(), **arguments)
 
@@ -89,7 +89,7 @@ def published(client: Client, name: str) -> list[Any]:
 
     ``Client.get_dataset`` would take them from another client of this process that has the frame.
     """
-    (entry,) = ask(client, "publish_get", names=[name])
+    (entry,) = call_scheduler(client, "publish_get", names=[name])
     return [] if entry is None else [entry["data"]]
 
 
@@ -104,5 +104,5 @@ def claim(client: Client, keys: list[Any]) -> list[Future] | None:
     client._send_to_scheduler({"op": "client-desires-keys", "keys": keys})
     # This returns once the message above has been handled.
     client.unpublish_dataset(uuid.uuid4().hex, **time_limit())
-    states = ask(client, "get_task_status", keys=keys)
+    states = call_scheduler(client, "get_task_status", keys=keys)
     return None if {None, "released"} & set(states.values()) else futures

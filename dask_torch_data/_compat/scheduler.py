@@ -14,9 +14,9 @@ from distributed.protocol import Serialized, deserialize, serialize
 from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import register_serialization_family
 
-from dask_torch_data._server import PROTOCOL
+from dask_torch_data._shipping import release
 
-_HEARTBEAT_LAPSE = 10.0  # twice Dask's longest interval between heartbeats
+_HEARTBEAT_TIMEOUT = 10.0  # twice Dask's longest interval between heartbeats
 
 
 def packed(value: Any) -> Serialized:
@@ -29,21 +29,21 @@ def unpacked(value: Serialized) -> Any:
 
 
 class Tasks:
-    """The scheduler's tasks. A ``holder`` keeps them alive just as a client does."""
+    """The scheduler's tasks. An ``owner`` keeps them alive just as a client does."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         # A graph must come serialized, and unpickling a Zarr array takes as long as a chunk.
-        register_serialization_family(PROTOCOL, None, lambda header, frames: header["value"])
+        register_serialization_family(release.NAME, None, lambda header, frames: header["value"])
 
     async def submit(
-        self, holder: str, keys: list[Any], graph: dict[Any, Any], annotations: dict[str, Any]
+        self, owner: str, keys: list[Any], graph: dict[Any, Any], annotations: dict[str, Any]
     ) -> None:
         graph = cull(graph, keys)
         expression = LLGExpr(graph, _determ_token=uuid.uuid4().hex)
         await self.scheduler.update_graph(
-            client=holder,
-            expr_ser=Serialized({"serializer": PROTOCOL, "value": expression}, []),
+            client=owner,
+            expr_ser=Serialized({"serializer": release.NAME, "value": expression}, []),
             keys=set(keys),
             span_metadata={"collections": []},
             internal_priority=None,
@@ -51,29 +51,29 @@ class Tasks:
             annotations={kind: _by_key(kind, values) for kind, values in annotations.items()},
         )
 
-    def hold(self, holder: str, keys: Iterable[Any]) -> None:
+    def hold(self, owner: str, keys: Iterable[Any]) -> None:
         keys = list(filter(self.known, keys))
-        self.scheduler.client_desires_keys(keys, holder)
+        self.scheduler.client_desires_keys(keys, owner)
         # A task that others descend from stays known after its result is freed.
         freed = [key for key in keys if self.scheduler.tasks[key].state == "released"]
-        self.scheduler.transitions(dict.fromkeys(freed, "waiting"), f"{holder}-{time.time()}")
+        self.scheduler.transitions(dict.fromkeys(freed, "waiting"), f"{owner}-{time.time()}")
 
-    def held(self, holder: str) -> set[Any]:
-        client = self.scheduler.clients.get(holder)
+    def held(self, owner: str) -> set[Any]:
+        client = self.scheduler.clients.get(owner)
         return {task.key for task in client.wants_what} if client else set()
 
-    def release(self, holder: str, keys: Iterable[Any] | None = None) -> None:
-        """Let go of some keys, or of all of them and of the holder."""
-        if holder not in self.scheduler.clients:
+    def release(self, owner: str, keys: Iterable[Any] | None = None) -> None:
+        """Let go of some keys, or of all of them and of the owner."""
+        if owner not in self.scheduler.clients:
             return
-        released = list(self.held(holder) if keys is None else keys)
-        self.scheduler.client_releases_keys(released, holder)
+        released = list(self.held(owner) if keys is None else keys)
+        self.scheduler.client_releases_keys(released, owner)
         if keys is None:
-            del self.scheduler.clients[holder]
-            self.scheduler._broker._topics.pop(holder, None)  # its log, which Dask never drops
+            del self.scheduler.clients[owner]
+            self.scheduler._broker._topics.pop(owner, None)  # its log, which Dask never drops
         for task in filter(None, map(self.scheduler.tasks.get, released)):
             if task.metadata and not task.who_wants:
-                task.metadata.pop(PROTOCOL, None)
+                task.metadata.pop(release.NAME, None)
 
     def retry(self, keys: Iterable[Any]) -> None:
         """Run those of ``keys`` again that have failed, from the step that is to blame."""
@@ -90,13 +90,13 @@ class Tasks:
         task = self.scheduler.tasks.get(key)
         return [other.key for other in task.dependencies] if task else []
 
-    def note(self, key: Any, note: bytes | None) -> bytes | None:
-        """Return the first note that was attached to a task, attaching this one if none was."""
+    def meta(self, key: Any, meta: bytes | None) -> bytes | None:
+        """Return the first metadata that was attached to a task, attaching this if none was."""
         if (task := self.scheduler.tasks.get(key)) is None:
-            return note
-        if note is not None:
-            task.metadata = {PROTOCOL: note, **(task.metadata or {})}
-        return (task.metadata or {}).get(PROTOCOL)
+            return meta
+        if meta is not None:
+            task.metadata = {release.NAME: meta, **(task.metadata or {})}
+        return (task.metadata or {}).get(release.NAME)
 
     def workers_with(self, key: Any) -> list[str]:
         task = self.scheduler.tasks.get(key)
@@ -186,7 +186,7 @@ def _on_live_worker(task: Any) -> bool:
 
 
 def _alive(worker: Any) -> bool:
-    return time.time() - worker.last_seen < _HEARTBEAT_LAPSE
+    return time.time() - worker.last_seen < _HEARTBEAT_TIMEOUT
 
 
 def _by_key(kind: str, values: dict[Any, Any]) -> Any:

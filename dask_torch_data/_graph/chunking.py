@@ -45,9 +45,8 @@ def as_collection(data: Any, token: str, client: Client) -> Any:
     if nbytes > _config.nbytes("recipe-limit"):
         pieces = _scattered(pieces, token, client)
     elif isinstance(data, np.ndarray) and client.scheduler.address.startswith("inproc://"):
-        pieces = [
-            piece.copy() for piece in pieces
-        ]  # or the cluster would share the caller's memory
+        # Or the cluster would share the caller's memory.
+        pieces = [piece.copy() for piece in pieces]
     graph = dict(zip(keys, pieces, strict=True))
     return da.Array(graph, name, sizes, meta=da.utils.meta_from_array(data))
 

@@ -20,7 +20,7 @@ Lineage = Callable[[list[Any]], Sequence[str]]
 def paired_recipe(collections: Sequence[Any], labels: Sequence[str], lineage: Lineage) -> Recipe:
     """Return a recipe in which all shuffled sources come from one run of the same shuffles."""
     recipe = Recipe.of(collections)
-    if len(collections) < 2 or not _at_odds(recipe, lineage):
+    if len(collections) < 2 or not _unpaired(recipe, lineage):
         return recipe
     frames = [one for one in collections if not is_array(one)]
     if len(frames) > 1:
@@ -34,9 +34,9 @@ def refuse_if_unpaired(recipes: Sequence[Recipe], labels: Sequence[str], lineage
     """Raise if two outputs of these recipes can have their rows in different orders."""
     graph = {key: task for recipe in recipes for key, task in recipe.graph.items()}
     outputs = [keys for recipe in recipes for keys in recipe.outputs]
-    if len(outputs) > 1 and (odd := _at_odds(Recipe(graph, {}, outputs), lineage)):
+    if len(outputs) > 1 and (pair := _unpaired(Recipe(graph, {}, outputs), lineage)):
         raise ValueError(
-            f"Sources pair by position, but {labels[odd[0]]} and {labels[odd[1]]} come from "
+            f"Sources pair by position, but {labels[pair[0]]} and {labels[pair[1]]} come from "
             "separate runs of a shuffle, merge or sort, which can order their rows differently. "
             "Go back to the DataFrame that has the columns of both (if there are two, merge them "
             "on a key), persist or publish that, and take every source from the result."
@@ -62,7 +62,7 @@ def refuse_if_not_repeatable(recipe: Recipe, labels: Sequence[str]) -> None:
         )
 
 
-def _at_odds(recipe: Recipe, lineage: Lineage) -> tuple[int, int] | None:
+def _unpaired(recipe: Recipe, lineage: Lineage) -> tuple[int, int] | None:
     """Return the positions of two sources that depend on different shuffles, if there are any."""
     probes.warn_if_shuffles_are_hidden()
     first: tuple[int, set[str]] | None = None

@@ -42,10 +42,10 @@ class Recipe:
         outputs: dict[int, list[Any]] = {}
         for arrays in (True, False):
             if group := [i for i, one in enumerate(collections) if is_array(one) == arrays]:
-                tasks, notes, keys = graph_compat.optimise([collections[i] for i in group])
+                tasks, annotated, keys = graph_compat.optimise([collections[i] for i in group])
                 graph |= tasks
                 outputs.update(zip(group, keys, strict=True))
-                for kind, values in notes.items():
+                for kind, values in annotated.items():
                     annotations.setdefault(kind, {}).update(values)
         graph = graph_compat.unfused(graph, reorders)
         resolved = [_past_aliases(outputs[i], graph) for i in range(len(collections))]

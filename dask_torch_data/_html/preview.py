@@ -64,8 +64,8 @@ def _last_known_places(source: Source) -> list[str]:
     backend = source.backend
     if not isinstance(backend, PersistedBackend):
         return [ON_DEMAND if isinstance(backend, OnDemandBackend) else HERE] * len(source.chunks)
-    holders = backend.locations.worker_of[source.chunks.start : source.chunks.stop].tolist()
-    return [backend.locations.workers[holder] if holder >= 0 else NOWHERE for holder in holders]
+    numbers = backend.locations.worker_of[source.chunks.start : source.chunks.stop].tolist()
+    return [backend.locations.workers[number] if number >= 0 else NOWHERE for number in numbers]
 
 
 def _fill(preview: Preview, first: np.ndarray, context: FetchContext) -> None:
@@ -77,10 +77,8 @@ def _fill(preview: Preview, first: np.ndarray, context: FetchContext) -> None:
     try:
         if isinstance(backend, PersistedBackend):
             keys = backend.keys[source.chunks.start : source.chunks.stop]
-            reply = backend.connections.link.call(
-                "locate", keys=keys, needed=0, wait=0, within=TIMEOUT_SECONDS
-            )
-            preview.places = [min(workers, default=NOWHERE) for workers in reply["workers"]]
+            copies = backend.connections.session.workers_with(keys, TIMEOUT_SECONDS)
+            preview.places = [min(workers, default=NOWHERE) for workers in copies]
         if source.row_bytes > WIDEST_ROW:
             size = format_bytes(round(source.row_bytes))
             preview.note = f"Rows are not shown, since each takes {size}."

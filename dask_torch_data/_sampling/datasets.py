@@ -33,6 +33,7 @@ def describe(dataset: Any) -> dict[str, Any]:
 
     readers = [reader.rows for reader in readers_of(dataset)]
     names = [source.name for reader in readers for source in reader.sources]
+
     def chosen_rows(subset: Any, inner: Any) -> Any:
         return indices_of(subset) if readers else len(subset), inner
 

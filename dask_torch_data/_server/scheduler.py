@@ -11,10 +11,9 @@ import contextlib
 import time
 from typing import Any
 
-from distributed.core import Status
-
 from dask_torch_data._chunks.leases import Leases
 from dask_torch_data._chunks.lineage import shuffles_behind
+from dask_torch_data._compat.comm import NO_REPLY, add_handlers
 from dask_torch_data._compat.scheduler import Tasks, unpacked
 from dask_torch_data._server import PROTOCOL
 
@@ -23,31 +22,32 @@ CALL = f"{PROTOCOL}_call"
 
 
 def install(dask_scheduler: Any) -> None:
-    if CALL not in dask_scheduler.handlers:
-        service = ChunkService(Tasks(dask_scheduler))
-        dask_scheduler.handlers.update({ATTACH: service.attach, CALL: service.call})
+    service = ChunkService(Tasks(dask_scheduler))
+    add_handlers(dask_scheduler, {ATTACH: service.attach, CALL: service.call})
 
 
 class Pool:
     """The chunks of one recipe that are in memory now, shared by all of its readers."""
 
-    def __init__(self, tasks: Tasks, name: str, recipe: Any, patience: float) -> None:
+    def __init__(self, tasks: Tasks, name: str, recipe: Any, timeout: float) -> None:
         self.tasks, self.name = tasks, name
         self.keys, self.graph, self.annotations = recipe
-        self.leases = Leases(patience)
+        self.leases = Leases(timeout)
         self.owners: set[str] = set()
-        self.notes: dict[int, bytes] = {}
+        self.metas: dict[int, bytes] = {}
         self.updating = asyncio.Lock()
 
-    async def update(self, holder: str, chunks: dict[int, int], spare: int | None) -> None:
+    async def update(self, owner: str, chunks: dict[int, int], spare: int | None) -> int:
+        """Replace a lease, and return the number of chunks that this starts to load."""
         async with self.updating:
-            wanted = dict.fromkeys(self.keys[i] for i in self.leases.update(holder, chunks, spare))
+            wanted = dict.fromkeys(self.keys[i] for i in self.leases.update(owner, chunks, spare))
             held = self.tasks.held(self.name)
             self.tasks.release(self.name, held - wanted.keys())
             if new := [key for key in map(self.keys.__getitem__, chunks) if key not in held]:
                 await self.tasks.submit(self.name, new, self.graph, self.annotations)
             if not self.owners:
                 self.tasks.release(self.name)
+            return len(new)
 
 
 class ChunkService:
@@ -56,7 +56,7 @@ class ChunkService:
         self.holds: dict[str, set[str]] = {}  # by session
         self.pools: dict[str, Pool] = {}
 
-    async def attach(self, comm: Any, session: str) -> Status:
+    async def attach(self, comm: Any, session: str) -> Any:
         """Keep a session open for as long as this comm is."""
         self.holds[session] = set()
         try:
@@ -64,57 +64,56 @@ class ChunkService:
                 await comm.write({"idle_timeout": self.tasks.idle_timeout()})
                 await comm.read()
         finally:
-            for holder in self.holds.pop(session):
-                await self.release(session, holder)
+            for owner in self.holds.pop(session):
+                await self.release(session, owner)
         for pool in list(self.pools.values()):
-            for holder in pool.leases.holders():
-                if holder.startswith(session):
-                    await pool.update(holder, {}, None)
-        return Status.dont_reply
+            for owner in pool.leases.owners():
+                if owner.startswith(session):
+                    await pool.update(owner, {}, None)
+        return NO_REPLY
 
     async def call(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
         return {"result": await getattr(self, method)(**arguments)}
 
-    async def hold(self, session: str, holder: str, keys: list[Any]) -> list[int]:
+    async def hold(self, session: str, owner: str, keys: list[Any]) -> list[int]:
         """Keep ``keys`` alive, and return the positions of those that do not exist."""
         if session in self.holds:
-            self.holds[session].add(holder)
-            self.tasks.hold(holder, keys)
+            self.holds[session].add(owner)
+            self.tasks.hold(owner, keys)
         return [number for number, key in enumerate(keys) if not self.tasks.known(key)]
 
-    async def compute(self, session: str, holder: str, recipe: Any) -> None:
-        """Add the results of ``recipe`` to what ``holder`` holds."""
+    async def compute(self, session: str, owner: str, recipe: Any) -> None:
+        """Add the results of ``recipe`` to what ``owner`` holds."""
         keys, graph, annotations = await asyncio.to_thread(unpacked, recipe)
-        await self.tasks.submit(holder, keys, graph, annotations)
+        await self.tasks.submit(owner, keys, graph, annotations)
         self.tasks.retry(keys)  # what has failed already did so for an earlier caller
-        if holder not in self.holds.get(session, ()):  # the reader left meanwhile
-            self.tasks.release(holder)
+        if owner not in self.holds.get(session, ()):  # the reader left meanwhile
+            self.tasks.release(owner)
 
-    async def offer(self, holder: str, pool: str, recipe: Any, patience: float) -> None:
-        """Let readers lease the chunks of ``recipe`` for as long as ``holder`` exists."""
-        if not any(holder in holders for holders in self.holds.values()):  # it left meanwhile
+    async def open_pool(self, owner: str, pool: str, recipe: Any, timeout: float) -> None:
+        """Let readers lease the chunks of ``recipe`` for as long as ``owner`` exists."""
+        if not any(owner in owners for owners in self.holds.values()):  # it left meanwhile
             return
         if pool not in self.pools and recipe is not None:
-            self.pools[pool] = Pool(self.tasks, pool, unpacked(recipe), patience)
+            self.pools[pool] = Pool(self.tasks, pool, unpacked(recipe), timeout)
         if pool in self.pools:
-            self.pools[pool].owners.add(holder)
+            self.pools[pool].owners.add(owner)
 
-    async def release(self, session: str, holder: str) -> None:
-        self.holds.get(session, set()).discard(holder)
-        self.tasks.release(holder)
+    async def release(self, session: str, owner: str) -> None:
+        self.holds.get(session, set()).discard(owner)
+        self.tasks.release(owner)
         for name, pool in list(self.pools.items()):
-            pool.owners.discard(holder)
+            pool.owners.discard(owner)
             if not pool.owners:
                 del self.pools[name]
                 self.tasks.release(name)
 
     async def lease(
-        self, pool: str, holder: str, chunks: dict[int, int], spare: int | None
-    ) -> bool:
-        """Replace a lease, and tell whether the pool still exists."""
-        if pool in self.pools:
-            await self.pools[pool].update(holder, chunks, spare)
-        return pool in self.pools
+        self, pool: str, owner: str, chunks: dict[int, int], spare: int | None
+    ) -> int | None:
+        """Like `Pool.update`, but return ``None`` if the pool no longer exists."""
+        started = await self.pools[pool].update(owner, chunks, spare) if pool in self.pools else 0
+        return started if pool in self.pools else None
 
     async def locate(self, keys: list[Any], needed: int, wait: float) -> dict[str, Any]:
         """Say where ``keys`` are, waiting a moment for the first ``needed`` of them."""
@@ -132,10 +131,10 @@ class ChunkService:
         return {"workers": workers, "advancing": self.tasks.advancing(keys[i] for i in pending)}
 
     async def inspect(self, keys: list[Any]) -> dict[str, Any]:
-        """Like `locate`, with the notes and sizes of ``keys`` at that same moment."""
+        """Like `locate`, with the metadata and sizes of ``keys`` at that same moment."""
         return {
             **await self.locate(keys, len(keys), wait=0),
-            "notes": [self.tasks.note(key, None) for key in keys],
+            "metas": [self.tasks.meta(key, None) for key in keys],
             "nbytes": list(map(self.tasks.nbytes, keys)),
         }
 
@@ -146,16 +145,16 @@ class ChunkService:
     async def retry(self, keys: list[Any]) -> None:
         self.tasks.retry(keys)
 
-    async def notes(
-        self, pool: str | None, keys: list[Any], notes: list[bytes | None]
+    async def metas(
+        self, pool: str | None, keys: list[Any], metas: list[bytes | None]
     ) -> list[bytes | None]:
-        """Record what the first reader learnt about each chunk, and return that."""
+        """Record the first reader's pickled `ChunkMeta` of each chunk, and return that."""
         if pool is None:
-            return list(map(self.tasks.note, keys, notes))
-        kept = self.pools[pool].notes if pool in self.pools else {}
+            return list(map(self.tasks.meta, keys, metas))
+        kept = self.pools[pool].metas if pool in self.pools else {}
         return [
-            kept.setdefault(key, note) if note else kept.get(key)
-            for key, note in zip(keys, notes, strict=True)
+            kept.setdefault(key, meta) if meta else kept.get(key)
+            for key, meta in zip(keys, metas, strict=True)
         ]
 
     async def shuffles(self, keys: list[Any]) -> list[str]:

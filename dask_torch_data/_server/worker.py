@@ -12,34 +12,33 @@ from types import NoneType
 from typing import Any
 
 import numpy as np
-from distributed.core import Status
 from distributed.protocol import to_serialize
 
 from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.kinds import opened, outline, same_outline
-from dask_torch_data._chunks.meta import READABLE, ChunkMeta, describe_chunk, identity
-from dask_torch_data._chunks.protocol import Beat, answer, serve
-from dask_torch_data._chunks.shared_writes import Door, can_open
-from dask_torch_data._chunks.sockets import TICK, MessageSocket, detach
+from dask_torch_data._chunks.handles import Handle, can_open
+from dask_torch_data._chunks.kinds import opened, same_schema, schema_of
+from dask_torch_data._chunks.meta import READABLE, ChunkMeta, chunk_id, describe_chunk
+from dask_torch_data._chunks.protocol import Heartbeat, answer, serve
+from dask_torch_data._chunks.sockets import TICK, MessageSocket
 from dask_torch_data._chunks.take import Refused, Result
+from dask_torch_data._compat.comm import NO_REPLY, add_handlers, detach, has_stopped
 from dask_torch_data._server import PROTOCOL
 
 UPGRADE = f"{PROTOCOL}_upgrade"
-ASK = f"{PROTOCOL}_ask"
+FETCH = f"{PROTOCOL}_fetch"
 
-# What a chunk's name stands for: its key, outline and fingerprint.
-Tickets = dict[int, tuple[Any, Any, int | None]]
+# What a chunk's id stands for: its key, schema and fingerprint.
+ChunkSpecs = dict[int, tuple[Any, Any, int | None]]
 
 
 def install(dask_worker: Any) -> None:
     """Add the handlers. This is no plugin, so nothing of ours runs when a worker starts."""
-    if UPGRADE not in dask_worker.handlers:
-        service = RowService(dask_worker)
-        dask_worker.handlers.update({UPGRADE: service.upgrade, ASK: service.ask})
+    service = RowService(dask_worker)
+    add_handlers(dask_worker, {UPGRADE: service.upgrade, FETCH: service.fetch})
 
 
 class RowService:
-    """Finds chunks by name, verifies each once, and answers from threads of its own.
+    """Finds chunks by id, verifies each once, and answers from threads of its own.
 
     It refers to chunks only weakly, so Dask stays free to move, spill and release them.
     """
@@ -48,84 +47,88 @@ class RowService:
         self.worker = worker
         self.loop = asyncio.get_running_loop()
         self.verified: dict[int, Callable[[], Any]] = {}
-        self.wires: set[MessageSocket] = set()
-        self.memory = BufferPool()
+        self.connections: set[MessageSocket] = set()
+        self.buffers = BufferPool()
 
-    async def upgrade(self, comm: Any, door: Door | None = None) -> Status:
-        """Turn this comm into a `MessageSocket`, and say whether the reader's memory can be opened."""
-        near = door is not None and can_open(door)
-        await comm.write("near" if near else "far")
-        wire = MessageSocket(detach(comm), ticking=False)
-        self.wires.add(wire)
-        threading.Thread(target=self._serve, args=(wire, near), name=UPGRADE, daemon=True).start()
-        return Status.dont_reply
+    async def upgrade(self, comm: Any, handle: Handle | None = None) -> Any:
+        """Turn this comm into a `MessageSocket`, and say if the reader's memory can be opened."""
+        same_host = handle is not None and can_open(handle)
+        await comm.write({"same_host": same_host})
+        connection = MessageSocket(detach(comm), ticking=False)
+        self.connections.add(connection)
+        threading.Thread(
+            target=self._serve, args=(connection, same_host), name=UPGRADE, daemon=True
+        ).start()
+        return NO_REPLY
 
-    async def ask(self, request: bytes) -> dict[str, Any]:
+    async def fetch(self, request: bytes) -> dict[str, Any]:
         """Answer one request in Dask's own format, which the scheduler can pass on."""
         reply, bulk = await asyncio.to_thread(self.respond, pickle.loads(request), lambda: None)
-        joined = self.memory.empty((sum(map(len, bulk)),), np.dtype(np.uint8))
+        joined = self.buffers.empty((sum(map(len, bulk)),), np.dtype(np.uint8))
         np.concatenate([joined[:0], *bulk], out=joined)
         return {"reply": pickle.dumps(reply, protocol=5), "bulk": to_serialize(joined)}
 
-    def respond(self, request: tuple[list[Any], Tickets], beat: Beat) -> Result:
-        asks, tickets = request
+    def respond(self, request: tuple[list[Any], ChunkSpecs], heartbeat: Heartbeat) -> Result:
+        operations, specs = request
 
-        def find(operation: str, names: np.ndarray) -> Iterable[Any]:
+        def find(operation: str, ids: np.ndarray) -> Iterable[Any]:
             if operation == "describe":
-                return (self._describe(tickets[name][0], beat) for name in names.tolist())
-            chunks = [self.verified.get(name, _nothing)() for name in names.tolist()]
+                return (self._describe(specs[id_][0], heartbeat) for id_ in ids.tolist())
+            chunks = [self.verified.get(id_, _nothing)() for id_ in ids.tolist()]
             if NoneType not in map(type, chunks):
                 return chunks
-            if not tickets:
-                raise Refused("send tickets")
-            return self._one_by_one(names.tolist(), tickets, beat)
+            if not specs:
+                raise Refused("send specs")
+            return self._verify_each(ids.tolist(), specs, heartbeat)
 
-        return answer(asks, find, self.memory)
+        return answer(operations, find, self.buffers)
 
-    def _serve(self, wire: MessageSocket, near: bool) -> None:
+    def _serve(self, connection: MessageSocket, same_host: bool) -> None:
         try:
-            serve(wire, self.respond, near)
+            serve(connection, self.respond, same_host)
         finally:
-            self.wires.discard(wire)
-            if not self.wires:
-                self.memory.clear()
+            self.connections.discard(connection)
+            if not self.connections:
+                self.buffers.clear()
 
-    def _describe(self, key: Any, beat: Beat) -> ChunkMeta:
-        chunk = self._look_up(key, beat)
-        summary = describe_chunk(chunk)
-        if summary["outline"][0] in READABLE and summary["outline"][1]:
-            self._remember(identity(key, summary), chunk)
-        return summary
+    def _describe(self, key: Any, heartbeat: Heartbeat) -> ChunkMeta:
+        chunk = self._look_up(key, heartbeat)
+        meta = describe_chunk(chunk)
+        if meta["schema"][0] in READABLE and meta["schema"][1]:
+            self._remember(chunk_id(key, meta), chunk)
+        return meta
 
-    def _one_by_one(self, names: list[int], tickets: Tickets, beat: Beat) -> Iterator[Any]:
-        for position, name in enumerate(names):
-            if (content := self.verified.get(name, _nothing)()) is None:
-                key, expected, fingerprint = tickets[name]
-                chunk = self._look_up(key, beat)
-                if not same_outline(outline(chunk), expected):
-                    raise Refused("misshapen", position, outline(chunk))
+    def _verify_each(
+        self, ids: list[int], specs: ChunkSpecs, heartbeat: Heartbeat
+    ) -> Iterator[Any]:
+        for position, id_ in enumerate(ids):
+            if (content := self.verified.get(id_, _nothing)()) is None:
+                key, expected, fingerprint = specs[id_]
+                chunk = self._look_up(key, heartbeat)
+                if not same_schema(schema_of(chunk), expected):
+                    raise Refused("changed", position, schema_of(chunk))
                 if fingerprint is not None and describe_chunk(chunk)["fingerprint"] != fingerprint:
                     raise Refused("changed", position)
-                content = self._remember(name, chunk)
+                content = self._remember(id_, chunk)
             yield content
 
-    def _remember(self, name: int, chunk: Any) -> Any:
+    def _remember(self, id_: int, chunk: Any) -> Any:
         content = opened(chunk)
-        self.verified[name] = weakref.ref(chunk) if content is chunk else lambda: content
-        weakref.finalize(chunk, self.verified.pop, name, None).atexit = False
+        self.verified[id_] = weakref.ref(chunk) if content is chunk else lambda: content
+        weakref.finalize(chunk, self.verified.pop, id_, None).atexit = False
         return content
 
-    def _look_up(self, key: Any, beat: Beat) -> Any:
+    def _look_up(self, key: Any, heartbeat: Heartbeat) -> Any:
         """Get a chunk on the event loop, the only place where it may be read back from disk."""
 
         async def get() -> Any:
             return self.worker.data[key]
 
-        beat()
+        heartbeat()
         try:
             lookup = asyncio.run_coroutine_threadsafe(get(), self.loop)
             while not concurrent.futures.wait([lookup], TICK).done:
-                if self.worker.status in (Status.closed, Status.failed):
+                if has_stopped(self.worker):
                     raise Refused("missing")
             return lookup.result()
         except (KeyError, OSError, RuntimeError):

@@ -1,4 +1,4 @@
-"""Gathers boxes out of a dense array, across the borders of its chunks."""
+"""Takes boxes out of a dense array, across the borders of its chunks."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ class Boxes(ChunkRequest):
         corners: np.ndarray,
         shape: tuple[int, ...],
         steps: tuple[int, ...],
-        memory: BufferPool,
+        buffers: BufferPool,
     ) -> None:
-        self._column, self._steps, self._memory = array.column, steps, memory
+        self._column, self._steps, self._buffers = array.column, steps, buffers
         self._shape = (len(corners), *shape)
         box = np.arange(len(corners) if all(shape) else 0)
         chunks = np.zeros_like(box)
@@ -53,7 +53,7 @@ class Boxes(ChunkRequest):
 
     def begin(self, order: np.ndarray) -> None:
         self._order = order
-        self._out = self._memory.empty(self._shape, self._column[1])
+        self._out = self._buffers.empty(self._shape, self._column[1])
         self._staged: list[tuple[np.ndarray, np.ndarray]] = []
 
     def arguments(self, run: slice) -> tuple[Any, ...]:

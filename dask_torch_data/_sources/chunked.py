@@ -37,7 +37,7 @@ class Chunked(Source):
         self._uneven_sizes: tuple[Axis, np.ndarray] | None = None
 
     def expect_sizes(self, by_chunk: list[list[tuple[int, float]]]) -> None:
-        """Note how much memory the rows take, given each chunk's runs of rows and their bytes."""
+        """Record how much memory the rows take, given each chunk's runs of rows and their bytes."""
         if self.tiles == 1:
             lengths, nbytes = np.array([run for runs in by_chunk for run in runs]).T
         else:
@@ -62,7 +62,7 @@ class Chunked(Source):
         return before[locate(stops - 1)[0] + 1] - before[locate(starts)[0]]
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's first chunk by its number in the home, and its offset there."""
+        """Return each row's first chunk by its number in the backend, and its offset there."""
         chunks, offsets = self.axes[0].locate(rows)
         if self.tiles > 1:
             chunks *= self.tiles
@@ -75,7 +75,7 @@ class Chunked(Source):
 
 
 class RowRequest(ChunkRequest):
-    """Gathers rows into one array for each column."""
+    """Asks for rows, which arrive in one array for each column."""
 
     def __init__(
         self,
@@ -83,12 +83,12 @@ class RowRequest(ChunkRequest):
         offsets: np.ndarray,
         columns: list[Column],
         subjects: Sequence[str],
-        memory: BufferPool,
+        buffers: BufferPool,
         *,
         from_array: bool,
     ) -> None:
         super().__init__(chunks, subjects)
-        self._offsets, self._columns, self._memory = offsets, columns, memory
+        self._offsets, self._columns, self._buffers = offsets, columns, buffers
         kind, dtype, shape = columns[0]
         plain = from_array and kind == "values" and not dtype.hasobject
         self._wide = plain and dtype.itemsize * math.prod(shape or ()) >= _WIDE
@@ -97,7 +97,7 @@ class RowRequest(ChunkRequest):
     def begin(self, order: np.ndarray) -> None:
         self._order, self._sorted = order, self._offsets.take(order)
         self.arrays = [
-            self._memory.empty((len(order), *shape), dtype)
+            self._buffers.empty((len(order), *shape), dtype)
             for dtype, shape in map(layout, self._columns)
         ]
 

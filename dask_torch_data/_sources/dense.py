@@ -28,26 +28,26 @@ class Dense(Chunked):
         self.dtypes = {None: describe(column)}
         self.subjects = [f"The array {label}"]
 
-    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
+    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         chunks, offsets = self.locate(rows)
         if self.tiles == 1:
             whole = RowRequest(
-                chunks, offsets, [self.column], self.subjects, memory, from_array=True
+                chunks, offsets, [self.column], self.subjects, buffers, from_array=True
             )
             return Plan([whole], lambda: Fetched(whole.arrays[0], whole.where()))
 
         kind, dtype, _ = self.column
         tiles = []
-        spans = [map(slice, axis.starts.tolist(), axis.stops.tolist()) for axis in self.axes[1:]]
-        for number, place in enumerate(itertools.product(*spans)):
-            column = kind, dtype, tuple(span.stop - span.start for span in place)
+        slices = [map(slice, axis.starts.tolist(), axis.stops.tolist()) for axis in self.axes[1:]]
+        for number, place in enumerate(itertools.product(*slices)):
+            column = kind, dtype, tuple(part.stop - part.start for part in place)
             tile = RowRequest(
-                chunks + number, offsets, [column], self.subjects, memory, from_array=True
+                chunks + number, offsets, [column], self.subjects, buffers, from_array=True
             )
             tiles.append((place, tile))
 
         def assemble() -> Fetched:
-            out = memory.empty((len(rows), *self.shape[1:]), dtype)
+            out = buffers.empty((len(rows), *self.shape[1:]), dtype)
             for place, tile in tiles:
                 where = tile.where()
                 out[:, *place] = tile.arrays[0] if where is None else tile.arrays[0][where]

@@ -1,12 +1,11 @@
-"""Opens a dataset's inputs: looks names up, chooses where chunks live, and computes them."""
+"""Opens a dataset's inputs: looks names up, chooses where chunks are kept, and computes them."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import itertools
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -15,7 +14,7 @@ from distributed import Client, futures_of
 from distributed.system import MEMORY_LIMIT
 
 from dask_torch_data._backends.base import ChunkBackend
-from dask_torch_data._backends.cluster import Forgotten
+from dask_torch_data._backends.cluster import DataGone
 from dask_torch_data._backends.cluster_on_demand import ClusterOnDemandBackend
 from dask_torch_data._backends.local_on_demand import LocalOnDemandBackend
 from dask_torch_data._backends.memory import MemoryBackend
@@ -25,7 +24,7 @@ from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, TooLargeError
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._sources import dimensions, inputs, survey
+from dask_torch_data._sources import dimensions, inputs, metadata
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.windows import Windowed, Windows
 from dask_torch_data._transport import bounded, connect, names, versions
@@ -35,13 +34,13 @@ _ATTEMPTS = 5
 
 
 @dataclasses.dataclass(eq=False)
-class Wanted:
-    """Data to open. ``edition`` tells publications of one recipe apart."""
+class Input:
+    """Data to open. ``publication_id`` tells publications of one recipe apart."""
 
     label: str
     data: Any
     on_demand: bool = False
-    edition: str = ""
+    publication_id: str = ""
 
 
 def open_sources(
@@ -51,14 +50,14 @@ def open_sources(
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
             return _open(given, client, persist)
-        except Forgotten as error:  # unless a name was overwritten just now, it stays that way
+        except DataGone as error:  # unless a name was overwritten just now, it stays that way
             if not attempts_left:
                 raise DataUnavailableError(*error.args) from None
     raise AssertionError("unreachable")
 
 
-def refuse_if_too_large(wanted: Sequence[Wanted], memory: int, whose: str) -> None:
-    nbytes = sum(survey.least_bytes(one.data) for one in wanted)
+def refuse_if_too_large(wanted: Sequence[Input], memory: int, whose: str) -> None:
+    nbytes = sum(metadata.least_bytes(one.data) for one in wanted)
     if memory and nbytes > memory:
         raise TooLargeError(
             f"Persisted data must fit in memory, but {' with '.join(one.label for one in wanted)} "
@@ -69,7 +68,7 @@ def refuse_if_too_large(wanted: Sequence[Wanted], memory: int, whose: str) -> No
 
 
 def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -> list[Source]:
-    unique: dict[Any, Wanted] = {}  # the same data given twice is opened once
+    unique: dict[Any, Input] = {}  # the same data given twice is opened once
     chosen = []
     bases = [(label, _base(value)) for label, value in given]
     dimensions.check_sources(given)
@@ -84,7 +83,7 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
         identity = id(data)
         if dask.is_dask_collection(data):
             identity = (graph_compat.name_of(data),)  # type: ignore[assignment]
-        chosen.append(unique.setdefault(identity, Wanted(label, data, persist is False)))
+        chosen.append(unique.setdefault(identity, Input(label, data, persist is False)))
 
     for one in unique.values():
         inputs.refuse_if_rowless(one.data, one.label)
@@ -93,8 +92,7 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
     with contextlib.ExitStack() as undo:
         client = _client_for(lazy, client) if lazy else None
         opener = _Opener(client, undo)
-        with opener.connected(), bounded.computing(client):
-            opener.open_collections(lazy)
+        opener.open_collections(lazy)
         opener.open_in_memory(here)
         sources = [
             _viewed(opener.sources[one], value)
@@ -107,12 +105,12 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
     return sources
 
 
-def _look_up(name: str, client: Client, persist: bool | None) -> Wanted:
+def _look_up(name: str, client: Client, persist: bool | None) -> Input:
     data = inputs.as_data(names.look_up(client, name), repr(name))
-    return Wanted(repr(name), data, not persist, names.edition(client, name))
+    return Input(repr(name), data, not persist, names.publication_id(client, name))
 
 
-def _client_for(lazy: list[Wanted], client: Any) -> Client | None:
+def _client_for(lazy: list[Input], client: Any) -> Client | None:
     if client is None:  # persisted collections know their cluster
         for one in lazy:
             with bounded.computing(connect.current_client()):
@@ -142,33 +140,28 @@ def _check_lengths(sources: list[Source]) -> None:
 
 
 class _Opener:
-    """Makes homes, which ``undo`` closes if anything goes wrong later."""
+    """Makes backends, which ``undo`` closes if anything goes wrong later."""
 
     def __init__(self, client: Client | None, undo: contextlib.ExitStack) -> None:
-        self.sources: dict[Wanted, Source] = {}
+        self.sources: dict[Input, Source] = {}
         self._client = client
         self._endpoint = Endpoint.of(client) if client else None
         self._undo = undo
 
-    @contextlib.contextmanager
-    def connected(self) -> Iterator[None]:
-        if self._endpoint is None:
-            yield
-            return
-        user = uuid.uuid4().hex
-        self._link = self._endpoint.join(user).link
-        try:
-            yield
-        finally:
-            self._endpoint.leave(user)
-
-    def open_in_memory(self, wanted: list[Wanted]) -> None:
+    def open_in_memory(self, wanted: list[Input]) -> None:
         if wanted:
             labels = [one.label for one in wanted]
             backend = MemoryBackend(labels, labels, [one.data for one in wanted])
             self._finish(backend, wanted, [1] * len(wanted), backend.describe(range(len(wanted))))
 
-    def open_collections(self, wanted: list[Wanted]) -> None:
+    def open_collections(self, wanted: list[Input]) -> None:
+        with contextlib.ExitStack() as stack:
+            if self._endpoint:
+                self._session = stack.enter_context(self._endpoint.joined()).session
+            stack.enter_context(bounded.computing(self._client))
+            self._open_collections(wanted)
+
+    def _open_collections(self, wanted: list[Input]) -> None:
         # What is in memory already stays there, whatever persist says.
         on_demand = [one for one in wanted if one.on_demand and Recipe.of([one.data]).graph]
         persisted = [one for one in wanted if one not in on_demand]
@@ -177,7 +170,7 @@ class _Opener:
         if on_demand:
             # Tuning would join small files, by a rule that depends on the columns selected.
             with dask.config.set({"optimization.tune.active": False}):
-                loaded = Recipe.of(survey.narrow_ones_copied([one.data for one in on_demand]))
+                loaded = Recipe.of(metadata.narrow_ones_copied([one.data for one in on_demand]))
             pairing.refuse_if_not_repeatable(loaded, labels[len(persisted) :])
             pairing.refuse_if_unpaired([kept, loaded], labels, self._shuffles)
         if self._client:
@@ -188,13 +181,13 @@ class _Opener:
         if on_demand:
             self._open_on_demand(on_demand, loaded)
 
-    def _open_persisted(self, wanted: list[Wanted], recipe: Recipe) -> None:
+    def _open_persisted(self, wanted: list[Input], recipe: Recipe) -> None:
         labels = [one.label for one in wanted]
         to_compute = [
             one for one, keys in zip(wanted, recipe.outputs, strict=True) if keys[0] in recipe.graph
         ]
         if to_compute:
-            recipe = _in_edition(recipe, to_compute)
+            recipe = _with_publication_keys(recipe, to_compute)
         chunks = range(len(recipe.keys))
         backend: ChunkBackend
         if self._endpoint is None:
@@ -203,16 +196,16 @@ class _Opener:
             values = recipe.compute_here(chunks, threads=True)
             backend = MemoryBackend(recipe.keys, _chunk_labels(recipe, labels), values)
         else:
-            refuse_if_too_large(to_compute, self._link.call("capacity")["memory"], "the cluster")
-            backend = PersistedBackend(recipe, _chunk_labels(recipe, labels), self._endpoint)
+            refuse_if_too_large(to_compute, self._session.call("capacity")["memory"], "the cluster")
+            backend = PersistedBackend(recipe.keys, _chunk_labels(recipe, labels), self._endpoint)
             self._undo.callback(backend.close)
             backend.compute(recipe)
             backend.connections.probe(backend.locations.workers)
         self._finish(backend, wanted, list(map(len, recipe.outputs)), backend.describe(chunks))
 
-    def _open_on_demand(self, wanted: list[Wanted], recipe: Recipe) -> None:
+    def _open_on_demand(self, wanted: list[Input], recipe: Recipe) -> None:
         labels = [one.label for one in wanted]
-        recipe = _in_edition(recipe, wanted)
+        recipe = _with_publication_keys(recipe, wanted)
         backend: ChunkBackend
         if self._endpoint is None:
             self._refuse_futures(recipe, labels)
@@ -226,20 +219,20 @@ class _Opener:
         counts = list(map(len, recipe.outputs))
         metas: list[ChunkMeta] = []
         for one, chunks in zip(wanted, _ranges(counts), strict=True):
-            metas += survey.survey_on_demand(one.data, backend, chunks)
+            metas += metadata.describe_on_demand(one.data, backend, chunks)
         # On-demand chunks may differ from one epoch to the next, as with random augmentation.
         self._finish(backend, wanted, counts, [{**one, "fingerprint": None} for one in metas])
 
     def _finish(
-        self, backend: ChunkBackend, wanted: list[Wanted], counts: list[int], metas: list[ChunkMeta]
+        self, backend: ChunkBackend, wanted: list[Input], counts: list[int], metas: list[ChunkMeta]
     ) -> None:
         backend.expect(metas)
         for one, chunks in zip(wanted, _ranges(counts), strict=True):
             own = metas[chunks.start : chunks.stop]
-            self.sources[one] = survey.build(one.data, one.label, backend, chunks.start, own)
+            self.sources[one] = metadata.build(one.data, one.label, backend, chunks.start, own)
 
     def _shuffles(self, keys: list[Any]) -> Sequence[str]:
-        return self._link.call("shuffles", keys=keys) if self._endpoint else ()
+        return self._session.call("shuffles", keys=keys) if self._endpoint else ()
 
     @staticmethod
     def _refuse_futures(recipe: Recipe, labels: list[str]) -> None:
@@ -250,9 +243,9 @@ class _Opener:
             )
 
 
-def _in_edition(recipe: Recipe, wanted: list[Wanted]) -> Recipe:
-    edition = "".join(one.edition for one in wanted)
-    return recipe.renewed(edition) if edition else recipe
+def _with_publication_keys(recipe: Recipe, wanted: list[Input]) -> Recipe:
+    publication_id = "".join(one.publication_id for one in wanted)
+    return recipe.renewed(publication_id) if publication_id else recipe
 
 
 def _chunk_labels(recipe: Recipe, labels: list[str]) -> list[str]:

@@ -64,7 +64,7 @@ class Source(ABC):
     row_bytes : float
         The size of an average row.
     chunks : range
-        The numbers of its chunks in ``home``.
+        The numbers of its chunks in ``backend``.
     """
 
     backend: ChunkBackend
@@ -76,7 +76,7 @@ class Source(ABC):
     chunks: range
 
     @abstractmethod
-    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
+    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         """Plan to fetch ``rows``, which are in range and not negative."""
 
     @abstractmethod

@@ -30,12 +30,12 @@ class Sparse(Chunked):
         self._dtype = dtype
         self.dtypes = {None: f"sparse {dtype}"}
 
-    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
+    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         chunks, offsets = self.locate(rows)
         subject = f"The array {self.label}"
         tiles = [
             _SparseRows(
-                chunks + number, offsets, ("values", self._dtype, (width,)), subject, memory
+                chunks + number, offsets, ("values", self._dtype, (width,)), subject, buffers
             )
             for number, width in enumerate(self.axes[1].sizes.tolist())
         ]
@@ -60,10 +60,10 @@ class _SparseRows(ChunkRequest):
         offsets: np.ndarray,
         column: Column,
         subject: str,
-        memory: BufferPool,
+        buffers: BufferPool,
     ) -> None:
         super().__init__(chunks, [subject])
-        self._offsets, self._column, self._memory = offsets, column, memory
+        self._offsets, self._column, self._buffers = offsets, column, buffers
 
     def begin(self, order: np.ndarray) -> None:
         self._order = order
@@ -92,5 +92,5 @@ class _SparseRows(ChunkRequest):
         return Fetched(csr_array((data, indices, starts), shape), inverse(self._order))
 
     def _arrays(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        empty = self._memory.empty
+        empty = self._buffers.empty
         return empty((size,), self._column[1]), empty((size,), index_dtype(self._column))

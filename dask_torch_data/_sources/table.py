@@ -39,14 +39,14 @@ class Table(Chunked):
             )
         self._subjects = [f"Column {name!r} of {label}" for name in labels]
 
-    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
-        gather = RowRequest(
-            *self.locate(rows), self._columns, self._subjects, memory, from_array=False
+    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
+        request = RowRequest(
+            *self.locate(rows), self._columns, self._subjects, buffers, from_array=False
         )
 
         def finish() -> Fetched:
             if self._labels is None:
-                return Fetched(gather.arrays[0], gather.where())
-            return Fetched(dict(zip(self._labels, gather.arrays, strict=True)), gather.where())
+                return Fetched(request.arrays[0], request.where())
+            return Fetched(dict(zip(self._labels, request.arrays, strict=True)), request.where())
 
-        return Plan([gather], finish)
+        return Plan([request], finish)

@@ -68,11 +68,11 @@ class TimedClient:
                 future.release()
 
     def _wait(self, results: concurrent.futures.Future[Any], keys: list[Any]) -> None:
-        endpoint, user = Endpoint.of(self._client), uuid.uuid4().hex
+        endpoint, owner = Endpoint.of(self._client), uuid.uuid4().hex
         timeout, progress = _config.seconds("timeout"), time.monotonic()
         try:
             while concurrent.futures.wait([results], TICK).not_done:
-                if endpoint.join(user).link.call("obtainable", keys=keys):
+                if endpoint.join(owner).session.call("obtainable", keys=keys):
                     progress = time.monotonic()
                 elif time.monotonic() - progress > timeout:
                     raise DataUnavailableError(
@@ -81,4 +81,4 @@ class TimedClient:
                         "running workers and that none is frozen, or raise torch-data.timeout."
                     )
         finally:
-            endpoint.leave(user)
+            endpoint.leave(owner)

@@ -143,14 +143,16 @@ def _connect(address: str, security: Any) -> Client:
         if _inherited:
             client_compat.revive_offload_thread()
         security = security or _security_for(address)
-        briefly, patiently = _config.seconds("connect-timeout"), _config.seconds("timeout")
+        connect_timeout, timeout = _config.seconds("connect-timeout"), _config.seconds("timeout")
         try:
             with ThreadPoolExecutor(1) as thread:  # in a notebook, this one has an event loop
-                thread.submit(asyncio.run, _knock(address, security, briefly, patiently)).result()
+                thread.submit(
+                    asyncio.run, _check_answers(address, security, connect_timeout, timeout)
+                ).result()
             client = Client(
                 address,
                 security=security,
-                timeout=briefly,
+                timeout=connect_timeout,
                 set_as_default=current is None,
             )
         except (OSError, TypeError, ValueError, RuntimeError) as error:
@@ -163,11 +165,13 @@ def _connect(address: str, security: Any) -> Client:
         return client
 
 
-async def _knock(address: str, security: Security | None, briefly: float, patiently: float) -> None:
+async def _check_answers(
+    address: str, security: Security | None, connect_timeout: float, timeout: float
+) -> None:
     """Raise unless something answers as Dask does. A ``Client`` would wait for that for ever."""
     arguments = (security or Security()).get_connection_args("client")
-    async with asyncio.timeout(patiently):
-        comm = await connect(address, briefly, **arguments)
+    async with asyncio.timeout(timeout):
+        comm = await connect(address, connect_timeout, **arguments)
         await comm.close()
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
+import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from distributed import Client
@@ -12,6 +15,7 @@ from distributed.security import Security
 
 from dask_torch_data import _forking
 from dask_torch_data._compat import client as client_compat
+from dask_torch_data._context import Cancelled
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._transport.connect import current_client
 from dask_torch_data._transport.pool import ConnectionPool, Reachability
@@ -21,7 +25,7 @@ _known: dict[tuple[str, str, bool], Endpoint] = {}
 
 
 class Endpoint:
-    """One cluster. The connection is open for as long as it has a user."""
+    """One cluster. The connection is open for as long as it has an owner."""
 
     _connections: ConnectionPool | None
 
@@ -46,7 +50,7 @@ class Endpoint:
         fresh = Endpoint(address, identity, client.security, role, reachability)
         return _known.setdefault((address, identity, reachability.never_direct), fresh)
 
-    def seen_from_here(self) -> Endpoint:
+    def for_this_process(self) -> Endpoint:
         """Prefer this process's own client: a Dask task has other addresses and credentials."""
         client = current_client()
         if (
@@ -57,36 +61,44 @@ class Endpoint:
             return Endpoint.of(client)
         return self
 
-    def join(self, user: str) -> ConnectionPool:
+    def join(self, owner: str) -> ConnectionPool:
         """Return the connection, which is a new one if the last has broken."""
         asked = time.monotonic()
         with self._lock:
-            if self._connections and self._connections.link.broken:
+            if self._connections and self._connections.session.broken:
                 self._close()
             if self._connections is None:
                 self._connections = ConnectionPool(self._connect(asked), self.reachability)
-            self._users.add(user)
+            self._owners.add(owner)
             return self._connections
 
-    def leave(self, user: str) -> None:
-        """Free what ``user`` holds. This runs in finalizers, so it waits for nobody."""
-        if user not in self._users:
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[ConnectionPool]:
+        owner = uuid.uuid4().hex
+        try:
+            yield self.join(owner)
+        finally:
+            self.leave(owner)
+
+    def leave(self, owner: str) -> None:
+        """Free what ``owner`` holds. This runs in finalizers, so it waits for nobody."""
+        if owner not in self._owners:
             return
-        self._users.discard(user)
-        # Again after releasing the lock, since another user may have left while it was held.
-        while self._connections and not self._users and self._lock.acquire(blocking=False):
+        self._owners.discard(owner)
+        # Again after releasing the lock, since another owner may have left while it was held.
+        while self._connections and not self._owners and self._lock.acquire(blocking=False):
             try:
-                if not self._users:
+                if not self._owners:
                     self._close()
             finally:
                 self._lock.release()
         if connections := self._connections:  # or the end of the session has freed everything
-            connections.link.tell("release", session=connections.link.session, holder=user)
+            connections.session.tell("release", session=connections.session.id, owner=owner)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
         self._connections = None
-        self._users: set[str] = set()
+        self._owners: set[str] = set()
         self._failure = (0.0, "")  # when and why connecting last failed
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -133,3 +145,53 @@ class Endpoint:
             "with security= in this process first, or set distributed.comm.tls in Dask's "
             "configuration."
         )
+
+
+class Owner:
+    """One backend's use of an endpoint. The scheduler holds the backend's chunks under ``name``.
+
+    A pickled copy holds them under a name of its own. A child process relies on its parent's hold.
+    """
+
+    connections: ConnectionPool | None
+
+    def __init__(self, endpoint: Endpoint, is_child: bool = False, is_copy: bool = False) -> None:
+        self.endpoint = endpoint
+        self._reset(is_child, is_copy)
+        _forking.watch(self)
+
+    def connect(self, hold: Callable[[SchedulerSession], None]) -> ConnectionPool:
+        """Return working connections, after calling ``hold`` if their session is a new one."""
+        if (connections := self.connections) and not connections.session.broken:
+            return connections
+        if self._closed:
+            raise Cancelled
+        with self._lock:
+            if self._is_copy:
+                self.endpoint, self._is_copy = self.endpoint.for_this_process(), False
+        try:
+            connections = self.endpoint.join(self.name)
+            with self._lock:
+                if connections is not self.connections and not self._is_child:
+                    hold(connections.session)
+                self.connections = connections
+        finally:
+            if self._closed:  # meanwhile, when there was not yet anything to free
+                self.close()
+        return connections
+
+    def close(self) -> None:
+        self._closed, self.connections = True, None
+        self.endpoint.leave(self.name)
+
+    def after_fork(self) -> None:
+        self._reset(is_child=True, is_copy=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        is_child = _forking.spawning()
+        return Owner, (self.endpoint, is_child, not is_child)
+
+    def _reset(self, is_child: bool, is_copy: bool) -> None:
+        self.name, self.connections = f"torch-data-{uuid.uuid4().hex}", None
+        self._is_child, self._is_copy, self._closed = is_child, is_copy, False
+        self._lock = threading.Lock()

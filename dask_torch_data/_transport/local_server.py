@@ -1,4 +1,8 @@
-"""A private Unix socket, through which a process answers its loader workers."""
+"""A private Unix socket, through which a process answers its loader workers.
+
+A process has at most one. It opens when a child is forked or spawned, and closes with the last
+backend that it serves.
+"""
 
 from __future__ import annotations
 
@@ -8,89 +12,123 @@ import shutil
 import socket
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import weakref
+from collections.abc import Iterator
+from typing import Any, Protocol
 
-from dask_torch_data._chunks.protocol import serve
+from dask_torch_data._chunks.protocol import Heartbeat, serve
 from dask_torch_data._chunks.sockets import MessageSocket
 from dask_torch_data._chunks.take import Result
-from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._threads import call_when_idle
+from dask_torch_data._transport.connection import ConnectionFailed
+
+
+class Served(Protocol):
+    id: str
+    parent: str | None  # in a child, the path of the socket that answers for it
+
+    def respond(self, message: Any, heartbeat: Heartbeat) -> Result: ...
 
 
 class LocalServer:
-    """The parent's end. Only this user can enter the socket's folder."""
+    """The parent's end. It passes each message on to the backend whose id comes first in it."""
 
-    def __init__(self, respond: Callable[[Any], Result]) -> None:
-        self._respond = respond
-        self._closed = False
-        # A socket's path has room for about 100 bytes.
-        folder = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
-        self.path = os.path.join(tempfile.mkdtemp(prefix="torch-data-", dir=folder), "socket")
-        self._listener = socket.create_server(self.path, family=socket.AF_UNIX)
-        threading.Thread(target=self._accept, name="torch-data-hatch", daemon=True).start()
+    _listener: socket.socket | None
+    _path: str
 
-    def close(self) -> None:
-        self._closed = True
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as knock:
-            knock.connect(self.path)  # wakes the thread
-        shutil.rmtree(os.path.dirname(self.path), ignore_errors=True)
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(before=self.start, after_in_child=self._after_fork)
 
-    def _accept(self) -> None:
-        with self._listener:
+    def add(self, backend: Served) -> None:
+        self._served[backend.id] = backend
+
+    def remove(self, backend: Served) -> None:
+        with self._lock:
+            self._served.pop(backend.id, None)
+            if self._served or not self._listener:
+                return
+            path, self._path, self._listener = self._path, "", None
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
+            sock.connect(path)  # wakes the thread that accepts, which then ends
+        shutil.rmtree(os.path.dirname(path), ignore_errors=True)
+
+    def start(self) -> str:
+        """Listen if there is anything to serve, and return the socket's path."""
+        with self._lock:
+            if self._listener or not self._served:
+                return self._path
+            # A socket's path has room for about 100 bytes. Only this user can enter the folder.
+            folder = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
+            path = os.path.join(tempfile.mkdtemp(prefix="torch-data-", dir=folder), "socket")
+            listener = socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+            self._path, self._listener = path, listener
+        _start_thread(self._accept, listener)  # without the lock, which a finalizer there may need
+        return path
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener:
             while True:
-                wire = MessageSocket(self._listener.accept()[0], ticking=False)
-                if self._closed:
-                    return wire.close()
-                args = (wire, lambda request, beat: self._respond(request))
-                threading.Thread(target=serve, args=args, daemon=True).start()
+                connection = MessageSocket(listener.accept()[0], ticking=False)
+                if listener is not self._listener:
+                    return connection.close()
+                _start_thread(serve, connection, self._respond)
+
+    def _respond(self, message: Any, heartbeat: Heartbeat) -> Result:
+        if (backend := self._served.get(message[0])) is None:
+            raise ConnectionError("the dataset is closed")  # which ends the connection
+        return backend.respond(message, heartbeat)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()  # reentrant, since a finalizer may call `remove`
+        self._served: weakref.WeakValueDictionary[str, Served] = weakref.WeakValueDictionary()
+        self._listener, self._path = None, ""
+
+    def _after_fork(self) -> None:
+        for backend in self._served.values():
+            backend.parent = self._path
+        if self._listener:
+            self._listener.close()  # or it would still take connections when the parent has died
+        _close_idle()
+        self._reset()
 
 
-class LocalClient:
-    """A child's end."""
+server = LocalServer()
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._idle: list[MessageSocket] = []
+_idle: dict[str, list[MessageSocket]] = {}  # a child's connections, by the path that they lead to
 
-    @contextlib.contextmanager
-    def line(self, context: FetchContext) -> Iterator[MessageSocket]:
+
+@contextlib.contextmanager
+def connection_to(path: str) -> Iterator[MessageSocket]:
+    """Lend a child a connection to its parent's server."""
+    with contextlib.ExitStack() as on_error:
         try:
-            wire = self._idle.pop()
-        except IndexError:
-            wire = self._connect()
-        before = wire.received
-        try:
-            yield wire
-        except BaseException as error:
-            wire.close()
-            if isinstance(error, OSError):
-                raise _parent_is_gone(error) from error
-            raise
-        context.counters.add(requests=1, bytes_fetched=wire.received - before)
-        self._idle.append(wire)
-
-    def tell(self, message: Any) -> None:
-        with contextlib.suppress(DataUnavailableError), self.line(FetchContext()) as wire:
-            wire.send(message)
-            wire.receive(lambda _: None)
-
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
-
-    def _connect(self) -> MessageSocket:
-        sock = socket.socket(socket.AF_UNIX)
-        try:
-            sock.connect(self._path)
-        except OSError as error:
-            sock.close()
-            raise _parent_is_gone(error) from error
-        return MessageSocket(sock, ticking=True)
+            try:
+                connection = _idle[path].pop()
+                on_error.callback(connection.close)
+            except (KeyError, IndexError):
+                sock = on_error.enter_context(socket.socket(socket.AF_UNIX))
+                connection = MessageSocket(sock, ticking=True)
+                sock.connect(path)
+            yield connection
+        except (OSError, ConnectionFailed) as error:
+            raise DataUnavailableError(
+                "The process that opened this dataset loads its chunks, but it cannot be reached: "
+                f"{error.__cause__ or error}. Keep the dataset open there while its child "
+                "processes read."
+            ) from error
+        on_error.pop_all()
+    _idle.setdefault(path, []).append(connection)
+    call_when_idle(_close_idle)
 
 
-def _parent_is_gone(error: OSError) -> DataUnavailableError:
-    return DataUnavailableError(
-        f"The process that opened this dataset loads its chunks, but it cannot be reached: "
-        f"{error}. Keep the dataset open there while its child processes read."
-    )
+def _close_idle() -> None:
+    for connections in list(_idle.values()):
+        with contextlib.suppress(IndexError):
+            while True:  # one by one, since another thread may be borrowing from this list
+                connections.pop().close()
+
+
+def _start_thread(target: Any, *args: Any) -> None:
+    threading.Thread(target=target, args=args, name="torch-data-server", daemon=True).start()

@@ -13,7 +13,7 @@ from dask_torch_data._errors import NameNotFoundError
 from dask_torch_data._transport import versions
 from dask_torch_data._transport.connect import reaching
 
-_EDITIONS = "torch-data-editions"
+_PUBLICATIONS = "torch-data-editions"  # released versions that share a cluster read this key too
 
 
 def check(name: Any) -> None:
@@ -27,7 +27,7 @@ def check(name: Any) -> None:
 
 def listed(client: Client) -> list[str]:
     with reaching(client):
-        names = client_compat.ask(client, "publish_list")
+        names = client_compat.call_scheduler(client, "publish_list")
     return sorted(name for name in names if isinstance(name, str))
 
 
@@ -56,11 +56,15 @@ def not_found(client: Client, name: str, waited: float = 0) -> NameNotFoundError
     )
 
 
-def edition(client: Client, name: str) -> str:
+def publication_id(client: Client, name: str) -> str:
     """Return what tells this publication of a recipe from an earlier one of the same recipe."""
     with reaching(client):
-        return client_compat.ask(client, "get_metadata", keys=[_EDITIONS, name], default="")
+        return client_compat.call_scheduler(
+            client, "get_metadata", keys=[_PUBLICATIONS, name], default=""
+        )
 
 
-def set_edition(client: Client, name: str, edition: str) -> None:
-    client_compat.ask(client, "set_metadata", keys=[_EDITIONS, name], value=edition)
+def set_publication_id(client: Client, name: str, publication_id: str) -> None:
+    client_compat.call_scheduler(
+        client, "set_metadata", keys=[_PUBLICATIONS, name], value=publication_id
+    )

@@ -1,4 +1,4 @@
-"""Opens lines to Dask workers: directly where that works, else through the scheduler."""
+"""Opens connections to Dask workers: directly where that works, else through the scheduler."""
 
 from __future__ import annotations
 
@@ -7,24 +7,26 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import pickle
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
-from distributed.core import send_recv
-
 from dask_torch_data import _config
-from dask_torch_data._chunks.sockets import MessageSocket, OnSilence, detach
+from dask_torch_data._chunks.sockets import MessageSocket, OnSilence
+from dask_torch_data._compat.comm import PROXY, RUN_ON_WORKER, detach, send_recv
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._server import worker as service
-from dask_torch_data._transport.connection import NearWire
+from dask_torch_data._transport.connection import (
+    ConnectionFailed,
+    ProxyConnection,
+    SharedMemoryConnection,
+)
 from dask_torch_data._transport.session import SchedulerLost, SchedulerSession, install
 from dask_torch_data._transport.shared_memory import new_segment
 
 _SOCKET_SCHEMES = ("tcp://", "tls://")
-_HEAD_START = 1.0  # seconds for a direct connection before the scheduler is asked to try
+_DIRECT_ONLY = 1.0  # seconds for a direct connection before the scheduler is asked to try
 _GRACE = 2.0  # and after the scheduler has shown that the worker is alive
 
 
@@ -36,7 +38,7 @@ class Reachability:
     reached: set[str] = dataclasses.field(default_factory=set)
     unreachable: set[str] = dataclasses.field(default_factory=set)
     installed: set[str] = dataclasses.field(default_factory=set)
-    any_near: bool = False  # whether a worker can write to this process's memory
+    any_on_same_host: bool = False  # whether a worker can write to this process's memory
     warned: bool = False
 
     def is_direct(self, worker: str) -> bool:
@@ -45,177 +47,166 @@ class Reachability:
         return worker not in self.unreachable and bool(self.reached or not self.unreachable)
 
 
-class ProxyConnection:
-    """A line through the scheduler, which is used like a `MessageSocket`."""
-
-    def __init__(self, connections: ConnectionPool, worker: str) -> None:
-        self._connections, self._worker = connections, worker
-        self._pending: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        self._bulk = np.empty(0, np.uint8)
-        self.received = 0
-
-    def send(self, message: Any, on_silence: OnSilence | None = None) -> None:
-        request = pickle.dumps(message, protocol=5)
-        self._pending = self._connections.link.start(self._connections.relay(self._worker, request))
-
-    def receive(self, on_silence: OnSilence) -> Any:
-        reply = self._connections.link.wait(self._pending, on_silence)
-        self._bulk = reply["bulk"]
-        self.received += len(reply["reply"]) + len(self._bulk)
-        return pickle.loads(reply["reply"])
-
-    def fill(self, views: Sequence[memoryview], on_silence: OnSilence | None = None) -> None:
-        start = 0
-        for view in filter(len, views):
-            np.asarray(view)[:] = self._bulk[start : (start := start + len(view))]
-
-    def close(self) -> None:
-        self._pending.cancel()
-
-
-Line = MessageSocket | ProxyConnection
+WorkerConnection = MessageSocket | ProxyConnection
 
 
 class ConnectionPool:
-    """Lends lines to workers, one to each request in flight."""
+    """Lends connections to workers, one to each request in flight."""
 
-    def __init__(self, link: SchedulerSession, reachability: Reachability) -> None:
-        self.link, self.reachability = link, reachability
+    def __init__(self, session: SchedulerSession, reachability: Reachability) -> None:
+        self.session, self.reachability = session, reachability
         self._idle: dict[str, list[MessageSocket]] = {}
         self._closed = False
 
-    def borrow(self, worker: str) -> Line | concurrent.futures.Future[Line]:
-        """Return an idle line, or start to open one."""
+    @contextlib.contextmanager
+    def borrowed(self, workers: Iterable[str]) -> Iterator[dict[str, Future[WorkerConnection]]]:
+        """Lend a connection to each worker, which may still be opening.
+
+        After an error they are closed, since they may be in the middle of a reply.
+        """
+        lent = {worker: self._borrow(worker) for worker in workers}
+        is_reusable = False
         try:
-            return self._idle[worker].pop()
-        except (KeyError, IndexError):
-            if self.reachability.is_direct(worker):
-                self._sweep()
-                return self.link.start(self._open(worker))
-            return ProxyConnection(self, worker)
+            yield lent
+            is_reusable = True
+        finally:
+            for worker, opening in lent.items():
+                if opening.cancel() or opening.exception():
+                    continue
+                if is_reusable and isinstance(connection := opening.result(), MessageSocket):
+                    self._give_back(worker, connection)
+                else:
+                    opening.result().abort()
 
-    def give_back(self, worker: str, line: Line) -> None:
-        if isinstance(line, MessageSocket):
-            self._idle.setdefault(worker, []).append(line)
-            if self._closed:
-                self.forget(worker)
-
-    def discard(self, line: Line | concurrent.futures.Future[Line]) -> None:
-        """Drop a line whose exchange was cut short."""
-        if isinstance(line, concurrent.futures.Future):
-            if not line.cancel() and not line.exception():
-                self.discard(line.result())
-            return
-        if isinstance(line, MessageSocket):
-            line.interrupt()
-        line.close()
-
-    def forget(self, worker: str) -> None:
-        wires = self._idle.pop(worker, [])
-        with contextlib.suppress(IndexError):
-            while True:  # one by one, since another thread may be borrowing from this list
-                self.discard(wires.pop())
+    def wait(
+        self, worker: str, opening: Future[WorkerConnection], on_silence: OnSilence
+    ) -> WorkerConnection:
+        """Return a borrowed connection once it is open."""
+        try:
+            connection = self.session.wait(opening, on_silence)
+        except OSError as error:
+            raise ConnectionFailed(worker, error) from error
+        self._warn_if_proxied()
+        return connection
 
     def probe(self, workers: Iterable[str]) -> None:
         """Find the way to each worker now, so that loader workers need not each find it."""
-        lines = {worker: self.borrow(worker) for worker in workers}
-        opening = [line for line in lines.values() if isinstance(line, concurrent.futures.Future)]
-        concurrent.futures.wait(opening, _HEAD_START + 2 * _GRACE)
-        for worker, line in lines.items():
-            if not isinstance(line, concurrent.futures.Future):
-                self.give_back(worker, line)
-            elif not line.cancel() and not line.exception():
-                self.give_back(worker, line.result())
-        self.warn_of_detours()
+        with self.borrowed(workers) as opening:
+            concurrent.futures.wait(opening.values(), _DIRECT_ONLY + 2 * _GRACE)
+        self._warn_if_proxied()
 
-    def warn_of_detours(self) -> None:
-        if self.reachability.unreachable and not self.reachability.warned:
-            self.reachability.warned = True
-            warnings.warn(
-                f"The Dask worker at {min(self.reachability.unreachable)} cannot be reached from here, so "
-                "rows are read through the scheduler, which is slower. Open the workers' ports to "
-                "this machine, or pass direct_to_workers=False to the Client to accept this.",
-                stacklevel=2,
-            )
-
-    async def relay(self, worker: str, request: bytes) -> dict[str, Any]:
-        while True:
-            if worker not in self.reachability.installed:
-                await self._install_by_proxy(worker)
-            if reply := await self._proxy(worker, op=service.ASK, request=request):
-                return reply
-            self.reachability.installed.discard(worker)  # a new worker at an old address
+    def close_idle(self, worker: str) -> None:
+        connections = self._idle.pop(worker, [])
+        with contextlib.suppress(IndexError):
+            while True:  # one by one, since another thread may be borrowing from this list
+                connections.pop().abort()
 
     def close(self) -> None:
         self._closed = True
         for worker in list(self._idle):
-            self.forget(worker)
-        self.link.close()
+            self.close_idle(worker)
+        self.session.close()
 
-    def _sweep(self) -> None:
-        """Close the idle lines to workers that have left, which no request may ever find out."""
-        for worker, wires in list(self._idle.items()):
-            with contextlib.suppress(IndexError):
-                if (wire := wires.pop()).ended():
-                    wire.close()
-                    self.forget(worker)
-                else:
-                    self.give_back(worker, wire)
-
-    async def _open(self, worker: str) -> Line:
-        if worker in self.reachability.reached:
-            return await self._upgrade(worker)
-        direct = asyncio.create_task(self._upgrade(worker))
-        detour = asyncio.create_task(self._try_detour(worker, direct))
+    def _borrow(self, worker: str) -> Future[WorkerConnection]:
+        ready: Future[WorkerConnection] = Future()
         try:
-            await asyncio.wait([direct, detour], return_when=asyncio.FIRST_COMPLETED)
+            ready.set_result(self._idle[worker].pop())
+        except (KeyError, IndexError):
+            if self.reachability.is_direct(worker):
+                self._close_ended()
+                return self.session.start(self._open(worker))
+            ready.set_result(self._by_proxy(worker))
+        return ready
+
+    def _give_back(self, worker: str, connection: MessageSocket) -> None:
+        self._idle.setdefault(worker, []).append(connection)
+        if self._closed:
+            self.close_idle(worker)
+
+    def _close_ended(self) -> None:
+        """Close idle connections to workers that have left, which no request may ever find out."""
+        for worker, connections in list(self._idle.items()):
+            with contextlib.suppress(IndexError):
+                if (connection := connections.pop()).is_closed_by_peer():
+                    connection.close()
+                    self.close_idle(worker)
+                else:
+                    self._give_back(worker, connection)
+
+    def _warn_if_proxied(self) -> None:
+        if self.reachability.unreachable and not self.reachability.warned:
+            self.reachability.warned = True
+            worker = min(self.reachability.unreachable)
+            warnings.warn(
+                f"The Dask worker at {worker} cannot be reached from here, so rows are read "
+                "through the scheduler, which is slower. Open the workers' ports to this machine, "
+                "or pass direct_to_workers=False to the Client to accept this.",
+                stacklevel=2,
+            )
+
+    def _by_proxy(self, worker: str) -> ProxyConnection:
+        return ProxyConnection(self.session, functools.partial(self._forward, worker))
+
+    async def _forward(self, worker: str, request: bytes) -> dict[str, Any]:
+        while True:
+            if worker not in self.reachability.installed:
+                await self._install(worker)
+            if reply := await self._proxy(worker, op=service.FETCH, request=request):
+                return reply
+            self.reachability.installed.discard(worker)  # a new worker at an old address
+
+    async def _open(self, worker: str) -> WorkerConnection:
+        if worker in self.reachability.reached:
+            return await self._open_socket(worker)
+        direct = asyncio.create_task(self._open_socket(worker))
+        proxied = asyncio.create_task(self._try_proxy(worker, direct))
+        try:
+            await asyncio.wait([direct, proxied], return_when=asyncio.FIRST_COMPLETED)
             if direct.done() and isinstance(direct.exception(), DataUnavailableError | None):
                 return direct.result()
-            await detour
+            await proxied
             if direct.done() and not direct.exception():
                 return direct.result()
             self.reachability.unreachable.add(worker)
-            return ProxyConnection(self, worker)
+            return self._by_proxy(worker)
         finally:
-            for task in (direct, detour):
+            for task in (direct, proxied):
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # or asyncio would log that nobody saw it
 
-    async def _try_detour(self, worker: str, direct: asyncio.Task[MessageSocket]) -> None:
+    async def _try_proxy(self, worker: str, direct: asyncio.Task[MessageSocket]) -> None:
         """Return only if the worker is alive, which tells a firewall from a crash or a freeze."""
-        await asyncio.wait([direct], timeout=_HEAD_START)
-        await self._install_by_proxy(worker)
+        await asyncio.wait([direct], timeout=_DIRECT_ONLY)
+        await self._install(worker)
         await asyncio.wait([direct], timeout=_GRACE)
 
-    async def _upgrade(self, worker: str) -> MessageSocket:
-        comm = await self.link.connect(worker, _config.seconds("timeout"))
+    async def _open_socket(self, worker: str) -> MessageSocket:
+        comm = await self.session.connect(worker, _config.seconds("timeout"))
         try:
-            sample = new_segment()
-            upgrade = functools.partial(
-                send_recv, comm, op=service.UPGRADE, door=sample and sample.handle
-            )
-            if worker not in self.reachability.installed or not (distance := await upgrade()):
-                await install(
-                    functools.partial(send_recv, comm, op="run"),
-                    service.install,
-                    f"The Dask worker at {worker}",
-                )
-                self.reachability.installed.add(worker)
-                distance = await upgrade()
+            sample = new_segment()  # for the worker to try whether it can open our memory
+            send = functools.partial(send_recv, comm)
+            upgrade = functools.partial(send, op=service.UPGRADE, handle=sample and sample.handle)
+            if worker not in self.reachability.installed or not (reply := await upgrade()):
+                await self._install(worker, send)
+                reply = await upgrade()
             self.reachability.reached.add(worker)
-            self.reachability.any_near |= distance == "near"
-            return (NearWire if distance == "near" else MessageSocket)(detach(comm), ticking=True)
+            self.reachability.any_on_same_host |= reply["same_host"]
+            kind = SharedMemoryConnection if reply["same_host"] else MessageSocket
+            return kind(detach(comm), ticking=True)
         finally:
             comm.abort()
 
-    async def _install_by_proxy(self, worker: str) -> None:
-        run = functools.partial(self._proxy, worker, op="run")
-        await install(run, service.install, f"The Dask worker at {worker}")
+    async def _install(
+        self, worker: str, send: Callable[..., Awaitable[Any]] | None = None
+    ) -> None:
+        """Install the row service on a worker, by default through the scheduler."""
+        send = send or functools.partial(self._proxy, worker)
+        await install(send, RUN_ON_WORKER, service.install, f"The Dask worker at {worker}")
         self.reachability.installed.add(worker)
 
     async def _proxy(self, worker: str, **message: Any) -> Any:
         try:
-            return await self.link.request(op="proxy", worker=worker, msg=message)
+            return await self.session.request(op=PROXY, worker=worker, msg=message)
         except SchedulerLost as error:
             raise ConnectionError(error.__cause__) from error  # this may be the worker's doing
         except Exception as error:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import logging
 import threading
 import uuid
@@ -16,11 +15,11 @@ import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from distributed.comm import Comm, connect
-from distributed.core import send_recv
+from distributed.comm import Comm
 
 from dask_torch_data import _config, _forking, _shipping
 from dask_torch_data._chunks.sockets import TICK, OnSilence
+from dask_torch_data._compat.comm import RUN_ON_SCHEDULER, VERSIONS, open_comm, send_recv
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._server import scheduler
 from dask_torch_data._stats import Counters
@@ -30,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A child must not let its parent's links be collected, which would disturb their shared sockets.
+# A child must not let its parent's sessions be collected, which would disturb their shared sockets.
 _inherited: list[SchedulerSession] = []
 
 
@@ -43,7 +42,7 @@ class SchedulerSession:
 
     def __init__(self, address: str, connection_args: dict[str, Any]) -> None:
         self.address = address
-        self.session = f"torch-data-{uuid.uuid4().hex}"
+        self.id = f"torch-data-{uuid.uuid4().hex}"
         self.broken = False
         self._idle_timeout: float | None = None
         self._counters: weakref.WeakSet[Counters] = weakref.WeakSet()
@@ -53,42 +52,50 @@ class SchedulerSession:
         self._in_order = asyncio.Lock()
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._run, name="torch-data-link", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="torch-data-session", daemon=True)
         _forking.watch(self)
         self._thread.start()
         try:
-            self._answer(self._attach(), _config.seconds("timeout"))
+            self._wait_at_most(self._attach(), _config.seconds("timeout"))
         except BaseException:
             self.close()
             raise
 
     def call(self, method: str, *, within: float | None = None, **arguments: Any) -> Any:
         """Call a method of the service, and wait at most ``within`` seconds, or the time-out."""
-        return self._answer(self._call(method, arguments), within or _config.seconds("timeout"))
+        return self._wait_at_most(
+            self._call(method, arguments), within or _config.seconds("timeout")
+        )
 
-    def call_patiently(self, method: str, **arguments: Any) -> Any:
+    def call_while_alive(self, method: str, **arguments: Any) -> Any:
         """Like `call`, but wait for as long as the scheduler answers other calls."""
         return self.wait(self.start(self._call(method, arguments)), lambda _: self.call("capacity"))
 
-    def call_in_turn(self, method: str, **arguments: Any) -> Any:
+    def call_in_order(self, method: str, **arguments: Any) -> Any:
         """Like `call`, but after every earlier `tell`, which therefore cannot pile up."""
-        return self._answer(self._call_in_turn(method, arguments), _config.seconds("timeout"))
+        return self._wait_at_most(
+            self._call_in_order(method, arguments), _config.seconds("timeout")
+        )
 
-    def tell(self, method: str, **arguments: Any) -> None:
+    def tell(self, method: str, **arguments: Any) -> concurrent.futures.Future[Any]:
         """Call a method without waiting. Such calls arrive in order, or not at all."""
 
-        async def tell() -> None:
+        async def tell() -> Any:
             try:
-                await self._call_in_turn(method, arguments)
+                return await self._call_in_order(method, arguments)
             except Exception:
                 logger.debug("The scheduler did not take %r", method, exc_info=True)
 
-        self.start(tell())
+        return self.start(tell())
+
+    def workers_with(self, keys: list[Any], within: float) -> list[list[str]]:
+        """Return the workers that have each key now."""
+        return self.call("locate", keys=keys, needed=0, wait=0, within=within)["workers"]
 
     def keep_awake_during(self, counters: Counters) -> None:
-        """Keep a scheduler that has an idle time-out up while ``meter`` counts.
+        """Keep a scheduler that has an idle time-out up while ``counters`` grow.
 
-        Fetches alone would not do: a slow reader lives on rows read ahead for a long time.
+        Fetches alone would not do: a slow reader uses rows read ahead for a long time.
         """
         if self._idle_timeout and counters not in self._counters:
             with contextlib.suppress(RuntimeError):  # the loop has ended
@@ -103,20 +110,20 @@ class SchedulerSession:
             never.cancel()
             return never
 
-    def wait(self, future: concurrent.futures.Future[T], on_silence: OnSilence) -> T:
+    def wait(self, future: concurrent.futures.Future[T], on_silence: OnSilence | None) -> T:
         silence = 0.0
         try:
             while not future.done() and not concurrent.futures.wait([future], TICK).done:
-                on_silence(silence := silence + TICK)
+                if on_silence:
+                    on_silence(silence := silence + TICK)
             return future.result()
         except concurrent.futures.CancelledError:
-            raise self._gone("the connection was closed") from None
+            raise self._lost_error("the connection was closed") from None
         finally:
             future.cancel()
 
     async def connect(self, address: str, timeout: float) -> Comm:
-        comm = await connect(address, timeout, **self._connection_args)
-        comm.allow_offload = False  # Dask's thread for large messages does not survive a fork
+        comm = await open_comm(address, timeout, self._connection_args)
         self._comms = {comm, *(other for other in self._comms if not other.closed())}
         return comm
 
@@ -130,7 +137,7 @@ class SchedulerSession:
                 comm.abort()
                 raise
         except OSError as error:
-            raise self._gone(str(error)) from error
+            raise self._lost_error(str(error)) from error
         self._idle.append(comm)
         return reply
 
@@ -147,9 +154,9 @@ class SchedulerSession:
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._live())
+            runner.run(self._run_until_closed())
 
-    async def _live(self) -> None:
+    async def _run_until_closed(self) -> None:
         await self._closing.wait()
         for comm in self._comms:
             with contextlib.suppress(OSError):  # close() also ends the copies in forked children
@@ -160,17 +167,17 @@ class SchedulerSession:
         return await self.connect(self.address, _config.seconds("connect-timeout"))
 
     async def _attach(self) -> None:
-        run = functools.partial(self.request, op="run_function")
-        await install(run, scheduler.install, f"The scheduler at {self.address}")
+        who = f"The scheduler at {self.address}"
+        await install(self.request, RUN_ON_SCHEDULER, scheduler.install, who)
         comm = self._idle.pop()
         try:
-            greeting = await send_recv(comm, op=scheduler.ATTACH, session=self.session)
+            reply = await send_recv(comm, op=scheduler.ATTACH, session=self.id)
         except OSError as error:
-            raise self._gone(str(error)) from error
-        self._duties = [asyncio.create_task(self._watch(comm))]
-        self._idle_timeout = greeting["idle_timeout"]
+            raise self._lost_error(str(error)) from error
+        self._tasks = [asyncio.create_task(self._watch(comm))]
+        self._idle_timeout = reply["idle_timeout"]
         if self._idle_timeout:
-            self._duties.append(asyncio.create_task(self._keep_awake(self._idle_timeout / 8)))
+            self._tasks.append(asyncio.create_task(self._keep_awake(self._idle_timeout / 8)))
 
     async def _watch(self, session: Comm) -> None:
         with contextlib.suppress(OSError):
@@ -189,24 +196,24 @@ class SchedulerSession:
             before = counted
             await asyncio.sleep(interval)
 
-    async def _call_in_turn(self, method: str, arguments: dict[str, Any]) -> Any:
+    async def _call_in_order(self, method: str, arguments: dict[str, Any]) -> Any:
         async with self._in_order:
             return await self._call(method, arguments)
 
     async def _call(self, method: str, arguments: dict[str, Any]) -> Any:
         reply = await self.request(op=scheduler.CALL, method=method, arguments=arguments)
         if reply is None:
-            raise self._gone("it has been replaced")
+            raise self._lost_error("it has been replaced")
         return reply["result"]
 
-    def _answer(self, coroutine: Coroutine[Any, Any, T], within: float) -> T:
+    def _wait_at_most(self, coroutine: Coroutine[Any, Any, T], within: float) -> T:
         def give_up(silence: float) -> None:
             if silence >= within:
-                raise self._gone(f"it has not answered for {silence:g} s")
+                raise self._lost_error(f"it has not answered for {silence:g} s")
 
         return self.wait(self.start(coroutine), give_up)
 
-    def _gone(self, cause: str) -> SchedulerLost:
+    def _lost_error(self, cause: str) -> SchedulerLost:
         return SchedulerLost(
             f"Cannot reach the Dask scheduler at {self.address}: {cause}. Check that it is running "
             "and, with TLS, that this process has the certificates. If the cluster is a new one, "
@@ -214,14 +221,16 @@ class SchedulerSession:
         )
 
 
-async def install(run: Callable[..., Awaitable[Any]], code: Callable[..., None], who: str) -> None:
+async def install(
+    send: Callable[..., Awaitable[Any]], run: str, code: Callable[..., None], who: str
+) -> None:
     """Have a scheduler or a worker run ``code``, as ``Client.run`` would, if its versions suit.
 
-    ``run`` sends one message, whose ``op`` by default is the one that runs a function.
+    ``send`` sends it one message, and ``run`` is its handler that runs a function.
     """
     try:
-        versions.require(who, (await run(op="versions"))["packages"])
-        reply = await run(function=_shipping.dumps(code))
+        versions.require(who, (await send(op=VERSIONS))["packages"])
+        reply = await send(op=run, function=_shipping.dumps(code))
     except (OSError, DataUnavailableError):
         raise
     except Exception as error:  # the handler is blocked, or the code cannot be unpickled

@@ -17,8 +17,8 @@ from distributed.versions import get_versions
 
 from dask_torch_data import _shipping
 from dask_torch_data._compat import client as client_compat
+from dask_torch_data._compat.versions import distinct_versions, holds_bytecode
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._server.versions import distinct_versions, holds_bytecode
 from dask_torch_data._transport.connect import reaching
 
 Versions = Mapping[str, Any]  # by package, as Dask reports them
@@ -34,7 +34,7 @@ def here() -> Versions:
 
 def of_scheduler(client: Client) -> Versions:
     with reaching(client):
-        return client_compat.ask(client, "versions")["packages"]
+        return client_compat.call_scheduler(client, "versions")["packages"]
 
 
 def incompatible(package: str, own: str | None, other: str | None) -> bool:

@@ -16,8 +16,9 @@ from distributed import Client, Scheduler, Worker
 from distributed.comm import connect, listen
 
 from dask_torch_data import _forking, _shipping
-from dask_torch_data._chunks.sockets import MessageSocket, detach
+from dask_torch_data._chunks.sockets import MessageSocket
 from dask_torch_data._compat import client as client_compat
+from dask_torch_data._compat.comm import detach
 from dask_torch_data._compat.scheduler import Tasks, packed, unpacked
 from dask_torch_data._server import scheduler, worker
 from tests.support import wait_until
@@ -64,7 +65,7 @@ def test_published_values_are_read_and_their_keys_claimed(client):
         future.release()
         client.unpublish_dataset("three")
         assert claimed.result(30) == 3
-    wait_until(lambda: not client_compat.ask(client, "get_task_status", keys=[key])[key])
+    wait_until(lambda: not client_compat.call_scheduler(client, "get_task_status", keys=[key])[key])
 
 
 def test_the_schedulers_tasks():
@@ -93,7 +94,7 @@ def test_the_schedulers_tasks():
                 assert isinstance(pickle.loads(error), ZeroDivisionError)
                 sizes = {"workers": [one.address], "threads": 1}
                 assert tasks.capacity() == {**sizes, "memory": one.memory_manager.memory_limit}
-                assert [tasks.note("b", note) for note in (None, b"1", b"2")] == [None, b"1", b"1"]
+                assert [tasks.meta("b", meta) for meta in (None, b"1", b"2")] == [None, b"1", b"1"]
 
                 await until(lambda: "a" not in one.data)
                 tasks.hold("two", ["a", "unknown"])
@@ -128,12 +129,12 @@ def test_a_comms_socket_can_be_taken_over():
         return [MessageSocket(one, ticking=False) for one in sockets]
 
     near, far = asyncio.run(run())
-    near.send("message", [memoryview(b"bulk")])
+    near.send("message", bulk=[memoryview(b"bulk")])
     assert far.receive() == "message"
-    far.fill([memoryview(bulk := bytearray(4))])
-    assert bulk == b"bulk" and not far.ended()
+    far.receive_bulk([memoryview(bulk := bytearray(4))])
+    assert bulk == b"bulk" and not far.is_closed_by_peer()
     near.close()
-    wait_until(far.ended)
+    wait_until(far.is_closed_by_peer)
     far.close()
 
 

@@ -18,7 +18,7 @@ def census(client):
         (service,) = [handlers[op].__self__ for op in handlers if op.endswith("_call")]
         return {
             "tasks": len(dask_scheduler.tasks),
-            "holders": len(dask_scheduler.clients),
+            "owners": len(dask_scheduler.clients),
             "event topics": len(dask_scheduler.get_events()),
             "sessions": len(service.holds),
             "pools": len(service.pools),
@@ -28,7 +28,7 @@ def census(client):
         handlers = dask_worker.handlers
         (service,) = [handlers[op].__self__ for op in handlers if op.endswith("_upgrade")]
         serving = [one for one in threading.enumerate() if one.name.startswith("torch_data")]
-        return len(dask_worker.data), len(service.verified), len(service.wires), len(serving)
+        return len(dask_worker.data), len(service.verified), len(service.connections), len(serving)
 
     gc.collect()
     return {
@@ -74,7 +74,7 @@ def test_a_thousand_datasets(shell):
     with dtd.DaskDataset("data", client=client):  # each must free its share of the connection
         for number in range(50, 1000):
             open_and_drop(client, number)
-        wait_until(lambda: census(client)["holders"] == before["holders"] + 1)
+        wait_until(lambda: census(client)["owners"] == before["owners"] + 1)
 
     with contextlib.suppress(AssertionError):  # the next line says what differs
         wait_until(lambda: census(client) == before)

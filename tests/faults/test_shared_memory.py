@@ -1,5 +1,6 @@
 """Rows that a worker on this host writes into the reader's memory, which is used many times."""
 
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -18,7 +19,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from dask_torch_data._chunks.shared_writes import can_open
+from dask_torch_data._chunks.handles import can_open
 from dask_torch_data._transport import shared_memory
 from tests.support import wait_until
 
@@ -138,7 +139,9 @@ def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
 
     def serving(dask_worker):
         handlers = dask_worker.handlers
-        return sum(len(handlers[op].__self__.wires) for op in handlers if op.endswith("_upgrade"))
+        return sum(
+            len(handlers[op].__self__.connections) for op in handlers if op.endswith("_upgrade")
+        )
 
     client, worker = shell.client, shell.busiest()
     process = psutil.Process(shell.process(worker).pid)
@@ -148,10 +151,9 @@ def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
         backend = dataset._reader.rows.backends[0]
         backend.locations.update(np.arange(16), [[worker]] * 16)
         # More connections than the reads will use, so some are idle when the worker stops.
-        for line in [backend.connections.borrow(worker) for _ in range(8)]:
-            backend.connections.give_back(
-                worker, line.result(60) if hasattr(line, "result") else line
-            )
+        with contextlib.ExitStack() as stack:
+            for _ in range(8):
+                stack.enter_context(backend.connections.borrowed([worker]))[worker].result(60)
         client.run(stop_before_the_next_write, workers=[worker])
         loader = loader_of(dataset)
         try:
@@ -181,9 +183,9 @@ def test_a_worker_opens_no_other_file(tmp_path):
     segment = shared_memory.new_segment()
     with open(tmp_path / "private", "w") as file:
         assert not can_open((f"/proc/{os.getpid()}/fd/{file.fileno()}", segment.handle[1]))
-    assert can_open(door := segment.handle)
+    assert can_open(handle := segment.handle)
     del segment
-    assert not can_open(door)
+    assert not can_open(handle)
 
 
 def test_a_bad_switch_is_named():

@@ -82,13 +82,13 @@ def test_a_task_that_waits_for_a_frozen_workers_chunk_is_no_progress(shell):
 
 
 def test_waiting_asks_about_a_bounded_number_of_chunks(shell, monkeypatch):
-    def call(link, method, **arguments):
+    def call(session, method, **arguments):
         if method == "locate":
             asked.append(len(arguments["keys"]))
-        return real(link, method, **arguments)
+        return real(session, method, **arguments)
 
-    asked, real = [], cluster.Link.call
-    monkeypatch.setattr(cluster.Link, "call", call)
+    asked, real = [], cluster.SchedulerSession.call
+    monkeypatch.setattr(cluster.SchedulerSession, "call", call)
     monkeypatch.setattr(cluster, "_LOCATED_AT_ONCE", 7)
     with dtd.DaskDataset(da.arange(100, chunks=2), client=shell.client) as dataset:
         assert max(asked) == 7

@@ -39,7 +39,7 @@ def test_a_load_that_began_before_the_repair_and_fails_after_it(client, cluster,
     data = da.from_delayed(dask.delayed(load)(), (3,), int)
     with dtd.DaskDataset(data, persist=False) as dataset:
         pool = dataset._reader.rows.on_demand
-        pool.lease("ahead", [0], 0)
+        pool.reserve("ahead", [0], 0)
         wait_until((tmp_path / "began").exists)
         (tmp_path / "repaired").touch()
         located, locate = [], pool.locate

@@ -12,11 +12,11 @@ from distributed.versions import get_versions
 
 from dask_torch_data import _config
 from dask_torch_data._cli.checks.finding import Finding
-from dask_torch_data._cli.facts import routes_of
 from dask_torch_data._cli.shell import one_line
 from dask_torch_data._cli.workers import ask_each
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._transport import versions
+from dask_torch_data._transport.endpoint import Endpoint
 
 Workers = Mapping[str, Mapping[str, Any]]
 
@@ -46,8 +46,8 @@ def check(client: Client, workers: Workers) -> list[Finding]:
 def _reachability(client: Client, answers: Mapping[str, Any]) -> Iterator[Finding]:
     alive = [worker for worker, answer in answers.items() if isinstance(answer, dict)]
     try:
-        with routes_of(client) as routes, warnings.catch_warnings(action="ignore"):
-            routes.probe(alive)
+        with Endpoint.of(client).joined() as connections, warnings.catch_warnings(action="ignore"):
+            connections.probe(alive)
     except DataUnavailableError as error:
         yield Finding("fail", "workers", one_line(error))
         return
@@ -61,7 +61,7 @@ def _reachability(client: Client, answers: Mapping[str, Any]) -> Iterator[Findin
                 "It may be frozen, or busy in a task that holds the GIL. See its log, and restart "
                 "it so that its chunks are computed again.",
             )
-        elif worker in routes.reachability.reached:
+        elif worker in connections.reachability.reached:
             yield Finding("ok", "workers", f"{worker} is reached directly.")
         else:
             yield Finding(

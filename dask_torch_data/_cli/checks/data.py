@@ -34,7 +34,7 @@ def _state(facts: Facts) -> Finding:
         advice = "Install here the packages that it was published with."
         return Finding("fail", "data", f"{name} cannot be opened: {facts.problem}", advice)
     if facts.state == "computing":
-        absent = sum(not holders for holders in facts.holders)
+        absent = sum(not workers for workers in facts.workers_with)
         message = f"{absent:,} of the {facts.chunks:,} chunks of {name} are not in memory yet."
         return Finding("warn", "data", message, "Reads wait for them. See Dask's dashboard.")
     advice = "Pass shuffle='block' to the sampler, so that each chunk is loaded once in an epoch."

@@ -12,7 +12,7 @@ from dask.utils import M
 
 from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._chunks.columns import as_declared, unite
-from dask_torch_data._chunks.kinds import same_outline
+from dask_torch_data._chunks.kinds import same_schema
 from dask_torch_data._chunks.meta import READABLE, ChunkMeta, describe_chunk
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import is_array
@@ -62,8 +62,8 @@ def narrow_ones_copied(collections: Sequence[Any]) -> list[Any]:
     ]
 
 
-def survey_on_demand(collection: Any, backend: ChunkBackend, chunks: range) -> list[ChunkMeta]:
-    """Summarise chunks that are not in memory, loading as few of them as possible."""
+def describe_on_demand(collection: Any, backend: ChunkBackend, chunks: range) -> list[ChunkMeta]:
+    """Describe chunks that are not in memory, loading as few of them as possible."""
     shapes = declared_shapes(collection)
     if shapes is None or len(shapes) != len(chunks):
         return backend.describe(chunks)
@@ -73,7 +73,7 @@ def survey_on_demand(collection: Any, backend: ChunkBackend, chunks: range) -> l
         meta = empty((1,) * collection.ndim, collection.dtype)
     sample = describe_chunk(meta, fingerprinted=False)
     columns = sample["columns"]
-    if sample["outline"][0] != "sparse" and all(kind == "values" for kind, _, _ in columns):
+    if sample["schema"][0] != "sparse" and all(kind == "values" for kind, _, _ in columns):
         memory = density = float(sum(dtype.itemsize for _, dtype, _ in columns))
     else:
         fullest = max(range(len(shapes)), key=lambda number: math.prod(shapes[number]))
@@ -83,10 +83,10 @@ def survey_on_demand(collection: Any, backend: ChunkBackend, chunks: range) -> l
         elements = max(math.prod(shapes[fullest]), 1)
         density = sample["nbytes"] / elements
         memory = sum(nbytes for _, nbytes in sample["sizes"]) / elements
-    kind, _, labels = sample["outline"]
+    kind, _, labels = sample["schema"]
     return [
         {
-            "outline": (kind, shape, labels),
+            "schema": (kind, shape, labels),
             "columns": sample["columns"],
             "nbytes": round(density * math.prod(shape)),
             "sizes": [(shape[0], memory * math.prod(shape))],
@@ -109,21 +109,23 @@ def _of_its_kind(
     data: Any, label: str, backend: ChunkBackend, first: int, metas: list[ChunkMeta]
 ) -> Chunked:
     sizes = chunk_sizes(data, label, metas)
-    telling = [one for one in metas if all(one["outline"][1])] or metas
-    kind, _, labels = telling[0]["outline"]
+    informative = [one for one in metas if all(one["schema"][1])] or metas
+    kind, _, labels = informative[0]["schema"]
     if kind not in READABLE:
         raise TypeError(
             f"Chunks must be NumPy arrays, SciPy or pydata sparse matrices, or pandas objects, but "
             f"{label} has a {kind}. Convert its chunks with map_blocks or map_partitions."
         )
-    for other in telling:
-        other_kind, _, other_labels = other["outline"]
-        if not same_outline((other_kind, other_labels), (kind, labels)):
+    for other in informative:
+        other_kind, _, other_labels = other["schema"]
+        if not same_schema((other_kind, other_labels), (kind, labels)):
             raise ValueError(
                 f"All chunks of a source must be alike, but {label} has a {kind} {labels or ''} "
                 f"and a {other_kind} {other_labels or ''}. Give them one type and the same columns."
             )
-    by_column = [list(parts) for parts in zip(*(one["columns"] for one in telling), strict=True)]
+    by_column = [
+        list(parts) for parts in zip(*(one["columns"] for one in informative), strict=True)
+    ]
     if kind in ("series", "frame"):
         columns = list(map(unite, by_column))
         if dask.is_dask_collection(data) and len(declared := _dtypes(data)) == len(columns):
@@ -143,7 +145,7 @@ def _of_its_kind(
 
 def chunk_sizes(data: Any, label: str, metas: list[ChunkMeta]) -> Sequence[Sequence[int]]:
     """Return the chunks' sizes along each axis, checking that they form the declared grid."""
-    shapes = [summary["outline"][1] for summary in metas]
+    shapes = [meta["schema"][1] for meta in metas]
     if not dask.is_dask_collection(data):
         return [[length] for length in shapes[0]]
     if not is_array(data):

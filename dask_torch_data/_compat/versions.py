@@ -1,4 +1,7 @@
-"""What a scheduler knows about versions. No worker is asked, so a frozen one does not matter."""
+"""What a scheduler's own state says about versions. No worker is asked, since it may be frozen.
+
+This is apart from `_compat.scheduler` because it must load under any version of Dask.
+"""
 
 from __future__ import annotations
 

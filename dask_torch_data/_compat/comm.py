@@ -1,0 +1,42 @@
+"""Every use of Dask's comms and handlers that is not a public interface."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from distributed.comm import Comm, connect
+from distributed.core import Status, send_recv
+
+__all__ = ["send_recv"]
+
+NO_REPLY = Status.dont_reply  # returned by a handler that has written to its comm itself
+
+# The handlers behind ``Client.run``, ``run_on_scheduler``, ``get_versions`` and ``Actor``.
+RUN_ON_WORKER, RUN_ON_SCHEDULER, VERSIONS, PROXY = "run", "run_function", "versions", "proxy"
+
+
+async def open_comm(address: str, timeout: float, connection_args: dict[str, Any]) -> Comm:
+    comm = await connect(address, timeout, **connection_args)
+    comm.allow_offload = False  # Dask's thread for large messages does not survive a fork
+    return comm
+
+
+def detach(comm: Any) -> socket.socket:
+    """Take the socket of an idle TCP or TLS comm, on its event loop, and close the comm."""
+    stream = comm.stream
+    sock = stream.socket
+    stream.io_loop.remove_handler(sock)
+    stream.socket = socket.socket()  # for the comm to close instead
+    comm.abort()
+    return sock
+
+
+def add_handlers(server: Any, handlers: dict[str, Callable[..., Any]]) -> None:
+    """Give a scheduler or a worker these handlers, unless it has them from an earlier reader."""
+    server.handlers.update({**handlers, **server.handlers})
+
+
+def has_stopped(worker: Any) -> bool:
+    return worker.status in (Status.closed, Status.failed)

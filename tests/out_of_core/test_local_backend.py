@@ -1,0 +1,154 @@
+"""On-demand chunks with no cluster: what a dataset holds, and how its children reach it."""
+
+import multiprocessing
+import os
+import pickle
+import resource
+import signal
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import dask.array as da
+import numpy as np
+import psutil
+import pytest
+from torch.utils.data import ConcatDataset, DataLoader
+
+import dask_torch_data as dtd
+from tests.support import run_python, wait_until
+
+fork = multiprocessing.get_context("fork")
+
+
+def one_chunk(load):
+    return dtd.DaskDataset(da.from_delayed(dask.delayed(load)(), (3,), int), persist=False)
+
+
+def thread_names():
+    return [one.name for one in threading.enumerate() if one.name.startswith("torch-data")]
+
+
+def test_a_thousand_datasets_share_one_server():
+    process, limits = psutil.Process(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    before = process.num_fds()
+    first = dtd.DaskDataset(da.arange(2), persist=False)
+    datasets = [first, *(pickle.loads(pickle.dumps(first)) for _ in range(999))]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(before + 100, limits[0]), limits[1]))
+    try:
+        assert all(dataset[1] == (1,) for dataset in datasets)
+        assert process.num_fds() <= before
+        loader = DataLoader(
+            ConcatDataset(datasets), 500, num_workers=1, multiprocessing_context="fork"
+        )
+        assert [row for (batch,) in loader for row in batch.tolist()] == [0, 1] * 1000
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    wait_until(lambda: "torch-data-load" not in thread_names())
+    wait_until(lambda: thread_names().count("torch-data-server") == 1)
+    for dataset in datasets:
+        dataset.close()
+
+
+def test_the_server_opens_for_a_child_and_closes_with_the_last_dataset(tmp_path):
+    code = f"""
+import os, tempfile, threading, dask.array as da, dask_torch_data as dtd
+tempfile.gettempdir = lambda: "."
+os.chdir({str(tmp_path)!r})
+one, other = (dtd.DaskDataset(da.arange(n), persist=False) for n in (2, 3))
+counts = [len(os.listdir())]
+if not os.fork():
+    os._exit(int(other[2][0]))
+counts += [os.waitstatus_to_exitcode(os.wait()[1]), len(os.listdir())]
+for dataset in (one, other):
+    dataset.close()
+    counts.append(len(os.listdir()))
+print(counts)
+"""
+    assert run_python("-c", code).stdout.strip() == "[0, 2, 1, 1, 0]"
+
+
+def test_spare_chunks_are_dropped_after_the_last_read():
+    loaded = []
+
+    def load():
+        loaded.append(weakref.ref(chunk := np.arange(3)))
+        return chunk
+
+    with one_chunk(load) as dataset:
+        assert dataset[0] == (0,) and dataset[1] == (1,)
+        assert len(loaded) == 1
+        wait_until(lambda: loaded[0]() is None)
+        assert dataset[2] == (2,) and dataset.stats().chunk_loads == 2
+
+
+def test_a_load_that_began_before_a_repair_does_not_fail_a_later_read():
+    began, repaired, fail, waiting = (threading.Event() for _ in range(4))
+
+    def load():
+        if repaired.is_set():
+            return np.arange(3)
+        began.set()
+        fail.wait(60)
+        raise OSError("bad checksum")
+
+    with one_chunk(load) as dataset, ThreadPoolExecutor(1) as thread:
+        backend = dataset._reader.rows.on_demand
+        backend.reserve("ahead", [0], 0)
+        assert began.wait(60)
+        repaired.set()
+        wait = backend._wait
+        backend._wait = lambda *arguments: waiting.set() or wait(*arguments)
+        read = thread.submit(dataset.__getitem__, 2)
+        assert waiting.wait(60)
+        fail.set()
+        assert read.result(60) == (2,)
+
+
+def test_a_child_waits_for_a_load_that_takes_longer_than_the_timeout():
+    with (
+        dask.config.set({"torch-data.timeout": 1.5}),
+        one_chunk(lambda: time.sleep(3) or np.arange(3)) as dataset,
+    ):
+        loader = DataLoader(dataset, 3, num_workers=1, multiprocessing_context="fork")
+        assert [batch.tolist() for (batch,) in loader] == [[0, 1, 2]]
+
+
+def test_a_child_gives_up_on_a_frozen_parent():
+    def child():
+        os.kill(os.getppid(), signal.SIGSTOP)
+        try:
+            wait_until(lambda: psutil.Process().parent().status() == psutil.STATUS_STOPPED)
+            parent.dataset._reader.rows.on_demand.reserve("ahead", [0], 0)
+            with pytest.raises(dtd.DataUnavailableError, match=r"not answered for 1 s.*frozen"):
+                parent.dataset[0]
+        finally:
+            os.kill(os.getppid(), signal.SIGCONT)
+
+    def parent():
+        with one_chunk(lambda: np.arange(3)) as parent.dataset:
+            (process := fork.Process(target=child)).start()
+            process.join()
+        assert process.exitcode == 0
+
+    with dask.config.set({"torch-data.timeout": 1}):
+        (process := fork.Process(target=parent)).start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+def test_a_child_is_told_when_its_parent_has_closed_the_dataset():
+    def child():
+        assert closed.wait(60)
+        with pytest.raises(dtd.DataUnavailableError, match="Keep the dataset open"):
+            dataset[0]
+
+    closed = fork.Event()
+    with one_chunk(lambda: np.arange(3)):  # which keeps the server open
+        with one_chunk(lambda: np.arange(3)) as dataset:
+            (process := fork.Process(target=child)).start()
+        closed.set()
+        process.join(60)
+    assert process.exitcode == 0
