@@ -154,6 +154,8 @@ class Owner:
     """
 
     connections: ConnectionPool | None
+    _lock: threading.Lock
+    _is_copy: bool  # unpickled, and not connected yet
 
     def __init__(self, endpoint: Endpoint, is_child: bool = False, is_copy: bool = False) -> None:
         self.endpoint = endpoint

@@ -63,7 +63,12 @@ def check_epoch(loader, batches=None):
 
 
 def shared_files():
-    return set(re.findall(r"memfd:torch-data-\w+", Path("/proc/self/maps").read_text()))
+    """Return the files that this process or its loader workers have mapped."""
+    maps = ""
+    for process in [multiprocessing.current_process(), *multiprocessing.active_children()]:
+        with contextlib.suppress(OSError):  # it has just ended
+            maps += Path(f"/proc/{process.pid}/maps").read_text()
+    return set(re.findall(r"memfd:torch-data-\w+", maps))
 
 
 def written_to_files(shell):
@@ -94,7 +99,7 @@ def test_closing_frees_the_memory(shell):
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_batches_that_are_kept_stay_as_they_were(shell, num_workers):
     with opened(shell.client) as dataset:
-        loader = loader_of(dataset, num_workers=num_workers)
+        loader = loader_of(dataset, num_workers=num_workers, persistent_workers=num_workers > 0)
         kept = list(loader)
         assert 0 < len(shared_files()) <= 32 * max(num_workers, 1)
     check_epoch(loader, kept)

@@ -82,10 +82,10 @@ def test_a_task_that_waits_for_a_frozen_workers_chunk_is_no_progress(shell):
 
 
 def test_waiting_asks_about_a_bounded_number_of_chunks(shell, monkeypatch):
-    def call(session, method, **arguments):
+    def call(self, method, **arguments):
         if method == "locate":
             asked.append(len(arguments["keys"]))
-        return real(session, method, **arguments)
+        return real(self, method, **arguments)
 
     asked, real = [], cluster.SchedulerSession.call
     monkeypatch.setattr(cluster.SchedulerSession, "call", call)

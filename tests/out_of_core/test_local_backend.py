@@ -2,8 +2,6 @@
 
 import multiprocessing
 import os
-import pickle
-import resource
 import signal
 import threading
 import time
@@ -15,7 +13,7 @@ import dask.array as da
 import numpy as np
 import psutil
 import pytest
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 from tests.support import run_python, wait_until
@@ -27,29 +25,30 @@ def one_chunk(load):
     return dtd.DaskDataset(da.from_delayed(dask.delayed(load)(), (3,), int), persist=False)
 
 
-def thread_names():
+THOUSAND = """
+import pickle, resource, threading, dask.array as da, psutil, dask_torch_data as dtd
+from torch.utils.data import ConcatDataset, DataLoader
+from tests.support import wait_until
+
+def threads():
     return [one.name for one in threading.enumerate() if one.name.startswith("torch-data")]
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+first = dtd.DaskDataset(da.arange(2), persist=False)
+before = psutil.Process().num_fds()
+datasets = [first, *(pickle.loads(pickle.dumps(first)) for _ in range(999))]
+assert all(dataset[1] == (1,) for dataset in datasets)
+assert psutil.Process().num_fds() == before
+wait_until(lambda: not threads())
+loader = DataLoader(ConcatDataset(datasets), 500, num_workers=1, multiprocessing_context="fork")
+assert [row for (batch,) in loader for row in batch.tolist()] == [0, 1] * 1000
+wait_until(lambda: len(threads()) == 1)
+print(threads())
+"""
 
 
 def test_a_thousand_datasets_share_one_server():
-    process, limits = psutil.Process(), resource.getrlimit(resource.RLIMIT_NOFILE)
-    before = process.num_fds()
-    first = dtd.DaskDataset(da.arange(2), persist=False)
-    datasets = [first, *(pickle.loads(pickle.dumps(first)) for _ in range(999))]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(before + 100, limits[0]), limits[1]))
-    try:
-        assert all(dataset[1] == (1,) for dataset in datasets)
-        assert process.num_fds() <= before
-        loader = DataLoader(
-            ConcatDataset(datasets), 500, num_workers=1, multiprocessing_context="fork"
-        )
-        assert [row for (batch,) in loader for row in batch.tolist()] == [0, 1] * 1000
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    wait_until(lambda: "torch-data-load" not in thread_names())
-    wait_until(lambda: thread_names().count("torch-data-server") == 1)
-    for dataset in datasets:
-        dataset.close()
+    assert run_python("-c", THOUSAND).stdout.strip() == "['torch-data-server']"
 
 
 def test_the_server_opens_for_a_child_and_closes_with_the_last_dataset(tmp_path):
