@@ -7,7 +7,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # or pydata sparse would compile in every process
-os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "startup")
+os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "support", "startup")
 # Left as they are, the timers of idle clusters take nearly half of a small machine.
 os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "1s"
 os.environ["DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL"] = "3s"
@@ -35,7 +35,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
-multiprocessing.set_forkserver_preload(["tests.cluster.shell", "dask.dataframe", "torch"])
+multiprocessing.set_forkserver_preload(["tests.support.shell", "dask.dataframe", "torch"])
 
 
 def pytest_collection_finish():

@@ -15,7 +15,7 @@ import torch
 import dask_torch_data as dtd
 from dask_torch_data._cli import parquet
 from dask_torch_data._compat import graph as graph_compat
-from tests.sources.oracle import assert_same, collated, loaded, objects
+from tests.support.oracle import assert_same, collated, loaded, objects
 
 BIG = 2**53 + 1
 DAY = datetime.date(1970, 1, 2)

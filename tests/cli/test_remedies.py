@@ -9,7 +9,7 @@ import xarray as xr
 import zarr
 
 import dask_torch_data as dtd
-from tests.sources.oracle import assert_same
+from tests.support.oracle import assert_same
 
 AWKWARD = """it's "a" {0} [1] \\ overwrite=True, persist=False\n\x1b  é"""
 BIG = 2**53 + 1

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import dask_torch_data as dtd
 from dask_torch_data._sources import row_reader
-from tests.dataset.conftest import X, Y, rows_of
+from tests.support.pairs import X, Y, rows_of
 
 
 @st.composite

@@ -5,8 +5,8 @@ import sys
 import psutil
 
 import dask_torch_data as dtd
-from tests.dataset.conftest import X, Y
 from tests.support import ROOT, torchrun
+from tests.support.pairs import X, Y
 
 SCRIPT = """
 import json, sys

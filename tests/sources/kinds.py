@@ -13,7 +13,7 @@ import torch
 import xarray as xr
 
 import dask_torch_data as dtd
-from tests.sources.oracle import array_of, cut, frame_of, objects, windows_of
+from tests.support.oracle import array_of, cut, frame_of, objects, windows_of
 
 ROWS = 20
 UNEVEN = (3, 0, 9, 1, 7)

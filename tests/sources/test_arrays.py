@@ -10,7 +10,7 @@ import xarray as xr
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from tests.sources.oracle import array_of, assert_same, collated, loaded, objects, via_rows
+from tests.support.oracle import array_of, assert_same, collated, loaded, objects, via_rows
 
 persists = pytest.mark.parametrize("persist", [None, False])
 

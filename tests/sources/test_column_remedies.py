@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dask_torch_data as dtd
-from tests.sources.oracle import array_of, assert_same, frame_of
+from tests.support.oracle import array_of, assert_same, frame_of
 
 BIG = 2**53 + 1
 

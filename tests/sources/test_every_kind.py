@@ -14,8 +14,8 @@ from torch.utils.data import ConcatDataset, DataLoader, default_collate
 
 import dask_torch_data as dtd
 from tests.sources.kinds import KINDS, ROWS
-from tests.sources.oracle import assert_same, collated, pick, via_rows
 from tests.support import local_cluster
+from tests.support.oracle import assert_same, collated, pick, via_rows
 
 HOMES = ["memory", "local on demand", "cluster on demand", "name"]
 ORDER = [7, 2, 19, 7, 0, 3, 5, 4, 12, 15, 11, 1]

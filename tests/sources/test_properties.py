@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from tests.sources.oracle import assert_same, collated, cut, frame_of, objects, pick, windows_of
+from tests.support.oracle import assert_same, collated, cut, frame_of, objects, pick, windows_of
 
 persists = st.sampled_from([None, False])
 

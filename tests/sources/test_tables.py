@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from tests.sources.oracle import assert_same, collated, frame_of, loaded, objects, via_rows
+from tests.support.oracle import assert_same, collated, frame_of, loaded, objects, via_rows
 
 persists = pytest.mark.parametrize("persist", [None, False])
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import dask_torch_data as dtd
-from tests.sources.oracle import assert_same, windows_of
+from tests.support.oracle import assert_same, windows_of
 
 FIELD = np.arange(12 * 96 * 128, dtype="float32").reshape(12, 96, 128)
 

@@ -1,0 +1,95 @@
+"""Accelerate, and transformers.Trainer, which is built on it."""
+
+import numpy as np
+import pytest
+
+from tests.compat.frameworks.ranks import BATCH, ROWS, STEPS
+from tests.compat.frameworks.support import Job, assert_read_ahead, epochs_printed, order
+
+pytestmark = pytest.mark.timeout(420)
+
+
+@pytest.fixture(scope="module")
+def job(cluster, tmp_path_factory):
+    return Job("under_accelerate.py", cluster, tmp_path_factory.mktemp("accelerate"))
+
+
+def dealt(rows, rank, batch=BATCH):
+    """Return the rows of every second batch, as Accelerate deals them."""
+    return np.reshape(rows, (-1, batch))[rank::2].ravel().tolist()
+
+
+def shares(*orders):
+    return [[dealt(rows, rank) for rows in orders] for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("scenario", ["prepared", "prepared with a worker", "dispatched"])
+def test_every_row_comes_once_in_an_order_for_each_epoch(job, scenario):
+    assert [result["seen"] for result in job.results(scenario)] == shares(order(0), order(1))
+
+
+def test_a_rank_reads_ahead_its_own_rows(job):
+    first, second = job.results("prepared")
+    assert max(first["requests"], second["requests"]) < 2 * STEPS
+    # The first rank begins by guessing that every batch is its own, which covers so small an epoch.
+    assert second["bytes_fetched"] < 2 * ROWS * 8
+
+
+def test_a_loader_that_is_not_prepared_splits_by_itself(job):
+    assert job.results("not prepared") == [order(0, rank, 2) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "split twice",
+        "split twice with a worker",
+        "split twice in a batch sampler",
+        "split twice by split_batches",
+        "split twice by dispatch",
+        "split twice by torch's sampler",
+        "trainer split twice",
+    ],
+)
+def test_a_second_split_is_refused_on_every_rank(job, scenario):
+    message = job.refusal(scenario)
+    assert "split between ranks only once" in message and "num_replicas=1" in message
+
+
+def test_a_random_order_must_be_the_same_on_every_rank(job):
+    assert "RandomSampler draws its own" in job.refusal("random")
+    first, second = (result["seen"] for result in job.results("seeded"))
+    assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == [list(range(ROWS))] * 2
+
+
+@pytest.mark.parametrize("scenario", ["chosen", "chosen with a worker", "chosen around"])
+def test_a_chosen_epoch_is_not_overridden(job, scenario):
+    assert job.results(scenario) == shares(order(5), order(6), order(2))
+
+
+def test_a_loaded_position_is_not_overridden(job):
+    assert job.results("loaded") == shares(order(3)[80:], order(4))
+
+
+def test_skipped_batches_are_those_of_the_right_epoch(job):
+    assert job.results("skipped") == [dealt(order(4), rank)[10 * BATCH :] for rank in (0, 1)]
+
+
+def test_trainer_sees_every_row_and_resumes_mid_epoch(job):
+    rows = order(0, seed=7) + order(1, seed=7)
+    assert job.results("trainer") == [dealt(rows, rank, 16) for rank in (0, 1)]
+    assert job.results("trainer resumed") == [dealt(rows, rank, 16)[20 * 16 :] for rank in (0, 1)]
+
+
+def test_trainers_own_sampler_loses_no_row(job):
+    epochs = np.hstack([np.reshape(seen, (2, -1)) for seen in job.results("trainer as it is")])
+    assert np.sort(epochs).tolist() == [list(range(ROWS))] * 2
+
+
+def test_the_examples(job):
+    printed = job.results("accelerate example")[0]
+    epochs = epochs_printed(printed)
+    assert [epoch[:3] for epoch in epochs] == [(number, "6400", "6400") for number in "012"]
+    assert len({epoch[3] for epoch in epochs}) == 3
+    assert_read_ahead(printed)
+    assert_read_ahead(job.results("transformers example")[0])

@@ -1,0 +1,73 @@
+import pytest
+
+from tests.compat.frameworks.ranks import BATCH, ROWS, STEPS
+from tests.compat.frameworks.support import Job, assert_read_ahead, epochs_printed, order
+
+pytestmark = pytest.mark.timeout(420)
+
+
+@pytest.fixture(scope="module")
+def job(cluster, tmp_path_factory):
+    return Job("under_lightning.py", cluster, tmp_path_factory.mktemp("lightning"))
+
+
+def shares(*epochs):
+    return [{str(epoch): order(epoch, rank, 2) for epoch in epochs} for rank in (0, 1)]
+
+
+def test_every_row_comes_once_in_an_order_for_each_epoch(job):
+    assert job.results("whole") == shares(0, 1, 2)
+    assert job.results("with a worker") == shares(0, 1)
+
+
+@pytest.mark.parametrize("scenario", ["mid-epoch", "mid-epoch with a worker"])
+def test_a_resume_goes_on_where_it_stopped(job, scenario):
+    done = STEPS // 3 * BATCH
+    assert job.results(scenario) == [{**seen, "1": seen["1"][done:]} for seen in shares(1, 2)]
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    ["last batch", "last batch with a worker", "epoch end", "epoch end with a stock loader"],
+)
+def test_a_resume_between_epochs_runs_the_next_one_whole(job, scenario):
+    assert job.results(scenario) == shares(2)
+
+
+def test_wrapping_that_would_lose_rows_is_refused(job):
+    assert "split between ranks only once" in job.refusal("wrapped split")
+    assert "RandomSampler draws its own" in job.refusal("wrapped random")
+
+
+def test_wrapping_that_only_costs_read_ahead_is_warned_of(job):
+    first, second = (result["seen"]["0"] for result in job.results("wrapped sequence"))
+    assert sorted(first + second) == list(range(ROWS))
+    assert "nothing can be read ahead" in job.warnings("wrapped sequence")
+
+
+def test_a_sampler_inside_a_batch_sampler_is_not_silently_replaced(job):
+    assert "inside batch_sampler=" in job.refusal("replaced")
+
+
+def test_the_remedy_works(job):
+    assert job.results("not replaced") == shares(0, 1)
+    results = job.results("not wrapped")
+    assert [result["seen"] for result in results] == shares(0, 1)
+    assert all(result["requests"] < STEPS for result in results)
+
+
+def test_fabric_counts_on_from_the_chosen_epoch(job):
+    assert job.results("fabric") == [list(seen.values()) for seen in shares(5, 6)]
+
+
+def test_the_example(job):
+    stopped, resumed = job.results("example")[0]
+    epochs = epochs_printed(stopped) + epochs_printed(resumed)
+    assert [epoch[:3] for epoch in epochs] == [
+        ("0", "3200", "3200"),
+        ("1", "1280", "1280"),
+        ("1", "1920", "1920"),
+        ("2", "3200", "3200"),
+    ]
+    assert len({epoch[3] for epoch in epochs}) == 4
+    assert_read_ahead(resumed)

@@ -1,0 +1,136 @@
+"""Scenarios for test_accelerate.py, run by torchrun."""
+
+import runpy
+from functools import partial
+from unittest import mock
+
+import torch
+from accelerate import Accelerator, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
+from transformers import Trainer
+
+import dask_torch_data as dtd
+from tests.compat.frameworks import ranks
+from tests.compat.frameworks.ranks import BATCH, ROWS
+
+accelerator = Accelerator(cpu=True)
+unsplit = partial(dtd.DaskDistributedSampler, num_replicas=1)
+
+
+def rows_of(loader):
+    return [row for (rows,) in loader for row in rows.tolist()]
+
+
+def make(sampler=unsplit, **options):
+    dataset = dtd.DaskDataset("rows")
+    return DataLoader(dataset, BATCH, sampler=sampler(dataset), **options)
+
+
+def around(inner):
+    return lambda dataset: dtd.PrefetchSampler(inner(dataset), dataset)
+
+
+def two_epochs(sampler, folder, prepare=accelerator.prepare, **options):
+    loader = prepare(make(sampler, **options))
+    return {"seen": [rows_of(loader), rows_of(loader)], **vars(loader.dataset.stats())}
+
+
+def not_prepared(folder):
+    return rows_of(make(dtd.DaskDistributedSampler))
+
+
+def in_a_batch_sampler(folder):
+    dataset = dtd.DaskDataset("rows")
+    batches = BatchSampler(dtd.DaskDistributedSampler(dataset), BATCH, drop_last=False)
+    return rows_of(accelerator.prepare(DataLoader(dataset, batch_sampler=batches)))
+
+
+def chosen_epochs(sampler, folder, **options):
+    loader = accelerator.prepare(plain := make(sampler, **options))
+    plain.sampler.set_epoch(5)
+    seen = [rows_of(loader), rows_of(loader)]
+    loader.set_epoch(2)
+    return [*seen, rows_of(loader)]
+
+
+def loaded_position(folder):
+    loader = accelerator.prepare(plain := make())
+    plain.sampler.load_state_dict({**plain.sampler.state_dict(), "epoch": 3, "position": 80})
+    return [rows_of(loader), rows_of(loader)]
+
+
+def skipped_batches(folder):
+    loader = skip_first_batches(accelerator.prepare(make()), 10)
+    loader.set_epoch(4)
+    return rows_of(loader)
+
+
+def trained(folder, resume=None, sampler=None):
+    """Run the example's trainer on tokens that spell out the row's number."""
+    make_trainer = runpy.run_path(ranks.EXAMPLES / "transformers_trainer.py")["make_trainer"]
+    rows = dtd.named_array("rows")
+    tokens = rows[:, None] // [64, 1] % 64
+    trainer = make_trainer(tokens, rows % 2, folder, num_train_epochs=2, save_steps=20, seed=7)
+    if sampler:
+        trainer._get_train_sampler = partial(sampler, trainer)
+    seen = []
+
+    def note(model, args, inputs):
+        seen.extend((inputs["input_ids"] @ torch.tensor([64, 1])).tolist())
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+    trainer.train(resume and str(folder.parent / resume))
+    return seen
+
+
+def example(name, folder):
+    with mock.patch.object(Accelerator, "end_training"):  # the next scenario needs the group
+        return ranks.example(name, *[folder] * name.startswith("transformers"))
+
+
+def seeded(dataset):
+    return RandomSampler(range(ROWS), generator=torch.Generator().manual_seed(0))
+
+
+dispatch = partial(
+    prepare_data_loader, device=accelerator.device, put_on_device=True, dispatch_batches=True
+)
+ranks.run(
+    {
+        "prepared": partial(two_epochs, unsplit),
+        "prepared with a worker": partial(two_epochs, unsplit, num_workers=1),
+        "not prepared": not_prepared,
+        "split twice": partial(two_epochs, dtd.DaskDistributedSampler),
+        "split twice with a worker": partial(two_epochs, dtd.DaskDistributedSampler, num_workers=1),
+        "split twice in a batch sampler": in_a_batch_sampler,
+        "split twice by split_batches": partial(
+            two_epochs,
+            dtd.DaskDistributedSampler,
+            prepare=partial(prepare_data_loader, split_batches=True),
+        ),
+        "split twice by dispatch": partial(
+            two_epochs, dtd.DaskDistributedSampler, prepare=dispatch
+        ),
+        "split twice by torch's sampler": partial(two_epochs, around(DistributedSampler)),
+        "dispatched": partial(two_epochs, unsplit, prepare=dispatch),
+        "random": partial(two_epochs, around(RandomSampler)),
+        "seeded": partial(two_epochs, around(seeded)),
+        "chosen": partial(chosen_epochs, unsplit),
+        "chosen with a worker": partial(chosen_epochs, unsplit, num_workers=1),
+        "chosen around": partial(
+            chosen_epochs, around(partial(DistributedSampler, num_replicas=1, rank=0))
+        ),
+        "loaded": loaded_position,
+        "skipped": skipped_batches,
+        "trainer": trained,
+        "trainer resumed": partial(trained, resume="trainer/checkpoint-20"),
+        "trainer as it is": partial(trained, sampler=Trainer._get_train_sampler),
+        "trainer split twice": partial(
+            trained, sampler=lambda _, dataset: dtd.DaskDistributedSampler(dataset)
+        ),
+        "accelerate example": partial(example, "accelerate_ddp.py"),
+        "transformers example": partial(example, "transformers_trainer.py"),
+    }
+)
+accelerator.end_training()

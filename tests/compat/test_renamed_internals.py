@@ -1,0 +1,76 @@
+"""If a library renames something private that the package relies on, there is one warning."""
+
+import json
+import re
+import warnings
+
+import pytest
+
+from dask_torch_data._compat import torch_loader
+from dask_torch_data._graph import probes
+from tests.support import run_python
+
+BATCHES = [[list(range(start, start + 4)) for start in range(0, 40, 4)]] * 2
+
+
+def run(scenario, *changes):
+    return json.loads(
+        run_python("-m", "tests.compat.renamed", scenario, *changes).stdout.splitlines()[-1]
+    )
+
+
+def changed(warning):
+    return re.search("has changed (.*?), so", warning)[1].split(", ")
+
+
+def test_the_installed_torch_and_dask_have_every_name():
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        probes._check_shuffles.__wrapped__()
+        probes._check_rechunks.__wrapped__()
+    assert torch_loader._missing == []
+
+
+def test_renames_in_every_library():
+    renames = {
+        "torch.utils.data": ["_MapDatasetFetcher"],
+        "accelerate": ["_iter_with_no_split", "iteration"],
+        "lightning": ["DistributedSamplerWrapper", "_num_iter_calls", "epoch_progress"],
+        "dask": ["zpartd", "BlockwiseMerge", "SortValuesBlockwise"],
+        "distributed.shuffle": ["shuffle-barrier"],
+    }
+    changes = [f"{package}:{old}:new_{old}" for package in renames for old in renames[package]]
+    result, (torch, frames, arrays, accelerate, lightning, loop) = run("everything", *changes)
+    assert result == [BATCHES, [4] * 4, [[0, 1, 2, 3]] * 6]
+    assert "_MapDatasetFetcher" in torch and "more slowly" in torch
+    assert "recognise a shuffle on disk or a merge with one partition or sort_values in" in frames
+    assert "recognise a P2P rechunk in" in arrays
+    assert changed(accelerate) == [
+        "BatchSamplerShard._iter_with_no_split",
+        "DataLoaderDispatcher.__iter__",
+        "DataLoaderShard.__iter__",
+    ]
+    assert changed(lightning) == [
+        "DistributedSamplerWrapper.__iter__",
+        "_FabricDataLoader.__iter__",
+    ]
+    assert changed(loop) == ["the training loop's epoch_progress"]
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (":default_collate_fn_map:renamed", "collate.default_collate_fn_map"),
+        ("._utils.fetch:collate_fn:renamed", "collate_fn"),
+        (":_worker_loop:renamed", "_worker_loop"),
+        # The dict keeps its name, but default_collate reads another one.
+        (
+            "._utils.collate:collate_fn_map=default_collate_fn_map:collate_fn_map="
+            "{np.number: collate_numpy_scalar_fn}",
+            "default_collate that uses",
+        ),
+    ],
+)
+def test_a_rename_in_torch_leaves_the_batches_right(change, name):
+    result, (warning,) = run("load", f"torch.utils.data{change}")
+    assert result == BATCHES
+    assert name in warning

@@ -1,0 +1,144 @@
+import contextlib
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import numpy as np
+import pytest
+from distributed import Client, Event
+from numpy.testing import assert_array_equal
+
+import dask_torch_data as dtd
+from dask_torch_data.embedding import ShardedTable
+from tests.support import wait_until
+from tests.support.companions import BareCluster, weights
+
+
+@contextlib.contextmanager
+def frozen(cluster, address):
+    """Stop one of the cluster's processes, and give calls one second meanwhile."""
+    cluster.processes[address].send_signal(signal.SIGSTOP)
+    try:
+        with dask.config.set({"torch-data.timeout": 1}):
+            yield
+    finally:
+        cluster.processes[address].send_signal(signal.SIGCONT)
+
+
+def test_a_lost_shard_is_an_error_until_a_save_is_loaded(
+    client, bare_cluster, spare_worker, tmp_path
+):
+    table = ShardedTable.create("t", 3, 1, lr=1)  # one row on each worker
+    table.save(tmp_path)
+    saved, lost = weights(table), table._entry.workers.index(spare_worker)
+    kept = sorted({0, 1, 2} - {lost})
+
+    bare_cluster.processes[spare_worker].send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as threads:
+        push = threads.submit(table.push, [0, 1, 2], np.ones((3, 1)))
+        wait_until(lambda: (table.pull(kept) != saved[kept]).all())
+        bare_cluster.kill(spare_worker)
+    assert isinstance(push.exception(), dtd.DataUnavailableError)
+    assert f"applied on shards {kept}" in str(push.exception())
+
+    wait_until(lambda: spare_worker not in client.nthreads())
+    for call in (
+        lambda: table.pull([lost]),
+        lambda: table.push([lost], [[1]]),
+        lambda: table.save(tmp_path),
+        table.to_dask_array,
+        lambda: ShardedTable.open("t").pull([lost]),
+    ):
+        with pytest.raises(dtd.DataUnavailableError, match=rf"Shard {lost} .*ShardedTable\.load"):
+            call()
+    assert_array_equal(weights(ShardedTable.load(tmp_path, "t", overwrite=True)), saved)
+
+
+def test_a_frozen_worker_times_out_and_nothing_is_repeated_or_mixed_up(client, bare_cluster):
+    table = ShardedTable.create("t", 2, 1, shards=1, init="zeros", lr=1)
+    [worker] = table._entry.workers
+    assert not weights(table).any()
+    with frozen(bare_cluster, worker), pytest.raises(dtd.DataUnavailableError, match="not repeat"):
+        table.push([0], [[-1]])
+    wait_until(lambda: table.pull([0]).item())
+    with frozen(bare_cluster, worker), pytest.raises(dtd.DataUnavailableError, match="within 1 s"):
+        table.pull([0])
+    assert table.pull([1]).item() == 0  # not the late answer for row 0
+    assert table.pull([0]).item() == 1
+
+
+def test_a_frozen_scheduler_stops_neither_pulls_nor_the_clock(client, bare_cluster):
+    table = ShardedTable.create("t", 2, 1, init="zeros")
+    with frozen(bare_cluster, bare_cluster.scheduler_address):
+        with dask.config.set({"torch-data.timeout": 30}):
+            assert not weights(table).any()
+        with pytest.raises(dtd.DataUnavailableError, match="scheduler failed to answer"):
+            table.drop()
+        with pytest.raises(dtd.DataUnavailableError, match=r"scheduler .* does not answer"):
+            ShardedTable.open("t")
+
+
+def test_workers_out_of_reach_are_called_through_the_scheduler(client, monkeypatch):
+    refused = []
+
+    def refuse(address):
+        refused.append(address)
+        raise ConnectionRefusedError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(client, "rpc", refuse)
+        table = ShardedTable.create("t", 2, 1, init="zeros", lr=1)
+        table.push([0, 1], [[-1], [-2]])
+        assert set(refused) == set(client.nthreads())
+        refused.clear()
+        assert weights(table).tolist() == [[1], [2]]
+        assert not refused  # the route is remembered
+
+
+def test_the_lazy_array_of_a_table_that_is_gone_fails(client):
+    table = ShardedTable.create("t", 2, 1)
+    array = table.to_dask_array()
+    table.drop()
+    with pytest.raises(RuntimeError, match=r"ShardedTable\.load"):  # the workers lack our errors
+        array.compute()
+    with pytest.raises(dtd.DataUnavailableError, match=r"ShardedTable\.load"):
+        array.compute(scheduler="sync")
+
+
+def test_creating_on_busy_workers_times_out(client):
+    def occupy():
+        Event("go").wait(30)
+
+    busy = client.submit(occupy, workers=[next(iter(client.nthreads()))])
+    wait_until(
+        lambda: any(client.run(lambda dask_worker: dask_worker.state.executing_count).values())
+    )
+    try:
+        with (
+            dask.config.set({"torch-data.timeout": 1}),
+            pytest.raises(dtd.DataUnavailableError, match="free thread"),
+        ):
+            ShardedTable.create("t", 2, 1)
+    finally:
+        Event("go").set()
+    busy.result()
+    assert not client.list_datasets()
+
+
+def test_a_cluster_without_workers_and_one_that_is_gone():
+    with (
+        dask.config.set(scheduler=None),  # clients that end out of order leave this set
+        contextlib.closing(BareCluster()) as cluster,
+        Client(cluster.scheduler_address) as client,
+    ):
+        with pytest.raises(dtd.DataUnavailableError, match="has none"):
+            ShardedTable.create("t", 2, 1)
+        cluster.add_workers(1)
+        table = ShardedTable.create("t", 2, 1)
+        cluster.close()
+        with (
+            dask.config.set({"torch-data.timeout": 1, "torch-data.connect-timeout": 1}),
+            pytest.raises(dtd.DataUnavailableError),
+        ):
+            table.pull([0])
+        client.close(timeout=1)

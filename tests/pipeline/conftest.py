@@ -1,0 +1,1 @@
+from tests.support.pairs import dataset  # noqa: F401

@@ -1,0 +1,166 @@
+import pickle
+import warnings
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import torch
+from distributed import Client
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+
+import dask_torch_data as dtd
+from tests.support import local_cluster, run_python
+from tests.support.pairs import X, Y, rows_of
+
+ROW_BYTES = X[0].nbytes + 8
+
+
+def with_stats(rows):
+    info = get_worker_info()
+    members = getattr(info.dataset, "datasets", [info.dataset])
+    return default_collate(rows), info.id, [member.stats() for member in members]
+
+
+def epoch_of(loader):
+    """Return the rows' numbers, and what the loader workers have requested and fetched so far."""
+    batches, latest = [], {}
+    for batch, worker, stats in loader:
+        latest[worker] = stats
+        batches.append(batch)
+    stats = [one for each in latest.values() for one in each]
+    return rows_of(batches), sum(s.requests for s in stats), sum(s.bytes_fetched for s in stats)
+
+
+@pytest.mark.parametrize(
+    ("method", "workers", "persistent"),
+    [
+        ("fork", 1, False),
+        ("fork", 1, True),
+        ("fork", 3, False),
+        ("fork", 2, True),
+        ("spawn", 1, False),
+        ("spawn", 2, True),
+        ("forkserver", 2, False),
+        ("forkserver", 1, True),
+    ],
+)
+def test_loader_workers_read_ahead_and_nothing_is_fetched_twice(
+    dataset, method, workers, persistent
+):
+    assert rows_of([dataset[:3]])  # so the parent has open connections
+    before = dataset.stats()
+    sampler = dtd.DaskDistributedSampler(dataset)
+    options = {"multiprocessing_context": method, "persistent_workers": persistent}
+    loader = DataLoader(
+        dataset, 12, sampler=sampler, num_workers=workers, collate_fn=with_stats, **options
+    )
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        rows, requests, fetched = epoch_of(loader)
+        epochs = epoch + 1 if persistent else 1
+        assert rows == sampler.generate_indices().tolist()
+        assert requests < epochs * len(loader) / 4
+        assert fetched < 1.1 * epochs * len(rows) * ROW_BYTES
+    assert dataset.stats() == before
+    assert rows_of([dataset[:3]]) == [0, 1, 2]
+
+
+def test_workers_of_a_concatenation_fetch_nothing_twice(dataset):
+    whole = dataset.subset(slice(1000)) + dataset.subset(slice(1000, None))
+    sampler = dtd.DaskDistributedSampler(whole)
+    loader = DataLoader(whole, 200, sampler=sampler, num_workers=2, collate_fn=with_stats)
+    rows, _, fetched = epoch_of(loader)
+    assert rows == sampler.generate_indices().tolist()
+    assert fetched < 1.1 * len(rows) * ROW_BYTES
+
+
+@pytest.mark.parametrize(
+    "options", [{"pin_memory": True}, {"in_order": False}, {"drop_last": True}]
+)
+def test_other_loader_options(dataset, options):
+    sampler = dtd.DaskDistributedSampler(dataset)
+    with warnings.catch_warnings(action="ignore"):  # that there is no accelerator to pin for
+        rows = rows_of(DataLoader(dataset, 50, sampler=sampler, num_workers=2, **options))
+    assert sorted(rows) == Y.tolist()
+
+
+def test_persistent_workers_after_an_epoch_left_early(dataset):
+    sampler = dtd.DaskDistributedSampler(dataset)
+    loader = DataLoader(dataset, 20, sampler=sampler, num_workers=2, persistent_workers=True)
+    for step, _ in enumerate(loader):
+        if step == 30:
+            break
+    sampler.set_epoch(1)
+    assert rows_of(loader) == sampler.generate_indices().tolist()
+
+
+def test_workers_forked_while_the_parent_is_reading(dataset):
+    with dask.config.set({"torch-data.read-ahead": 500 * ROW_BYTES}):
+        sampler = dtd.DaskDistributedSampler(dataset)
+        mine = iter(DataLoader(dataset, 10, sampler=sampler))
+        first = rows_of([next(mine)])
+        assert rows_of(DataLoader(dataset, 500, num_workers=2)) == Y.tolist()
+        assert first + rows_of(mine) == sampler.generate_indices().tolist()
+
+
+def test_large_batches_reach_a_forked_worker(client):
+    x = da.arange(48, dtype="uint8", chunks=24)[:, None] + da.zeros(2**20, dtype="uint8")
+    dataset = dtd.DaskDataset(x)
+    assert dataset[:][0].shape == (48, 2**20)
+    firsts = [batch[:, -1].tolist() for (batch,) in DataLoader(dataset, 24, num_workers=1)]
+    assert firsts == [list(range(24)), list(range(24, 48))]
+
+
+def test_a_dataset_with_no_cluster_has_loader_workers_too():
+    dataset = dtd.DaskDataset(da.from_array(X, 300), Y)
+    sampler = dtd.DaskDistributedSampler(dataset)
+    loader = DataLoader(dataset, 64, sampler=sampler, num_workers=2)
+    assert rows_of(loader) == sampler.generate_indices().tolist()
+
+
+def test_a_cluster_in_this_process_refuses_loader_workers_at_once():
+    with local_cluster(processes=False) as cluster, Client(cluster):
+        dataset = dtd.DaskDataset(da.from_array(X, 500), da.from_array(Y, 500))
+        sampler = dtd.DaskDistributedSampler(dataset)
+        for x, _ in DataLoader(dataset, 64, sampler=sampler):
+            x.zero_()
+        assert rows_of([dataset[:]]) == Y.tolist()
+        with pytest.raises(dtd.DataUnavailableError, match=r"num_workers=0.*processes=True"):
+            next(iter(DataLoader(dataset, 64, num_workers=1)))
+
+
+def test_a_dataset_pickles_small_and_works_elsewhere(client, tmp_path):
+    x = np.arange(2_000_000).reshape(-1, 100)
+    dataset = dtd.DaskDataset(da.from_array(x, (2000, 100))).subset(slice(5, None))
+    dtd.DaskDistributedSampler(dataset)
+    dataset.prefetch(range(1000))
+    (tmp_path / "dataset").write_bytes(pickled := pickle.dumps(dataset))
+    assert len(pickled) < 5000
+
+    code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[2][0][0])"
+    done = run_python("-c", code, tmp_path / "dataset")
+    assert (done.stdout, done.stderr) == ("700\n", "")
+
+    def total(dataset):
+        return sum(int(batch.sum()) for (batch,) in torch.utils.data.DataLoader(dataset, 5000))
+
+    assert client.submit(total, dataset).result(60) == x[5:].sum()
+
+
+def test_tensors_of_any_kind_reach_the_parent_as_they_left_the_loader_worker():
+    def kinds(batch):
+        x = torch.from_numpy(batch[0])
+        return {
+            "small": (x, x.bool(), x.to(torch.int8)[:, :3], x[:, :0], x.to(torch.complex64)),
+            "foreign": (x.bfloat16(), x.to_sparse(), x.T.contiguous().T),
+            "large": x.repeat(1, 2000),
+            "text": ["row"] * len(x),
+        }
+
+    dataset = dtd.DaskDataset(X[:101], batch_transform=kinds)
+    loaders = [DataLoader(dataset, 50, num_workers=count) for count in (0, 1)]
+    for here, there in zip(*loaders, strict=True):
+        assert here.pop("text") == there.pop("text")
+        torch.testing.assert_close(there, here, rtol=0, atol=0)
+        assert all(one.numpy().flags.writeable for one in there["small"])

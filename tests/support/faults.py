@@ -1,0 +1,34 @@
+import dask
+import pytest
+
+import dask_torch_data as dtd
+from tests.support.rows import LITTLE_READ_AHEAD, publish_numbered
+from tests.support.shell import shell_cluster
+
+
+@pytest.fixture(autouse=True)
+def _little_read_ahead():
+    with dask.config.set(LITTLE_READ_AHEAD):
+        yield
+
+
+@pytest.fixture(scope="module")
+def _shell(tmp_path_factory):
+    with shell_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.client.amm.stop()  # which would drop the copies that tests make
+        yield cluster
+
+
+@pytest.fixture
+def shell(_shell):
+    """A cluster with two workers, which the test may harm."""
+    _shell.keep_workers(2)
+    yield _shell
+    _shell.client.unpublish_dataset(list(_shell.client.list_datasets()))
+
+
+@pytest.fixture
+def dataset(shell):
+    publish_numbered(shell.client)
+    with dtd.DaskDataset("features", "labels", client=shell.client) as dataset:
+        yield dataset
