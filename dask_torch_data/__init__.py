@@ -24,6 +24,7 @@ if _typing.TYPE_CHECKING:
         NameNotFoundError,
     )
     from dask_torch_data._launch import launch
+    from dask_torch_data._loader import DaskDataLoader
     from dask_torch_data._sampling.distributed_sampler import DaskDistributedSampler
     from dask_torch_data._sampling.prefetch_sampler import PrefetchSampler
     from dask_torch_data._sources.windows import windows
@@ -31,6 +32,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "DaskDataLoader",
     "DaskDataset",
     "DaskDistributedSampler",
     "DaskTorchDataError",
@@ -54,6 +56,7 @@ __all__ = [
 
 _COMPANIONS = ("embedding", "testing", "training")
 _MODULE_OF = {
+    "DaskDataLoader": "_loader",
     "DaskDataset": "_dataset",
     "DaskDistributedSampler": "_sampling.distributed_sampler",
     "DaskTorchDataError": "_errors",

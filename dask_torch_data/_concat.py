@@ -12,7 +12,7 @@ from dask_torch_data._indexing import as_array, as_indices
 from dask_torch_data._pipeline.collate import Collated
 from dask_torch_data._pipeline.nested import Nested
 from dask_torch_data._pipeline.packing import pack
-from dask_torch_data._pipeline.stages import NestedRead
+from dask_torch_data._pipeline.stages import NestedBatch
 
 
 class BatchedConcatDataset(ConcatDataset[Any]):
@@ -22,11 +22,14 @@ class BatchedConcatDataset(ConcatDataset[Any]):
         chosen = as_array(as_indices(list(indices), len(self)))
         nested = Nested(self, for_many_rows=False)
         flat = nested.flatten(chosen)
-        read = NestedRead(nested, chosen, flat, nested.request(flat)())
-        if not goes_to_default_collate():
-            return read.rows()
-        batch = read.collated()
-        return [Collated([pack(batch) if goes_to_the_parent() else batch])]
+        read = nested.read(flat, by_loader=True)
+        batch = NestedBatch(nested, chosen, flat, read.result())
+        collates = goes_to_default_collate()
+        result = batch.collated() if collates else batch.rows()
+        batch.count_if_slow(read)
+        if not collates:
+            return result
+        return [Collated([pack(result) if goes_to_the_parent() else result])]
 
     def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:
         return BatchedConcatDataset([*self.datasets, other])

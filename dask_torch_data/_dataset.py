@@ -15,8 +15,9 @@ from dask_torch_data._compat.torch_loader import goes_to_default_collate, goes_t
 from dask_torch_data._concat import BatchedConcatDataset
 from dask_torch_data._pipeline import stages
 from dask_torch_data._pipeline.collate import Collated, collate_several, is_plain
-from dask_torch_data._pipeline.group import ReaderGroup, make_ready, take_expected, take_ready
+from dask_torch_data._pipeline.group import ReaderGroup
 from dask_torch_data._pipeline.packing import pack
+from dask_torch_data._pipeline.read import Read, make_ready, take_ready
 from dask_torch_data._pipeline.reader import DatasetReader
 from dask_torch_data._sources.dimensions import check_dataset
 from dask_torch_data._sources.opening import open_sources
@@ -29,7 +30,7 @@ _INHERIT: Any = ...
 
 
 class DaskDataset(Dataset[Any]):
-    """Rows of arrays and tables that live in a Dask cluster, for the stock ``DataLoader``.
+    """Rows of arrays and tables that live in a Dask cluster, for any ``DataLoader``.
 
     ``ds[i]`` is a tuple with one NumPy value for each source, or a dict for a mapping of sources.
     A list, slice or mask gives the same structure holding whole batches. What a read returns
@@ -44,7 +45,8 @@ class DaskDataset(Dataset[Any]):
         By default the current client, then ``DASK_SCHEDULER_ADDRESS``. With no cluster, Dask
         collections are computed on local threads.
     transform : callable, optional
-        Applied to each row, on every read.
+        Applied to each row, on every read. Either transform gets a ``numpy.random.Generator``
+        if it has a required parameter named ``rng``.
     batch_transform : callable, optional
         Applied first, once to each batch, which is much faster. It must keep the length.
     persist : bool, optional
@@ -81,11 +83,11 @@ class DaskDataset(Dataset[Any]):
         return len(self._reader.rows)
 
     def __getitem__(self, index: Any) -> Any:
-        batches, size = self._read(index)
-        batch = stages.transformed(self, batches, size)
+        indices = self._reader.select(index)
+        batch = self._transformed(Read.of(self._group, indices))
         if _indexing.is_single(index):
             return stages.as_rows(self, batch)[0]
-        if self.transform is None or not size:
+        if self.transform is None or not len(indices):
             return batch
         return _batches.stack(stages.as_rows(self, batch))
 
@@ -93,20 +95,22 @@ class DaskDataset(Dataset[Any]):
         """Return a list of rows, fetched together."""
         if type(self).__getitem__ is not DaskDataset.__getitem__:
             return self._through_the_subclass(indices)
-        if not goes_to_default_collate():
-            return stages.as_rows(self, stages.transformed(self, *self._read_list(indices)))
         reader, key = self._reader, _indexing.as_key(indices)
         as_stored = self.transform is None and self.batch_transform is None
-        if as_stored and (ready := take_ready(reader, key)):
-            reader.counters.count_rows(len(indices))
+        collates = goes_to_default_collate()
+        if collates and as_stored and (ready := take_ready(reader, key)):
+            reader.counters.count_batch(len(indices))
             return ready
-        batches, size = self._read_list(indices, key)
-        batch = stages.collated(self, stages.transformed(self, batches, size))
+        read = Read.expected(self._group, key) or self._read_batch(indices)
+        batch = self._transformed(read)
+        stages.count_if_slow(reader, read, by_row=not collates or self.transform is not None)
+        if not collates:
+            return stages.as_rows(self, batch)
         if goes_to_the_parent():
-            return [Collated([pack(batch)])]
-        if as_stored and all(map(is_plain, batches)):
-            make_ready(reader, size, self._collate_several)
-        return [Collated([batch])]
+            return [Collated([pack(stages.collated(self, batch))])]
+        if as_stored and all(map(is_plain, _batches.columns(batch))):
+            make_ready(reader, len(read), self._collate_several)
+        return [Collated([stages.collated(self, batch)])]
 
     def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
         return BatchedConcatDataset([self, other])
@@ -146,12 +150,12 @@ class DaskDataset(Dataset[Any]):
         )
         return subset
 
-    def stats(self) -> Stats:
-        """Return ``rows``, ``bytes_fetched``, ``requests``, ``retries`` and ``wait_seconds``.
+    def stats(self, *, workers: bool = False) -> Stats:
+        """Return what this dataset has done in this process, and with ``workers`` in its loaders'.
 
-        They count this dataset's reads in this process, so not those of loader workers.
+        Print the result to see where the time went, and what to change.
         """
-        return self._reader.counters.snapshot()
+        return self._reader.counters.snapshot(workers=workers)
 
     def close(self) -> None:
         """Free connections, buffers and the hold on the data. No other dataset is affected."""
@@ -197,16 +201,12 @@ class DaskDataset(Dataset[Any]):
                 raise TypeError(f"{name} must be a function or None, but it is {function!r}.")
         self.transform, self.batch_transform = transform, batch
 
-    def _read(self, index: Any) -> tuple[list[Any], int]:
-        """Return one batch for each source, and their length."""
-        indices = self._reader.select(index)
-        return self._group.request(indices)()[self._reader], len(indices)
+    def _read_batch(self, indices: Any) -> Read:
+        indices = self._reader.select(list(indices) if isinstance(indices, tuple) else indices)
+        return Read.of(self._group, indices, by_loader=True)
 
-    def _read_list(self, indices: Any, key: bytes = b"") -> tuple[list[Any], int]:
-        """Like `_read`, but quicker for a sampler's next batch, whose indices need no checking."""
-        if batches := take_expected(self._reader, key or _indexing.as_key(indices)):
-            return batches, len(indices)
-        return self._read(list(indices) if isinstance(indices, tuple) else indices)
+    def _transformed(self, read: Read) -> Any:
+        return stages.transformed(self, read.result()[self._reader], len(read))
 
     def _collate_several(self, batches: list[Any], count: int) -> Iterable[Any]:
         collated = collate_several(stages.structured(self, batches), count)
@@ -215,6 +215,7 @@ class DaskDataset(Dataset[Any]):
     def _through_the_subclass(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__len__ is not DaskDataset.__len__:  # so its indices are not our rows
             return [self[index] for index in indices]
-        rows = self._reader.select(list(indices))
-        with self._reader.staged(rows, self._read(rows)[0]):
+        read = self._read_batch(list(indices))
+        stages.count_if_slow(self._reader, read, by_row=True)
+        with self._reader.staged(read.indices, read.result()[self._reader]):
             return [self[index] for index in indices]

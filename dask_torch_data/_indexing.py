@@ -87,6 +87,8 @@ def split(starts: Sequence[int], indices: np.ndarray) -> list[tuple[int, np.ndar
 
     Return the number of each range that has any, their places in ``indices``, and their offsets.
     """
+    if len(starts) == 2:
+        return [(0, np.arange(len(indices)), indices)] if len(indices) else []
     ranges = np.searchsorted(starts, indices, "right") - 1
     order = ranges.astype(np.min_scalar_type(len(starts))).argsort(kind="stable")
     counts = np.bincount(ranges)

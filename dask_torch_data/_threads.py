@@ -6,12 +6,14 @@ Ctrl-C would wait for a fetch from a frozen worker.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import logging
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -23,12 +25,21 @@ T = TypeVar("T")
 
 IDLE_SECONDS = 2.0  # how long memory is kept for a read that may follow
 _LINGER = 0.25  # seconds for which a thread waits for more work
+_EXIT_SECONDS = 10.0  # for which a job may delay the end of the process
 
 
 class DaemonExecutor(Executor):
-    """Runs jobs in order on up to ``threads`` daemon threads. It needs no shutting down."""
+    """Runs jobs in order on up to ``threads`` daemon threads. It needs no shutting down.
 
-    def __init__(self, threads: int, name: str) -> None:
+    A daemon thread that returns from torch while Python exits aborts the process. So an executor
+    that ``runs_torch`` is shut down at exit, and waited for. Its jobs should watch `stopping`.
+    """
+
+    def __init__(self, threads: int, name: str, *, runs_torch: bool = False) -> None:
+        self.stopping = threading.Event()
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        if runs_torch:
+            _joined_at_exit.add(self)
         self._most, self._name = threads, f"torch-data-{name}"
         self._jobs: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()
@@ -42,8 +53,18 @@ class DaemonExecutor(Executor):
             needs_thread = len(self._jobs) > self._idle and self._started < self._most
             self._started += needs_thread
         if needs_thread:
-            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+            thread.start()
+            self._threads.add(thread)
         return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Set `stopping`, and let the threads end as soon as the jobs are done."""
+        self.stopping.set()
+        with self._changed:
+            self._changed.notify_all()
+        for thread in list(self._threads) if wait else ():
+            thread.join(_EXIT_SECONDS)
 
     def _work(self) -> None:
         while job := self._next_job():
@@ -53,7 +74,7 @@ class DaemonExecutor(Executor):
     def _next_job(self) -> Callable[[], None] | None:
         with self._changed:
             self._idle += 1
-            self._changed.wait_for(lambda: self._jobs, _LINGER)
+            self._changed.wait_for(lambda: self._jobs or self.stopping.is_set(), _LINGER)
             self._idle -= 1
             if self._jobs:
                 return self._jobs.popleft()
@@ -68,6 +89,15 @@ def _run(future: Future[T], function: Callable[..., T], args: Any, kwargs: Any) 
         except BaseException as error:
             future.set_exception(error)
             del future  # or the error's traceback would form a cycle with it
+
+
+_joined_at_exit: weakref.WeakSet[DaemonExecutor] = weakref.WeakSet()
+
+
+@atexit.register
+def _join_at_exit() -> None:
+    for executor in list(_joined_at_exit):
+        executor.shutdown()
 
 
 _deadlines: dict[Callable[[], Any], float] = {}
@@ -111,6 +141,7 @@ def _call_those_due() -> None:
 def _after_fork() -> None:
     global _timer_is_running
     _deadlines.clear()
+    _joined_at_exit.clear()
     _timer_is_running = threading.Lock()
 
 

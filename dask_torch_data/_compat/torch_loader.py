@@ -6,6 +6,7 @@ this module warns, and the loader collates row by row as it does for any dataset
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import pkgutil
 import sys
@@ -13,7 +14,7 @@ import warnings
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 _missing: list[str] = []
 
@@ -81,3 +82,9 @@ def goes_to_the_parent() -> bool:
     while frame.f_code is not _FETCH:
         frame = frame.f_back
     return frame.f_back.f_code is _WORKER_LOOP
+
+
+def show_as_the_workers_dataset(dataset: Any) -> None:
+    """Make ``get_worker_info().dataset`` the user's dataset, where torch was given a wrapper."""
+    with contextlib.suppress(AttributeError):
+        object.__setattr__(get_worker_info(), "dataset", dataset)

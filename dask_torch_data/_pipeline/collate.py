@@ -49,11 +49,9 @@ def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
     return _from_array(np.asarray(batch), name, sequence)
 
 
-def is_plain(batch: Any) -> bool:
-    """Tell whether a source's batch holds only arrays that are tensors as they are."""
-    if type(batch) is dict:
-        return all(map(is_plain, batch.values()))
-    return type(batch) is np.ndarray and batch.dtype in _NATIVE and batch.dtype.char != "Q"
+def is_plain(column: Any) -> bool:
+    """Tell whether a column is an array that is a tensor as it is."""
+    return type(column) is np.ndarray and column.dtype in _NATIVE and column.dtype.char != "Q"
 
 
 def collate_several(batch: Any, count: int) -> Iterable[Any]:
@@ -80,7 +78,7 @@ def collate_rows(rows: Sequence[Any], collate_fn_map: Any = None, name: Any = No
         more[scipy.sparray, scipy.spmatrix] = arrays
     try:
         return torch_loader.collate(rows, collate_fn_map={**more, **usual, np.ndarray: arrays})
-    except (TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError):
         kinds = {(type(row), getattr(row, "dtype", None)) for row in rows}
         if len(kinds) == 1 or not all(isinstance(row, _NUMERIC) for row in rows):
             raise

@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -63,17 +63,20 @@ class IndexBuffer:
     reader_ids : list of int
         The datasets that the indices refer to, as if their rows were laid end to end.
     on_close, on_next : callable or None
-        Set by whoever reads ahead in the sampler's own process. `on_next` gets the buffer of the
-        iteration that will probably follow, and how many of its rows are worth fetching now.
+        Set by whoever reads ahead in the sampler's own process. `on_close` is told whether every
+        index was handed out. `on_next` gets the buffer of the iteration that will probably follow,
+        and how many of its rows are worth fetching now.
     """
+
+    id: Hashable
+    on_close: Callable[[bool], None] | None = None
+    on_next: Callable[[IndexBuffer, int], None] | None = None
 
     def __init__(self, file: int, slot: int, header: _Header, reader_ids: list[int]) -> None:
         self.id = file, header.generation
         self.is_own = file != shared_file.parent
         self.limits = Limits(*header[-len(Limits._fields) :])
         self.reader_ids = reader_ids
-        self.on_close: Callable[[], None] | None = None
-        self.on_next: Callable[[IndexBuffer, int], None] | None = None
         self._file, self._slot, self._generation = file, slot, header.generation
         self._ring = _slot_offset(slot) + 8 * len(reader_ids)
         self._capacity = 2 * header.lookahead + _SLACK
@@ -102,7 +105,7 @@ class IndexBuffer:
 
     def find(self, indices: np.ndarray, likely: Iterable[int]) -> int | None:
         """Return a position at which ``indices`` stand in a row, trying ``likely`` ones first."""
-        for position in itertools.chain(likely, self._positions_of(indices[0])):
+        for position in itertools.chain(likely, self._positions_of(int(indices[0]))):
             if np.array_equal(self.read(range(position, position + len(indices))), indices):
                 return position
         return None
@@ -176,7 +179,7 @@ class IndexWriter(IndexBuffer):
         _writers.pop(self._slot, None)
         on_close, self.on_close, self.on_next = self.on_close, None, None
         if on_close:
-            on_close()
+            on_close(bool(self._written.finished))
         if _opening.acquire(blocking=False):
             if not _writers:
                 os.ftruncate(self._file, 0)
@@ -211,7 +214,7 @@ def open_buffers(reader_id: int, *, of_parent: bool) -> list[IndexBuffer]:
                 ids = _read(file, _slot_offset(slot), 8 * header.readers).tolist()
                 found.append(IndexBuffer(file, slot, header, ids))
     found = [buffer for buffer in found if reader_id in buffer.reader_ids]
-    return sorted(found, key=lambda buffer: buffer.id[1], reverse=True)
+    return sorted(found, key=lambda buffer: buffer._generation, reverse=True)
 
 
 def _header_offset(slot: int) -> int:

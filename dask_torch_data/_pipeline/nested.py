@@ -11,7 +11,8 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data import _indexing
-from dask_torch_data._pipeline.group import Batches, ReaderGroup
+from dask_torch_data._pipeline.group import ReaderGroup
+from dask_torch_data._pipeline.read import Read
 from dask_torch_data._pipeline.reader import DatasetReader
 
 T = TypeVar("T")
@@ -74,10 +75,9 @@ class Nested:
         self._start_of = dict(zip(map(id, self.members), self.starts, strict=False))
         self.flatten: Lookup = walk(dataset, self._member, self._subset, self._concat)
 
-    def request(self, flat: np.ndarray) -> Callable[[], Batches]:
-        """Claim the Dask datasets' rows among ``flat``. See `ReaderGroup.request`."""
-        ours = self.ours(flat)
-        return self.group.request(ours) if len(ours) else dict
+    def read(self, flat: np.ndarray, *, by_loader: bool = False) -> Read:
+        """Claim the Dask datasets' rows among ``flat``."""
+        return Read.of(self.group, self.ours(flat), by_loader=by_loader)
 
     def ours(self, flat: np.ndarray) -> np.ndarray:
         """Leave out the rows of members that are not Dask datasets."""

@@ -119,11 +119,13 @@ class Prefetcher:
             return self._claim(key)
 
     def seek(self, indices: np.ndarray) -> list[Claim] | None:
-        """Look for a read in the buffer, and follow it there if the cursor sees a pattern."""
+        """Look for a read in the buffer, and follow it there if the cursor sees a pattern.
+
+        The result is ``None`` if the read is not there, and empty if it is not followed.
+        """
         with self._lock:
             cursor, size = self.cursor, len(indices)
-            expected = self._position() if cursor.batch else None
-            likely = cursor.likely() if expected is None else [expected, *cursor.likely()]
+            likely = [expected := self.position, *cursor.likely()]
             if self.stopped or (position := self.buffer.find(indices, likely)) is None:
                 return None
             if position == expected and cursor.share == 1:  # the read is longer than was fetched
@@ -131,7 +133,7 @@ class Prefetcher:
             elif not cursor.observe(position, size):
                 if self._reservation and not cursor.batch and cursor.workers > 1:
                     self._reservation.move(position, 2 * size * cursor.workers)
-                return None
+                return []
             self._skip_to(position)
             self._plan(needed=size)
             return self._claim(indices.tobytes())
@@ -164,15 +166,30 @@ class Prefetcher:
     @property
     def has_arrived(self) -> bool:
         """Whether this process has read all that it will."""
-        return not (self._pending or self._claimed) and self.buffer.is_read_by(self._position())
+        return not (self._pending or self._claimed) and self.buffer.is_read_by(self.position)
 
-    def stop(self) -> None:
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a read may be waiting for a fetch."""
+        fetches = [*self._pending, *self._claimed]
+        return any(fetch.used and not fetch.future.done() for fetch in fetches)
+
+    @property
+    def position(self) -> int:
+        """The position that is expected to be read next, or -1 if there is no pattern yet."""
+        for fetch in self._pending.copy():
+            if (used := fetch.used) < len(fetch.positions):
+                return int(fetch.positions[used])
+        return int(self.cursor.positions(self._planned, 1)[0]) if self.cursor.batch else -1
+
+    def stop(self, keep_claimed: bool = False) -> None:
         """Free the rows and the chunks. This waits for no lock, so a finalizer may call it."""
         self.stopped = True
         fetches = [*self._pending, *self._claimed]
         self._pending, self._claimed, self._ready = deque(), [], []
         for fetch in fetches:
-            fetch.cancel()
+            if not (keep_claimed and fetch.used):
+                fetch.cancel()
         if self._reservation:
             self._reservation.close()
 
@@ -193,12 +210,6 @@ class Prefetcher:
                 self._claimed.append(pending.popleft())
                 self._served += fetch.used
         return claims
-
-    def _position(self) -> int:
-        """Return the position that is expected to be read next."""
-        for fetch in self._pending:
-            return int(fetch.positions[fetch.used])
-        return int(self.cursor.positions(self._planned, 1)[0])
 
     def _skip_to(self, position: int) -> None:
         """Drop the rows before ``position``, or all rows if that one was not fetched."""
@@ -227,7 +238,7 @@ class Prefetcher:
         """Start fetches for the next ``needed`` rows, and then as many as the limits allow."""
         cursor, limits = self.cursor, self.buffer.limits
         if self._reservation:
-            position = min([self._position(), *(int(one.positions[0]) for one in self._claimed)])
+            position = min([self.position, *(int(one.positions[0]) for one in self._claimed)])
             self._reservation.move(position, 2 * cursor.stride)
         ahead, budget = self._rows_ahead(), share_of_budget * limits.read_ahead / cursor.workers
         while not self.stopped:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import secrets
 import threading
@@ -17,7 +18,7 @@ import numpy as np
 from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 
-from dask_torch_data import _batches, _config, _forking, _indexing
+from dask_torch_data import _batches, _config, _forking, _indexing, _stats
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import TooLargeError
 from dask_torch_data._graph.recipe import is_array
@@ -61,11 +62,14 @@ class DatasetReader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.check_open()
-        for_a_child = (self.id, index_buffer.shared_file) if _forking.spawning() else ()
+        for_a_child = (
+            (self.id, index_buffer.shared_file, _stats.shared_file) if _forking.spawning() else ()
+        )
         return DatasetReader, (self.rows, *for_a_child), {"pool_bytes": self.pool_bytes}
 
     def after_fork(self) -> None:
-        self.counters = Counters()
+        self.counters = Counters(self.id)
+        self.random_batches = 0  # that a loader has read with no sampler of ours
         self.cache = RowCache()
         self.prefetchers: dict[Any, Any] = {}  # by the id of their index buffer
         self._staged: dict[int, tuple[dict[int, int], list[Any]]] = {}  # by thread
@@ -130,12 +134,12 @@ class DatasetReader:
                 raise error.with_traceback(None) from error.__cause__
             return None
 
-    def wait(self, future: Future[Any]) -> Any:
+    def wait(self, future: Future[Any], cancelled: threading.Event | None = None) -> Any:
         """Return the result of `fetch_ahead`. A time-out that passed unseen counts as ``None``."""
         with contextlib.suppress(CancelledError):
             if future.done():
                 return None if future.exception() else future.result()
-            with self._waiting():
+            with self._waiting(cancelled):
                 return wait_for(future)
         return None
 
@@ -160,14 +164,17 @@ class DatasetReader:
         """Tell whether `read_now` can do without a fetch."""
         return bool(self._staged_places(indices) or (self.cache and self.cache.has_all(indices)))
 
-    def read_now(self, indices: np.ndarray) -> list[Any]:
+    def read_now(self, indices: np.ndarray, cancelled: threading.Event | None = None) -> list[Any]:
         """Read rows that no prefetcher has, and fetch those that are not here."""
         if places := self._staged_places(indices):
             batches = self._staged[threading.get_ident()][1]
             return [_batches.take(batch, np.array(places)) for batch in batches]
+        fetch = functools.partial(self._fetch, cancelled=cancelled)
         if self.cache and len(indices):
-            return self.cache.read(indices, self.wait, self._fetch)
-        return self._fetch(indices)
+            return self.cache.read(
+                indices, functools.partial(self.wait, cancelled=cancelled), fetch
+            )
+        return fetch(indices)
 
     def close(self) -> None:
         if not self.closed:
@@ -183,12 +190,12 @@ class DatasetReader:
                 return [staged[0][row] for row in indices.tolist()]
         return None
 
-    def _fetch(self, indices: np.ndarray) -> list[Any]:
+    def _fetch(self, indices: np.ndarray, cancelled: threading.Event | None) -> list[Any]:
         running = [one.buffer.limits.pool_bytes for one in self.prefetchers.copy().values()]
-        context = FetchContext(self.counters, max(running, default=self.pool_bytes))
+        context = FetchContext(self.counters, max(running, default=self.pool_bytes), cancelled)
         self.check_open()
         try:
-            with self._waiting():
+            with self._waiting(cancelled):
                 fetched = self.rows.read(indices, context)
         except Exception:
             self.check_open()
@@ -196,12 +203,13 @@ class DatasetReader:
         return [source.cut(0, len(indices)) for source in fetched]
 
     @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
+    def _waiting(self, in_background: object) -> Iterator[None]:
         began = time.perf_counter()
         try:
             yield
         finally:
-            self.counters.add(wait_seconds=time.perf_counter() - began)
+            if not in_background:  # where nobody is held up
+                self.counters.add(wait_seconds=time.perf_counter() - began)
 
 
 def wait_for(future: Future[Any]) -> Any:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import ConcatDataset
 
 from dask_torch_data import _batches, _indexing, _rows
+from dask_torch_data._pipeline import rng
 from dask_torch_data._pipeline.collate import collate_batch, collate_rows
 from dask_torch_data._pipeline.group import Batches
 from dask_torch_data._pipeline.nested import Nested, is_transparent
+from dask_torch_data._pipeline.read import Read
 from dask_torch_data._pipeline.reader import DatasetReader
 
 
@@ -31,19 +34,44 @@ def structured(member: Member, batches: list[Any]) -> Any:
 
 
 def transformed(member: Member, batches: list[Any], size: int) -> Any:
-    """Count the rows as delivered, and apply ``batch_transform``."""
-    member._reader.counters.count_rows(size)
+    """Apply ``batch_transform`` to the sources' rows."""
+    if rng.current_seeds.get() is None:  # our loader counts rows when it hands them out
+        member._reader.counters.count_batch(size)
     batch = structured(member, batches)
-    if member.batch_transform is None:
+    if (function := member.batch_transform) is None:
         return batch
     given = list(_batches.columns(batch))
-    return _batches.owned(_checked(member.batch_transform(batch), size), given)
+    options = (
+        {"rng": rng.generator_for(member, rng.FOR_BATCH, size)} if rng.takes_rng(function) else {}
+    )
+    with timed(member._reader):
+        batch = function(batch, **options)
+    return _batches.owned(_checked(batch, size), given)
 
 
 def as_rows(member: Member, batch: Any) -> list[Any]:
     """Split a batch into rows, and apply ``transform``."""
     rows = _rows.split(batch)
-    return rows if member.transform is None else list(map(member.transform, rows))
+    if (function := member.transform) is None:
+        return rows
+    with timed(member._reader):
+        if rng.takes_rng(function):
+            return [function(row, rng=rng.generator_for(member, rng.FOR_ROW, 1)) for row in rows]
+        return [function(row) for row in rows]
+
+
+@contextlib.contextmanager
+def timed(reader: DatasetReader) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - began
+    in_our_loader = rng.current_seeds.get() is not None  # which times what it is held up by
+    reader.counters.add(transform_seconds=seconds, held_up_seconds=0 if in_our_loader else seconds)
+
+
+def count_if_slow(reader: DatasetReader, read: Read, *, by_row: bool) -> None:
+    if by_row or not read.was_ahead:
+        reader.counters.add(slow_batches=1, not_read_ahead=not read.was_ahead)
 
 
 def collated(member: Member, batch: Any) -> Any:
@@ -53,7 +81,7 @@ def collated(member: Member, batch: Any) -> Any:
     )
 
 
-class NestedRead:
+class NestedBatch:
     """One batch of a dataset that may be a ``Subset`` or ``ConcatDataset`` of others."""
 
     def __init__(
@@ -68,26 +96,52 @@ class NestedRead:
             kind = self._ours if number < len(nested.group.readers) else self._others
             kind.append((nested.members[number], places, own))
 
+        self._by_row = False
+        if seeds := rng.current_seeds.get():
+            seeds.places.update((id(member), places) for member, places, _ in self._ours)
+
+    def count_if_slow(self, read: Read) -> None:
+        if self._ours:
+            count_if_slow(self._ours[0][0]._reader, read, by_row=self._by_row)
+
     def rows(self) -> list[Any]:
         if self._nested.is_transparent:
             return self._rows_of(self._transformed())
+        with self.staged():
+            return _rows.with_ours_first(_ask(self._nested.dataset, self._indices))
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[None]:
+        """Let the datasets' own methods be called, which then find the rows already here."""
+        self._by_row = True
         with contextlib.ExitStack() as stack:
             for member, _, own in self._ours:
                 stack.enter_context(member._reader.staged(own, self._batches[member._reader]))
-            return _rows.with_ours_first(_ask(self._nested.dataset, self._indices))
+            yield
 
     def collated(self) -> Any:
         """Return what ``default_collate`` would give for `rows`, in one step where possible."""
         if not self._nested.is_transparent:
             return collate_rows(self.rows())
         batches = self._transformed()
-        if not self._others and all(member.transform is None for member, _, _ in self._ours):
-            if len(batches) == 1:
-                return collate_batch(batches[0])
-            if _are_alike(batches):
-                where = _indexing.inverse(np.concatenate([places for _, places, _ in self._ours]))
-                return collate_batch(_batches.take(_batches.join(batches), where))
+        by_batch = not self._others and all(one.transform is None for one, _, _ in self._ours)
+        if by_batch and (joined := self._joined(batches)) is not None:
+            return collate_batch(joined)
         return collate_rows(self._rows_of(batches))
+
+    def as_stored(self) -> Any:
+        """Return the Dask datasets' rows as one batch, or ``None`` if they differ in form."""
+        return self._joined(
+            [structured(one, self._batches[one._reader]) for one, _, _ in self._ours]
+        )
+
+    def _joined(self, batches: list[Any]) -> Any:
+        if len(batches) == 1:
+            return batches[0]
+        if not (batches and _are_alike(batches)):
+            return None
+        where = _indexing.inverse(np.concatenate([places for _, places, _ in self._ours]))
+        return _batches.take(_batches.join(batches), where)
 
     def _transformed(self) -> list[Any]:
         return [
@@ -95,24 +149,27 @@ class NestedRead:
         ]
 
     def _rows_of(self, batches: list[Any]) -> list[Any]:
+        self._by_row = True
         ours = zip(self._ours, batches, strict=True)
         parts = [(places, as_rows(member, batch)) for (member, places, _), batch in ours]
-        parts += [(places, _get_items(member, own)) for member, places, own in self._others]
+        parts += [(places, get_items(member, own)) for member, places, own in self._others]
         return _rows.with_ours_first(_interleaved(parts))
 
 
 def _ask(dataset: Any, indices: np.ndarray) -> list[Any]:
     """Read through the wrappers' own methods, with one call for each member of a concatenation."""
     if not (isinstance(dataset, ConcatDataset) and is_transparent(dataset)):
-        return _get_items(dataset, indices)
+        return get_items(dataset, indices)
     parts = _indexing.split([0, *dataset.cumulative_sizes], indices)
     return _interleaved([(places, _ask(dataset.datasets[n], own)) for n, places, own in parts])
 
 
-def _get_items(dataset: Any, indices: np.ndarray) -> list[Any]:
+def get_items(dataset: Any, indices: Any) -> list[Any]:
+    """Read rows as torch's loader does."""
+    indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
     if read := getattr(dataset, "__getitems__", None):
-        return read(indices.tolist())
-    return [dataset[index] for index in indices.tolist()]
+        return read(indices)
+    return [dataset[index] for index in indices]
 
 
 def _interleaved(parts: list[tuple[np.ndarray, list[Any]]]) -> list[Any]:

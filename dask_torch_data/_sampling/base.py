@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -29,9 +29,7 @@ class ResumableSampler(Generic[Place]):
         self._previous: Iteration | None = None  # the last one begun
 
     def __iter__(self) -> Iterator[Any]:
-        self._resume.open()
-        self._current = None
-        return chain.from_iterable(self._run())
+        return chain.from_iterable(self._blocks(whole=False))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the epoch and a loaded position, and no part in a running iteration."""
@@ -48,12 +46,17 @@ class ResumableSampler(Generic[Place]):
         current = self._current
         return current if current and current.epoch == self._resume.epoch else None
 
-    def _run(self) -> Iterator[Iterator[Any]]:
+    def _blocks(self, *, whole: bool) -> Generator[Any, None, None]:
+        self._resume.open()
+        self._current = None
+        return self._run(whole)
+
+    def _run(self, whole: bool) -> Generator[Any, None, None]:
         """Run one iteration. Being a generator, it reads epoch and rank at the first ``next``."""
         frameworks.begin(self, epoch_is_chosen=self._resume.epoch_is_chosen)
         self._current = self._previous = iteration = self._begin()
         try:
-            yield from iteration.lookahead.blocks(lambda: self._near_end(iteration))
+            yield from iteration.lookahead.blocks(lambda: self._near_end(iteration), whole=whole)
         finally:
             self._ended()
 

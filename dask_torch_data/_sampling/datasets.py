@@ -33,10 +33,14 @@ def describe(dataset: Any) -> dict[str, Any]:
 
     readers = [reader.rows for reader in readers_of(dataset)]
     names = [source.name for reader in readers for source in reader.sources]
+
     def chosen_rows(subset: Any, inner: Any) -> Any:
         return indices_of(subset) if readers else len(subset), inner
 
-    selection = walk(dataset, own_rows, chosen_rows, lambda _, inner: inner)
+    def joined_rows(concat: Any, inner: Any) -> Any:
+        return inner
+
+    selection: Any = walk(dataset, own_rows, chosen_rows, joined_rows)
     return {
         "names": [] if None in names else list(map(repr, names)),
         "data": tokenize([reader.digest() for reader in readers]),

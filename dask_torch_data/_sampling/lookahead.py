@@ -80,8 +80,11 @@ class LookAhead:
             queue.append((block, self.publisher.publish(block.rows)))
             self._queued_rows += block.size
 
-    def blocks(self, near_end: Callable[[], None]) -> Iterator[Iterator[Any]]:
-        """Yield iterators to chain. ``near_end`` is called between them once all is drawn."""
+    def blocks(self, near_end: Callable[[], None], *, whole: bool = False) -> Iterator[Any]:
+        """Yield iterators to chain, or ``whole`` blocks of items, which count as handed out.
+
+        ``near_end`` is called between them once all is drawn.
+        """
         try:
             while True:
                 self.draw_ahead()
@@ -92,10 +95,10 @@ class LookAhead:
                     return self._at_the_end()
                 block, end = self._queue.popleft()
                 self._queued_rows -= block.size
-                self._current = iter(block.as_list())
+                self._current = iter(() if whole else block.as_list())
                 self._released += len(block.items)
                 self.publisher.hand_out(end)
-                yield self._current
+                yield block.items if whole else self._current
         finally:
             self.close()
 

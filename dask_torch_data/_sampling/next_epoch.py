@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import os
-import threading
-import weakref
 from collections.abc import Callable, Hashable
 
 from dask_torch_data._sampling.lookahead import LookAhead
 from dask_torch_data._sampling.publisher import Publisher
-from dask_torch_data._threads import call_when_idle, cancel_call
+from dask_torch_data._threads import DaemonExecutor, call_when_idle, cancel_call
 
 logger = logging.getLogger(__name__)
-
-_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class NextEpoch:
@@ -25,43 +20,25 @@ class NextEpoch:
         self, guess: Hashable, begin: Callable[[], LookAhead], warm_up: Callable[[Publisher], None]
     ) -> None:
         self._guess, self._pid = guess, os.getpid()
-        self._ready: list[LookAhead] = []
-        self._thread = threading.Thread(
-            target=self._prepare, args=(begin, warm_up), name="torch-data-next-epoch", daemon=True
-        )
-        _threads.add(self._thread)
-        self._thread.start()
+        executor = DaemonExecutor(1, "next-epoch", runs_torch=True)
+        self._untaken = [executor.submit(_prepare, begin, warm_up)]
 
     def claim(self, actual: Hashable) -> LookAhead | None:
         """Return the iteration if the guess was right, and it has not expired."""
-        cancel_call(self._discard)
-        iteration = self._take() if self._pid == os.getpid() else None
-        if iteration and actual != self._guess:
-            iteration.close()
-            return None
-        return iteration
+        if actual == self._guess:
+            return self._take()
+        self._discard()
+        return None
 
     def expire_soon(self) -> None:
         """Free the rows unless they are claimed soon, since the next epoch may never come."""
         if self._pid == os.getpid():
             call_when_idle(self._discard)
 
-    def _prepare(
-        self, begin: Callable[[], LookAhead], warm_up: Callable[[Publisher], None]
-    ) -> None:
-        try:
-            self._ready.append(iteration := begin())
-            iteration.draw_ahead(at_once=True)
-            warm_up(iteration.publisher)
-        except Exception:  # the iteration itself will meet the cause, if it ever comes
-            logger.warning("Reading ahead into the next epoch failed", exc_info=True)
-            while self._ready:
-                self._ready.pop().close()
-
     def _take(self) -> LookAhead | None:
-        self._thread.join()
+        cancel_call(self._discard)
         try:
-            return self._ready.pop()
+            return self._untaken.pop().result() if self._pid == os.getpid() else None
         except IndexError:
             return None
 
@@ -70,9 +47,17 @@ class NextEpoch:
             iteration.close()
 
 
-@atexit.register
-def _join_threads() -> None:
-    # A daemon thread that returns from torch while Python shuts down aborts the process.
-    for thread in list(_threads):
-        if thread.is_alive():
-            thread.join(timeout=30)
+def _prepare(
+    begin: Callable[[], LookAhead], warm_up: Callable[[Publisher], None]
+) -> LookAhead | None:
+    iteration = None
+    try:
+        iteration = begin()
+        iteration.draw_ahead(at_once=True)
+        warm_up(iteration.publisher)
+        return iteration
+    except Exception:  # the iteration itself will meet the cause, if it ever comes
+        logger.warning("Reading ahead into the next epoch failed", exc_info=True)
+        if iteration:
+            iteration.close()
+        return None

@@ -172,14 +172,14 @@ class _Source:
         try:
             if self._batched is None:
                 items.extend(map(replay.detach, islice(self._items, 1)))
-                self._batched = bool(items) and _is_batch(items[0])
+                self._batched = bool(items) and is_batch(items[0])
             if not self._batched:
                 items.extend(islice(self._items, count - len(items)))
             else:
                 count -= sum(map(len, items))
                 while count > 0 and (more := list(islice(self._items, 1))):
                     items.append(replay.detach(more[0]))
-                    count -= max(len(more[0]), 1) if _is_batch(more[0]) else 1
+                    count -= max(len(more[0]), 1) if is_batch(more[0]) else 1
         except Exception as error:
             self._items, self._error = iter(()), error
         return Block(items, self._rows_of(items)) if items else None
@@ -207,5 +207,5 @@ class _Source:
         return rows[(rows >= 0) & (rows < self._rows)]
 
 
-def _is_batch(item: Any) -> bool:
+def is_batch(item: Any) -> bool:
     return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._pipeline.index_buffer import IndexWriter
+from dask_torch_data._pipeline.index_buffer import IndexWriter, Limits
 from dask_torch_data._pipeline.nested import Nested
 
 # An epoch that may never come is fetched up to this fraction of the run of epochs before it.
@@ -28,8 +28,9 @@ class Publisher:
         self._nested = Nested(dataset)
         self._buffer: IndexWriter | None = None
         self.lookahead = self._earlier = 0  # the second counts the epochs that led up to this one
+        self.limits: Limits | None = None
         if len(group := self._nested.group):
-            limits = group.limits(ranks, pool_bytes)
+            self.limits = limits = group.limits(ranks, pool_bytes)
             self._buffer = IndexWriter([reader.id for reader in group.readers], limits)
             self.lookahead = limits.lookahead
 

@@ -90,7 +90,7 @@ def run(
 
 
 def set_epoch(sampler: Any, epoch: int) -> None:
-    for layer in _layers(sampler):
+    for layer in layers(sampler):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)
             return
@@ -132,7 +132,7 @@ def _has_exact_length(sampler: Any) -> bool:
     return all(
         isinstance(layer, Sequence | np.ndarray | torch.Tensor)
         or type(layer).__module__.startswith(("torch.utils.data.", f"{__package__}."))
-        for layer in _layers(sampler)
+        for layer in layers(sampler)
     )
 
 
@@ -185,7 +185,7 @@ def _restore(sampler: Any, saved: Snapshot, epoch: int | None) -> None:
         set_epoch(sampler, epoch)
 
 
-def _layers(sampler: Any) -> Iterator[Any]:
+def layers(sampler: Any) -> Iterator[Any]:
     """Yield a sampler and those nested in it, such as the one in a ``BatchSampler``."""
     seen = set()
     while sampler is not None and id(sampler) not in seen:
@@ -195,7 +195,7 @@ def _layers(sampler: Any) -> Iterator[Any]:
 
 
 def _generators(sampler: Any) -> list[torch.Generator]:
-    found = (getattr(layer, "generator", None) for layer in _layers(sampler))
+    found = (getattr(layer, "generator", None) for layer in layers(sampler))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 

@@ -1,0 +1,157 @@
+"""Batches are made ahead, errors come at their batch, and the threads stop."""
+
+import gc
+import pickle
+import threading
+
+import pytest
+import torch
+from torch.utils.data import Subset, get_worker_info
+
+import dask_torch_data as dtd
+from tests.loader.support import ROWS, X, Y, labels_of, loader_threads
+from tests.support import run_python, wait_until
+
+
+def fail_at_40(batch):
+    if 40 in batch[1]:
+        raise KeyError("the cause")
+    return batch
+
+
+def outcomes(loader):
+    """Return each batch's first row, or its error's type."""
+    found, batches = [], iter(loader)
+    while True:
+        try:
+            found.append(int(next(batches)[1][0]))
+        except StopIteration:
+            return found
+        except Exception as error:
+            found.append(type(error))
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_every_function_runs_ahead_unless_threads_is_0(threads):
+    seen = []
+
+    def note(value):
+        seen.append(threading.current_thread())
+        return value
+
+    dataset = dtd.DaskDataset(X, Y, transform=note, batch_transform=note)
+    batches = iter(
+        dtd.DaskDataLoader(dataset, 1, collate_fn=note, after_collate=note, threads=threads)
+    )
+    next(batches)
+    if threads:
+        wait_until(lambda: len(seen) >= 3 * 4)
+        assert threading.current_thread() not in seen
+    else:
+        assert seen == [threading.current_thread()] * 4
+    assert dataset.stats().rows == 1
+
+
+def test_batches_keep_their_order_when_a_later_one_is_done_first():
+    second_is_done = threading.Event()
+
+    def hold_the_first(batch):
+        assert second_is_done.wait(30) if batch[1][0] == 0 else second_is_done.set() is None
+        return batch
+
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(X, Y), 10, after_collate=hold_the_first)
+    assert labels_of(loader) == Y.tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"threads": 0}, {"num_workers": 2}])
+def test_an_error_is_raised_at_its_batch(options):
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(X, Y, batch_transform=fail_at_40), 4, **options)
+    assert outcomes(loader) == [KeyError if row == 40 else row for row in range(0, ROWS, 4)]
+    with pytest.raises(KeyError, match="the cause") as caught:
+        list(loader)
+    assert "fail_at_40" in str(caught.getrepr())
+
+
+@pytest.mark.parametrize("where", ["sampler", "Subset"])
+def test_a_bad_index_fails_only_its_own_batch(where):
+    dataset, indices = dtd.DaskDataset(X, Y), [*range(50), ROWS, *range(51, 90)]
+    loader = dtd.DaskDataLoader(dataset, 2, sampler=indices)
+    if where == "Subset":
+        loader = dtd.DaskDataLoader(Subset(dataset, indices), 2)
+    assert outcomes(loader) == [IndexError if row == 50 else row for row in range(0, 90, 2)]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_an_error_of_the_sampler_comes_after_its_batches(num_workers):
+    def failing():
+        yield from range(25)
+        raise OSError
+
+    loader = dtd.DaskDataLoader(
+        dtd.DaskDataset(X, Y), 10, sampler=failing(), num_workers=num_workers
+    )
+    assert outcomes(loader) == [0, 10, OSError]
+
+
+@pytest.mark.parametrize("ending", ["break", "error", "exhausted"])
+def test_the_threads_stop_and_the_rows_are_freed(ending):
+    dataset = dtd.DaskDataset(X, Y, batch_transform=fail_at_40 if ending == "error" else None)
+    gc.disable()
+    try:
+        for _ in dtd.DaskDataLoader(dataset, 4):
+            assert ending != "break" or dataset._reader.prefetchers
+            if ending == "break":
+                break
+    except KeyError:
+        assert ending == "error"
+    try:
+        wait_until(lambda: not loader_threads() and not dataset._reader.prefetchers)
+    finally:
+        gc.enable()
+
+
+def test_a_script_exits_quietly_while_its_threads_run_torch():
+    code = (
+        "import numpy, torch, dask_torch_data as dtd\n"
+        "square = lambda batch: [torch.ones(300, 300) @ torch.ones(300, 300) for _ in range(50)]\n"
+        "loader = dtd.DaskDataLoader(dtd.DaskDataset(numpy.arange(9999)), after_collate=square)\n"
+        "batches = iter(loader)\n"
+        "next(batches)"
+    )
+    assert run_python("-c", code, env={"PYTHONPATH": ""}).stderr == ""
+
+
+def name_the_dataset(worker):
+    get_worker_info().dataset.transform = lambda row: (row[0], row[1] + worker * 1000)
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_worker_init_fn_sees_the_users_dataset(method):
+    options = {"worker_init_fn": name_the_dataset, "multiprocessing_context": method}
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(X[:4], Y[:4]), 2, num_workers=2, **options)
+    assert outcomes(loader) == [0, 1002]
+
+
+def test_a_loader_pickles_with_its_position():
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(X, Y), 50, True)
+    labels_of(loader)
+    assert labels_of(pickle.loads(pickle.dumps(loader))) == labels_of(loader)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"dataset": "name"}, TypeError, r"DaskDataset\(name\)"),
+        ({"shuffle": True, "sampler": [0]}, ValueError, "Leave shuffle out"),
+        ({"shuffle": "blocks"}, ValueError, "'stateless' or 'block'"),
+        ({"threads": -1}, ValueError, "threads"),
+        ({"after_collate": 3}, TypeError, "after_collate must be a function"),
+        ({"device": "gpu"}, ValueError, "'gpu'.*'cuda' or 'cpu'"),
+        ({"device": f"cuda:{torch.cuda.device_count()}"}, ValueError, "Leave device out"),
+        ({"timeout": 5}, ValueError, "torch-data.timeout"),
+        ({"batch_size": 0}, ValueError, "batch_size"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(options, error, message):
+    with pytest.raises(error, match=message):
+        dtd.DaskDataLoader(**{"dataset": dtd.DaskDataset(Y), **options})

@@ -1,0 +1,151 @@
+"""Epochs count by themselves, and a state is the position after the batches handed out."""
+
+import json
+from itertools import islice
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils import data
+
+import dask_torch_data as dtd
+from tests.loader.support import ROWS, X, Y, labels_of
+
+DATASET = dtd.DaskDataset(X, Y)
+
+
+def order(epoch, shuffle=True):
+    sampler = dtd.DaskDistributedSampler(DATASET, shuffle=shuffle)
+    sampler.set_epoch(epoch)
+    return sampler.generate_indices().tolist()
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_epochs_count_from_the_last_that_was_set(options):
+    loader = dtd.DaskDataLoader(DATASET, 100, True, **options)
+    assert [labels_of(loader), labels_of(loader)] == [order(0), order(1)]
+    loader.set_epoch(7)
+    assert labels_of(islice(loader, 2)) == order(7)[:200]
+    assert labels_of(loader) == order(8)
+    for _ in range(2):
+        batches = iter(loader)
+        loader.sampler.set_epoch(8)  # after iter, as Lightning does
+        assert labels_of(batches) == order(8)
+    assert labels_of(loader) == order(9)
+
+
+@pytest.mark.parametrize("kind", [data.DistributedSampler, dtd.DaskDistributedSampler])
+def test_epochs_count_for_a_sampler_inside_another(kind):
+    sampler = kind(DATASET, 1, 0)
+    loader = dtd.DaskDataLoader(DATASET, 100, sampler=dtd.PrefetchSampler(sampler, DATASET))
+    assert [labels_of(loader), labels_of(loader)] == [order(0), order(1)]
+    sampler.set_epoch(5)
+    assert [labels_of(loader), labels_of(loader)] == [order(5), order(6)]
+
+
+@given(
+    shuffle=st.sampled_from([False, True, "stateless", "block"]),
+    before=st.sampled_from([1, 2, 3]),
+    after=st.sampled_from([1, 2, 3, 6]),
+    steps=st.integers(0, 9),
+    size=st.integers(1, 50),
+)
+def test_a_state_resumes_on_any_ranks_and_batch_size(shuffle, before, after, steps, size):
+    def loader(ranks, rank, size):
+        sampler = dtd.DaskDistributedSampler(DATASET, ranks, rank, shuffle, pad=False)
+        return dtd.DaskDataLoader(DATASET, size, sampler=sampler)
+
+    first = loader(before, 0, 20)
+    first.set_epoch(3)
+    batches = iter(first)
+    list(islice(batches, steps))
+    rest = order(3, shuffle)[steps * 20 * before :]
+    for rank in range(after):
+        resumed = loader(after, rank, size)
+        resumed.load_state_dict(saved(first))
+        assert saved(resumed) == saved(first)
+        assert labels_of(resumed) == rest[rank::after]
+        assert labels_of(resumed) == order(4, shuffle)[rank::after]
+
+
+def test_loader_workers_draw_ahead_without_moving_the_state():
+    loader = dtd.DaskDataLoader(DATASET, 10, True, num_workers=2)
+    assert labels_of(islice(loader, 3)) == order(0)[:30]
+    assert loader.state_dict()["position"] == 30
+
+
+def test_a_loaders_state_and_a_samplers_are_interchangeable():
+    sampler, loader = dtd.DaskDistributedSampler(DATASET), dtd.DaskDataLoader(DATASET, 10, True)
+    loader.load_state_dict(sampler.state_dict(consumed=45))
+    assert labels_of(islice(loader, 2)) == order(0)[45:65]
+    sampler.load_state_dict(saved(loader))
+    assert list(sampler) == order(0)[65:]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_after_a_whole_epoch_the_next_follows_unless_it_is_set_again(drop_last):
+    first, *resumed = (dtd.DaskDataLoader(DATASET, 70, True, drop_last=drop_last) for _ in range(3))
+    rows = len(labels_of(first))
+    for loader in resumed:
+        loader.load_state_dict(saved(first))
+    assert resumed[0].sampler.epoch == 1
+    assert labels_of(resumed[0]) == labels_of(first) == order(1)[:rows]
+    resumed[1].set_epoch(0)
+    assert labels_of(resumed[1]) == []
+
+
+def test_a_state_from_the_last_step_ends_its_epoch_first():
+    first, resumed = (dtd.DaskDataLoader(DATASET, 100, True) for _ in range(2))
+    for _ in first:
+        state = saved(first)
+    resumed.load_state_dict(state)
+    assert [labels_of(resumed), labels_of(resumed)] == [[], order(1)]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_any_sampler_resumes(batched):
+    class Uneven:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            indices = iter(self.sampler)
+            return filter(None, (list(islice(indices, 1 + n % 9)) for n in range(ROWS)))
+
+    def loader():
+        dataset = DATASET.subset(slice(None), transform=lambda row, rng: (row[1], rng.random()))
+        sampler = data.RandomSampler(dataset, generator=torch.Generator().manual_seed(1))
+        options = (
+            {"batch_sampler": Uneven(sampler)} if batched else {"sampler": sampler, "batch_size": 9}
+        )
+        return dtd.DaskDataLoader(dataset, **options)
+
+    first, resumed = loader(), loader()
+    list(iter(first))
+    batches = iter(first)
+    list(islice(batches, 11))
+    resumed.load_state_dict(saved(first))
+    for rest in (batches, iter(first)):
+        torch.testing.assert_close([*iter(resumed)], [*rest], rtol=0, atol=0)
+
+
+def test_a_batch_that_failed_is_still_to_come():
+    def fail_at_20(batch):
+        assert batch[1][0] != 20
+        return batch
+
+    loader = dtd.DaskDataLoader(DATASET, 10, after_collate=fail_at_20)
+    with pytest.raises(AssertionError):
+        list(loader)
+    assert loader.state_dict()["position"] == 20
+
+
+@pytest.mark.parametrize("state", [None, {}, {"rows_before": "many"}])
+def test_a_damaged_state_is_refused(state):
+    with pytest.raises((TypeError, ValueError), match="state_dict"):
+        dtd.DaskDataLoader(DATASET).load_state_dict(state)
