@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self
 
@@ -30,7 +31,7 @@ class LoaderIterator:
 
     def __init__(self, start: Callable[[], Producer], length: Callable[[], int]) -> None:
         self._start: Callable[[], Producer] | None = start
-        self._length = length
+        self._length, self._pid = length, os.getpid()
         self._producer: Producer | None = None
         self._ready: Iterator[tuple[int, Any, Sizes]] = iter(())
         self._rows = self._batches = 0  # with those that failed
@@ -79,6 +80,6 @@ class LoaderIterator:
 
     def _close(self) -> None:
         producer, self._producer, self._ready = self._producer, None, iter(())
-        if producer:
+        if producer and self._pid == os.getpid():  # a forked child must leave its copy alone
             producer.close()
             producer.progress.close()

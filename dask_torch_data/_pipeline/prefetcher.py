@@ -247,7 +247,8 @@ class Prefetcher:
             # Each fetch of on-demand chunks costs three calls to the scheduler.
             few = self._reservation or ahead * self.reader.row_bytes < _FETCHES * _SMALL_FETCH
             parts = _FETCHES // 2 if few else _FETCHES
-            count = max(ahead // parts // cursor.batch, 1) * cursor.batch
+            batches = ahead // cursor.batch // (parts if self._served else 1)
+            count = max(batches, 1) * cursor.batch
             if held >= needed and held + count > ahead:
                 break
             room = np.inf if held < max(needed, 2 * cursor.batch) else budget - held_bytes
