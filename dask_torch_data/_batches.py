@@ -81,7 +81,7 @@ def join(batches: Sequence[Any]) -> Any:
 def stack(rows: Sequence[Any]) -> Any:
     """Make a batch of rows. Values that form no array become an array of objects."""
     first = rows[0]
-    if not hasattr(first, "is_loose"):
+    if not hasattr(first, "is_ragged"):
         return apply(_stack, *rows)
 
     def column(field: Any) -> Any:

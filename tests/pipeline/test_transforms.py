@@ -1,6 +1,7 @@
 from collections import namedtuple
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_array_equal
@@ -138,3 +139,10 @@ def test_rows_of_a_batch_share_no_memory():
     batch = next(iter(DataLoader(dataset, 4)))
     batch[0] = 1
     assert batch.tolist() == [1, 0, 0, 0]
+
+
+def test_ragged_rows_stay_ragged_through_a_transform_even_when_they_are_alike():
+    tokens = pd.Series([np.arange(2), np.arange(2), np.arange(3)])
+    dataset = dtd.DaskDataset(tokens, transform=lambda row: row)
+    (batch,) = dataset[[0, 1]]
+    assert (batch.dtype, batch.shape) == (object, (2,))
