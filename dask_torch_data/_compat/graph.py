@@ -116,12 +116,14 @@ def name_of(collection: Any) -> str:
 
 def stored_lengths(frame: Any) -> list[int] | None:
     """Return the partitions' lengths if they are known without reading them, as for Parquet."""
-    from dask.dataframe.dask_expr._expr import Lengths, Literal, Partitions
+    from dask.dataframe.dask_expr._expr import Lengths, Literal, Partitions, PartitionsFiltered
     from dask.dataframe.dask_expr.io import FromMap
     from dask.dataframe.dask_expr.io.parquet import ReadParquetPyarrowFS
 
     for step in frame.expr.walk():
-        chosen = isinstance(step, Partitions) or getattr(step, "_filtered", False)
+        chosen = isinstance(step, Partitions) or (
+            isinstance(step, PartitionsFiltered) and step._filtered
+        )
         if chosen or (isinstance(step, ReadParquetPyarrowFS) and step.calculate_divisions):
             return None  # Dask would give the lengths in the order of the files
     lengths = Lengths(frame.expr).simplify()

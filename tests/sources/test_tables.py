@@ -251,3 +251,10 @@ def test_only_the_selected_columns_travel(client):
         with dtd.DaskDataset(dtd.named_dataframe("wide")[["3", "7"]], persist=persist) as dataset:
             assert_same(dataset[:], ({name: frame[name].to_numpy() for name in "37"},))
             assert 32_000 <= dataset.stats().bytes_fetched < 34_000
+
+
+@pytest.mark.parametrize("persist", [None, False])
+def test_a_frame_of_delayed_partitions(anywhere, persist):
+    parts = [dask.delayed(pd.DataFrame)({"a": [first, first + 1]}) for first in (0, 2)]
+    with dtd.DaskDataset(dd.from_delayed(parts, meta={"a": "int64"}), persist=persist) as dataset:
+        assert dataset[[3, 0]][0]["a"].tolist() == [3, 0]
