@@ -8,8 +8,8 @@ import dask
 import numpy as np
 import torch
 
-import dask_torch_data as dtd
 from dask_torch_data._arguments import one_of, positive_number, whole_number
+from dask_torch_data._catalog import named_array, named_series
 from dask_torch_data._transport import bounded, connect
 
 
@@ -65,9 +65,9 @@ def partition(
 def _read(labels: Any, client: Any) -> np.ndarray:
     if isinstance(labels, str):
         try:
-            labels = dtd.named_array(labels, client=client)
+            labels = named_array(labels, client=client)
         except TypeError:  # not an array
-            labels = dtd.named_series(labels, client=client)
+            labels = named_series(labels, client=client)
     if dask.is_dask_collection(labels):
         client = connect.find_client(client)
         labels = labels.compute(scheduler=client and bounded.TimedClient(client).get)
