@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Modules are compiled when first imported, and once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -15,7 +15,10 @@ demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: .venv/.installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -20,10 +20,12 @@ import multiprocessing
 import dask
 import pytest
 from distributed import Client
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, settings
 
-from dask_torch_data._transport import connect
-from tests.support import local_cluster
+pytest.register_assert_rewrite("tests.support")
+
+from dask_torch_data._transport import connect  # noqa: E402
+from tests.support import local_cluster  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -31,7 +33,6 @@ settings.register_profile(
     deadline=None,
     max_examples=50,
     database=None,
-    phases=[Phase.explicit, Phase.generate],  # shrinking against a cluster takes minutes
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
@@ -56,6 +57,12 @@ def client(cluster):
         yield client
         for name in client.list_datasets():
             client.unpublish_dataset(name)
+
+
+@pytest.fixture(params=["cluster", "no cluster"])
+def anywhere(request):
+    if request.param == "cluster":
+        request.getfixturevalue("client")
 
 
 @pytest.fixture(autouse=True)

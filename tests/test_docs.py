@@ -1,4 +1,6 @@
+import ast
 import re
+from pathlib import Path
 
 import pytest
 
@@ -24,10 +26,18 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if page.name not in PAGES[0].read_text()] == []
+    linked = re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text())
+    assert {page.name for page in PAGES[1:]} == set(linked)
 
 
 def test_every_example_is_run_by_a_test():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    tests += (ROOT / "examples/demo.py").read_text()
-    assert [path.name for path in (ROOT / "examples").glob("*.*") if path.stem not in tests] == []
+    """Only a string that is the file's path counts, and no comment, docstring or other word."""
+    files = [*(ROOT / "tests").rglob("*.py"), ROOT / "examples/demo.py"]
+    nodes = [node for path in files if path != Path(__file__) for node in ast.walk(parsed(path))]
+    strings = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    names = [path.name for path in (ROOT / "examples").glob("*.*")]
+    assert [name for name in names if not {name, f"examples/{name}"} & strings] == []
+
+
+def parsed(path):
+    return ast.parse(path.read_text())

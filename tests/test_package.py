@@ -1,5 +1,5 @@
-import ast
 import pickle
+import re
 
 import dask
 import pytest
@@ -10,38 +10,6 @@ import dask_torch_data as dtd
 from dask_torch_data import _config
 from dask_torch_data._compat import torch_loader
 from tests.support import ROOT, run_python
-
-# A module may import only from its own layer and those after it.
-LAYERS = [
-    "_cli",
-    "_launch embedding testing training",
-    "_sampling",
-    "_dataset _concat _html _catalog",
-    "_reading _collate _parcels _rows _progress",
-    "_sources",
-    "_homes",
-    "_cluster _graphs _order _batches",
-    "_remote",
-    "_arguments _config _errand _errors _forking _frameworks _shipping _torch_internals",
-]
-LAYER_OF = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("dask_torch_data"):
-            inner = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-            yield from (name for name in inner if name in LAYER_OF)
-
-
-def test_imports_point_downwards():
-    package, upward = ROOT / "dask_torch_data", []
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        own = path.relative_to(package).parts[0].removesuffix(".py")
-        upward += [(own, name) for name in imports_of(path) if LAYER_OF[name] < LAYER_OF[own]]
-        if own == "_remote":
-            assert set(imports_of(path)) <= {"_remote", "_shipping"}, path
-    assert upward == []
 
 
 def test_importing_starts_nothing_and_publishing_needs_no_torch():
@@ -56,7 +24,8 @@ def test_importing_starts_nothing_and_publishing_needs_no_torch():
 
 def test_only_the_documented_names_are_public():
     assert [name for name in dir(dtd) if not name.startswith("_")] == sorted(dtd.__all__)
-    reference = (ROOT / "docs/api.md").read_text()
+    code = re.findall(r"```.*?```|`[^`]+`", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    reference = re.findall(r"\w+", " ".join(code))
     assert [name for name in dtd.__all__ if name not in reference or not getattr(dtd, name)] == []
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from distributed.system import MEMORY_LIMIT
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -47,7 +47,7 @@ def check_against_numpy(data, **options):
 
 
 @pytest.mark.parametrize("persist", [None, False])
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.generate])  # shrinking on a cluster takes minutes
 @given(data=st.data())
 def test_any_shape_chunking_and_index_agree_with_numpy_on_a_cluster(client, persist, data):
     check_against_numpy(data, persist=persist)

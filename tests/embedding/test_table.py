@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from distributed import Client
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose, assert_array_equal
@@ -41,7 +41,7 @@ def test_ids_of_any_shape_are_pulled_and_pushed_as_in_torch(client, optimizer):
     stepper = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[optimizer]([reference], 0.1)
     shapes = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
 
-    @settings(max_examples=30)
+    @settings(max_examples=30, phases=[Phase.generate])  # each example changes the table
     @given(ids=arrays.arrays(np.int64, shapes, elements=st.integers(0, 10)), seed=st.integers(0, 9))
     def step(ids, seed):
         rows = reference[torch.from_numpy(ids)]

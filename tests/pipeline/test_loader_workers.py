@@ -1,5 +1,4 @@
 import pickle
-import warnings
 
 import dask
 import dask.array as da
@@ -75,14 +74,36 @@ def test_workers_of_a_concatenation_fetch_nothing_twice(dataset):
     assert fetched < 1.1 * len(rows) * ROW_BYTES
 
 
-@pytest.mark.parametrize(
-    "options", [{"pin_memory": True}, {"in_order": False}, {"drop_last": True}]
-)
-def test_other_loader_options(dataset, options):
+def test_batches_in_any_order(dataset):
     sampler = dtd.DaskDistributedSampler(dataset)
-    with warnings.catch_warnings(action="ignore"):  # that there is no accelerator to pin for
-        rows = rows_of(DataLoader(dataset, 50, sampler=sampler, num_workers=2, **options))
+    rows = rows_of(DataLoader(dataset, 50, sampler=sampler, num_workers=2, in_order=False))
     assert sorted(rows) == Y.tolist()
+
+
+def test_a_short_last_batch_is_dropped(dataset):
+    sampler = dtd.DaskDistributedSampler(dataset)
+    rows = rows_of(DataLoader(dataset, 300, sampler=sampler, num_workers=2, drop_last=True))
+    assert rows == sampler.generate_indices()[:3900].tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_every_tensor_of_a_batch_is_pinned(dataset, monkeypatch, workers):
+    """Torch pins nothing unless there is an accelerator, so this one is made up."""
+
+    def pin_memory(tensor, *device):
+        pinned.append(tensor.clone())
+        return pinned[-1]
+
+    pinned = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    sampler = dtd.DaskDistributedSampler(dataset)
+    batches = list(DataLoader(dataset, 50, sampler=sampler, num_workers=workers, pin_memory=True))
+    assert rows_of(batches) == sampler.generate_indices().tolist()
+    assert {id(tensor) for batch in batches for tensor in batch} == set(map(id, pinned))
 
 
 def test_persistent_workers_after_an_epoch_left_early(dataset):

@@ -69,10 +69,10 @@ def test_a_thousand_datasets(shell):
     wait_until(lambda: all(census(client)[worker][2:] == (0, 0) for worker in shell.workers()))
     before, used = census(client), usage(shell)
 
-    for number in range(50):  # each makes and ends the connection
+    for number in range(200):  # each makes and ends the connection
         open_and_drop(client, number)
     with dtd.DaskDataset("data", client=client):  # each must free its share of the connection
-        for number in range(50, 1000):
+        for number in range(200, 1000):
             open_and_drop(client, number)
         wait_until(lambda: census(client)["holders"] == before["holders"] + 1)
 

@@ -45,12 +45,6 @@ def storage(tmp_path):
     return Storage(tmp_path)
 
 
-@pytest.fixture(params=["cluster", "no cluster"])
-def anywhere(request):
-    if request.param == "cluster":
-        request.getfixturevalue("client")
-
-
 def rows_of(batches):
     """Check that the sources of every batch agree, and return the rows' numbers."""
     rows = []

@@ -166,3 +166,16 @@ def test_an_exact_shuffle_is_right_and_bounded_and_warns_once(client, cluster, s
 def test_the_example_learns_from_data_sorted_by_label():
     output = run_python(ROOT / "examples/zarr_out_of_core.py").stdout
     assert float(re.search(r"held-out accuracy ([\d.]+)%", output)[1]) > 90
+
+
+@pytest.mark.parametrize("small_first", [True, False])
+def test_two_samplers_keep_their_own_pools(client, cluster, storage, small_first):
+    sizes = [POOL // 2, 3 * POOL][:: 1 if small_first else -1]
+    with dtd.DaskDataset(storage.array(), persist=False) as dataset:
+        loaders = [loader_of(dataset, pool_bytes=size) for size in sizes]
+        for size, loader in zip(sizes, loaders, strict=True):
+            batches, held = zip(*((one, chunks_in_memory(cluster)) for one in loader), strict=True)
+            assert rows_of(batches) == order_of(loader)
+            assert size // CHUNK_BYTES <= max(held) <= 2 * size // CHUNK_BYTES + 1
+            assert storage.reads() == once_each()
+            wait_until(lambda: not chunks_in_memory(cluster))

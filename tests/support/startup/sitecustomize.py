@@ -1,11 +1,7 @@
-"""Spares the hundreds of processes that tests start a third of their time."""
+"""Spares the processes that tests start an import that they do not need."""
 
-import atexit
-import gc
 import os
 import sys
 
-gc.set_threshold(50_000)
-atexit.register(gc.freeze)  # or exiting would go through all of torch several times
 if os.environ.get("TESTS_WITHOUT_PYDATA_SPARSE"):  # Dask would import it, and Numba with it
     sys.modules["sparse"] = None

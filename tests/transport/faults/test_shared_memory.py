@@ -82,12 +82,32 @@ def test_rows_come_through_shared_memory_unless_it_is_switched_off(shell, width,
         assert 48 < data.stats().bytes_fetched / BATCH_BYTES < 53
 
 
-def test_closing_frees_the_memory(shell):
-    others = shared_files()
-    with opened(shell.client, NARROW, batches=8) as dataset:
+@pytest.mark.parametrize("width", [WIDE, NARROW])
+def test_closing_frees_the_memory(shell, width):
+    wait_until(lambda: gc.collect() >= 0 and not shared_files())  # of earlier tests
+    with opened(shell.client, width) as dataset:
         check_epoch(loader_of(dataset))
-        assert shared_files() - others
-    wait_until(lambda: gc.collect() >= 0 and shared_files() <= others)
+        assert shared_files()
+    wait_until(lambda: not shared_files())
+
+
+def test_memory_that_a_fetch_takes_just_after_closing_is_freed_too(shell, monkeypatch):
+    def late(shape, dtype, empty=shared_memory.shared_buffers.empty):
+        began.set()
+        closed.wait(60)
+        array = empty(shape, dtype)
+        files.update(shared_files())
+        return array
+
+    wait_until(lambda: gc.collect() >= 0 and not shared_files())
+    began, closed, files = threading.Event(), threading.Event(), set()
+    with opened(shell.client, batches=8) as dataset:
+        assert dataset[:][0].size  # which finds the workers to be on this host
+        monkeypatch.setattr(shared_memory.shared_buffers, "empty", late)
+        dataset.prefetch(slice(32))
+        assert began.wait(60)
+    closed.set()
+    wait_until(lambda: files and not shared_files())
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
