@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks 
 WORK = WORKLOADS["tabular"].scaled(0.001)
 
 
+@pytest.mark.slow
 def test_a_section_is_measured_beside_earlier_results_and_drawn(tmp_path):
     path = tmp_path / "results.json"
     earlier = {"tabular/tensor": {"rows": 5000, "rows_per_second": [1e-9, 1e-9]}}

@@ -9,6 +9,7 @@ from tests.support import ROOT, run_python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 def test_the_readmes_code_runs(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(code)

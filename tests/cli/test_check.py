@@ -88,6 +88,7 @@ def test_lost_data_fails(shell):
     assert lost[:2] == ("fail", "data") and speed[:2] == ("skip", "speed")
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_fails_without_a_hang(shell):
     dtd.publish("x", da.arange(100, chunks=10))
     worker, pid = min(shell.client.run(lambda: psutil.Process().pid).items())
@@ -136,6 +137,7 @@ def test_only_versions_that_prevent_all_reading_fail(package, own, theirs, statu
     assert finding.status == status and finding.advice.endswith(advice)
 
 
+@pytest.mark.slow
 def test_no_workers_and_a_worker_behind_a_firewall(monkeypatch):
     with local_cluster(0) as cluster, Client(cluster) as client:
         shell = Shell(client)

@@ -27,6 +27,7 @@ print(sorted({"torch", "numpy", "pandas", "dask", "distributed"} & set(sys.modul
     assert run_python("-c", code).stdout == "[]\n"
 
 
+@pytest.mark.slow
 def test_names_are_managed_without_torch(shell, tmp_path):
     pd.DataFrame({"a": [[1, 2], [3, 4]]}).to_parquet(path := str(tmp_path / "t.parquet"))
     code = f"""
@@ -44,6 +45,7 @@ for line in (["publish", "t", {path!r}], ["publish", "recipe", {path!r}, "--no-p
         assert dataset[1][0]["a"].tolist() == [3, 4]
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress(shell, tmp_path):
     np.save(tmp_path / "x.npy", np.arange(100))
     name, address = "a long name " * 10, shell.client.scheduler.address
@@ -62,6 +64,7 @@ def test_a_terminal_shows_progress(shell, tmp_path):
     assert dtd.named_array(name).sum().compute() == 4950
 
 
+@pytest.mark.slow
 def test_an_absent_scheduler_is_one_line():
     address = f"tcp://127.0.0.1:{free_port()}"
     env = {"DASK_TORCH_DATA__CONNECT_TIMEOUT": "0.2s"}

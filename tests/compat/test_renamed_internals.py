@@ -10,6 +10,8 @@ from dask_torch_data._compat import torch_loader
 from dask_torch_data._graph import probes
 from tests.support import run_python
 
+pytestmark = pytest.mark.slow
+
 BATCHES = [[list(range(start, start + 4)) for start in range(0, 40, 4)]] * 2
 
 

@@ -1,4 +1,4 @@
-"""Fails when torch changes the private way to a process group's store, which the rank check uses."""
+"""Fails when torch changes how the rank check gets at the store of a process group."""
 
 import torch.distributed as dist
 

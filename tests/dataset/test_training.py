@@ -3,10 +3,13 @@ import re
 import sys
 
 import psutil
+import pytest
 
 import dask_torch_data as dtd
 from tests.support import ROOT, torchrun
 from tests.support.pairs import X, Y
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import json, sys

@@ -54,6 +54,7 @@ def test_a_lost_shard_is_an_error_until_a_save_is_loaded(
     assert_array_equal(weights(ShardedTable.load(tmp_path, "t", overwrite=True)), saved)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_times_out_and_nothing_is_repeated_or_mixed_up(client, bare_cluster):
     table = ShardedTable.create("t", 2, 1, shards=1, init="zeros", lr=1)
     [worker] = table._entry.workers
@@ -67,6 +68,7 @@ def test_a_frozen_worker_times_out_and_nothing_is_repeated_or_mixed_up(client, b
     assert table.pull([0]).item() == 1
 
 
+@pytest.mark.slow
 def test_a_frozen_scheduler_stops_neither_pulls_nor_the_clock(client, bare_cluster):
     table = ShardedTable.create("t", 2, 1, init="zeros")
     with frozen(bare_cluster, bare_cluster.scheduler_address):
@@ -105,6 +107,7 @@ def test_the_lazy_array_of_a_table_that_is_gone_fails(client):
         array.compute(scheduler="sync")
 
 
+@pytest.mark.slow
 def test_creating_on_busy_workers_times_out(client):
     def occupy():
         Event("go").wait(30)
@@ -125,6 +128,7 @@ def test_creating_on_busy_workers_times_out(client):
     assert not client.list_datasets()
 
 
+@pytest.mark.slow
 def test_a_cluster_without_workers_and_one_that_is_gone():
     with (
         dask.config.set(scheduler=None),  # clients that end out of order leave this set

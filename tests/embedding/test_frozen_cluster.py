@@ -16,6 +16,8 @@ from tests.launch.support import write
 from tests.support import wait_until
 from tests.support.shell import frozen, shell_cluster
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = {"torch-data.timeout": "1s", "torch-data.connect-timeout": "1s"}
 
 

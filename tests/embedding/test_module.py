@@ -14,6 +14,8 @@ import dask_torch_data as dtd
 from dask_torch_data.embedding import ShardedEmbedding, ShardedTable
 from tests.support.companions import checks_of, outcomes_on_ranks, run_checks, weights
 
+pytestmark = pytest.mark.slow
+
 
 def assert_close(found, expected):
     torch.testing.assert_close(torch.as_tensor(found), expected.detach(), atol=1e-5, rtol=0)

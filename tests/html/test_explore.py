@@ -14,6 +14,7 @@ def test_it_is_stored_without_outputs():
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(420)
 def test_it_runs_in_a_real_kernel(tmp_path):
     notebook = nbformat.read(PATH, as_version=4)

@@ -14,6 +14,8 @@ import dask_torch_data as dtd
 from tests.launch.support import worker, write
 from tests.support import ROOT, local_cluster
 
+pytestmark = pytest.mark.slow
+
 
 def python_without(folder, *missing):
     """Make an environment that is this one, less some packages."""

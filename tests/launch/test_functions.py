@@ -42,6 +42,7 @@ NOTEBOOK = """
 """
 
 
+@pytest.mark.slow
 def test_two_launches_train_at_once(client, threads, tmp_path, capsys):
     def train(name, *, folder):
         import os
@@ -93,12 +94,14 @@ def test_two_launches_train_at_once(client, threads, tmp_path, capsys):
     assert [topic for topic in client.get_events() if "launch" in topic] == []
 
 
+@pytest.mark.slow
 def test_definitions_with_no_file_reach_loader_workers_and_come_back(cluster, tmp_path):
     source = write(tmp_path / "cell", NOTEBOOK).read_text()
     done = run_python("-c", source, cluster.scheduler_address, cwd=tmp_path)
     assert done.stdout.splitlines()[-1] == str([(True, [100, 101, 104])] * 3)
 
 
+@pytest.mark.slow
 def test_the_real_traceback_wins_over_an_earlier_connection_error(client, tmp_path):
     def train():
         import time
@@ -123,6 +126,7 @@ def test_the_real_traceback_wins_over_an_earlier_connection_error(client, tmp_pa
     assert caught.value.traceback.strip() in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_result_that_cannot_be_pickled_is_an_error_and_no_reason_to_restart(client, capsys):
     with pytest.raises(dtd.LaunchError, match="returned a value that cannot be pickled") as caught:
         dtd.launch(lambda: (x for x in "ab"), world_size=1, max_restarts=1)
@@ -130,6 +134,7 @@ def test_a_result_that_cannot_be_pickled_is_an_error_and_no_reason_to_restart(cl
     assert "Restart" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_package_that_the_worker_lacks_is_named(client):
     class Foreign:
         def __reduce__(self):

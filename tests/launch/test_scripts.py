@@ -29,6 +29,7 @@ def test_a_script_runs_as_python_would_run_it(client, tmp_path, monkeypatch, cap
     assert {"[rank 0] careful", "[rank 1] careful"} <= set(err.splitlines())
 
 
+@pytest.mark.slow
 def test_a_script_runs_on_a_host_that_lacks_it(client, tmp_path, capsys):
     write(tmp_path / "code" / "models" / "small.py", "def check(x):\n    raise ValueError(x)")
     script = write(
@@ -58,6 +59,7 @@ def test_a_script_runs_on_a_host_that_lacks_it(client, tmp_path, capsys):
     assert "Restart 1 of 1: Rank 0" in err and "OSError: now the host lacks it" in err
 
 
+@pytest.mark.slow
 def test_output_arrives_while_the_rank_runs_and_none_is_lost(
     client, tmp_path, threads, monkeypatch
 ):
@@ -80,6 +82,7 @@ def test_output_arrives_while_the_rank_runs_and_none_is_lost(
     assert log.getvalue().splitlines()[1:] == [f"[rank 0] {line}" for line in range(50_000)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "message"),
     [
@@ -95,11 +98,13 @@ def test_every_way_to_fail_is_told(client, tmp_path, ending, message):
     assert caught.value.rank == 1
 
 
+@pytest.mark.slow
 def test_a_dask_task_can_launch_on_its_own_thread(client, tmp_path):
     script = write(tmp_path / "nothing.py", "")
     assert client.submit(dtd.launch, os.fspath(script)).result(timeout=100) == [None, None]
 
 
+@pytest.mark.slow
 def test_a_ranks_orphans_are_reaped_while_it_runs(client, tmp_path):
     script = write(
         tmp_path / "orphan.py",

@@ -20,6 +20,8 @@ from tests.launch.support import (
 )
 from tests.support import free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 CALLER = """
 import signal, sys
 import dask_torch_data as dtd

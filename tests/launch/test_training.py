@@ -5,12 +5,15 @@ import json
 import dask.array as da
 import numpy as np
 import psutil
+import pytest
 import torch
 from distributed import Client
 
 import dask_torch_data as dtd
 from tests.launch.support import worker_pids
 from tests.support import local_cluster, wait_until
+
+pytestmark = pytest.mark.slow
 
 ROWS, BATCH, EPOCHS = 24, 2, 2
 

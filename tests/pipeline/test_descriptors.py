@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 
 import dask.array as da
 import numpy as np
@@ -45,8 +46,14 @@ def as_lists(value):
     return value.tolist() if torch.is_tensor(value) else list(map(as_lists, value))
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("kind", DATASETS)
+# Torch's ConcatDataset reads row by row, so torch alone collates rows of the user's own types.
+LEFT_TO_TORCH = [("a named tuple", "ConcatDataset"), ("a transform", "ConcatDataset")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrapper"),
+    [pair for pair in itertools.product(DATASETS, WRAPPERS) if pair not in LEFT_TO_TORCH],
+)
 def test_in_any_container(kind, wrapper):
     dataset, options = WRAPPERS[wrapper](DATASETS[kind]()), {"batch_sampler": [[*range(ROWS)]]}
     before = descriptors()

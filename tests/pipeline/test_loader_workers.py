@@ -39,7 +39,7 @@ def epoch_of(loader):
         ("fork", 3, False),
         ("fork", 2, True),
         ("spawn", 1, False),
-        ("spawn", 2, True),
+        pytest.param("spawn", 2, True, marks=pytest.mark.slow),
         ("forkserver", 2, False),
         ("forkserver", 1, True),
     ],
@@ -151,6 +151,7 @@ def test_a_cluster_in_this_process_refuses_loader_workers_at_once():
             next(iter(DataLoader(dataset, 64, num_workers=1)))
 
 
+@pytest.mark.slow
 def test_a_dataset_pickles_small_and_works_elsewhere(client, tmp_path):
     x = np.arange(2_000_000).reshape(-1, 100)
     dataset = dtd.DaskDataset(da.from_array(x, (2000, 100))).subset(slice(5, None))

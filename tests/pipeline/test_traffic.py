@@ -33,7 +33,7 @@ def with_stats(rows):
 
 
 def epoch_of(dataset, sampler, after_each=lambda: None, **options):
-    """Return the rows, the bytes fetched for each one delivered, and the requests for each batch."""
+    """Return the rows, bytes fetched for each one delivered, and requests for each batch."""
     loader = DataLoader(dataset, BATCH, sampler=sampler, collate_fn=with_stats, **options)
     rows, of_workers = [], {}
     for (batch,), stats in loader:
@@ -58,9 +58,9 @@ def be_a_rank(rank, dataset, sampler, in_step, workers):
     [
         ("fork", None),
         ("fork", "fork"),
-        ("spawn", None),
+        pytest.param("spawn", None, marks=pytest.mark.slow),
         pytest.param("fork", "spawn", marks=pytest.mark.slow),
-        pytest.param("spawn", "fork", marks=pytest.mark.slow),
+        ("spawn", "fork"),
         pytest.param("spawn", "spawn", marks=pytest.mark.slow),
     ],
 )

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import local_cluster, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def told(tmp_path_factory):

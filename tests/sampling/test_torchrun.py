@@ -12,6 +12,8 @@ import dask_torch_data as dtd
 from tests.sampling import two_ranks
 from tests.support import ROOT, torchrun
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples" / "resume.py"
 
 

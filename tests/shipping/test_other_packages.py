@@ -17,7 +17,10 @@ from dask_torch_data.training import partition
 from tests.cli.conftest import Shell
 from tests.support.shell import ShellCluster, shell_cluster
 
-pytestmark = pytest.mark.filterwarnings("ignore::distributed.versions.VersionMismatchWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::distributed.versions.VersionMismatchWarning"),
+]
 
 
 def reporting(folder, package, number):

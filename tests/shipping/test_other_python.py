@@ -19,7 +19,10 @@ from tests.cli.conftest import Shell
 from tests.shipping import environment
 from tests.support.shell import ShellCluster, shell_cluster
 
-pytestmark = pytest.mark.filterwarnings("ignore::distributed.versions.VersionMismatchWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::distributed.versions.VersionMismatchWarning"),
+]
 
 ROWS = np.arange(600.0).reshape(100, 6)
 TABLE = pd.DataFrame({"user": np.arange(100) * 37 % 100, "text": list(map(str, range(100)))})

@@ -182,6 +182,7 @@ def test_loader_workers(remote, on_cluster, persist, start):
         assert_same(list(loader), [collated(pick(whole, half)) for half in np.split(order, 2)])
 
 
+@pytest.mark.slow
 def test_every_kind_survives_the_loss_of_a_worker():
     with local_cluster() as cluster, Client(cluster, set_as_default=False) as client:
         dataset, whole = all_kinds(client=client)

@@ -1,6 +1,10 @@
 import re
 
+import pytest
+
 from tests.support import run_python
+
+pytestmark = pytest.mark.slow
 
 
 def test_tabular_parquet(cluster, tmp_path):

@@ -7,9 +7,12 @@ import threading
 
 import dask.array as da
 import psutil
+import pytest
 
 import dask_torch_data as dtd
 from tests.support import wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def census(client):

@@ -117,6 +117,7 @@ def test_an_array_published_from_memory_outlives_its_workers(shell, lose_all):
         assert dataset.stats().retries > 0
 
 
+@pytest.mark.slow
 def test_chunk_that_kills_its_workers(shell, tmp_path):
     def fatal_once_marked(block, marker=tmp_path / "fatal"):
         return os._exit(1) if marker.exists() else block

@@ -16,6 +16,8 @@ from tests.support import wait_until
 from tests.support.rows import gives_up
 from tests.support.shell import frozen
 
+pytestmark = pytest.mark.slow
+
 
 def unsorted():
     values = np.random.default_rng().permutation(40)  # new keys, since Dask remembers quantiles

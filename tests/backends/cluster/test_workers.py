@@ -86,6 +86,7 @@ def test_chunks_are_spilled_to_disk(shell, dataset, num_workers):
     assert reads_from_disk() > before
 
 
+@pytest.mark.slow
 def test_every_worker_dies_and_a_new_one_takes_an_old_address(shell, dataset):
     def strike():
         port = shell.busiest().rpartition(":")[2]
@@ -96,6 +97,7 @@ def test_every_worker_dies_and_a_new_one_takes_an_old_address(shell, dataset):
     assert read_epoch(dataset, strike) > 0
 
 
+@pytest.mark.slow
 def test_every_worker_dies_and_none_joins(shell, dataset):
     for worker in shell.workers():
         shell.kill(worker)
@@ -105,6 +107,7 @@ def test_every_worker_dies_and_none_joins(shell, dataset):
     read_epoch(dataset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_frozen_workers_chunks_are_read_from_their_copies(shell, dataset, num_workers):
     client, worker = shell.client, shell.busiest()
@@ -116,6 +119,7 @@ def test_frozen_workers_chunks_are_read_from_their_copies(shell, dataset, num_wo
         shell.kill(worker)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_frozen_worker_with_the_only_copy(shell, dataset, num_workers):
     worker = shell.busiest()
@@ -124,6 +128,7 @@ def test_frozen_worker_with_the_only_copy(shell, dataset, num_workers):
     read_epoch(dataset)
 
 
+@pytest.mark.slow
 def test_frozen_worker_is_dropped_by_the_scheduler(shell, dataset):
     async def expire(dask_scheduler, address):  # as worker-ttl does, after minutes
         await dask_scheduler.remove_worker(address, stimulus_id="test")
@@ -139,6 +144,7 @@ def test_frozen_worker_is_dropped_by_the_scheduler(shell, dataset):
         shell.kill(worker)
 
 
+@pytest.mark.slow
 def test_recomputation_may_take_longer_than_the_timeout(shell, tmp_path):
     def slow_once_marked(block, marker=tmp_path / "slow"):
         if marker.exists():

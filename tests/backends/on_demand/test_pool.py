@@ -82,6 +82,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_ranks_and_their_loader_workers_share_one_pool(client, storage, tmp_path):
     dtd.publish("x", storage.array(), persist=False)
     (tmp_path / "ranks.py").write_text(RANKS)
@@ -163,6 +164,7 @@ def test_an_exact_shuffle_is_right_and_bounded_and_warns_once(client, cluster, s
         wait_until(lambda: chunks_in_memory(cluster) <= POOL // CHUNK_BYTES)
 
 
+@pytest.mark.slow
 def test_the_example_learns_from_data_sorted_by_label():
     output = run_python(ROOT / "examples/zarr_out_of_core.py").stdout
     assert float(re.search(r"held-out accuracy ([\d.]+)%", output)[1]) > 90

@@ -3,7 +3,7 @@ import pytest
 from tests.compat.frameworks.ranks import BATCH, ROWS, STEPS
 from tests.compat.frameworks.support import Job, assert_read_ahead, epochs_printed, order
 
-pytestmark = pytest.mark.timeout(420)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]
 
 
 @pytest.fixture(scope="module")

@@ -5,12 +5,15 @@ import time
 import dask.array as da
 import distributed
 import numpy as np
+import pytest
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 from tests.support import local_cluster, wait_until
 from tests.support.rows import ROWS, check, numbered, publish_numbered, read_epoch
 from tests.support.shell import shell_cluster
+
+pytestmark = pytest.mark.slow
 
 
 def test_idle_timeout_waits_for_a_slow_reader_but_not_for_an_idle_one(tmp_path):

@@ -68,12 +68,14 @@ def test_worker_is_killed(shell, indirect, num_workers):
     assert read_epoch(indirect, lambda: shell.kill(shell.busiest()), num_workers=num_workers) > 0
 
 
+@pytest.mark.slow
 def test_worker_freezes(shell, indirect):
     with frozen(shell.process(shell.busiest())), gives_up("may be frozen", timeout=2):
         indirect[:]
     check(indirect[:], range(ROWS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("port", ["refuses", "is silent"])
 def test_contact_address_that_only_the_scheduler_can_reach(tmp_path, port):
     def translate(contact, real):  # as a NAT would, for the scheduler alone
@@ -106,6 +108,7 @@ def test_contact_address_that_only_the_scheduler_can_reach(tmp_path, port):
         assert sum(DETOUR in str(one.message) for one in warned) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "handler", "match"),
     [
@@ -147,6 +150,7 @@ def two_hosts():
         yield [["ip", "netns", "exec", name] for name in (inside, outside)]
 
 
+@pytest.mark.slow
 def test_only_the_scheduler_is_reachable_across_a_network(two_hosts, tmp_path):
     inside, outside = two_hosts
     with ShellCluster(tmp_path, prefix=inside) as shell:

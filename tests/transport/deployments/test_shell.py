@@ -11,6 +11,8 @@ from tests.support import run_python
 from tests.support.rows import numbered, publish_numbered, read_epoch
 from tests.support.shell import shell_cluster
 
+pytestmark = pytest.mark.slow
+
 BLOCK = "import sys; sys.modules.update(torch=None, dask_torch_data=None, tests=None)"
 
 

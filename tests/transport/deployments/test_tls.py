@@ -63,6 +63,7 @@ def test_through_the_scheduler(secure):
         check(dtd.DaskDataset("features", "labels")[:], range(ROWS))
 
 
+@pytest.mark.slow
 def test_frozen_worker(secure, client):
     with dtd.DaskDataset("features", "labels", client=client) as dataset:
         check(dataset[:], range(ROWS))

@@ -47,6 +47,7 @@ def assert_unharmed_and_freed(shell):
     wait_until(lambda: not held_keys(shell.client))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_ctrl_c_while_waiting_for_a_frozen_worker(shell, num_workers):
     logged = len(shell.log())
@@ -61,6 +62,7 @@ def test_ctrl_c_while_waiting_for_a_frozen_worker(shell, num_workers):
     assert "Traceback" not in shell.log()[logged:]
 
 
+@pytest.mark.slow
 def test_script_that_ends_after_a_break(shell):
     with paused_trainer(shell, 0) as trainer:
         assert trainer.communicate("break\n", timeout=40) == ("", "")
@@ -68,6 +70,7 @@ def test_script_that_ends_after_a_break(shell):
     assert_unharmed_and_freed(shell)
 
 
+@pytest.mark.slow
 def test_rank_is_killed_and_its_loader_workers_are_orphaned(shell):
     with paused_trainer(shell, 2) as trainer:
         trainer.kill()

@@ -14,6 +14,7 @@ from tests.support.rows import ROWS, check, gives_up, publish_numbered, read_epo
 from tests.support.shell import frozen, shell_cluster
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_scheduler_dies(tmp_path, num_workers):
     def strike():
@@ -28,6 +29,7 @@ def test_scheduler_dies(tmp_path, num_workers):
             read_epoch(dataset, strike, num_workers=num_workers)
 
 
+@pytest.mark.slow
 def test_another_scheduler_takes_its_address(tmp_path):
     with shell_cluster(tmp_path, 1) as shell:
         publish_numbered(shell.client)
@@ -49,6 +51,7 @@ def test_reads_that_need_no_scheduler_go_on_while_it_is_frozen(shell, dataset):
         check(dataset[:], range(ROWS))
 
 
+@pytest.mark.slow
 def test_a_slow_worker_is_waited_for_while_the_scheduler_is_frozen(shell, dataset):
     worker = shell.process(shell.busiest())
     with frozen(worker), frozen(shell.scheduler):
@@ -57,6 +60,7 @@ def test_a_slow_worker_is_waited_for_while_the_scheduler_is_frozen(shell, datase
     assert dataset.stats().wait_seconds > 1
 
 
+@pytest.mark.slow
 def test_scheduler_and_worker_freeze(shell, dataset):
     with (
         frozen(shell.process(shell.busiest())),
@@ -74,6 +78,7 @@ def test_opening_a_name_on_a_frozen_scheduler(shell, by):
         dtd.DaskDataset("features", client=client)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["publish", "unpublish"])
 def test_the_scheduler_freezes_while_a_name_changes(shell, monkeypatch, change):
     def listed_then_frozen(client):
@@ -110,6 +115,7 @@ def test_the_connection_drops_and_the_hold_is_taken_again(shell, dataset):
     check(dataset[:], range(ROWS))
 
 
+@pytest.mark.slow
 def test_workers_are_restarted_and_then_the_whole_cluster():
     with local_cluster(1) as cluster, cluster.get_client() as client:
         publish_numbered(client)

@@ -145,6 +145,7 @@ def test_a_forked_child_keeps_a_batch_that_its_parent_drops(shell):
     assert child.exitcode == 0
 
 
+@pytest.mark.slow
 def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
     def stop_before_the_next_write():
         write = os.pwritev
