@@ -14,6 +14,7 @@ LAYERS = """
     __init__
     _cli
     _launch embedding testing training
+    _loader
     _sampling
     _dataset
     _concat _html _catalog
@@ -26,8 +27,8 @@ LAYERS = """
     _rows
     _batches _indexing _context
     _chunks _compat
-    _arguments _config _forking _shared_file _shipping _stats _threads
-    _errors
+    _arguments _config _forking _shipping _stats _threads
+    _errors _shared_file
 """
 # These two can do no better, since they are shipped to the cluster as source.
 EXCEPTIONS = {
