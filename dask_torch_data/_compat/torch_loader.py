@@ -84,6 +84,16 @@ def goes_to_the_parent() -> bool:
     return frame.f_back.f_code is _WORKER_LOOP
 
 
+def collates_for_the_parent() -> bool:
+    """Tell whether the calling collate function makes the whole batch of a loader worker."""
+    frames: list[Any] = [sys._getframe(2)]  # collate, default_collate, fetch, the worker's loop
+    while len(frames) < 4 and frames[-1].f_back:
+        frames.append(frames[-1].f_back)
+    if [frame.f_code for frame in frames[2:]] != [_FETCH, _WORKER_LOOP]:
+        return False
+    return _CAN_COLLATE_BATCHES and frames[2].f_locals["self"].collate_fn is default_collate
+
+
 def show_as_the_workers_dataset(dataset: Any) -> None:
     """Make ``get_worker_info().dataset`` the user's dataset, where torch was given a wrapper."""
     with contextlib.suppress(AttributeError):

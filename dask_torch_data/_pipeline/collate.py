@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 
 from dask_torch_data import _batches
 from dask_torch_data._compat import torch_loader
+from dask_torch_data._pipeline.packing import pack
 from dask_torch_data._rows import Record, Row
 
 _NATIVE = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
@@ -104,7 +105,13 @@ def _unwrap(rows: Sequence[Collated], *, collate_fn_map: Any = None) -> Any:
     return rows[0][0]
 
 
-def _collate_fields(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+def _collate_our_rows(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    """Collate rows that were read one by one, as torch's ``ConcatDataset`` does."""
+    batch = _collate_fields(rows, collate_fn_map)
+    return pack(batch) if torch_loader.collates_for_the_parent() else batch
+
+
+def _collate_fields(rows: Sequence[Any], collate_fn_map: Any) -> Any:
     first = rows[0]
     with_objects = [row for row in rows if getattr(row, "loose", None)]
 
@@ -212,7 +219,7 @@ def _called(name: Any) -> str:
 torch_loader.handlers().update(
     {
         Collated: _unwrap,
-        Row: _collate_fields,
-        Record: _collate_fields,
+        Row: _collate_our_rows,
+        Record: _collate_our_rows,
     }
 )
