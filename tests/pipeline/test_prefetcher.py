@@ -134,10 +134,10 @@ class Prefetchers(RuleBasedStateMachine):
     def draw(self, count):
         self.loader.write(self.random.integers(len(self.sizes), size=count).tolist())
 
-    @rule(batches=st.integers(1, 40))
-    def read_on(self, batches):
-        for _ in range(batches):
-            self.loader.begin(self.next_batch(self.batch))()
+    @rule(batches=st.integers(1, 60), longer=st.sampled_from([0, 0.1]))
+    def read_on(self, batches, longer):
+        for extra in self.random.random(batches) < longer:
+            self.loader.begin(self.next_batch(self.batch + int(extra)))()
             self.the_budget_holds()
 
     @rule(size=reads)
