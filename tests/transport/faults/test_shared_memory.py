@@ -1,5 +1,6 @@
 """Rows that a worker on this host writes into the reader's memory, which is used many times."""
 
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -18,7 +19,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from dask_torch_data._chunks.shared_writes import can_open
+from dask_torch_data._chunks.handles import can_open
 from dask_torch_data._transport import shared_memory
 from tests.support import wait_until
 
@@ -62,7 +63,12 @@ def check_epoch(loader, batches=None):
 
 
 def shared_files():
-    return set(re.findall(r"memfd:torch-data-\w+", Path("/proc/self/maps").read_text()))
+    """Return the files that this process or its loader workers have mapped."""
+    maps = ""
+    for process in [multiprocessing.current_process(), *multiprocessing.active_children()]:
+        with contextlib.suppress(OSError):  # it has just ended
+            maps += Path(f"/proc/{process.pid}/maps").read_text()
+    return set(re.findall(r"memfd:torch-data-\w+", maps))
 
 
 def written_to_files(shell):
@@ -113,7 +119,7 @@ def test_memory_that_a_fetch_takes_just_after_closing_is_freed_too(shell, monkey
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_batches_that_are_kept_stay_as_they_were(shell, num_workers):
     with opened(shell.client) as dataset:
-        loader = loader_of(dataset, num_workers=num_workers)
+        loader = loader_of(dataset, num_workers=num_workers, persistent_workers=num_workers > 0)
         kept = list(loader)
         assert 0 < len(shared_files()) <= 32 * max(num_workers, 1)
     check_epoch(loader, kept)
@@ -159,7 +165,9 @@ def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
 
     def serving(dask_worker):
         handlers = dask_worker.handlers
-        return sum(len(handlers[op].__self__.wires) for op in handlers if op.endswith("_upgrade"))
+        return sum(
+            len(handlers[op].__self__.connections) for op in handlers if op.endswith("_upgrade")
+        )
 
     client, worker = shell.client, shell.busiest()
     process = psutil.Process(shell.process(worker).pid)
@@ -169,10 +177,9 @@ def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
         backend = dataset._reader.rows.backends[0]
         backend.locations.update(np.arange(16), [[worker]] * 16)
         # More connections than the reads will use, so some are idle when the worker stops.
-        for line in [backend.connections.borrow(worker) for _ in range(8)]:
-            backend.connections.give_back(
-                worker, line.result(60) if hasattr(line, "result") else line
-            )
+        with contextlib.ExitStack() as stack:
+            for _ in range(8):
+                stack.enter_context(backend.connections.borrowed([worker]))[worker].result(60)
         client.run(stop_before_the_next_write, workers=[worker])
         loader = loader_of(dataset)
         try:
@@ -202,9 +209,9 @@ def test_a_worker_opens_no_other_file(tmp_path):
     segment = shared_memory.new_segment()
     with open(tmp_path / "private", "w") as file:
         assert not can_open((f"/proc/{os.getpid()}/fd/{file.fileno()}", segment.handle[1]))
-    assert can_open(door := segment.handle)
+    assert can_open(handle := segment.handle)
     del segment
-    assert not can_open(door)
+    assert not can_open(handle)
 
 
 def test_a_bad_switch_is_named():
