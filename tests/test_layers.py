@@ -30,12 +30,9 @@ LAYERS = """
     _arguments _config _forking _shipping _stats _threads
     _errors _shared_file
 """
-# These two can do no better, since they are shipped to the cluster as source.
 EXCEPTIONS = {
-    # It raises the error of the installed package, if there is one, and not that of its own copy.
+    # It is shipped as source, and raises the error of the installed package if there is one.
     "embedding._shard": {"__init__"},
-    # It registers a serializer under the server's name, which is all that the module defines.
-    "_compat.scheduler": {"_server"},
 }
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.split("\n")) for part in line.split()}
 
