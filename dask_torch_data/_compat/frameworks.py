@@ -132,7 +132,9 @@ def refuse_to_lose_the_sampler() -> None:
     for name, variables in _callers():
         if name in _REPLACERS:
             for one in _nested(variables["dataloader"].batch_sampler):
-                if any(kind.__module__.startswith(f"{__package__}.") for kind in type(one).__mro__):
+                if any(
+                    kind.__module__.startswith("dask_torch_data.") for kind in type(one).__mro__
+                ):
                     raise ValueError(
                         f"Lightning keeps only a loader's sampler=, but this {type(one).__name__} "
                         "is inside batch_sampler=, so it would be replaced and its order and "
