@@ -22,7 +22,7 @@ _SMALL_FETCH = 1 << 20  # bytes, below which fewer and larger fetches are quicke
 _GROWTH = 16  # rows to be ahead by for each row read, so that a false start wastes little
 # As shares of the rows that this process is expected to read: the most to be ahead by, and the
 # most that wrong guesses may waste in all.
-_MOST_AHEAD, _MOST_WASTED = 0.33, 0.45
+_MOST_AHEAD, _MOST_WASTED = 0.33, 0.36
 
 
 class Reader(Chunks, Protocol):
