@@ -9,10 +9,9 @@ are compared only if the same lines of code made their samplers and started them
 
 from __future__ import annotations
 
-import contextlib
-import datetime
 import hashlib
 import json
+import logging
 import os
 import sys
 import threading
@@ -25,6 +24,10 @@ from typing import Any
 
 import psutil
 import torch.distributed as dist
+
+from dask_torch_data._compat.torch_job import has_store, job_store
+
+logger = logging.getLogger(__name__)
 
 _STORE_TIMEOUT = 2.0  # seconds; the process that hosts the store may be frozen
 
@@ -46,7 +49,7 @@ class RankCheck:
         ``describe()`` gives the ``names`` that the dataset reads, digests of its ``data`` and of
         the ``selection`` of rows, the ``order`` as a dict of options, and the ``epoch``.
         """
-        if ranks == 1 or not _is_in_a_job():
+        if ranks == 1 or not has_store():
             return
         key = f"dask-torch-data/{self._sampler}/{_call_site()}/{ranks}"
         if key in self._checked:
@@ -120,30 +123,27 @@ def _first_description(key: str, mine: dict[str, Any]) -> dict[str, Any] | None:
     found = []
 
     def exchange() -> None:
-        with contextlib.suppress(RuntimeError):  # the store's host has finished its work and left
-            store, text = _job_store(), json.dumps(mine)
+        try:
+            store, text = job_store(_STORE_TIMEOUT), json.dumps(mine)
             stored = store.compare_set(key, "", text).decode()
             # torchrun keeps the store when it restarts the ranks.
             if json.loads(stored)["time"] < psutil.Process().create_time():
                 stored = store.compare_set(key, stored, text).decode()
             found.append(json.loads(stored))
+        except RuntimeError:  # the store's host has finished its work and left
+            logger.debug("The job's store did not answer", exc_info=True)
+        except AttributeError as error:
+            warnings.warn(
+                f"This torch has no store in the usual place ({error}), so nothing checks that the "
+                "ranks split the same order. Upgrade dask-torch-data.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     thread = threading.Thread(target=exchange, name="torch-data-rank-check", daemon=True)
     thread.start()
     thread.join(_STORE_TIMEOUT)
     return found[0] if found else None
-
-
-def _is_in_a_job() -> bool:
-    under_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return dist.is_available() and (dist.is_initialized() or under_torchrun)
-
-
-def _job_store() -> Any:
-    if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store()
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=_STORE_TIMEOUT))
 
 
 def _call_site() -> str:
