@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
         publish,
         unpublish,
     )
+    from dask_torch_data._concat import concat
     from dask_torch_data._dataset import DaskDataset
     from dask_torch_data._errors import (
         DaskTorchDataError,
@@ -39,6 +40,7 @@ __all__ = [
     "NameExistsError",
     "NameNotFoundError",
     "PrefetchSampler",
+    "concat",
     "embedding",
     "launch",
     "list_published",
@@ -62,6 +64,7 @@ _MODULE_OF = {
     "NameExistsError": "_errors",
     "NameNotFoundError": "_errors",
     "PrefetchSampler": "_sampling.prefetch_sampler",
+    "concat": "_concat",
     "launch": "_launch",
     "list_published": "_catalog",
     "named_array": "_catalog",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from dask.utils import format_bytes
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import Dataset
 
 from dask_torch_data import _batches, _html, _indexing
 from dask_torch_data._compat import frameworks
@@ -108,7 +108,7 @@ class DaskDataset(Dataset[Any]):
             make_ready(reader, size, self._collate_several)
         return [Collated([batch])]
 
-    def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
+    def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:
         return BatchedConcatDataset([self, other])
 
     def prefetch(self, indices: Any) -> None:
@@ -132,11 +132,7 @@ class DaskDataset(Dataset[Any]):
         """
         reader = self._reader
         reader.check_open()
-        if _indexing.is_single(rows):
-            raise TypeError(
-                f"A subset needs a slice, a mask or indices, but got the single value {rows!r}. "
-                "For the first n rows, pass slice(n)."
-            )
+        _indexing.refuse_single(rows)
         subset = object.__new__(type(self))
         vars(subset).update(vars(self))
         subset._adopt(DatasetReader(reader.rows.subset(reader.selection(rows))))

@@ -22,6 +22,14 @@ def is_single(index: Any) -> bool:
     return getattr(index, "ndim", None) == 0 or isinstance(index, int)
 
 
+def refuse_single(rows: Any) -> None:
+    if is_single(rows):
+        raise TypeError(
+            f"A subset needs a slice, a mask or indices, but got the single value {rows!r}. "
+            "For the first n rows, pass slice(n)."
+        )
+
+
 def as_indices(index: Any, length: int) -> Selection:
     """Return the rows that ``index`` selects, in range and not negative."""
     if isinstance(index, slice):

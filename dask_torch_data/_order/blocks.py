@@ -19,48 +19,31 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_torch_data._order.hashing import Permutations, derive_key, digest, hash64, shuffled
+from dask_torch_data._order.hashing import Permutations, derive_key, hash64, shuffled
+from dask_torch_data._order.layouts import FEWEST_BLOCKS, Layout
 from dask_torch_data._order.modes import Mode, Order
 
-_FEWEST_BLOCKS = 4
 _TICKS_PER_POOL = 32
 _ROUNDS = 4  # few, since every row goes through two permutations
 _LARGEST_TABLE = 2**18  # cells of ticks by blocks, in one look-up
 
 
 class Blocks(Mode):
-    """The block order.
-
-    Parameters
-    ----------
-    sizes, nbytes : array of int
-        Each block's number of rows, and the bytes that it keeps in the pool.
-    rows : array of int, or None
-        The row numbers grouped by block, unless the blocks are consecutive ranges from row 0.
-    pool_bytes : int
-        The most that the blocks begun and not finished may total.
-    """
+    """The block order. The blocks begun and not finished total at most ``pool_bytes``."""
 
     name = "block"
     pool_bytes: int
 
-    def __init__(
-        self, sizes: np.ndarray, nbytes: np.ndarray, rows: np.ndarray | None, pool_bytes: int
-    ) -> None:
-        self.sizes = np.asarray(sizes, dtype=np.int64)
-        self.nbytes = np.maximum(np.asarray(nbytes, dtype=np.int64), 1)
-        self.rows = None if rows is None else np.asarray(rows, dtype=np.int64)
-        self.pool_bytes = pool_bytes
-        largest = int(self.nbytes.max(initial=0))
-        needed = min(_FEWEST_BLOCKS * largest, int(self.nbytes.sum()))
-        if pool_bytes < needed:
+    def __init__(self, layout: Layout, pool_bytes: int) -> None:
+        self.layout, self.pool_bytes = layout, pool_bytes
+        self.sizes, self.nbytes = layout.sizes[layout.sizes > 0], layout.nbytes[layout.sizes > 0]
+        if pool_bytes < layout.least_pool:
             raise ValueError(
-                f"The pool must hold {_FEWEST_BLOCKS} chunks to mix their rows, but "
-                f"pool_bytes={pool_bytes} and the largest chunk takes {largest} bytes. "
-                f"Pass pool_bytes={needed} or more, or store the data in smaller chunks."
+                f"The pool must hold {FEWEST_BLOCKS} chunks to mix their rows, but "
+                f"pool_bytes={pool_bytes} and the largest chunk takes {self.nbytes.max()} bytes. "
+                f"Pass pool_bytes={layout.least_pool} or more, or store the data in smaller chunks."
             )
-        layout = [self.sizes, self.nbytes] + ([] if self.rows is None else [self.rows])
-        super().__init__(int(self.sizes.sum()), pool_bytes=pool_bytes, layout=digest(*layout))
+        super().__init__(layout.size, pool_bytes=pool_bytes, layout=layout.digest())
 
     def order(self, seed: int, epoch: int) -> Order:
         if not self.size:
@@ -121,7 +104,7 @@ class _Timetable:
 
     def __init__(self, blocks: Blocks, seed: int, epoch: int) -> None:
         visit = _visits(blocks.nbytes, blocks.pool_bytes, derive_key("block visit", seed, epoch))
-        self._rows = blocks.rows
+        self._layout = blocks.layout
         self._sizes = blocks.sizes[visit]
         self._first_row = (np.cumsum(blocks.sizes) - blocks.sizes)[visit]
         self._enter, self._leave = _stays(blocks.nbytes[visit], blocks.pool_bytes)
@@ -163,7 +146,7 @@ class _Timetable:
         slot += (given.ravel() - cell_ends).take(cell)
         found = self._within_block.look_up(slot, block)
         found += self._first_row.take(block)
-        return found if self._rows is None else self._rows.take(found)
+        return self._layout.rows_at(found)
 
     def _given(self, block: slice | np.ndarray, tick: np.ndarray) -> np.ndarray:
         """Return how many rows each block has given before a tick."""

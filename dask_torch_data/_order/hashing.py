@@ -33,11 +33,12 @@ def hash64(values: np.ndarray, key: np.uint64) -> np.ndarray:
     return bits ^ (bits >> np.uint64(31))
 
 
-def below(bits: np.ndarray, bound: int) -> np.ndarray:
+def below(bits: np.ndarray, bound: int | np.ndarray) -> np.ndarray:
     """Scale random bits to ``range(bound)``: the high half of their 128-bit product."""
     mask = np.uint64(0xFFFFFFFF)
     high, low = bits >> _HALF, bits & mask
-    bound_high, bound_low = np.uint64(bound >> 32), np.uint64(bound) & mask
+    bound = np.asarray(bound).astype(np.uint64)
+    bound_high, bound_low = bound >> _HALF, bound & mask
     cross = high * bound_low + (low * bound_low >> _HALF)
     carry = (low * bound_high + (cross & mask)) >> _HALF
     return (high * bound_high + (cross >> _HALF) + carry).view(np.int64)

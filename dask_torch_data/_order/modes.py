@@ -20,7 +20,9 @@ class Mode:
     """
 
     name: str
+    is_fixed = False  # whether it is the same for every seed and epoch
     pool_bytes: int | None = None
+    loaded_per_row: float | None = None  # bytes of chunks, unless each row comes once
 
     def __init__(self, size: int, **facts: int | str) -> None:
         self.size = size
@@ -32,6 +34,7 @@ class Mode:
 
 class Sequential(Mode):
     name = "sequential"
+    is_fixed = True
 
     def order(self, seed: int, epoch: int) -> Order:
         return lambda positions: positions
@@ -72,3 +75,15 @@ class Stateless(Mode):
         if self.size <= self._LARGEST_TABLE:
             return shuffled(self.size, key).take
         return Permutations(np.array([self.size]), np.array([key]), rounds=8).look_up
+
+
+class Prefix(Mode):
+    """The first ``size`` rows of each epoch of another mode."""
+
+    def __init__(self, whole: Mode, size: int) -> None:
+        self.name, self._whole = f"{whole.name}-prefix", whole
+        self.is_fixed, self.pool_bytes = whole.is_fixed, whole.pool_bytes
+        super().__init__(size, epoch_size=size, **whole.facts)
+
+    def order(self, seed: int, epoch: int) -> Order:
+        return self._whole.order(seed, epoch)

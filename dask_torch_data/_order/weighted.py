@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.hashing import below, derive_key, digest, hash64
 from dask_torch_data._order.modes import Mode, Order
 
@@ -16,21 +17,74 @@ class Weighted(Mode):
     name = "weighted"
 
     def __init__(self, weights: np.ndarray, rows: int, size: int) -> None:
-        tickets = _tickets(_checked(weights, rows))
+        tickets = _tickets(weights, rows)
         self._ends = np.cumsum(tickets, out=tickets)
         super().__init__(size, epoch_size=size, weights=digest(self._ends))
 
     def order(self, seed: int, epoch: int) -> Order:
         key, ends = derive_key("weighted", seed, epoch), self._ends
+        return lambda positions: _owners(ends, below(hash64(positions, key), int(ends[-1])))
+
+
+class WeightedBlocks(Mode):
+    """Weighted draws from a pool of blocks.
+
+    Consecutive blocks form strata of similar weight, as many as the pool holds blocks. A stratum
+    has one block in the pool at a time, in a shuffled order, for a part of the epoch in proportion
+    to the block's weight. A position draws a stratum by weight, and then a row of its current
+    block. So over the epoch, each row is expected as often as with independent draws.
+    """
+
+    name = "weighted-block"
+
+    def __init__(self, weights: np.ndarray, blocks: Blocks, size: int) -> None:
+        self._layout, self.pool_bytes = blocks.layout, blocks.pool_bytes
+        tickets = _tickets(weights, blocks.size)[self._layout.rows_at(np.arange(blocks.size))]
+        self._ends = np.cumsum(tickets, out=tickets)
+        block_ends = self._ends[blocks.sizes.cumsum() - 1]
+        weight = np.diff(block_ends, prepend=0)
+        self._first_ticket, self._weight = (block_ends - weight)[weight > 0], weight[weight > 0]
+        nbytes = blocks.nbytes[weight > 0]
+        self._all_fit = int(nbytes.sum()) <= blocks.pool_bytes
+        self._most_strata = blocks.pool_bytes // int(nbytes.max())
+        chance = np.minimum(self._weight / self._ends[-1] * size, 1)  # of being loaded, at most
+        self.loaded_per_row = float((nbytes * chance).sum()) / size
+        super().__init__(size, epoch_size=size, weights=digest(self._ends), **blocks.facts)
+
+    def order(self, seed: int, epoch: int) -> Order:
+        def bits(purpose: str, values: np.ndarray) -> np.ndarray:
+            return hash64(values, derive_key(f"weighted block {purpose}", seed, epoch))
+
+        total, strata = int(self._ends[-1]), np.arange(len(self._weight))
+        shuffle = bits("visit", strata)
+        if not self._all_fit:
+            # Strata of one weight would all change their blocks at the same moment.
+            width, cuts = total // self._most_strata, np.arange(1, self._most_strata)
+            cuts = cuts * width - width // 4 + below(bits("cut", cuts), width // 2)
+            strata = cuts.searchsorted(self._first_ticket + self._weight // 2)
+        visit = np.lexsort([shuffle, strata])
+        visit_ends = self._weight[visit].cumsum()
+        borders = np.append(self._first_ticket[np.diff(strata, prepend=-1) > 0], total)
+        # Time runs through the epoch from 0 to 2**64.
+        step = np.uint64((2**64 - 1) // self.size)
+        phase = derive_key("weighted block phase", seed, epoch) % step
 
         def draw(positions: np.ndarray) -> np.ndarray:
-            tickets = below(hash64(positions, key), int(ends[-1]))
-            ascending = np.argsort(tickets)  # a search for sorted values stays in the cache
-            rows = np.empty_like(tickets)
-            rows[ascending] = ends.searchsorted(tickets[ascending], side="right")
-            return rows
+            stratum = borders.searchsorted(below(bits("stratum", positions), total), "right") - 1
+            start, stop = borders[stratum], borders[stratum + 1]
+            now = start + below(positions.astype(np.uint64) * step + phase, stop - start)
+            block = visit[visit_ends.searchsorted(now, "right")]
+            tickets = self._first_ticket[block] + below(bits("row", positions), self._weight[block])
+            return self._layout.rows_at(_owners(self._ends, tickets))
 
         return draw
+
+
+def _owners(ends: np.ndarray, tickets: np.ndarray) -> np.ndarray:
+    ascending = np.argsort(tickets)  # a search for sorted values stays in the cache
+    rows = np.empty_like(tickets)
+    rows[ascending] = ends.searchsorted(tickets[ascending], side="right")
+    return rows
 
 
 def check_shape(shape: tuple[int, ...], rows: int) -> None:
@@ -44,34 +98,36 @@ def check_shape(shape: tuple[int, ...], rows: int) -> None:
         )
 
 
-def _checked(weights: np.ndarray, rows: int) -> np.ndarray:
-    if weights.dtype.kind not in "biuf":
+def checked(values: np.ndarray, name: str, item: str) -> np.ndarray:
+    """Return the weights of rows, or the proportions of members, as floats."""
+    if values.dtype.kind not in "biuf":
         raise TypeError(
-            f"weights must be real numbers, but their dtype is {weights.dtype}. "
+            f"{name}s must be real numbers, but their dtype is {values.dtype}. "
             "Convert them to floats."
         )
-    check_shape(weights.shape, rows)
-    weights = np.ma.filled(weights.astype(np.float64, copy=False), np.nan)
-    valid = np.isfinite(weights) & (weights >= 0)
+    values = np.ma.filled(values.astype(np.float64, copy=False), np.nan)
+    valid = np.isfinite(values) & (values >= 0)
     if not valid.all():
-        row = int(valid.argmin())
+        first = int(valid.argmin())
         raise ValueError(
-            f"weights must be finite and not negative, but row {row} has {weights[row]}. "
-            "Give 0 to a row that should never be drawn."
+            f"{name}s must be finite and not negative, but {item} {first} has {values[first]}. "
+            f"Give 0 to a {item} that should never be drawn."
         )
-    if not weights.any():
+    if not values.any():
         raise ValueError(
-            "At least one weight must be positive, but all weights are zero. "
-            "Give a positive weight to the rows that should be drawn."
+            f"At least one {name} must be positive, but all {name}s are zero. "
+            f"Give a positive {name} to the {item}s that should be drawn."
         )
-    return weights
+    return values
 
 
-def _tickets(weights: np.ndarray) -> np.ndarray:
+def _tickets(weights: np.ndarray, rows: int) -> np.ndarray:
     """Turn weights into integers in the same proportions, whose sum is just under 2**62.
 
     A floating-point sum depends on how it is vectorised. Scaling by a power of two is exact.
     """
+    check_shape(weights.shape, rows)
+    weights = checked(weights, "weight", "row")
 
     def scaled(exponent: int) -> np.ndarray:
         values = np.ldexp(weights, exponent)

@@ -59,13 +59,16 @@ class ReaderGroup:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def limits(self, ranks: int, pool_bytes: int | None) -> Limits:
+    def limits(
+        self, ranks: int, pool_bytes: int | None, loaded_per_row: float | None = None
+    ) -> Limits:
         """Return how far ahead a sampler of these datasets may be read."""
         read_ahead = _config.nbytes("read-ahead")
         pool_bytes = pool_bytes or min(reader.pool_bytes for reader in self.readers)
         if self.on_demand:  # enough for half a pool of chunks to be on their way
             widest = max(blocks.pool_bytes_per_row(reader.rows) for reader in self.readers)
-            rows = min(max(int(pool_bytes / 2 / widest / ranks), 2), MOST_LOOKAHEAD)
+            rows = int(pool_bytes / 2 / (loaded_per_row or widest) / ranks)
+            rows = min(max(rows, 2), MOST_LOOKAHEAD)
         else:
             chunks = max(len(one.chunks) for reader in self.readers for one in reader.rows.sources)
             most = min(max(_FEW_ROWS, _ROWS_PER_CHUNK * chunks), _MOST_ROWS)

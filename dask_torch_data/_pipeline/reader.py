@@ -78,32 +78,16 @@ class DatasetReader:
     def selection(self, index: Any) -> _indexing.Selection:
         """Return the rows that ``index`` means. It may be a Dask collection."""
         self.check_open()
-        if dask.is_dask_collection(index):
-            if is_array(index):
-                _indexing.refuse_if_too_large(index.size, index.nbytes)
-            with bounded.computing(current_client()):
-                index = index.compute()
-        return _indexing.as_indices(index, len(self.rows))
+        return selection_of(index, len(self.rows))
 
     def select(self, index: Any) -> np.ndarray:
         """Return the indices that ``index`` means, if their rows can be held."""
-        selection = self.selection(index)
-        if (nbytes := int(len(selection) * self.rows.row_bytes)) > MEMORY_LIMIT // 2:
-            raise TooLargeError(
-                f"Rows are held twice while they are put in order, but these {len(selection):,} "
-                f"take {format_bytes(nbytes)}, and this machine has {format_bytes(MEMORY_LIMIT)}. "
-                "Read fewer rows at a time, as a DataLoader does."
-            )
-        return _indexing.as_array(selection)
+        return listed(self.selection(index), self.rows.row_bytes)
 
-    def blocks(self, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the layout of the sources for a block order with this pool. See `blocks.layout`.
-
-        A pool that a user has chosen says how much memory there is, so no other read exceeds it.
-        """
+    def limit_pool(self, pool_bytes: int) -> None:
+        """Keep every read within a block order's pool, which says how much memory there is."""
         blocks.check_pool_fits(self.rows, pool_bytes)
         self.pool_bytes = min(self.pool_bytes, pool_bytes)
-        return blocks.layout(self.rows, pool_bytes)
 
     def prefetch(self, index: Any) -> None:
         if len(indices := np.unique(self.select(index))):
@@ -202,6 +186,25 @@ class DatasetReader:
             yield
         finally:
             self.counters.add(wait_seconds=time.perf_counter() - began)
+
+
+def selection_of(index: Any, length: int) -> _indexing.Selection:
+    if dask.is_dask_collection(index):
+        if is_array(index):
+            _indexing.refuse_if_too_large(index.size, index.nbytes)
+        with bounded.computing(current_client()):
+            index = index.compute()
+    return _indexing.as_indices(index, length)
+
+
+def listed(selection: _indexing.Selection, row_bytes: float) -> np.ndarray:
+    if (nbytes := int(len(selection) * row_bytes)) > MEMORY_LIMIT // 2:
+        raise TooLargeError(
+            f"Rows are held twice while they are put in order, but these {len(selection):,} "
+            f"take {format_bytes(nbytes)}, and this machine has {format_bytes(MEMORY_LIMIT)}. "
+            "Read fewer rows at a time, as a DataLoader does."
+        )
+    return _indexing.as_array(selection)
 
 
 def wait_for(future: Future[Any]) -> Any:

@@ -81,13 +81,27 @@ class NestedRead:
         if not self._nested.is_transparent:
             return collate_rows(self.rows())
         batches = self._transformed()
-        if not self._others and all(member.transform is None for member, _, _ in self._ours):
-            if len(batches) == 1:
-                return collate_batch(batches[0])
-            if _are_alike(batches):
-                where = _indexing.inverse(np.concatenate([places for _, places, _ in self._ours]))
-                return collate_batch(_batches.take(_batches.join(batches), where))
-        return collate_rows(self._rows_of(batches))
+        joined = self._joined(batches)
+        return collate_rows(self._rows_of(batches)) if joined is None else collate_batch(joined)
+
+    def stacked(self) -> Any:
+        """Return the rows as one batch, as indexing a dataset gives it."""
+        if not self._nested.is_transparent:
+            return _batches.stack(self.rows())
+        batches = self._transformed()
+        joined = self._joined(batches)
+        return _batches.stack(self._rows_of(batches)) if joined is None else joined
+
+    def _joined(self, batches: list[Any]) -> Any:
+        """Return the members' batches as one, or ``None`` if that has to go row by row."""
+        if self._others or any(member.transform is not None for member, _, _ in self._ours):
+            return None
+        if len(batches) == 1:
+            return batches[0]
+        if not _are_alike(batches):
+            return None
+        where = _indexing.inverse(np.concatenate([places for _, places, _ in self._ours]))
+        return _batches.take(_batches.join(batches), where)
 
     def _transformed(self) -> list[Any]:
         return [

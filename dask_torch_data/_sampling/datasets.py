@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_torch_data import _indexing
+from dask_torch_data._order.layouts import FEWEST_BLOCKS, Layout, join
 from dask_torch_data._pipeline.nested import indices_of, members_of, reader_of, walk
 from dask_torch_data._pipeline.reader import DatasetReader
+from dask_torch_data._sources import blocks
 
-# The rows at which blocks begin followed by the length, each block's bytes, and the indices by
-# block unless they are in order.
-_Blocks = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+_MANY_LOADS = 2  # of each chunk in an epoch
 
 _warned: weakref.WeakSet[DatasetReader] = weakref.WeakSet()
 
@@ -33,6 +32,7 @@ def describe(dataset: Any) -> dict[str, Any]:
 
     readers = [reader.rows for reader in readers_of(dataset)]
     names = [source.name for reader in readers for source in reader.sources]
+
     def chosen_rows(subset: Any, inner: Any) -> Any:
         return indices_of(subset) if readers else len(subset), inner
 
@@ -44,56 +44,49 @@ def describe(dataset: Any) -> dict[str, Any]:
     }
 
 
-def warn_if_rereading(dataset: Any) -> None:
+def warn_if_rereading(dataset: Any, shuffle: bool | str) -> None:
     for reader in readers_of(dataset):
-        if reader.rows.on_demand and reader not in _warned:
+        unwarned = reader.rows.on_demand and reader not in _warned
+        if unwarned and shuffle != "block" and (problem := _rereading(reader, bool(shuffle))):
             _warned.add(reader)
-            warnings.warn(
-                "This order takes rows from all chunks at once, but the data is persist=False, so "
-                "chunks that do not fit in the pool are re-read from storage many times in each "
-                "epoch. Pass shuffle='block' to the sampler, or persist the data.",
-                stacklevel=5,
-            )
+            warnings.warn(problem, stacklevel=5)
 
 
-def block_layout(dataset: Any, pool_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return each block's length and bytes, and the indices by block unless they are in order."""
-
-    def member(one: Any) -> _Blocks:
-        if reader := reader_of(one):
-            return _select(*reader.blocks(pool_bytes), None, reader.rows.selection)
-        return np.array([0, len(one)]), np.array([1]), None
-
-    def subset(one: Any, inner: _Blocks) -> _Blocks:
-        return _select(*inner, indices_of(one) % len(one.dataset)) if len(one) else member(one)
-
-    borders, nbytes, rows = walk(dataset, member, subset, _join)
-    sizes = np.diff(borders)
-    return sizes[sizes > 0], nbytes[sizes > 0], rows
-
-
-def _join(concat: Any, members: list[_Blocks]) -> _Blocks:
-    starts = [0, *concat.cumulative_sizes[:-1]]
-    borders, nbytes, rows = zip(*members, strict=True)
-    joined = np.concatenate([[0], *(own[1:] + at for own, at in zip(borders, starts, strict=True))])
-    if all(own is None for own in rows):
-        return joined, np.concatenate(nbytes), None
-    listed = [
-        start + (np.arange(ends[-1]) if own is None else own)
-        for start, ends, own in zip(starts, borders, rows, strict=True)
-    ]
-    return joined, np.concatenate(nbytes), np.concatenate(listed)
+def _rereading(reader: DatasetReader, is_shuffled: bool) -> str | None:
+    if is_shuffled:
+        return (
+            "This order takes rows from all chunks at once, but the data is persist=False, so "
+            "chunks that do not fit in the pool are re-read from storage many times in each "
+            "epoch. Pass shuffle='block' to the sampler, or persist the data."
+        )
+    tiles = blocks.tiles(reader.rows, reader.pool_bytes)
+    if tiles and (loads := tiles.loads_in_order(2 * reader.pool_bytes)) >= _MANY_LOADS:
+        return (
+            "With shuffle=False these windows pass through more chunks than the pool holds before "
+            f"they return to the first, so each is re-read from storage about {loads:.0f} times in "
+            "an epoch. Pass shuffle='block' to the sampler, which finishes a chunk before it "
+            "leaves the pool, and pad=False to get every window once."
+        )
+    return None
 
 
-def _select(
-    borders: np.ndarray, nbytes: np.ndarray, rows: np.ndarray | None, chosen: _indexing.Selection
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return the blocks of a selection of a dataset's rows."""
-    if rows is None and isinstance(chosen, range) and chosen.step > 0:
-        return (-((chosen.start - borders) // chosen.step)).clip(0, len(chosen)), nbytes, None
-    places = (
-        _indexing.as_array(chosen) if rows is None else rows.argsort()[_indexing.as_array(chosen)]
-    )
-    block = borders.searchsorted(places, "right") - 1
-    sizes = np.bincount(block, minlength=len(nbytes))
-    return np.append(0, sizes.cumsum()), nbytes, block.argsort(kind="stable")
+def block_layout(dataset: Any, pool_bytes: int) -> Layout:
+    """Return blocks along axis 0 if the pool can mix those, and else along every axis."""
+
+    def layout(may_tile: bool) -> Layout:
+        def member(one: Any) -> Layout:
+            if not (reader := reader_of(one)):
+                return Layout(np.array([len(one)]), np.array([1]))
+            whole = blocks.slabs(reader.rows, pool_bytes)
+            too_large = may_tile and FEWEST_BLOCKS * int(whole.nbytes.max()) > pool_bytes
+            if too_large and (tiles := blocks.tiles(reader.rows, pool_bytes)):
+                whole = tiles.layout(pool_bytes)
+            return whole.select(reader.rows.selection)
+
+        def subset(one: Any, inner: Layout) -> Layout:
+            return inner.select(indices_of(one) % len(one.dataset)) if len(one) else member(one)
+
+        return walk(dataset, member, subset, lambda _, members: join(members))
+
+    slabs = layout(may_tile=False)
+    return slabs if slabs.least_pool <= pool_bytes else layout(may_tile=True)

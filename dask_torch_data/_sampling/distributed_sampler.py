@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Mapping, Sized
+from collections.abc import Hashable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any, Literal
 
@@ -53,11 +53,16 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
     pad : bool
         ``False`` repeats and drops nothing, so ranks may differ by one row: for exact evaluation.
     weights : array-like, Dask collection or name, optional
-        One per row. Rows are drawn with replacement, in proportion to them.
+        One per row. Rows are drawn with replacement, in proportion to them. With ``"block"``, each
+        chunk is still loaded once.
     epoch_size : int, optional
-        The number of weighted draws over all ranks. By default, ``len(dataset)``.
+        The number of rows in an epoch over all ranks, by default ``len(dataset)``. Alone, it takes
+        the first rows of each epoch's order.
     pool_bytes : int or str, optional
         The size of the pool for ``shuffle="block"``, such as ``"512MB"``. By default, 1 GiB.
+    proportions : sequence of float, optional
+        One for each member of a concatenation, which are interleaved in these shares. A member
+        repeats only when it is used up, and goes on in the next epoch where it stopped.
     """
 
     def __init__(
@@ -73,6 +78,7 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
         weights: Any = None,
         epoch_size: int | None = None,
         pool_bytes: int | str | None = None,
+        proportions: Sequence[float] | None = None,
     ) -> None:
         super().__init__()  # not torch's constructor, which would fix the rank here and now
         self._ranks = (
@@ -90,7 +96,8 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
         self.seed = whole_number("seed", seed)
         self.drop_last = drop_last
         self._pad = pad
-        self._mode = choose_mode(dataset, shuffle, weights, epoch_size, pool_bytes)
+        self._mode = choose_mode(dataset, shuffle, epoch_size, proportions, weights, pool_bytes)
+        self._for_any_shuffle = (epoch_size if weights is None else None, proportions)
         self._modes = {shuffle: self._mode}  # so that switching back needs no weights or pool_bytes
         self._rows = len(dataset)
         self._rank_check = RankCheck()
@@ -103,7 +110,9 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
 
     @shuffle.setter
     def shuffle(self, shuffle: Shuffle) -> None:
-        mode = self._modes.get(shuffle) or choose_mode(self.dataset, shuffle, None, None, None)
+        mode = self._modes.get(shuffle) or choose_mode(
+            self.dataset, shuffle, *self._for_any_shuffle
+        )
         self._shuffle, self._mode, self._modes = shuffle, mode, {**self._modes, shuffle: mode}
 
     @property
@@ -211,7 +220,7 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
     def _describe(self) -> dict[str, Any]:
         """Return what ranks must agree on. Draws with replacement are right with any seed."""
         order = {"shuffle": self._mode.name, "drop_last": bool(self.drop_last), **self._mode.facts}
-        seeded = bool(self.shuffle) and not isinstance(self._mode, Weighted)
+        seeded = not (self._mode.is_fixed or isinstance(self._mode, Weighted))
         if seeded:
             order["seed"] = int(self.seed)
         order.pop("weights", None)  # which ranks may compute with different rounding
@@ -245,11 +254,10 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
             self._next_epoch.expire_soon()
 
     def _signature(self, epoch: int, shard: Shard) -> Hashable:
-        return (self._mode, self.seed, epoch, shard) if self.shuffle else shard
+        return shard if self._mode.is_fixed else (self._mode, self.seed, epoch, shard)
 
     def _warn_of_mistakes(self, shard: Shard) -> None:
-        if self.shuffle and self.shuffle != "block":
-            warn_if_rereading(self.dataset)
+        warn_if_rereading(self.dataset, self.shuffle)
         last = self._previous
         again = (
             last
@@ -275,4 +283,4 @@ def _look_ahead(dataset: Any, mode: Mode, seed: int, epoch: int, shard: Shard) -
         drawn += len(rows)
         return Block(rows, rows) if rows.size else None
 
-    return LookAhead(draw, Publisher(dataset, shard.ranks, mode.pool_bytes))
+    return LookAhead(draw, Publisher(dataset, shard.ranks, mode.pool_bytes, mode.loaded_per_row))

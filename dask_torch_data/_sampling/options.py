@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 import os
 import sys
+from fractions import Fraction
 from typing import Any
 
 import dask
 import numpy as np
 from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
+from torch.utils.data import ConcatDataset
 
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._dataset import DaskDataset
 from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._order.blocks import Blocks
-from dask_torch_data._order.modes import Mode, Sequential, Stateless, TorchShuffle
-from dask_torch_data._order.weighted import Weighted, check_shape
+from dask_torch_data._order.mixture import LONGEST, Mixture, as_shares
+from dask_torch_data._order.modes import Mode, Prefix, Sequential, Stateless, TorchShuffle
+from dask_torch_data._order.weighted import Weighted, WeightedBlocks, check_shape, checked
 from dask_torch_data._sampling.agreement import rank_and_size
 from dask_torch_data._sampling.checks import is_dataset
 from dask_torch_data._sampling.datasets import block_layout, readers_of
@@ -27,7 +30,12 @@ _MOST_RANKS = 2**31 - 1  # the limit of a torch process group
 
 
 def choose_mode(
-    dataset: Any, shuffle: bool | str, weights: Any, epoch_size: Any, pool_bytes: Any
+    dataset: Any,
+    shuffle: bool | str,
+    epoch_size: Any,
+    proportions: Any,
+    weights: Any = None,
+    pool_bytes: Any = None,
 ) -> Mode:
     """Return the mode that the options describe."""
     if not is_dataset(dataset):
@@ -44,29 +52,84 @@ def choose_mode(
             f"pool_bytes applies only to shuffle='block', but shuffle={shuffle!r}. "
             "Pass shuffle='block', or leave pool_bytes out."
         )
-    if weights is not None and shuffle in (False, "stateless", "block"):
+    if weights is not None and shuffle in (False, "stateless"):
         raise ValueError(
             f"weights draw rows in a random order of their own, but shuffle={shuffle!r} asks for "
             "another. Leave out either shuffle or weights."
         )
-    if epoch_size is not None and weights is None:
+    if weights is not None and proportions is not None:
         raise ValueError(
-            f"epoch_size is the number of weighted draws, but epoch_size={epoch_size!r} came with "
-            "no weights. Pass weights (all ones for even draws), or leave epoch_size out."
+            "weights and proportions both say how often a row comes, but both were given. Leave "
+            "out proportions, and scale each member's weights so that they sum to its share."
         )
 
-    if shuffle == "block":
-        pool = _pool_bytes(pool_bytes)
-        return Blocks(*block_layout(dataset, pool), pool)
     rows = len(dataset)
+    most = sys.maxsize if proportions is None else LONGEST
+    size = rows if epoch_size is None else whole_number("epoch_size", epoch_size, 1, most)
+    pool = _pool_bytes(pool_bytes) if shuffle == "block" else None
+    if pool:
+        for reader in readers_of(dataset):
+            reader.limit_pool(pool)
+    if proportions is not None:
+        return _mixture(dataset, _shares(proportions, dataset), bool(shuffle), size, pool)
+    blocks = Blocks(block_layout(dataset, pool), pool) if pool else None
     if weights is not None:
-        size = (
-            rows if epoch_size is None else whole_number("epoch_size", epoch_size, 1, sys.maxsize)
+        weights = _load_vector(weights, dataset)
+        return WeightedBlocks(weights, blocks, size) if blocks else Weighted(weights, rows, size)
+    if size > rows:
+        raise ValueError(
+            f"Without weights no row comes twice in an epoch, but epoch_size={size} and the "
+            f"dataset has {rows} rows. Pass {rows} or less, or weights (all ones for even draws)."
         )
-        return Weighted(_load_vector(weights, dataset), rows, size)
-    if shuffle == "stateless":
-        return Stateless(rows)
-    return _if_it_fits(TorchShuffle(rows)) if shuffle else Sequential(rows)
+    mode: Mode
+    if shuffle in (True, False):
+        mode = _if_it_fits(TorchShuffle(rows)) if shuffle else Sequential(rows)
+    else:
+        mode = blocks or Stateless(rows)
+    return mode if epoch_size is None else Prefix(mode, size)
+
+
+def _shares(proportions: Any, dataset: Any) -> list[Fraction]:
+    members = dataset.datasets if isinstance(dataset, ConcatDataset) else []
+    if np.shape(proportions) != (len(members),) or not members:
+        raise ValueError(
+            f"proportions must hold one value for each member of a concatenation, but they are "
+            f"{proportions!r:.80} and the dataset has {len(members)} members. Pass a list, and "
+            "concat(datasets) as the dataset. Take any subsets before you join them."
+        )
+    shares = as_shares(checked(np.asarray(proportions), "proportion", "member"))
+    for number, (member, share) in enumerate(zip(members, shares, strict=True)):
+        if share and not len(member):  # type: ignore[arg-type]
+            raise ValueError(
+                f"A member with a share must have rows, but member {number} is empty. "
+                "Give it the proportion 0."
+            )
+    return shares
+
+
+def _mixture(
+    dataset: Any, shares: list[Fraction], is_shuffled: bool, size: int, pool: int | None
+) -> Mixture:
+    kind = Stateless if is_shuffled else Sequential
+    modes: list[Mode] = [kind(len(member)) for member in dataset.datasets]
+    if not pool:
+        return Mixture(kind.name, modes, shares, size)
+    # Each member gets the least pool that mixes its blocks, and its share of the rest.
+    used = [number for number, share in enumerate(shares) if share]
+    layouts = {number: block_layout(dataset.datasets[number], pool // len(used)) for number in used}
+    least = [layout.least_pool for layout in layouts.values()]
+    if (rest := pool - sum(least)) < 0:
+        raise ValueError(
+            f"The pool must hold several chunks of each member, but pool_bytes={pool} and they "
+            f"take {sum(least)} bytes. Pass pool_bytes={max(least) * len(least)} or more, or store "
+            "the data in smaller chunks."
+        )
+    per_share = rest / sum(shares, Fraction())
+    for number, layout in layouts.items():
+        blocks = Blocks(layout, layout.least_pool + int(per_share * shares[number]))
+        if int(blocks.nbytes.sum()) > blocks.pool_bytes:  # or a whole shuffle is quicker
+            modes[number] = blocks
+    return Mixture(Blocks.name, modes, shares, size, pool)
 
 
 def _load_vector(source: Any, dataset: Any) -> np.ndarray:

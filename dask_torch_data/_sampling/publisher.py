@@ -24,12 +24,18 @@ class Publisher:
         How many indices to publish before they are handed out. With 0, nobody reads ahead.
     """
 
-    def __init__(self, dataset: Any, ranks: int = 1, pool_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        ranks: int = 1,
+        pool_bytes: int | None = None,
+        loaded_per_row: float | None = None,
+    ) -> None:
         self._nested = Nested(dataset)
         self._buffer: IndexWriter | None = None
         self.lookahead = self._earlier = 0  # the second counts the epochs that led up to this one
         if len(group := self._nested.group):
-            limits = group.limits(ranks, pool_bytes)
+            limits = group.limits(ranks, pool_bytes, loaded_per_row)
             self._buffer = IndexWriter([reader.id for reader in group.readers], limits)
             self.lookahead = limits.lookahead
 

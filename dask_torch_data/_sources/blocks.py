@@ -8,8 +8,10 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dask_torch_data._backends.memory import MemoryBackend
+from dask_torch_data._order.layouts import FEWEST_BLOCKS, Layout
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.tiles import Tiles
 
 _MODEST_POOL = 1 << 30
 _SMALL = 8  # a source is small if the pool could hold it this many times
@@ -48,14 +50,17 @@ def small_sources(reader: RowReader, pool_bytes: int) -> list[Source]:
     ]
 
 
-def layout(reader: RowReader, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows at which blocks begin, followed by the length, and each block's bytes.
+def tiles(reader: RowReader, pool_bytes: int) -> Tiles | None:
+    """Return the grid of the largest source that blocks follow, if that is windows of an array."""
+    sources = sorted(_followed(reader, pool_bytes), key=_total_bytes, reverse=True)
+    return found if sources and (found := Tiles(sources)).shape else None
 
-    This is part of the block order, so it never changes.
-    """
+
+def slabs(reader: RowReader, pool_bytes: int) -> Layout:
+    """Return blocks that follow the chunks along axis 0. This never changes."""
     sources = _followed(reader, pool_bytes)
     if not sources or not reader.source_rows:
-        return np.array([0, reader.source_rows]), np.array([1])
+        return Layout(np.array([reader.source_rows]), np.array([1]))
 
     def nbytes(borders: np.ndarray) -> np.ndarray:
         by_chunks: dict[range, np.ndarray] = {}  # several windows may slide over one source
@@ -65,11 +70,10 @@ def layout(reader: RowReader, pool_bytes: int) -> tuple[np.ndarray, np.ndarray]:
         return np.sum(list(by_chunks.values()), axis=0)
 
     # With common borders no chunk is needed by two blocks, and so none is loaded twice.
-    common = functools.reduce(np.intersect1d, [source.borders() for source in sources])
-    if 4 * nbytes(common).max() <= pool_bytes:
-        return common, nbytes(common)
-    borders = max(sources, key=_total_bytes).borders()
-    return borders, nbytes(borders)
+    borders = functools.reduce(np.intersect1d, [source.borders() for source in sources])
+    if FEWEST_BLOCKS * nbytes(borders).max() > pool_bytes:
+        borders = max(sources, key=_total_bytes).borders()
+    return Layout(np.diff(borders), nbytes(borders))
 
 
 def _followed(reader: RowReader, pool_bytes: int) -> list[Source]:

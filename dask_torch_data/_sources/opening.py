@@ -25,7 +25,7 @@ from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, TooLargeError
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._sources import dimensions, inputs, survey
+from dask_torch_data._sources import dimensions, inputs, shards, survey
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.windows import Windowed, Windows
 from dask_torch_data._transport import bounded, connect, names, versions
@@ -226,6 +226,7 @@ class _Opener:
         counts = list(map(len, recipe.outputs))
         metas: list[ChunkMeta] = []
         for one, chunks in zip(wanted, _ranges(counts), strict=True):
+            shards.warn_of_small_chunks(one.data, one.label)
             metas += survey.survey_on_demand(one.data, backend, chunks)
         # On-demand chunks may differ from one epoch to the next, as with random augmentation.
         self._finish(backend, wanted, counts, [{**one, "fingerprint": None} for one in metas])

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_torch_data import _batches
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.boxes import Boxes
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Fetched, Plan, Source
@@ -87,6 +88,27 @@ def _for_each_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
     return tuple(_positive(name, one) for one in values)
 
 
+class Slide(NamedTuple):
+    """How windows move along one axis of an array."""
+
+    axis: Axis
+    start: int
+    stride: int
+    reach: int  # from a window's first element to past its last
+    steps: int
+
+    def borders(self) -> np.ndarray:
+        """Return 0, the steps at which windows begin in another chunk, and the number of steps."""
+        steps = -((self.start - self.axis.stops) // self.stride)
+        return np.unique(np.append(steps.clip(0, self.steps), 0))
+
+    def chunks_between(self, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return where the chunks start and stop that the steps between each two cuts read."""
+        first = self.axis.locate(self.start + cuts[:-1] * self.stride)[0]
+        last = self.axis.locate(self.start + (cuts[1:] - 1) * self.stride + self.reach - 1)[0]
+        return self.axis.starts[first], self.axis.stops[last]
+
+
 class Windowed(Source):
     def __init__(self, base: Source, view: Windows) -> None:
         _check_kind(base, view)
@@ -110,6 +132,24 @@ class Windowed(Source):
         self._rows_per_window = math.prod(sizes) / math.prod(base.shape[1 : len(sizes)])
         self.row_bytes = base.row_bytes * self._rows_per_window
         self._per_step = math.prod(self._counts[1:])  # windows that begin at one place on axis 0
+
+    @property
+    def slides(self) -> list[Slide]:
+        """One for each axis of a dense array, and none for any other source."""
+        if not (isinstance(self._base, Dense) and _has_boxes(self._base) and all(self.shape)):
+            return []
+        axes, moved = self._base.axes, len(self._counts)
+        moves = zip(axes, self.shape[1:], self._stride, self._dilation, self._counts, strict=False)
+        return [
+            Slide(axis, 0 if number else self._start, stride, (size - 1) * dilation + 1, count)
+            for number, (axis, size, stride, dilation, count) in enumerate(moves)
+        ] + [Slide(axis, 0, 1, axis.length, 1) for axis in axes[moved:]]
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of an average element, rounded up."""
+        nbytes = int(self.backend.nbytes[self.chunks.start : self.chunks.stop].sum())
+        return -(-nbytes // math.prod(self._base.shape))
 
     def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
         base, size = self._base, self.shape[1]
