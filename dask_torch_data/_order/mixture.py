@@ -33,12 +33,12 @@ class Mixture(Mode):
         self.name, self.pool_bytes = f"{name}-mixture", pool_bytes
         self._members, self._shares = members, shares
         self._starts = [0, *itertools.accumulate(member.size for member in members)]
-        layouts = [int(str(member.facts.get("layout", 0)), 16) >> 1 for member in members]
+        details = repr([(member.size, *sorted(member.facts.items())) for member in members])
         super().__init__(
             size,
             epoch_size=size,
             proportions=digest(*(np.array(share.as_integer_ratio()) for share in shares)),
-            members=digest(np.array(self._starts), np.array(layouts)),
+            members=digest(np.array(list(details.encode()))),
             **({"pool_bytes": pool_bytes} if pool_bytes else {}),
         )
 

@@ -18,11 +18,12 @@ from dask_torch_data._order.weighted import Weighted
 from dask_torch_data._sampling.agreement import RankCheck
 from dask_torch_data._sampling.base import Iteration, ResumableSampler
 from dask_torch_data._sampling.checks import check_consumed, check_position
-from dask_torch_data._sampling.datasets import describe, warn_if_rereading
+from dask_torch_data._sampling.datasets import describe
 from dask_torch_data._sampling.lookahead import LARGEST_BLOCK, Block, LookAhead
 from dask_torch_data._sampling.next_epoch import NextEpoch
 from dask_torch_data._sampling.options import choose_mode, find_rank
 from dask_torch_data._sampling.publisher import Publisher
+from dask_torch_data._sampling.rereading import warn_if_rereading
 
 _STATE_VERSION = 1
 
@@ -57,7 +58,7 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
         chunk is still loaded once.
     epoch_size : int, optional
         The number of rows in an epoch over all ranks, by default ``len(dataset)``. Alone, it takes
-        the first rows of each epoch's order.
+        the first rows of each epoch's order, so none comes twice.
     pool_bytes : int or str, optional
         The size of the pool for ``shuffle="block"``, such as ``"512MB"``. By default, 1 GiB.
     proportions : sequence of float, optional
@@ -257,7 +258,7 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
         return shard if self._mode.is_fixed else (self._mode, self.seed, epoch, shard)
 
     def _warn_of_mistakes(self, shard: Shard) -> None:
-        warn_if_rereading(self.dataset, self.shuffle)
+        warn_if_rereading(self.dataset, self._mode, bool(self.shuffle))
         last = self._previous
         again = (
             last

@@ -72,7 +72,8 @@ def choose_mode(
             reader.limit_pool(pool)
     if proportions is not None:
         return _mixture(dataset, _shares(proportions, dataset), bool(shuffle), size, pool)
-    blocks = Blocks(block_layout(dataset, pool), pool) if pool else None
+    is_plain = weights is None and epoch_size is None
+    blocks = Blocks(block_layout(dataset, pool, keep_slabs=is_plain), pool) if pool else None
     if weights is not None:
         weights = _load_vector(weights, dataset)
         return WeightedBlocks(weights, blocks, size) if blocks else Weighted(weights, rows, size)
@@ -116,7 +117,10 @@ def _mixture(
         return Mixture(kind.name, modes, shares, size)
     # Each member gets the least pool that mixes its blocks, and its share of the rest.
     used = [number for number, share in enumerate(shares) if share]
-    layouts = {number: block_layout(dataset.datasets[number], pool // len(used)) for number in used}
+    layouts = {
+        number: block_layout(dataset.datasets[number], pool // len(used), keep_slabs=False)
+        for number in used
+    }
     least = [layout.least_pool for layout in layouts.values()]
     if (rest := pool - sum(least)) < 0:
         raise ValueError(

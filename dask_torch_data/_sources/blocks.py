@@ -50,6 +50,20 @@ def small_sources(reader: RowReader, pool_bytes: int) -> list[Source]:
     ]
 
 
+def layout(reader: RowReader, pool_bytes: int, keep_slabs: bool) -> Layout:
+    """Return the blocks of the sources' rows. This is part of the block order, so it never changes.
+
+    They are slabs along axis 0, unless those are too large for the pool, or tiles load less. The
+    plain block order was released before there were tiles, so it has ``keep_slabs``.
+    """
+    whole = slabs(reader, pool_bytes)
+    fits = FEWEST_BLOCKS * int(whole.nbytes.max()) <= pool_bytes
+    if (fits and keep_slabs) or not (found := tiles(reader, pool_bytes)):
+        return whole
+    grid = found.layout(pool_bytes)
+    return whole if fits and whole.nbytes.sum() <= grid.nbytes.sum() else grid
+
+
 def tiles(reader: RowReader, pool_bytes: int) -> Tiles | None:
     """Return the grid of the largest source that blocks follow, if that is windows of an array."""
     sources = sorted(_followed(reader, pool_bytes), key=_total_bytes, reverse=True)
@@ -57,7 +71,7 @@ def tiles(reader: RowReader, pool_bytes: int) -> Tiles | None:
 
 
 def slabs(reader: RowReader, pool_bytes: int) -> Layout:
-    """Return blocks that follow the chunks along axis 0. This never changes."""
+    """Return blocks that follow the chunks along axis 0."""
     sources = _followed(reader, pool_bytes)
     if not sources or not reader.source_rows:
         return Layout(np.array([reader.source_rows]), np.array([1]))

@@ -31,6 +31,12 @@ class Tiles:
                 steps = (slide.steps for slide in source.slides)
                 self._arrays.setdefault((source.chunks, *steps), []).append(source)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of all chunks that are read."""
+        cuts = [np.array([0, count]) for count in self.shape]
+        return int(self._block_bytes(cuts)[0])
+
     def layout(self, pool_bytes: int) -> Grid:
         """Return blocks of the windows that begin in a box of chunks. This never changes.
 
@@ -45,7 +51,7 @@ class Tiles:
         for choice in [*ranked[FEWEST_BLOCKS * largest[ranked] <= pool_bytes], 0]:
             picks = np.unravel_index(choice, list(map(len, choices)))
             cuts = [own[pick] for own, pick in zip(choices, picks, strict=True)]
-            nbytes = self._bytes([[own] for own in cuts], np.asarray) + self._other_bytes(cuts)
+            nbytes = self._block_bytes(cuts)
             if FEWEST_BLOCKS * nbytes.max() <= pool_bytes:
                 break
         return Grid(cuts, nbytes, range(math.prod(self.shape)))
@@ -72,12 +78,13 @@ class Tiles:
             total = total + outer(factors)
         return total
 
-    def _other_bytes(self, cuts: list[np.ndarray]) -> np.ndarray | int:
+    def _block_bytes(self, cuts: list[np.ndarray]) -> np.ndarray:
         firsts, lasts = (
             np.ravel_multi_index(np.ix_(*corners), self.shape).ravel()
             for corners in ([own[:-1] for own in cuts], [own[1:] - 1 for own in cuts])
         )
-        return sum(source.chunk_bytes(firsts, lasts + 1) for source in self._others)
+        others = sum(source.chunk_bytes(firsts, lasts + 1) for source in self._others)
+        return self._bytes([[own] for own in cuts], np.asarray) + others
 
 
 def _grid_of(source: Source) -> list[int]:
