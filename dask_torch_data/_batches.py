@@ -108,7 +108,9 @@ def _stack(*values: Any) -> Any:
         if any(getattr(value, "shape", None) != first.shape for value in values):
             return objects(values)
         torch = sys.modules.get("torch")
-        return torch.stack(values) if torch and torch.is_tensor(first) else np.stack(values)
+        return (
+            torch.stack(values) if torch and all(map(torch.is_tensor, values)) else np.stack(values)
+        )
     return objects(values)
 
 

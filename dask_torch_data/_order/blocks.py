@@ -36,7 +36,7 @@ class Blocks(Mode):
 
     def __init__(self, layout: Layout, pool_bytes: int) -> None:
         self.layout, self.pool_bytes = layout, pool_bytes
-        self.sizes, self.nbytes = layout.sizes[layout.sizes > 0], layout.nbytes[layout.sizes > 0]
+        self.sizes, self.nbytes = layout.sizes, layout.nbytes
         if pool_bytes < layout.least_pool:
             raise ValueError(
                 f"The pool must hold {FEWEST_BLOCKS} chunks to mix their rows, but "

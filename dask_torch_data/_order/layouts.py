@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Sequence
@@ -39,11 +40,10 @@ class Layout:
     @property
     def least_pool(self) -> int:
         """The smallest pool that mixes these blocks."""
-        nbytes = self.nbytes[self.sizes > 0]
-        return min(FEWEST_BLOCKS * int(nbytes.max(initial=0)), int(nbytes.sum()))
+        return min(FEWEST_BLOCKS * int(self.nbytes.max(initial=0)), int(self.nbytes.sum()))
 
     def digest(self) -> str:
-        return digest(self.sizes[self.sizes > 0], self.nbytes[self.sizes > 0], *self._details())
+        return digest(self.sizes, self.nbytes, *self._details())
 
     def rows_at(self, places: np.ndarray) -> np.ndarray:
         return places if self.rows is None else self.rows.take(places)
@@ -61,6 +61,12 @@ class Layout:
         blocks = self.blocks_of(_indexing.as_array(chosen))
         sizes = np.bincount(blocks, minlength=len(self.sizes))
         return Layout(sizes, self.nbytes, blocks.argsort(kind="stable"))
+
+    def without_empty_blocks(self) -> Layout:
+        """Return the layout for an order. Places stay as they are, but take no subset of this."""
+        used = copy.copy(self)
+        used.sizes, used.nbytes = self.sizes[self.sizes > 0], self.nbytes[self.sizes > 0]
+        return used
 
     def _details(self) -> list[np.ndarray]:
         """Return what decides the rows, apart from the sizes."""

@@ -53,7 +53,9 @@ def block_layout(dataset: Any, pool_bytes: int, keep_slabs: bool) -> Layout:
         def subset(one: Any, inner: Layout) -> Layout:
             return inner.select(indices_of(one) % len(one.dataset)) if len(one) else member(one)
 
-        return walk(dataset, member, subset, lambda _, members: join(members))
+        return walk(
+            dataset, member, subset, lambda _, members: join(members)
+        ).without_empty_blocks()
 
     # The slabs of a subset may fit where those of its sources do not.
     if keep_slabs and (slabs := layout(blocks.slabs)).least_pool <= pool_bytes:

@@ -68,6 +68,6 @@ def _in_blocks(reader: DatasetReader, pool_bytes: int, keeps_slabs: bool) -> str
     else:
         return None
     return (
-        "These windows reach into neighbouring chunks, so each chunk is re-read from storage up to "
+        "These windows reach into neighbouring chunks, so each chunk is re-read from storage about "
         f"{loads:.1f} times in an epoch. {remedy}"
     )

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from dask_torch_data._order import blocks as module
 from dask_torch_data._order.blocks import Blocks
+from dask_torch_data._order.layouts import Layout
 from tests.order.evenness import assert_even, pair_counts
 
 
@@ -13,12 +14,12 @@ def layouts(draw):
     block = st.tuples(st.integers(0, 3) | st.integers(0, 200), st.integers(0, 1000))
     sizes, nbytes = np.array(draw(st.lists(block, min_size=1, max_size=60))).T
     sizes[0] += 1
-    return Blocks(sizes, nbytes, None, draw(st.integers(4, 30)) * max(int(nbytes.max()), 1))
+    return Blocks(Layout(sizes, nbytes), draw(st.integers(4, 30)) * max(int(nbytes.max()), 1))
 
 
 def even(count, size, pool):
     """``count`` blocks of ``size`` one-byte rows, and a pool of ``pool`` blocks."""
-    return Blocks(np.full(count, size), np.full(count, size), None, pool * size)
+    return Blocks(Layout(np.full(count, size), np.full(count, size)), pool * size)
 
 
 def whole(mode, seed=0, epoch=0):
@@ -58,12 +59,14 @@ def test_splitting_a_large_look_up_changes_nothing(monkeypatch):
 
 def test_blocks_may_list_their_rows():
     rows, sizes = np.random.default_rng(0).permutation(200), np.full(20, 10)
-    assert np.array_equal(whole(Blocks(sizes, sizes, rows, 50)), rows[whole(even(20, 10, pool=5))])
+    assert np.array_equal(
+        whole(Blocks(Layout(sizes, sizes, rows), 50)), rows[whole(even(20, 10, pool=5))]
+    )
 
 
 @pytest.mark.parametrize("count", [0, 3])
 def test_no_rows(count):
-    assert whole(Blocks(np.zeros(count), np.zeros(count), None, 100)).size == 0
+    assert whole(Blocks(Layout(np.zeros(count), np.zeros(count)), 100)).size == 0
 
 
 def test_billions_of_rows():
@@ -111,6 +114,6 @@ def test_a_pool_too_small_to_mix_names_one_that_works():
 @pytest.mark.parametrize("seed", range(5))
 def test_every_stretch_of_data_sorted_by_label_has_a_fair_share_of_each(seed):
     sizes = np.full(500, 100)
-    labels = Blocks(sizes, sizes, None, 5000).order(seed, 0)(np.arange(50_000)) // 5000
+    labels = Blocks(Layout(sizes, sizes), 5000).order(seed, 0)(np.arange(50_000)) // 5000
     for stretch in labels.reshape(-1, 2000):
         assert np.bincount(stretch, minlength=10).min() > 100

@@ -5,6 +5,7 @@ import pytest
 
 from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.hashing import digest
+from dask_torch_data._order.layouts import Layout
 from dask_torch_data._order.modes import Sequential, Stateless, TorchShuffle
 from dask_torch_data._order.weighted import Weighted
 
@@ -17,8 +18,8 @@ MODES = {
     "stateless, first network": Stateless(2**14 + 1),
     "stateless, huge": Stateless(10**10),
     "weighted": Weighted(np.arange(1000) % 7 / 10, 1000, 5000),
-    "block, sliding pool": Blocks(SIZES, SIZES * 8, None, 40_000),
-    "block, all in the pool": Blocks(SIZES, SIZES * 8, None, 2**30),
+    "block, sliding pool": Blocks(Layout(SIZES, SIZES * 8), 40_000),
+    "block, all in the pool": Blocks(Layout(SIZES, SIZES * 8), 2**30),
 }
 
 # The first rows for seed 7 and epoch 3, and a digest of the first 20,000.
