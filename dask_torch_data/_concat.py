@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from dask_torch_data._pipeline.collate import Collated
 from dask_torch_data._pipeline.nested import Nested, members_of, walk
 from dask_torch_data._pipeline.packing import pack
 from dask_torch_data._pipeline.reader import DatasetReader, listed, selection_of
-from dask_torch_data._pipeline.stages import NestedRead
+from dask_torch_data._pipeline.stages import NestedBatch
 from dask_torch_data._stats import Stats
 
 
@@ -48,17 +47,20 @@ class BatchedConcatDataset(ConcatDataset[Any]):
             return first[:0] if _is_ours(first) else _batches.take(self[:1], as_array(chosen))
         indices = listed(chosen, nested.group.row_bytes)
         flat = nested.flatten(indices)
-        return NestedRead(nested, indices, flat, nested.request(flat)()).stacked()
+        return NestedBatch(nested, indices, flat, nested.read(flat).result()).stacked()
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         chosen = as_array(as_indices(list(indices), len(self)))
         nested = Nested(self, for_many_rows=False)
         flat = nested.flatten(chosen)
-        read = NestedRead(nested, chosen, flat, nested.request(flat)())
-        if not goes_to_default_collate():
-            return read.rows()
-        batch = read.collated()
-        return [Collated([pack(batch) if goes_to_the_parent() else batch])]
+        read = nested.read(flat, by_loader=True)
+        batch = NestedBatch(nested, chosen, flat, read.result())
+        collates = goes_to_default_collate()
+        result = batch.collated() if collates else batch.rows()
+        batch.count_if_slow(read)
+        if not collates:
+            return result
+        return [Collated([pack(result) if goes_to_the_parent() else result])]
 
     def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:
         return BatchedConcatDataset([*self.datasets, other])
@@ -86,12 +88,9 @@ class BatchedConcatDataset(ConcatDataset[Any]):
         )
         return BatchedConcatDataset([Subset(whole, chosen)])  # type: ignore[arg-type]
 
-    def stats(self, workers: bool = False) -> Stats:
+    def stats(self, *, workers: bool = False) -> Stats:
         """Return the sums of the Dask members' statistics. See `DaskDataset.stats`."""
-        options = {"workers": True} if workers else {}
-        parts = [one.stats(**options) for one in filter(_is_ours, members_of(self))]
-        names = [field.name for field in dataclasses.fields(Stats)]
-        return Stats(**{name: sum(getattr(part, name) for part in parts) for name in names})
+        return Stats.total(one.stats(workers=workers) for one in filter(_is_ours, members_of(self)))
 
     def close(self) -> None:
         """Close every Dask member."""

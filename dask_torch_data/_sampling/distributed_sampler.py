@@ -12,18 +12,19 @@ from torch.utils.data import DistributedSampler
 
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._compat import frameworks
+from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.modes import Mode
 from dask_torch_data._order.shard import Shard
 from dask_torch_data._order.weighted import Weighted
+from dask_torch_data._pipeline.rereading import warn_if_rereading
 from dask_torch_data._sampling.agreement import RankCheck
 from dask_torch_data._sampling.base import Iteration, ResumableSampler
 from dask_torch_data._sampling.checks import check_consumed, check_position
-from dask_torch_data._sampling.datasets import describe
+from dask_torch_data._sampling.datasets import describe, readers_of
 from dask_torch_data._sampling.lookahead import LARGEST_BLOCK, Block, LookAhead
 from dask_torch_data._sampling.next_epoch import NextEpoch
 from dask_torch_data._sampling.options import choose_mode, find_rank
 from dask_torch_data._sampling.publisher import Publisher
-from dask_torch_data._sampling.rereading import warn_if_rereading
 
 _STATE_VERSION = 1
 
@@ -258,7 +259,8 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
         return shard if self._mode.is_fixed else (self._mode, self.seed, epoch, shard)
 
     def _warn_of_mistakes(self, shard: Shard) -> None:
-        warn_if_rereading(self.dataset, self._mode, bool(self.shuffle))
+        readers, is_plain = readers_of(self.dataset), isinstance(self._mode, Blocks)
+        warn_if_rereading(readers, bool(self.shuffle), self._mode.pool_bytes, keep_slabs=is_plain)
         last = self._previous
         again = (
             last

@@ -110,6 +110,12 @@ def test_tiles_in_order_warn_once_with_the_count():
     assert x.loads(datasets[1], shuffle=False) == loads == 4
 
 
+def test_tiles_in_order_warn_with_no_sampler_too():
+    volume = da.zeros((256, 2048, 2048), dtype="f8", chunks=(128, 128, 64))
+    loader = DataLoader(opened(dtd.windows(volume, (2, 2, 2), stride=64)), 2)
+    assert "about 2 times" in warning_of(lambda: next(iter(loader)))[1]
+
+
 def test_a_sharded_store_in_small_chunks_warns_of_chunks_that_work(tmp_path):
     store = zarr.create_array(tmp_path, shape=(256, 8), chunks=(2, 8), shards=(64, 8), dtype="i8")
     store[:] = values = np.arange(2048).reshape(256, 8)
