@@ -22,6 +22,7 @@ Batches = dict[DatasetReader, list[Any]]
 # More rows than the first fall out of the processor's cache, but each chunk should give several.
 _FEW_ROWS, _MOST_ROWS, _ROWS_PER_CHUNK = 1 << 17, 1 << 18, 1 << 8
 _LEAST_LOOKAHEAD = 1 << 14
+_LARGEST_POOL = 1 << 60  # limits are shared with loader workers as 64-bit integers
 
 
 class Rows:
@@ -60,7 +61,7 @@ class ReaderGroup:
     ) -> Limits:
         """Return how far ahead a sampler of these datasets may be read."""
         read_ahead = _config.nbytes("read-ahead")
-        pool_bytes = pool_bytes or min(reader.pool_bytes for reader in self.readers)
+        pool_bytes = min(pool_bytes or min(one.pool_bytes for one in self.readers), _LARGEST_POOL)
         if self.on_demand:  # enough for half a pool of chunks to be on their way
             widest = max(blocks.pool_bytes_per_row(reader.rows) for reader in self.readers)
             rows = int(pool_bytes / 2 / (loaded_per_row or widest) / ranks)

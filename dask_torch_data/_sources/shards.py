@@ -9,6 +9,7 @@ from typing import Any
 from dask.array.core import normalize_chunks
 from dask.utils import format_bytes
 
+from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._sources.inputs import is_a
 
 _SMALL_CHUNK, _ADVISED_CHUNK = 1 << 20, 1 << 25
@@ -16,9 +17,9 @@ _MANY_READS = 8  # of each shard
 
 
 def warn_of_small_chunks(collection: Any, label: str) -> None:
-    layers = getattr(collection.__dask_graph__(), "layers", {})
-    for name, layer in layers.items():
-        store = layer.get(name) if name.startswith("original-") else None  # as from_array names it
+    layers = getattr(collection.__dask_graph__(), "layers", {}) if is_array(collection) else {}
+    for name in (name for name in layers if str(name).startswith("original-")):
+        store = layers[name].get(name)  # where from_array keeps what it was given
         if not (is_a(store, "zarr", "Array") and getattr(store, "shards", None) and store.size):
             continue
         chunks = len(layers.get(name.removeprefix("original-"), ()))
