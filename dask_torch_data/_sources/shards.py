@@ -33,5 +33,5 @@ def warn_of_small_chunks(collection: Any, label: str) -> None:
                 f"{format_bytes(store.nbytes // chunks)}, so each shard is opened and its index "
                 f"re-read about {chunks // shards:,} times in an epoch. Pass "
                 f"chunks={tuple(int(own[0]) for own in sizes)} to from_zarr.",
-                stacklevel=7,
+                stacklevel=8,
             )
