@@ -22,6 +22,7 @@ from dask_torch_data import _batches, _config, _forking, _indexing, _stats
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import TooLargeError
 from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._order.layouts import Layout
 from dask_torch_data._pipeline import index_buffer
 from dask_torch_data._pipeline.row_cache import RowCache
 from dask_torch_data._sources import blocks
@@ -87,6 +88,12 @@ class DatasetReader:
     def select(self, index: Any) -> np.ndarray:
         """Return the indices that ``index`` means, if their rows can be held."""
         return listed(self.selection(index), self.rows.row_bytes)
+
+    def slabs(self, pool_bytes: int) -> Layout:
+        return blocks.slabs(self.rows, pool_bytes)
+
+    def blocks(self, pool_bytes: int, keep_slabs: bool) -> Layout:
+        return blocks.layout(self.rows, pool_bytes, keep_slabs)
 
     def limit_pool(self, pool_bytes: int) -> None:
         """Keep every read within a block order's pool, which says how much memory there is."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,6 @@ from dask.tokenize import tokenize
 from dask_torch_data._order.layouts import Layout, join
 from dask_torch_data._pipeline.nested import indices_of, members_of, reader_of, walk
 from dask_torch_data._pipeline.reader import DatasetReader
-from dask_torch_data._sources import blocks
-from dask_torch_data._sources.row_reader import RowReader
 
 
 def readers_of(dataset: Any) -> list[DatasetReader]:
@@ -47,10 +44,10 @@ def describe(dataset: Any) -> dict[str, Any]:
 def block_layout(dataset: Any, pool_bytes: int, keep_slabs: bool) -> Layout:
     """Return the blocks of a dataset that may be nested. See `blocks.layout`."""
 
-    def layout(of_sources: Callable[[RowReader, int], Layout]) -> Layout:
+    def layout(of_sources: Callable[[DatasetReader], Layout]) -> Layout:
         def member(one: Any) -> Layout:
             if reader := reader_of(one):
-                return of_sources(reader.rows, pool_bytes).select(reader.rows.selection)
+                return of_sources(reader).select(reader.rows.selection)
             return Layout(np.array([len(one)]), np.array([1]))
 
         def subset(one: Any, inner: Layout) -> Layout:
@@ -61,6 +58,6 @@ def block_layout(dataset: Any, pool_bytes: int, keep_slabs: bool) -> Layout:
         ).without_empty_blocks()
 
     # The slabs of a subset may fit where those of its sources do not.
-    if keep_slabs and (slabs := layout(blocks.slabs)).least_pool <= pool_bytes:
+    if keep_slabs and (slabs := layout(lambda one: one.slabs(pool_bytes))).least_pool <= pool_bytes:
         return slabs
-    return layout(partial(blocks.layout, keep_slabs=keep_slabs))
+    return layout(lambda one: one.blocks(pool_bytes, keep_slabs))
