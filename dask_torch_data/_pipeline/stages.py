@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -121,13 +121,20 @@ class NestedBatch:
 
     def collated(self) -> Any:
         """Return what ``default_collate`` would give for `rows`, in one step where possible."""
+        return self._combined(collate_batch, collate_rows)
+
+    def stacked(self) -> Any:
+        """Return `rows` as one batch, as indexing a dataset gives it."""
+        return self._combined(lambda batch: batch, _batches.stack)
+
+    def _combined(self, from_batch: Callable[[Any], Any], from_rows: Callable[[Any], Any]) -> Any:
         if not self._nested.is_transparent:
-            return collate_rows(self.rows())
+            return from_rows(self.rows())
         batches = self._transformed()
         by_batch = not self._others and all(one.transform is None for one, _, _ in self._ours)
         if by_batch and (joined := self._joined(batches)) is not None:
-            return collate_batch(joined)
-        return collate_rows(self._rows_of(batches))
+            return from_batch(joined)
+        return from_rows(self._rows_of(batches))
 
     def as_stored(self) -> Any:
         """Return the Dask datasets' rows as one batch, or ``None`` if they differ in form."""
