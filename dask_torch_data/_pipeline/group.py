@@ -105,7 +105,7 @@ class ReaderGroup:
                 small = blocks.small_sources(reader.rows, pool_bytes)
                 for number in reader.rows.chunks(own).tolist():
                     is_kept = any(number in source.chunks for source in small)
-                    chunks.append(Chunk(pool, number, int(pool.nbytes[number]), is_kept))
+                    chunks.append(Chunk(reader, number, int(pool.nbytes[number]), is_kept))
         return chunks
 
     def split(self, indices: np.ndarray) -> Iterable[tuple[DatasetReader, Any, np.ndarray]]:

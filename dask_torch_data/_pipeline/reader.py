@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from typing import Any
 
@@ -99,6 +99,11 @@ class DatasetReader:
         """Keep every read within a block order's pool, which says how much memory there is."""
         blocks.check_pool_fits(self.rows, pool_bytes)
         self.pool_bytes = min(self.pool_bytes, pool_bytes)
+
+    def reserve(self, owner: str, chunks: Sequence[int], spare: int | None) -> None:
+        """Replace the on-demand chunks that ``owner`` keeps in memory for this dataset."""
+        assert self.rows.on_demand
+        self.rows.on_demand.reserve(f"{owner}-{self.id}", chunks, spare, self.counters)
 
     def prefetch(self, index: Any) -> None:
         if len(indices := np.unique(self.select(index))):

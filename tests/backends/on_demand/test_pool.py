@@ -37,6 +37,7 @@ def test_each_chunk_is_read_once_in_each_epoch(anywhere, storage, workers):
         assert storage.reads() == {}
         assert rows_of(loader) == order_of(loader)
         assert storage.reads() == once_each()
+        wait_until(lambda: dataset.stats(workers=True).chunk_loads == len(once_each()))
         loader.sampler.set_epoch(1)
         assert sorted(rows_of(loader)) == list(range(ROWS))
         assert set(storage.reads().values()) == {1}
