@@ -40,6 +40,10 @@ class FetchContext:
         self.timeout = _config.seconds("timeout")
         self.timed_out = False
 
+    @property
+    def in_background(self) -> bool:
+        return self.cancelled is not None
+
     def check(self) -> None:
         if self.cancelled and self.cancelled.is_set():
             raise Cancelled

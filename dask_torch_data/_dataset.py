@@ -95,13 +95,13 @@ class DaskDataset(Dataset[Any]):
         """Return a list of rows, fetched together."""
         if type(self).__getitem__ is not DaskDataset.__getitem__:
             return self._through_the_subclass(indices)
-        reader, key = self._reader, _indexing.as_key(indices)
+        reader, index_bytes = self._reader, _indexing.as_bytes(indices)
         as_stored = self.transform is None and self.batch_transform is None
         collates = goes_to_default_collate()
-        if collates and as_stored and (ready := take_ready(reader, key)):
+        if collates and as_stored and (ready := take_ready(reader, index_bytes)):
             reader.counters.count_batch(len(indices))
             return ready
-        read = Read.expected(self._group, key) or self._read_batch(indices)
+        read = Read.expected(self._group, index_bytes) or self._read_batch(indices)
         batch = self._transformed(read)
         stages.count_if_slow(reader, read, by_row=not collates or self.transform is not None)
         if not collates:

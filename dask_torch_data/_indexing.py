@@ -15,7 +15,7 @@ from dask_torch_data._errors import TooLargeError
 
 Selection = range | np.ndarray
 
-_LONGEST_KEY = 1 << 18
+_LONGEST_PACKED = 1 << 18
 
 
 def is_single(index: Any) -> bool:
@@ -112,9 +112,9 @@ def inverse(order: np.ndarray) -> np.ndarray:
     return where
 
 
-def as_key(indices: Any) -> bytes:
+def as_bytes(indices: Any) -> bytes:
     """Return a sequence of integers as int64 bytes, and anything else as none."""
-    if isinstance(indices, range) and indices[_LONGEST_KEY:]:  # it may be too long to list
+    if isinstance(indices, range) and indices[_LONGEST_PACKED:]:  # it may be too long to list
         return b""
     try:
         return struct.pack(f"{len(indices)}q", *indices)

@@ -175,7 +175,7 @@ class ClusterBackend(ChunkBackend):
         absent, others = chunks, np.setdiff1d(self._worth_locating(), chunks)
         progress = since or time.monotonic()
         reloads, retried = self._reloads, set()
-        wait = 0.02  # only briefly, until a Dask task has given up its thread
+        wait = 0.02  # brief at first: a reader in a Dask task must free its thread, below
         with contextlib.ExitStack() as stack:
             while True:
                 context.check()

@@ -203,7 +203,7 @@ class Progress:
 
     def _as_indices(self, batches: list[Any]) -> np.ndarray | None:
         lists = (one.tolist() if hasattr(one, "tolist") else one for one in batches)
-        indices = np.frombuffer(_indexing.as_key([*itertools.chain(*lists)]), np.int64)
+        indices = np.frombuffer(_indexing.as_bytes([*itertools.chain(*lists)]), np.int64)
         if not (len(indices) and all(map(len, batches))):
             return None
         if not -self._length <= indices.min() <= indices.max() < self._length:

@@ -86,7 +86,7 @@ class IndexBuffer:
         """The position after the last index that has been written, or 0 once this is closed."""
         return self._header().end
 
-    def is_read_by(self, position: int) -> bool:
+    def is_exhausted_at(self, position: int) -> bool:
         """Tell whether no index is left, or will be written, from ``position`` on."""
         header = self._header()
         return not header.generation or (bool(header.finished) and position >= header.end)
@@ -104,7 +104,7 @@ class IndexBuffer:
         return indices[positions[positions < first + len(indices)] - first]
 
     def find(self, indices: np.ndarray, likely: Iterable[int]) -> int | None:
-        """Return a position at which ``indices`` stand in a row, trying ``likely`` ones first."""
+        """Return where the buffer holds ``indices``, trying the ``likely`` positions first."""
         for position in itertools.chain(likely, self._positions_of(int(indices[0]))):
             if np.array_equal(self.read(range(position, position + len(indices))), indices):
                 return position

@@ -44,7 +44,7 @@ class PendingFetch:
     future: Future[Any]
     cancelled: threading.Event
     positions: Positions
-    key: bytes  # the indices as int64, so that checking a batch is one comparison of bytes
+    index_bytes: bytes  # the indices as int64, so that checking a batch is one comparison of bytes
     nbytes: float  # as estimated
     used: int = 0  # rows
 
@@ -80,18 +80,19 @@ class Prefetcher:
         self._pending: deque[PendingFetch] = deque()
         self._claimed: list[PendingFetch] = []  # wholly, and perhaps still on their way
         self._planned = 0  # the position from which the next fetch starts
-        self._served = self._wasted = 0  # rows
+        self._confirmed = 0  # rows that were guessed right since the last wrong guess
+        self._wasted = 0  # rows that were fetched for nothing
         self._underestimate = 1.0  # by which factor the last fetch was larger than expected
         self._ready: list[Any] = []  # the next batches, already collated; the very next is last
         self._ready_size = self._repeats = 0
 
-    def take_ready(self, key: bytes) -> Any:
+    def take_ready(self, index_bytes: bytes) -> Any:
         """Return the next batch if it is ready and has these indices. This is the quickest read."""
         with self._lock:
             ready, pending = self._ready, self._pending
-            if ready and pending and len(key) == 8 * self._ready_size:
+            if ready and pending and len(index_bytes) == 8 * self._ready_size:
                 fetch = pending[0]
-                if fetch.key.startswith(key, 8 * fetch.used):
+                if fetch.index_bytes.startswith(index_bytes, 8 * fetch.used):
                     fetch.used += self._ready_size
                     return ready.pop()
         return None
@@ -113,10 +114,10 @@ class Prefetcher:
                 if count := min(self._repeats, (len(pending[0].positions) - start - 1) // size):
                     self._ready = list(make(rows, start, start + count * size, count))[::-1]
 
-    def claim(self, key: bytes) -> list[Claim] | None:
-        """Return where the rows are if ``key`` holds the very next indices, and move past them."""
+    def claim(self, index_bytes: bytes) -> list[Claim] | None:
+        """Return where the rows are if these are the very next indices, and move past them."""
         with self._lock:
-            return self._claim(key)
+            return self._claim(index_bytes)
 
     def seek(self, indices: np.ndarray) -> list[Claim] | None:
         """Look for a read in the buffer, and follow it there if the cursor sees a pattern.
@@ -153,9 +154,11 @@ class Prefetcher:
         with self._lock:
             if not self.cursor.batch:
                 self.cursor.follow(0, batch, batch)
-                self._served = rows // _GROWTH + 1
+                self._confirmed = rows // _GROWTH + 1
                 self._plan(share_of_budget=0.5)
-                self._served = self.buffer.limits.lookahead  # the reads need not earn trust again
+                self._confirmed = (
+                    self.buffer.limits.lookahead
+                )  # the reads need not earn trust again
 
     @property
     def is_nearly_done(self) -> bool:
@@ -164,9 +167,9 @@ class Prefetcher:
         return self._planned >= self.buffer.end and 2 * held <= self.buffer.limits.read_ahead
 
     @property
-    def has_arrived(self) -> bool:
+    def is_finished(self) -> bool:
         """Whether this process has read all that it will."""
-        return not (self._pending or self._claimed) and self.buffer.is_read_by(self.position)
+        return not (self._pending or self._claimed) and self.buffer.is_exhausted_at(self.position)
 
     @property
     def is_awaited(self) -> bool:
@@ -193,11 +196,11 @@ class Prefetcher:
         if self._reservation:
             self._reservation.close()
 
-    def _claim(self, key: bytes) -> list[Claim] | None:
-        claims, rest, pending = [], memoryview(key), self._pending
+    def _claim(self, index_bytes: bytes) -> list[Claim] | None:
+        claims, rest, pending = [], memoryview(index_bytes), self._pending
         for fetch in pending:
-            part, rest = _split(rest, len(fetch.key) - 8 * fetch.used)
-            if not part or not fetch.key.startswith(part, 8 * fetch.used):
+            part, rest = _split(rest, len(fetch.index_bytes) - 8 * fetch.used)
+            if not part or not fetch.index_bytes.startswith(part, 8 * fetch.used):
                 return None
             claims.append(Claim(fetch, fetch.used, fetch.used + len(part) // 8))
             if not rest:
@@ -208,7 +211,7 @@ class Prefetcher:
         for fetch, _, fetch.used in claims:
             if fetch.used == len(fetch.positions):
                 self._claimed.append(pending.popleft())
-                self._served += fetch.used
+                self._confirmed += fetch.used
         return claims
 
     def _skip_to(self, position: int) -> None:
@@ -222,7 +225,7 @@ class Prefetcher:
                 fetch.used = row
                 return
             self._wasted += len(fetch.positions) - fetch.used
-            self._served = 0
+            self._confirmed = 0
             pending.popleft().cancel()
         self._planned = position
 
@@ -231,7 +234,7 @@ class Prefetcher:
         cursor = self.cursor
         expected = self.buffer.end * cursor.share
         most = self.buffer.limits.lookahead / 2 * cursor.share
-        rows = max(min(_GROWTH * self._served, most, _MOST_AHEAD * expected), 2 * cursor.batch)
+        rows = max(min(_GROWTH * self._confirmed, most, _MOST_AHEAD * expected), 2 * cursor.batch)
         return int(min(rows, _MOST_WASTED * expected - self._wasted) if self._wasted else rows)
 
     def _plan(self, needed: int = 0, share_of_budget: float = 1) -> None:
@@ -247,7 +250,7 @@ class Prefetcher:
             # Each fetch of on-demand chunks costs three calls to the scheduler.
             few = self._reservation or ahead * self.reader.row_bytes < _FETCHES * _SMALL_FETCH
             parts = _FETCHES // 2 if few else _FETCHES
-            batches = ahead // cursor.batch // (parts if self._served else 1)
+            batches = ahead // cursor.batch // (parts if self._confirmed else 1)
             count = max(batches, 1) * cursor.batch
             if held >= needed and held + count > ahead:
                 break

@@ -46,7 +46,7 @@ class Read:
 
     @classmethod
     def of(cls, group: ReaderGroup, indices: np.ndarray, *, by_loader: bool = False) -> Read:
-        """Claim checked indices. A loader's reads are followed without a sampler too."""
+        """Claim rows by valid indices. A loader's reads are followed even with no sampler."""
         read = cls(group, indices)
         if len(indices) and not group.holds_all(indices):
             read._found = read._claim() or read._seek(by_loader)
@@ -54,11 +54,11 @@ class Read:
         return read
 
     @classmethod
-    def expected(cls, group: ReaderGroup, key: bytes) -> Read | None:
+    def expected(cls, group: ReaderGroup, index_bytes: bytes) -> Read | None:
         """Claim one dataset's rows if a prefetcher has them next, so that they need no checking."""
         for prefetcher in _only_for(group.readers[0]):
-            if claims := prefetcher.claim(key):
-                read = cls(group, np.frombuffer(key, np.int64))
+            if claims := prefetcher.claim(index_bytes):
+                read = cls(group, np.frombuffer(index_bytes, np.int64))
                 read._found = prefetcher, claims
                 return read
         return None
@@ -146,10 +146,10 @@ class Read:
         return joined
 
 
-def take_ready(reader: DatasetReader, key: bytes) -> Any:
+def take_ready(reader: DatasetReader, index_bytes: bytes) -> Any:
     """Return the batch with these indices if `make_ready` has prepared it."""
     for prefetcher in reader.prefetchers.copy().values():
-        if len(prefetcher.reader.readers) == 1 and (batch := prefetcher.take_ready(key)):
+        if len(prefetcher.reader.readers) == 1 and (batch := prefetcher.take_ready(index_bytes)):
             return batch
     return None
 

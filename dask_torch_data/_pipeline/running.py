@@ -53,7 +53,7 @@ class _RunningPrefetcher(Prefetcher):
 
     def advance(self, claims: list[Claim]) -> None:
         super().advance(claims)
-        if self.has_arrived:
+        if self.is_finished:
             self.stop()
             self.buffer.release()
         elif self.cursor.share == 1 and not self.reader.on_demand:

@@ -22,7 +22,7 @@ class SequentialBuffer(IndexBuffer):
     def end(self) -> int:
         return len(self._rows)
 
-    def is_read_by(self, position: int) -> bool:
+    def is_exhausted_at(self, position: int) -> bool:
         return position >= len(self._rows)
 
     def read(self, positions: Positions) -> np.ndarray:

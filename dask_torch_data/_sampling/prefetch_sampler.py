@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Sampler
 
 from dask_torch_data._compat import frameworks
-from dask_torch_data._indexing import as_key
+from dask_torch_data._indexing import as_bytes
 from dask_torch_data._sampling import replay
 from dask_torch_data._sampling.base import Iteration, ResumableSampler
 from dask_torch_data._sampling.checks import check_consumed, is_dataset
@@ -200,7 +200,7 @@ class _Source:
                     )
         except TypeError:
             flat = []
-        rows = np.frombuffer(as_key(flat), dtype=np.int64)
+        rows = np.frombuffer(as_bytes(flat), dtype=np.int64)
         if not rows.size or 0 <= rows.min() <= rows.max() < self._rows:
             return rows
         rows = np.where(rows < 0, rows + self._rows, rows)

@@ -106,7 +106,7 @@ class RowReader:
         if len(rows) > 1 and len(rows) * self.row_bytes > _LARGEST_FETCH:
             return None
         # What the user reads directly stays private, as a forked child would expect.
-        shared = context.cancelled and any(backend.is_same_host for backend in self.backends)
+        shared = context.in_background and any(one.is_same_host for one in self.backends)
         buffers = shared_buffers if shared and _config.flag("shared-memory") else private_buffers
         plans = [source.plan(rows, buffers) for source in self.sources]
         if (pool := self.on_demand) and len(rows) > 1:

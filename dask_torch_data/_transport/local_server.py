@@ -42,12 +42,12 @@ class LocalServer:
         os.register_at_fork(before=self.start, after_in_child=self._after_fork)
 
     def add(self, backend: Served) -> None:
-        self._served[backend.id] = backend
+        self._confirmed[backend.id] = backend
 
     def remove(self, backend: Served) -> None:
         with self._lock:
-            self._served.pop(backend.id, None)
-            if self._served or not self._listener:
+            self._confirmed.pop(backend.id, None)
+            if self._confirmed or not self._listener:
                 return
             path, self._path, self._listener = self._path, "", None
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
@@ -57,7 +57,7 @@ class LocalServer:
     def start(self) -> str:
         """Listen if there is anything to serve, and return the socket's path."""
         with self._lock:
-            if self._listener or not self._served:
+            if self._listener or not self._confirmed:
                 return self._path
             # A socket's path has room for about 100 bytes. Only this user can enter the folder.
             folder = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
@@ -76,17 +76,17 @@ class LocalServer:
                 _start_thread(serve, connection, self._respond)
 
     def _respond(self, message: Any, heartbeat: Heartbeat) -> Result:
-        if (backend := self._served.get(message[0])) is None:
+        if (backend := self._confirmed.get(message[0])) is None:
             raise ConnectionError("the dataset is closed")  # which ends the connection
         return backend.respond(message, heartbeat)
 
     def _reset(self) -> None:
         self._lock = threading.RLock()  # reentrant, since a finalizer may call `remove`
-        self._served: weakref.WeakValueDictionary[str, Served] = weakref.WeakValueDictionary()
+        self._confirmed: weakref.WeakValueDictionary[str, Served] = weakref.WeakValueDictionary()
         self._listener, self._path = None, ""
 
     def _after_fork(self) -> None:
-        for backend in self._served.values():
+        for backend in self._confirmed.values():
             backend.parent = self._path
         if self._listener:
             self._listener.close()  # or it would still take connections when the parent has died

@@ -125,8 +125,8 @@ class IndexBuffers(RuleBasedStateMachine):
                 assert (buffer.reader_ids, buffer.limits) == (model.datasets, model.limits)
                 assert buffer.end == kept.stop
                 assert buffer.read(kept).tolist() == model.indices[kept.start : kept.stop]
-                assert buffer.is_read_by(kept.stop) == (model.finished or model.closed)
-                assert buffer.is_read_by(kept.stop - 1) == model.closed
+                assert buffer.is_exhausted_at(kept.stop) == (model.finished or model.closed)
+                assert buffer.is_exhausted_at(kept.stop - 1) == model.closed
 
     @invariant()
     def a_dataset_finds_its_open_buffers_with_the_newest_first(self):

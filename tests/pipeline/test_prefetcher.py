@@ -182,7 +182,7 @@ class Prefetchers(RuleBasedStateMachine):
     def the_budget_holds(self):
         """The next two batches are fetched even so, in a fetch of up to half of the budget."""
         pending = self.loader.prefetcher._pending
-        indices = np.frombuffer(b"".join(fetch.key for fetch in pending), np.int64)
+        indices = np.frombuffer(b"".join(fetch.index_bytes for fetch in pending), np.int64)
         batch = max(self.loader.prefetcher.cursor.batch, LARGEST_READ)
         most = 1.5 * self.budget / self.workers + 4 * batch * max(self.sizes)
         assert np.take(self.sizes, indices).sum() <= most
