@@ -26,6 +26,8 @@ _ACCELERATE = {
     "DataLoaderDispatcher.set_epoch": {"set_epoch"},
     "DataLoaderShard.__iter__": {"iteration", "set_epoch"},
     "DataLoaderShard.set_epoch": {"set_epoch"},
+    "prepare_data_loader": {"_PYTORCH_DATALOADER_KWARGS"},
+    "skip_first_batches": {"_PYTORCH_DATALOADER_KWARGS"},
 }
 _FABRIC = {
     "DistributedSamplerWrapper.__iter__": {"self"},
@@ -35,6 +37,7 @@ _FABRIC = {
 }
 _TRAINER = {
     "UnrepeatedDistributedSamplerWrapper.__iter__": {"self"},
+    "_FitLoop._load_combined_loader_states": {"self", "_combined_loader"},
     "_FitLoop.setup_data": {"self"},
     "_get_distributed_sampler": {"dataloader"},
 }
@@ -56,7 +59,9 @@ _SETTERS = {"DataLoaderShard.set_epoch", "DataLoaderDispatcher.set_epoch", "_set
 _SHARDERS = {"BatchSamplerShard._iter_with_no_split", "BatchSamplerShard._iter_with_split"}
 _WRAPPERS = {"DistributedSamplerWrapper.__iter__", "UnrepeatedDistributedSamplerWrapper.__iter__"}
 _REPLACERS = {"_get_distributed_sampler", "Fabric._get_distributed_sampler"}
+_REBUILDERS = {"prepare_data_loader", "skip_first_batches"}
 _EARLY_START = "_FitLoop.setup_data"
+_RESUME = "_FitLoop._load_combined_loader_states"
 
 _FOR_ACCELERATE = (
     "use DaskDistributedSampler(dataset, num_replicas=1), which leaves the split to Accelerate and "
@@ -132,12 +137,67 @@ def refuse_to_lose_the_sampler() -> None:
     for name, variables in _callers():
         if name in _REPLACERS:
             for one in _nested(variables["dataloader"].batch_sampler):
-                if any(kind.__module__.startswith(f"{__package__}.") for kind in type(one).__mro__):
+                if any(kind.__module__.startswith("dask_torch_data.") for kind in type(one).__mro__):
                     raise ValueError(
                         f"Lightning keeps only a loader's sampler=, but this {type(one).__name__} "
                         "is inside batch_sampler=, so it would be replaced and its order and "
                         f"read-ahead lost. Instead, {_FOR_LIGHTNING}"
                     )
+
+
+def is_in_a_counting_loader() -> bool:
+    """Tell whether the caller is iterated by a loader that has just set its own count as epoch."""
+    return any(name in _COUNTING_LOADERS for name, _ in _callers())
+
+
+def refuse_to_be_rebuilt() -> None:
+    """Raise if Accelerate is reading a `DaskDataLoader`'s options, to build a stock loader."""
+    for name, _ in _callers():
+        if name in _REBUILDERS:
+            raise ValueError(
+                f"A DaskDataLoader cannot go through Accelerate's {name}, which would replace it "
+                "with a stock loader and drop its after_collate, device, rng and state. Leave it "
+                "out of accelerator.prepare: it splits the rows and counts epochs by itself. Give "
+                "it device=accelerator.device, and resume it with "
+                "accelerator.register_for_checkpointing(loader)."
+            )
+
+
+def count_from_the_loaded_position(loader: Any, batches_left: int) -> None:
+    """If Lightning is resuming ``loader``, make its count of batches agree with what is left.
+
+    Lightning ends an epoch, validates and steps schedulers when that count reaches ``len(loader)``.
+    The count that it saved is wrong for another number of ranks or another batch size.
+    """
+    for name, variables in _callers():
+        if name == _RESUME:
+            try:
+                _recount(variables["self"], loader, batches_left)
+            except AttributeError as error:
+                _warn_of_changes("Lightning", f"the training loop's {error.name}")
+
+
+def _recount(fit_loop: Any, loader: Any, left: int) -> None:
+    loaders, progress = fit_loop._combined_loader, fit_loop.epoch_loop.batch_progress
+    limit = loaders.limits[loaders.flattened.index(loader)]
+    if limit != (min if loaders._mode == "min_size" else max)(loaders.limits):
+        return  # another loader decides when the epoch ends
+    epochs = fit_loop.epoch_progress
+    if progress.is_last_batch:
+        left = 0
+    elif limit < len(loader):  # limit_train_batches counts steps, whatever their size
+        left = min(left, max(limit - progress.current.processed, 1))
+    progress.current.increment_by(limit - left - progress.current.processed)
+
+    # Between epochs, as with max_steps, Lightning would apply the old count to the next epoch.
+    if epochs.current.started == epochs.current.processed > 0:
+        is_starting = epochs.current.ready > epochs.current.started
+        if left and not is_starting:  # max_steps cut the epoch short, so take it up again
+            for count in (epochs.current, epochs.total):
+                count.processed = count.completed = count.started - 1
+        else:
+            fit_loop._restarting &= is_starting
+            fit_loop.epoch_loop.restarting = False
 
 
 def _callers() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -178,8 +238,9 @@ def _check_package(package: str) -> None:
 def _warn_of_changes(package: str, changed: str) -> None:
     warnings.warn(
         f"This release of {package} has changed {changed}, so dask-torch-data may not notice if "
-        "rows are split between ranks twice, a sampler is replaced, or an epoch is repeated. Check "
-        "that the ranks together see every row once in an epoch, or upgrade dask-torch-data.",
+        "rows are split between ranks twice, a sampler or loader is replaced, or an epoch is "
+        "repeated or cut short. Check that the ranks together see every row once in an epoch, or "
+        "upgrade dask-torch-data.",
         RuntimeWarning,
         stacklevel=1,
     )

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from dask_torch_data._arguments import whole_number
+from dask_torch_data._compat import frameworks
 from dask_torch_data._loader.device import transfer_to
 from dask_torch_data._loader.iterator import LoaderIterator, Producer
 from dask_torch_data._loader.maker import BatchMaker
@@ -135,7 +136,18 @@ class DaskDataLoader(DataLoader[Any]):
         With a `DaskDistributedSampler`, the number of ranks and the batch size may have changed.
         If the saved loader had run out, the next iteration is the following epoch.
         """
-        self._order.load_state_dict(state)
+        if (left := self._order.load_state_dict(state)) is not None:
+            frameworks.count_from_the_loaded_position(self, left)
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        # Accelerate calls no method of a loader that it rebuilds, but it reads this option.
+        frameworks.refuse_to_be_rebuilt()
+        return super().multiprocessing_context
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        vars(DataLoader)["multiprocessing_context"].fset(self, context)
 
     def __iter__(self) -> Any:
         if not self.num_workers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -13,24 +14,28 @@ from dask_torch_data import _batches
 
 
 class Transfer:
-    """`start` runs ahead, in any thread. `finish` runs on the training thread, in order."""
+    """`start` runs ahead, in any thread. `finish` runs on the training thread, in order.
+
+    Only CUDA is known to take copies from other threads, so any other device gets them in `finish`.
+    """
 
     is_asynchronous = False
 
     def __init__(self, device: torch.device | None, pin_memory: bool) -> None:
         self._device, self._pin_memory = device, pin_memory
-
-    @property
-    def is_needed(self) -> bool:
-        return self._device is not None or self._pin_memory
+        self.is_needed = device is not None or pin_memory
+        self.must_finish = device is not None and device.type != "cpu"
 
     def start(self, batch: Any) -> Any:
-        if self._device is not None:
-            return _apply(batch, lambda one: one.to(self._device), "to")
-        return _apply(batch, lambda one: one.pin_memory(), "pin_memory")
+        if self._device is not None and not self.must_finish:
+            batch = self._moved(batch)
+        return _apply(batch, _pinned, "pin_memory") if self._pin_memory else batch
 
     def finish(self, started: Any) -> Any:
-        return started
+        return self._moved(started)
+
+    def _moved(self, batch: Any) -> Any:
+        return _apply(batch, lambda one: one.to(self._device), "to")
 
 
 class CudaTransfer(Transfer):
@@ -46,7 +51,7 @@ class CudaTransfer(Transfer):
         # Another thread has another current device, so "cuda" is resolved here.
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index), pin_memory=True)
-        self._stream = torch.cuda.Stream(self._device)
+        self._stream = _side_stream(index)
 
     def start(self, batch: Any) -> Any:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
@@ -61,7 +66,7 @@ class CudaTransfer(Transfer):
     def _copy(self, value: Any) -> Any:
         if not _is_dense(value) or value.device.type != "cpu":
             return value
-        return value.pin_memory().to(self._device, non_blocking=True)
+        return _pinned(value).to(self._device, non_blocking=True)
 
     def _hand_over(self, value: Any, stream: Any) -> Any:
         if not _is_dense(value):  # whose parts cannot be marked as in use on another stream
@@ -76,6 +81,19 @@ def transfer_to(device: torch.device | None, pin_memory: bool) -> Transfer:
     return Transfer(device, pin_memory)
 
 
+@functools.cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """Torch keeps freed memory for each stream apart, so a stream for each epoch would waste it."""
+    return torch.cuda.Stream(index)
+
+
+def _pinned(value: Any) -> Any:
+    # Pinning keeps the strides, so it refuses an expanded tensor and takes room for a view's gaps.
+    if _is_dense(value) and not value.is_contiguous():
+        value = value.clone()  # which keeps channels_last
+    return value.pin_memory()
+
+
 def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
@@ -87,7 +105,8 @@ def _apply(value: Any, function: Callable[[Any], Any], method: str) -> Any:
         if not isinstance(value, MutableMapping):
             return fields
         value = copy.copy(value)
-        value.update(fields)
+        for key, field in fields.items():  # transformers' ModelOutput refuses update
+            value[key] = field
         return value
     if hasattr(type(value), method):
         return function(value)

@@ -52,7 +52,7 @@ class LoaderIterator:
                 del self  # or the traceback would keep this iterator, and its threads, going
         producer = self._producer
         assert producer
-        if producer.transfer.is_asynchronous:
+        if producer.transfer.must_finish:
             batch = producer.transfer.finish(batch)
         # A state that is saved right after an error still has the failed batch to come.
         producer.progress.rows, producer.progress.batches = self._rows, self._batches

@@ -11,6 +11,7 @@ import numpy as np
 from torch.utils.data import BatchSampler, DataLoader
 
 from dask_torch_data import _indexing
+from dask_torch_data._compat import frameworks
 from dask_torch_data._order.hashing import derive_key
 from dask_torch_data._sampling import replay
 from dask_torch_data._sampling.base import ResumableSampler
@@ -79,7 +80,9 @@ class Order:
         """Start an iteration, in the next epoch unless one has been chosen since the last."""
         sampler, inner = self.sampler, self.innermost
         is_chosen = isinstance(inner, ResumableSampler) and inner._resume.epoch_is_chosen
-        if is_chosen or getattr(inner, "epoch", sampler.epoch) != sampler.epoch:
+        if not is_chosen and sampler._resume.epoch_is_chosen and frameworks.is_in_a_counting_loader():
+            sampler.set_epoch(sampler.epoch)  # Fabric has set its own count on the wrapped sampler
+        elif is_chosen or getattr(inner, "epoch", sampler.epoch) != sampler.epoch:
             if inner is not sampler:  # the user set it on the sampler that is wrapped
                 sampler.set_epoch(inner.epoch)
         elif sampler.epoch == self._last_epoch and not sampler._resume.epoch_is_chosen:
@@ -101,14 +104,24 @@ class Order:
         counts_batches = isinstance(sampler, PrefetchSampler) and not self.batch_size
         return {**state, "rows_before": rows} if counts_batches else state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> int | None:
+        """Load a state. If it suits any number of ranks, return how many batches its epoch has left."""
         rows = state.get("rows_before", 0) if isinstance(state, Mapping) else 0
         rows = state_number("rows_before", rows, 0)
         self.sampler.load_state_dict(state)
         self._loaded_rows, self._progress, self._last_epoch = rows, None, None
+        left = self._batches_left()
         is_over = state.get("exhausted") is True and state.get("finished", True)
         if is_over and self.sampler.epoch == (state["epoch"] or 0):
             self.sampler.set_epoch(self.sampler.epoch + 1)  # as the saved loader would have done
+        return left
+
+    def _batches_left(self) -> int | None:
+        if not isinstance(self.sampler, DaskDistributedSampler):
+            return None
+        rows = len(self.sampler._shard(self.sampler._resume.place or 0))
+        whole, short = divmod(rows, self.batch_size or 1)
+        return whole + bool(short and not self.drop_last)
 
 
 class Progress:

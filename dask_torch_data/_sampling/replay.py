@@ -12,7 +12,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -75,7 +75,9 @@ def run(
 
         before, random_state = snapshot(sampler), torch.get_rng_state()
         iterator = iter(sampler)
-        first = [detach(item) for item in islice(iterator, 1)]
+        # A sampler that is its own iterator may start again whenever iter is called on it.
+        rest = map(next, repeat(iterator)) if iterator is sampler else iterator
+        first = [detach(item) for item in islice(rest, 1)]
         if not first and saved and saved["sampler"] is not None:
             # The sampler was restored to the end of the previous epoch, so start the next one.
             return run(sampler, None, skip, epoch)
@@ -84,7 +86,7 @@ def run(
         after = before.copy()
         after["sampler"], after["iterator"] = _state_of(sampler), _state_of(iterator)
         after["drawn"] = int(after["sampler"] is not None or after["iterator"] is not None)
-        items = chain(first, iterator)
+        items = chain(first, rest)
         _skip(items, skip)
         return items, Origin(before, after)
 
@@ -131,7 +133,7 @@ def _has_exact_length(sampler: Any) -> bool:
     """Tell whether ``len`` is known to be right. Some endless samplers have a length too."""
     return all(
         isinstance(layer, Sequence | np.ndarray | torch.Tensor)
-        or type(layer).__module__.startswith(("torch.utils.data.", f"{__package__}."))
+        or type(layer).__module__.startswith(("torch.utils.data.", "dask_torch_data."))
         for layer in layers(sampler)
     )
 
