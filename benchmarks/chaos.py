@@ -2,10 +2,11 @@
 
     python -m benchmarks.chaos [--faults 100] [--seed 0]
 
-Three ranks share each epoch, with 0, 1 and 2 loader workers. Every value is a function of its
-row's number, so a rank checks each batch against the indices that its sampler defines, and the
-ranks' rows together must be each row once. The seed decides the faults and their victims; their
-timing is the machine's. A fault strikes once every rank has read on after the one before.
+Four ranks share each epoch: the stock loader and DaskDataLoader, each with and without loader
+workers. Every value is a function of its row's number, so a rank checks each batch against the
+indices that its sampler defines, and the ranks' rows together must be each row once. The seed
+decides the faults and their victims; their timing is the machine's. A fault strikes once every
+rank has read on after the one before.
 
 The targets: no wrong, lost or repeated row, no hang, and flat memory.
 """
@@ -33,8 +34,9 @@ from distributed import Client, Scheduler, Worker
 import dask_torch_data as dtd
 
 ROWS, WIDTH, BATCH = 24_000, 1100, 250  # a batch is large enough to be put in shared memory
-LOADER_WORKERS = [0, 1, 2]  # of each rank
-SHARED_MEMORY = [True, False, True]
+LOADER_WORKERS = [0, 1, 0, 2]  # of each rank
+IS_STOCK_LOADER = [True, True, False, False]
+SHARED_MEMORY = [True, False, False, True]
 FEWEST, MOST = 2, 4  # Dask workers
 HANG = 120  # seconds in which a rank must read on
 GROWTH = 1.1  # the most that counts as flat
@@ -62,13 +64,6 @@ def serve(addresses, scheduler=None):
         asyncio.run(run())
 
 
-def collate(rows):
-    from torch.utils.data import default_collate, get_worker_info
-
-    info = get_worker_info()
-    return *default_collate(rows), info and (info.id, info.dataset.stats().retries)
-
-
 def read(rank, scheduler, batches_read, last_epoch, epoch_of, results):
     """Be a rank. Report each epoch's labels, its wrong rows and the retries so far."""
     from torch.utils.data import DataLoader
@@ -78,19 +73,19 @@ def read(rank, scheduler, batches_read, last_epoch, epoch_of, results):
     sampler = dtd.DaskDistributedSampler(dataset, len(LOADER_WORKERS), rank)
     options = {"multiprocessing_context": "fork", "persistent_workers": True}
     options = {"num_workers": LOADER_WORKERS[rank], **options} if LOADER_WORKERS[rank] else {}
-    loader = DataLoader(dataset, BATCH, sampler=sampler, collate_fn=collate, **options)
-    retries = {}
+    kind = DataLoader if IS_STOCK_LOADER[rank] else dtd.DaskDataLoader
+    loader = kind(dataset, BATCH, sampler=sampler, **options)
     while epoch_of[rank] <= last_epoch.value:
         sampler.set_epoch(epoch_of[rank])
         seen, wrong = [], 0
         expected = sampler.generate_indices().reshape(-1, BATCH)
-        for (features, labels, counted), indices in zip(loader, expected, strict=True):
+        for (features, labels), indices in zip(loader, expected, strict=True):
             right = (features.numpy() == features_of(indices[:, None])).all(axis=1)
             wrong += int((~right | (labels.numpy() != indices)).sum())
             seen.append(labels.numpy().copy())
-            retries.update([counted or (0, dataset.stats().retries)])
             batches_read[rank] += 1
-        results.put((epoch_of[rank], rank, np.concatenate(seen), wrong, sum(retries.values())))
+        retries = dataset.stats(workers=True).retries
+        results.put((epoch_of[rank], rank, np.concatenate(seen), wrong, retries))
         epoch_of[rank] += 1
         while min(epoch_of) < epoch_of[rank] <= last_epoch.value:  # as an all-reduce would
             time.sleep(0.01)

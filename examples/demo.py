@@ -1,5 +1,6 @@
 """Start a cluster on loopback, publish handwritten digits, and run train_ddp.py on two ranks.
 
+They train through DaskDataLoader, and evaluate through the stock DataLoader.
 The digits are E. Alpaydin and C. Kaynak's, from the UCI repository, as shipped in scikit-learn.
 """
 

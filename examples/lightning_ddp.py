@@ -1,7 +1,7 @@
-"""Lightning on two processes, with checkpoints that resume in the middle of an epoch.
+"""Lightning with checkpoints that resume in the middle of an epoch, on any number of ranks.
 
     torchrun --nproc-per-node=2 examples/lightning_ddp.py checkpoints --stop-at 70
-    torchrun --nproc-per-node=2 examples/lightning_ddp.py checkpoints
+    torchrun --nproc-per-node=4 examples/lightning_ddp.py checkpoints
 
 With DASK_SCHEDULER_ADDRESS set, the data lives on that cluster. Otherwise each rank computes it.
 """
@@ -14,7 +14,6 @@ import dask.array as da
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dask_torch_data as dtd
 
@@ -48,8 +47,7 @@ def main():
 
     x = da.random.default_rng(0).standard_normal((3200, 8), chunks=(400, 8), dtype="float32")
     dataset = dtd.DaskDataset({"x": x, "y": x[:, :4].argmax(axis=1), "row": da.arange(3200)})
-    # Lightning keeps this sampler and sets its epoch. This loader puts its state in checkpoints.
-    loader = StatefulDataLoader(dataset, 32, sampler=dtd.DaskDistributedSampler(dataset))
+    loader = dtd.DaskDataLoader(dataset, 32, shuffle=True)  # whose state goes in the checkpoints
 
     saving = ModelCheckpoint(
         options.checkpoints, "latest", every_n_train_steps=10, enable_version_counter=False

@@ -17,12 +17,11 @@ EPOCHS = 20
 
 
 def train(model, dataset):
-    sampler = dtd.DaskDistributedSampler(dataset)
-    loader = DataLoader(dataset, batch_size=32, sampler=sampler)
+    # It splits the rows between the ranks, and reshuffles them for each epoch.
+    loader = dtd.DaskDataLoader(dataset, batch_size=32, shuffle=True)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     began = time.perf_counter()
     for epoch in range(EPOCHS):
-        sampler.set_epoch(epoch)
         total = 0.0
         for images, labels in loader:
             optimizer.zero_grad()
@@ -31,12 +30,12 @@ def train(model, dataset):
             optimizer.step()
             total += loss.item()
         say(f"epoch {epoch + 1:2}/{EPOCHS}  loss {total / len(loader):.3f}")
-    return EPOCHS * sampler.total_size / (time.perf_counter() - began)
+    return EPOCHS * loader.sampler.total_size / (time.perf_counter() - began)
 
 
 @torch.no_grad()
 def accuracy(model, dataset):
-    # With pad=False no row is counted twice.
+    # The stock DataLoader reads the same datasets. With pad=False no row is counted twice.
     sampler = dtd.DaskDistributedSampler(dataset, shuffle=False, pad=False)
     right = torch.tensor(0)
     for images, labels in DataLoader(dataset, batch_size=256, sampler=sampler):

@@ -75,6 +75,16 @@ def test_skipped_batches_are_those_of_the_right_epoch(job):
     assert job.results("skipped") == [dealt(order(4), rank)[10 * BATCH :] for rank in (0, 1)]
 
 
+@pytest.mark.parametrize("way", ["prepared", "alone", "dispatched", "skipped"])
+def test_dask_data_loader_is_not_replaced_by_a_stock_loader(job, way):
+    assert "register_for_checkpointing(loader)" in job.refusal(f"dask loader {way}")
+
+
+def test_dask_data_loader_resumes_from_accelerates_checkpoint(job):
+    expected = [[order(epoch, rank, 2) for epoch in range(3)] for rank in (0, 1)]
+    assert job.results("dask loader checkpointed") == expected
+
+
 def test_trainer_sees_every_row_and_resumes_mid_epoch(job):
     rows = order(0, seed=7) + order(1, seed=7)
     assert job.results("trainer") == [dealt(rows, rank, 16) for rank in (0, 1)]

@@ -60,6 +60,27 @@ def test_fabric_counts_on_from_the_chosen_epoch(job):
     assert job.results("fabric") == [list(seen.values()) for seen in shares(5, 6)]
 
 
+def test_dask_data_loader_splits_the_rows_and_follows_the_epochs(job):
+    assert job.results("dask loader") == shares(0, 1, 2)
+    assert job.results("dask loader in fabric") == [list(seen.values()) for seen in shares(0, 1)]
+    assert "dask-torch-data" not in job.warnings("dask loader from 1 rank")
+
+
+@pytest.mark.parametrize("saved_on", ["1 rank", "4 ranks"])
+def test_dask_data_loader_resumes_from_another_number_of_ranks(job, saved_on):
+    rest = [{**seen, "1": seen["1"][160 // 2 :]} for seen in shares(1, 2)]
+    assert job.results(f"dask loader from {saved_on}") == rest
+
+
+def test_dask_data_loader_keeps_its_options_when_it_is_rebuilt(job):
+    first, second = job.results("dask loader rebuilt")
+    for epoch in "01":
+        assert sorted(first["seen"][epoch] + second["seen"][epoch]) == list(range(1 - ROWS, 1))
+    assert first["seen"]["0"] != first["seen"]["1"]
+    assert first["requests"] < STEPS
+    assert job.results("dask loader predicts") == [[0, -2, -4, -6], [-1, -3, -5]]
+
+
 def test_the_example(job):
     stopped, resumed = job.results("example")[0]
     epochs = epochs_printed(stopped) + epochs_printed(resumed)

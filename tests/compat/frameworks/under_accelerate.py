@@ -1,5 +1,6 @@
 """Scenarios for test_accelerate.py, run by torchrun."""
 
+import itertools
 import runpy
 from functools import partial
 from unittest import mock
@@ -84,6 +85,22 @@ def trained(folder, resume=None, sampler=None):
     return seen
 
 
+def dask_loader(**options):
+    return dtd.DaskDataLoader(dtd.DaskDataset("rows"), BATCH, shuffle=True, **options)
+
+
+def dask_loader_checkpointed(folder):
+    accelerator = Accelerator(cpu=True)
+    accelerator.register_for_checkpointing(loader := dask_loader(device=accelerator.device))
+    seen = [rows_of(loader), rows_of(itertools.islice(loader, 10))]
+    accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+    accelerator = Accelerator(cpu=True)
+    accelerator.register_for_checkpointing(loader := dask_loader(device=accelerator.device))
+    accelerator.load_state(folder)
+    return [seen[0], seen[1] + rows_of(loader), rows_of(loader)]
+
+
 def example(name, folder):
     with mock.patch.object(Accelerator, "end_training"):  # the next scenario needs the group
         return ranks.example(name, *[folder] * name.startswith("transformers"))
@@ -123,6 +140,11 @@ ranks.run(
         ),
         "loaded": loaded_position,
         "skipped": skipped_batches,
+        "dask loader prepared": lambda _: accelerator.prepare(dask_loader()),
+        "dask loader alone": lambda _: prepare_data_loader(dask_loader(), num_processes=1),
+        "dask loader dispatched": lambda _: dispatch(dask_loader()),
+        "dask loader skipped": lambda _: skip_first_batches(dask_loader(), 3),
+        "dask loader checkpointed": dask_loader_checkpointed,
         "trainer": trained,
         "trainer resumed": partial(trained, resume="trainer/checkpoint-20"),
         "trainer as it is": partial(trained, sampler=Trainer._get_train_sampler),

@@ -12,6 +12,8 @@ import dask_torch_data as dtd
 from tests.compat.frameworks import ranks
 from tests.compat.frameworks.ranks import BATCH, ROWS, STEPS
 
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
 
 class Recorder(lightning.LightningModule):
     def __init__(self):
@@ -23,13 +25,15 @@ class Recorder(lightning.LightningModule):
         self.seen.setdefault(self.current_epoch, []).extend(batch[0].reshape(-1).tolist())
         return self.weight.sum()
 
+    def predict_step(self, batch):
+        return batch
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
 def fit(loader, checkpoint=None, epochs=3, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    options = {"enable_checkpointing": "callbacks" in options, **quiet, **options}
+    options = {"enable_checkpointing": "callbacks" in options, **QUIET, **options}
     trainer = lightning.Trainer(
         accelerator="cpu", strategy="ddp", devices=2, max_epochs=epochs, **options
     )
@@ -82,6 +86,39 @@ def fabric(folder):
     return [torch.cat([rows for (rows,) in loader]).tolist() for _ in range(2)]
 
 
+def dask_loader(**options):
+    return dtd.DaskDataLoader(dtd.DaskDataset("rows"), BATCH, **options)
+
+
+def dask_loader_resumed(saved_on, folder, **options):
+    """Save as a job of ``saved_on`` ranks would after 160 rows of epoch 1, and resume on two."""
+    sampler = dtd.DaskDistributedSampler(range(ROWS), saved_on, 0)
+    step = (ROWS + 160) // BATCH // saved_on
+    saving = ModelCheckpoint(folder, "saved", every_n_train_steps=step)
+    fit(dask_loader(sampler=sampler), max_steps=step, callbacks=[saving])
+    return fit(dask_loader(shuffle=True, **options), folder / "saved.ckpt")
+
+
+def dask_loader_rebuilt(folder):
+    loader = dask_loader(sampler=range(ROWS), after_collate=lambda batch: [-batch[0]])
+    return {"seen": fit(loader, epochs=2), "requests": loader.dataset.stats().requests}
+
+
+def dask_loader_predicts(folder):
+    dataset = dtd.DaskDataset("rows").subset(slice(7))
+    exact = dtd.DaskDistributedSampler(dataset, shuffle=False, pad=False)
+    loader = dtd.DaskDataLoader(dataset, 3, sampler=exact, after_collate=lambda batch: -batch[0])
+    trainer = lightning.Trainer(accelerator="cpu", strategy="ddp", devices=2, **QUIET)
+    return torch.cat(trainer.predict(Recorder(), loader)).tolist()
+
+
+def dask_loader_in_fabric(folder):
+    fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2)
+    fabric.launch()
+    loader = fabric.setup_dataloaders(dask_loader(shuffle=True))
+    return [torch.cat([rows for (rows,) in loader]).tolist() for _ in range(2)]
+
+
 def example(folder):
     run = partial(ranks.example, "lightning_ddp.py", folder)
     return [run("--stop-at=70"), run()]
@@ -108,6 +145,12 @@ ranks.run(
         "replaced": in_a_batch_sampler,
         "not replaced": partial(in_a_batch_sampler, use_distributed_sampler=False),
         "fabric": fabric,
+        "dask loader": lambda folder: fit(dask_loader(shuffle=True)),
+        "dask loader from 1 rank": partial(dask_loader_resumed, 1),
+        "dask loader from 4 ranks": partial(dask_loader_resumed, 4, num_workers=1),
+        "dask loader rebuilt": dask_loader_rebuilt,
+        "dask loader predicts": dask_loader_predicts,
+        "dask loader in fabric": dask_loader_in_fabric,
         "example": example,
     }
 )

@@ -16,9 +16,11 @@ from tests.support import ROOT, kill_tree, wait_until
 from tests.support.rows import BATCH, ROWS, check, held_keys, publish_numbered, read_epoch
 from tests.support.shell import frozen
 
+both_loaders = pytest.mark.parametrize("loader", ["DataLoader", "DaskDataLoader"])
+
 
 @contextlib.contextmanager
-def paused_trainer(shell, num_workers):
+def paused_trainer(shell, num_workers, loader):
     publish_numbered(shell.client)
     command = [
         sys.executable,
@@ -26,6 +28,7 @@ def paused_trainer(shell, num_workers):
         "tests.transport.faults.trainer",
         shell.address,
         str(num_workers),
+        loader,
     ]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     env = {**os.environ, "PYTHONPATH": ""}  # so that it exits as a user's script does
@@ -47,10 +50,11 @@ def assert_unharmed_and_freed(shell):
     wait_until(lambda: not held_keys(shell.client))
 
 
+@both_loaders
 @pytest.mark.parametrize("num_workers", [0, 2])
-def test_ctrl_c_while_waiting_for_a_frozen_worker(shell, num_workers):
+def test_ctrl_c_while_waiting_for_a_frozen_worker(shell, num_workers, loader):
     logged = len(shell.log())
-    with paused_trainer(shell, num_workers) as trainer, frozen(shell.process(shell.busiest())):
+    with paused_trainer(shell, num_workers, loader) as trainer, frozen(shell.process(shell.busiest())):
         print(file=trainer.stdin, flush=True)
         assert trainer.stdout.readline() == "going on\n"
         wait_until(lambda: psutil.Process(trainer.pid).cpu_percent(0.3) < 5)
@@ -61,15 +65,17 @@ def test_ctrl_c_while_waiting_for_a_frozen_worker(shell, num_workers):
     assert "Traceback" not in shell.log()[logged:]
 
 
-def test_script_that_ends_after_a_break(shell):
-    with paused_trainer(shell, 0) as trainer:
+@both_loaders
+def test_script_that_ends_after_a_break(shell, loader):
+    with paused_trainer(shell, 0, loader) as trainer:
         assert trainer.communicate("break\n", timeout=40) == ("", "")
         assert trainer.returncode == 0
     assert_unharmed_and_freed(shell)
 
 
-def test_rank_is_killed_and_its_loader_workers_are_orphaned(shell):
-    with paused_trainer(shell, 2) as trainer:
+@both_loaders
+def test_rank_is_killed_and_its_loader_workers_are_orphaned(shell, loader):
+    with paused_trainer(shell, 2, loader) as trainer:
         trainer.kill()
         trainer.communicate(timeout=40)  # returns when the loader workers have closed the pipes
     assert_unharmed_and_freed(shell)

@@ -1,4 +1,4 @@
-"""Pauses early in an epoch, for a line of input: ``trainer.py ADDRESS NUM_WORKERS``."""
+"""Pauses early in an epoch, for a line of input: ``trainer.py ADDRESS NUM_WORKERS LOADER``."""
 
 import contextlib
 import signal
@@ -13,7 +13,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs igno
 dask.config.set({"torch-data.read-ahead": "16KiB"})
 dataset = dtd.DaskDataset("features", "labels", client=sys.argv[1])
 sampler = dtd.DaskDistributedSampler(dataset)
-loader = DataLoader(dataset, 50, sampler=sampler, num_workers=int(sys.argv[2]))
+kind = {"DataLoader": DataLoader, "DaskDataLoader": dtd.DaskDataLoader}[sys.argv[3]]
+loader = kind(dataset, 50, sampler=sampler, num_workers=int(sys.argv[2]))
 with contextlib.suppress(KeyboardInterrupt):
     for step, _ in enumerate(loader):
         if step == 5:

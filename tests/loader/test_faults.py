@@ -1,0 +1,67 @@
+"""Dask workers fail in mid-epoch, and the loader's batches stay the same."""
+
+import time
+
+import dask
+import pytest
+
+import dask_torch_data as dtd
+from tests.loader.support import loader_threads
+from tests.support import wait_until
+from tests.support.faults import _little_read_ahead, _shell, dataset, shell  # noqa: F401
+from tests.support.rows import BATCH, check, gives_up
+from tests.support.shell import freeze, frozen
+
+# ruff: noqa: F811
+pytestmark = pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=str)
+
+
+def begin(dataset, options):
+    """Return a loader that is a few batches into an epoch, its iterator, and the rows to come."""
+    loader = dtd.DaskDataLoader(dataset, BATCH, shuffle=True, **options)
+    batches, expected = iter(loader), iter(loader.sampler.generate_indices().reshape(-1, BATCH))
+    for _ in range(5):
+        check(next(batches), next(expected))
+    return loader, batches, expected
+
+
+def finish(batches, expected):
+    for batch, indices in zip(batches, expected, strict=True):
+        check(batch, indices)
+
+
+@pytest.mark.parametrize("fault", ["killed", "retired", "frozen, with copies"])
+def test_the_epoch_goes_on(shell, dataset, options, fault):
+    client, worker = shell.client, shell.busiest()
+    _, batches, expected = begin(dataset, options)
+    if fault == "killed":
+        shell.kill(worker)
+    elif fault == "retired":
+        assert client.retire_workers([worker])
+        shell.process(worker).wait(60)
+    else:
+        keys = [key for key, holders in client.who_has().items() if holders]
+        client.sync(client.scheduler.replicate, keys=keys, n=2)
+        freeze(shell.process(worker))
+    try:
+        finish(batches, expected)
+    finally:
+        if fault.startswith("frozen"):
+            shell.kill(worker)
+    assert dataset.stats(workers=True).retries > 0
+
+
+def test_a_frozen_worker_costs_one_time_out_and_no_row(shell, dataset, options):
+    worker = shell.busiest()
+    with dask.config.set({"torch-data.timeout": 3}):  # before the loader workers start
+        loader, batches, expected = begin(dataset, options)
+    with frozen(shell.process(worker)):
+        with gives_up(f"{worker} for 3 s.*frozen"):
+            for batch in batches:
+                check(batch, next(expected))
+        began = time.monotonic()
+        del batches
+        assert time.monotonic() - began < 3, "leaving the loop waited for the frozen worker"
+        wait_until(lambda: not loader_threads())
+    loader.load_state_dict(loader.state_dict())
+    finish(loader, expected)
