@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_readmes_code_runs(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(code)
-    assert run_python("example.py", cwd=tmp_path).stdout == "200000 rows\n"
+    assert run_python("example.py", cwd=tmp_path).stdout == "300000 rows\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
