@@ -80,7 +80,11 @@ class Order:
         """Start an iteration, in the next epoch unless one has been chosen since the last."""
         sampler, inner = self.sampler, self.innermost
         is_chosen = isinstance(inner, ResumableSampler) and inner._resume.epoch_is_chosen
-        if not is_chosen and sampler._resume.epoch_is_chosen and frameworks.is_in_a_counting_loader():
+        if (
+            not is_chosen
+            and sampler._resume.epoch_is_chosen
+            and frameworks.is_in_a_counting_loader()
+        ):
             sampler.set_epoch(sampler.epoch)  # Fabric has set its own count on the wrapped sampler
         elif is_chosen or getattr(inner, "epoch", sampler.epoch) != sampler.epoch:
             if inner is not sampler:  # the user set it on the sampler that is wrapped

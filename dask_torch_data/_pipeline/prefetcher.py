@@ -22,7 +22,7 @@ _SMALL_FETCH = 1 << 20  # bytes, below which fewer and larger fetches are quicke
 _GROWTH = 16  # rows to be ahead by for each row read, so that a false start wastes little
 # As shares of the rows that this process is expected to read: the most to be ahead by, and the
 # most that wrong guesses may waste in all.
-_MOST_AHEAD, _MOST_WASTED = 0.33, 0.45
+_MOST_AHEAD, _MOST_WASTED = 0.33, 0.36
 
 
 class Reader(Chunks, Protocol):
@@ -247,7 +247,8 @@ class Prefetcher:
             # Each fetch of on-demand chunks costs three calls to the scheduler.
             few = self._reservation or ahead * self.reader.row_bytes < _FETCHES * _SMALL_FETCH
             parts = _FETCHES // 2 if few else _FETCHES
-            count = max(ahead // parts // cursor.batch, 1) * cursor.batch
+            batches = ahead // cursor.batch // (parts if self._served else 1)
+            count = max(batches, 1) * cursor.batch
             if held >= needed and held + count > ahead:
                 break
             room = np.inf if held < max(needed, 2 * cursor.batch) else budget - held_bytes

@@ -17,6 +17,7 @@ from dask_torch_data._pipeline.group import Batches, ReaderGroup
 from dask_torch_data._pipeline.index_buffer import IndexBuffer, open_buffers
 from dask_torch_data._pipeline.prefetcher import Claim, Prefetcher
 from dask_torch_data._pipeline.reader import DatasetReader
+from dask_torch_data._pipeline.rereading import warn_if_rereading
 from dask_torch_data._pipeline.sequential import SequentialBuffer, range_through
 
 # Ready batches should stay in the processor's cache, and be too few to set off garbage collection.
@@ -101,6 +102,7 @@ class Read:
     def _without_a_sampler(self, *, warn: bool) -> list[IndexBuffer]:
         group, first = self._group, self._group.readers[0]
         if rows := range_through(self.indices, len(group)):
+            warn_if_rereading(group.readers)
             ids = [reader.id for reader in group.readers]
             return [SequentialBuffer(rows, ids, group.limits(rows.step, None))]
         first.random_batches += warn

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_torch_data import _indexing
+from dask_torch_data._order.layouts import Layout, join
 from dask_torch_data._pipeline.nested import indices_of, members_of, reader_of, walk
 from dask_torch_data._pipeline.reader import DatasetReader
-
-# The rows at which blocks begin followed by the length, each block's bytes, and the indices by
-# block unless they are in order.
-_Blocks = tuple[np.ndarray, np.ndarray, np.ndarray | None]
-
-_warned: weakref.WeakSet[DatasetReader] = weakref.WeakSet()
 
 
 def readers_of(dataset: Any) -> list[DatasetReader]:
@@ -48,56 +41,23 @@ def describe(dataset: Any) -> dict[str, Any]:
     }
 
 
-def warn_if_rereading(dataset: Any) -> None:
-    for reader in readers_of(dataset):
-        if reader.rows.on_demand and reader not in _warned:
-            _warned.add(reader)
-            warnings.warn(
-                "This order takes rows from all chunks at once, but the data is persist=False, so "
-                "chunks that do not fit in the pool are re-read from storage many times in each "
-                "epoch. Pass shuffle='block' to the sampler, or persist the data.",
-                stacklevel=5,
-            )
+def block_layout(dataset: Any, pool_bytes: int, keep_slabs: bool) -> Layout:
+    """Return the blocks of a dataset that may be nested. See `blocks.layout`."""
 
+    def layout(of_sources: Callable[[DatasetReader], Layout]) -> Layout:
+        def member(one: Any) -> Layout:
+            if reader := reader_of(one):
+                return of_sources(reader).select(reader.rows.selection)
+            return Layout(np.array([len(one)]), np.array([1]))
 
-def block_layout(dataset: Any, pool_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return each block's length and bytes, and the indices by block unless they are in order."""
+        def subset(one: Any, inner: Layout) -> Layout:
+            return inner.select(indices_of(one) % len(one.dataset)) if len(one) else member(one)
 
-    def member(one: Any) -> _Blocks:
-        if reader := reader_of(one):
-            return _select(*reader.blocks(pool_bytes), None, reader.rows.selection)
-        return np.array([0, len(one)]), np.array([1]), None
+        return walk(
+            dataset, member, subset, lambda _, members: join(members)
+        ).without_empty_blocks()
 
-    def subset(one: Any, inner: _Blocks) -> _Blocks:
-        return _select(*inner, indices_of(one) % len(one.dataset)) if len(one) else member(one)
-
-    borders, nbytes, rows = walk(dataset, member, subset, _join)
-    sizes = np.diff(borders)
-    return sizes[sizes > 0], nbytes[sizes > 0], rows
-
-
-def _join(concat: Any, members: list[_Blocks]) -> _Blocks:
-    starts = [0, *concat.cumulative_sizes[:-1]]
-    borders, nbytes, rows = zip(*members, strict=True)
-    joined = np.concatenate([[0], *(own[1:] + at for own, at in zip(borders, starts, strict=True))])
-    if all(own is None for own in rows):
-        return joined, np.concatenate(nbytes), None
-    listed = [
-        start + (np.arange(ends[-1]) if own is None else own)
-        for start, ends, own in zip(starts, borders, rows, strict=True)
-    ]
-    return joined, np.concatenate(nbytes), np.concatenate(listed)
-
-
-def _select(
-    borders: np.ndarray, nbytes: np.ndarray, rows: np.ndarray | None, chosen: _indexing.Selection
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return the blocks of a selection of a dataset's rows."""
-    if rows is None and isinstance(chosen, range) and chosen.step > 0:
-        return (-((chosen.start - borders) // chosen.step)).clip(0, len(chosen)), nbytes, None
-    places = (
-        _indexing.as_array(chosen) if rows is None else rows.argsort()[_indexing.as_array(chosen)]
-    )
-    block = borders.searchsorted(places, "right") - 1
-    sizes = np.bincount(block, minlength=len(nbytes))
-    return np.append(0, sizes.cumsum()), nbytes, block.argsort(kind="stable")
+    # The slabs of a subset may fit where those of its sources do not.
+    if keep_slabs and (slabs := layout(lambda one: one.slabs(pool_bytes))).least_pool <= pool_bytes:
+        return slabs
+    return layout(lambda one: one.blocks(pool_bytes, keep_slabs))

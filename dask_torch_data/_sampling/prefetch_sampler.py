@@ -80,7 +80,7 @@ class PrefetchSampler(ResumableSampler[Mapping[str, Any]], Sampler[Any]):
         if (
             lookahead.complete
             and count == lookahead.count
-            and not isinstance(self.sampler, Iterator)
+            and not replay.runs_only_once(self.sampler)
         ):
             return self._state(0, self._between_epochs(), finished=True)
         return self._state(start + count, origin.snapshot_for(start + count))
@@ -92,7 +92,7 @@ class PrefetchSampler(ResumableSampler[Mapping[str, Any]], Sampler[Any]):
         restores its own state and torch's random generators, but no other source of randomness.
         """
         state = replay.checked_state(state, _STATE_VERSION, self.sampler, self._length())
-        if self._previous and isinstance(self.sampler, Iterator):
+        if self._previous and replay.runs_only_once(self.sampler):
             raise ValueError(
                 f"Resuming runs the wrapped sampler from its start, but this "
                 f"{type(self.sampler).__name__} has been drawn from and cannot start again. "
@@ -143,7 +143,7 @@ class PrefetchSampler(ResumableSampler[Mapping[str, Any]], Sampler[Any]):
         place, previous, start = self._resume.begin(), self._previous, 0
         if place and place["finished"]:
             items, origin = iter(()), replay.Origin(place["snapshot"])
-        elif previous and isinstance(self.sampler, Iterator) and not place:
+        elif previous and replay.runs_only_once(self.sampler) and not place:
             # A generator cannot start again: go on with what the last iteration drew ahead.
             self._spare = iter([*previous.lookahead.take_back(), *self._spare])
             items = chain(self._spare, self.sampler)

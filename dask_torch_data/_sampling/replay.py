@@ -91,6 +91,12 @@ def run(
         return items, Origin(before, after)
 
 
+def runs_only_once(sampler: Any) -> bool:
+    """Tell a generator and its like from an iterator whose ``__iter__`` starts it again."""
+    code = getattr(getattr(type(sampler), "__iter__", None), "__code__", None)
+    return isinstance(sampler, Iterator) and not (code and code.co_names)  # only "return self"
+
+
 def set_epoch(sampler: Any, epoch: int) -> None:
     for layer in layers(sampler):
         if hasattr(layer, "set_epoch"):

@@ -10,6 +10,8 @@ from dask_torch_data._compat import torch_loader
 from dask_torch_data._graph import probes
 from tests.support import run_python
 
+pytestmark = pytest.mark.slow
+
 BATCHES = [[list(range(start, start + 4)) for start in range(0, 40, 4)]] * 2
 
 
@@ -33,8 +35,13 @@ def test_the_installed_torch_and_dask_have_every_name():
 def test_renames_in_every_library():
     renames = {
         "torch.utils.data": ["_MapDatasetFetcher"],
-        "accelerate": ["_iter_with_no_split", "iteration"],
-        "lightning": ["DistributedSamplerWrapper", "_num_iter_calls", "epoch_progress"],
+        "accelerate": ["_iter_with_no_split", "iteration", "_PYTORCH_DATALOADER_KWARGS"],
+        "lightning": [
+            "DistributedSamplerWrapper",
+            "_num_iter_calls",
+            "epoch_progress",
+            "_load_combined_loader_states",
+        ],
         "dask": ["zpartd", "BlockwiseMerge", "SortValuesBlockwise"],
         "distributed.shuffle": ["shuffle-barrier"],
     }
@@ -48,10 +55,13 @@ def test_renames_in_every_library():
         "BatchSamplerShard._iter_with_no_split",
         "DataLoaderDispatcher.__iter__",
         "DataLoaderShard.__iter__",
+        "prepare_data_loader",
+        "skip_first_batches",
     ]
     assert changed(lightning) == [
         "DistributedSamplerWrapper.__iter__",
         "_FabricDataLoader.__iter__",
+        "_FitLoop._load_combined_loader_states",
     ]
     assert changed(loop) == ["the training loop's epoch_progress"]
 

@@ -170,7 +170,9 @@ def test_a_batch_is_copied_before_the_step_and_reserved_for_its_stream(cuda, opt
             seen += labels_of([batch])
             cuda.training = Stream()  # the user may change streams between steps
         assert seen == Y.tolist()
-    assert [(stream.index, len(stream.copies)) for stream in cuda.side] == [(1, 2 * 2 * len(loader))]
+    assert [(stream.index, len(stream.copies)) for stream in cuda.side] == [
+        (1, 2 * 2 * len(loader))
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument is set")

@@ -178,7 +178,11 @@ def test_fabric_counts_on_from_a_loaded_position(kind):
     def rows_of(batches):
         return [row for (rows,) in batches for row in rows.tolist()]
 
-    fabric, saved, resumed = lightning.Fabric(accelerator="cpu"), loader(2, kind=kind), loader(2, kind=kind)
+    fabric, saved, resumed = (
+        lightning.Fabric(accelerator="cpu"),
+        loader(2, kind=kind),
+        loader(2, kind=kind),
+    )
     batches = fabric.setup_dataloaders(saved)
     assert rows_of(batches) == order(0)[::2]
     assert rows_of(itertools.islice(batches, 3)) == order(1)[:12:2]

@@ -50,11 +50,15 @@ def assert_unharmed_and_freed(shell):
     wait_until(lambda: not held_keys(shell.client))
 
 
+@pytest.mark.slow
 @both_loaders
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_ctrl_c_while_waiting_for_a_frozen_worker(shell, num_workers, loader):
     logged = len(shell.log())
-    with paused_trainer(shell, num_workers, loader) as trainer, frozen(shell.process(shell.busiest())):
+    with (
+        paused_trainer(shell, num_workers, loader) as trainer,
+        frozen(shell.process(shell.busiest())),
+    ):
         print(file=trainer.stdin, flush=True)
         assert trainer.stdout.readline() == "going on\n"
         wait_until(lambda: psutil.Process(trainer.pid).cpu_percent(0.3) < 5)
@@ -65,6 +69,7 @@ def test_ctrl_c_while_waiting_for_a_frozen_worker(shell, num_workers, loader):
     assert "Traceback" not in shell.log()[logged:]
 
 
+@pytest.mark.slow
 @both_loaders
 def test_script_that_ends_after_a_break(shell, loader):
     with paused_trainer(shell, 0, loader) as trainer:
@@ -73,6 +78,7 @@ def test_script_that_ends_after_a_break(shell, loader):
     assert_unharmed_and_freed(shell)
 
 
+@pytest.mark.slow
 @both_loaders
 def test_rank_is_killed_and_its_loader_workers_are_orphaned(shell, loader):
     with paused_trainer(shell, 2, loader) as trainer:

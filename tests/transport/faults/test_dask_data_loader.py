@@ -8,11 +8,9 @@ import pytest
 import dask_torch_data as dtd
 from tests.loader.support import loader_threads
 from tests.support import wait_until
-from tests.support.faults import _little_read_ahead, _shell, dataset, shell  # noqa: F401
 from tests.support.rows import BATCH, check, gives_up
 from tests.support.shell import freeze, frozen
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=str)
 
 
