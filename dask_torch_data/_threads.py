@@ -7,10 +7,11 @@ Ctrl-C would wait for a fetch from a frozen worker.
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
+import itertools
 import logging
 import os
+import sys
 import threading
 import time
 import weakref
@@ -63,8 +64,9 @@ class DaemonExecutor(Executor):
         self.stopping.set()
         with self._changed:
             self._changed.notify_all()
+        deadline = time.monotonic() + _EXIT_SECONDS
         for thread in list(self._threads) if wait else ():
-            thread.join(_EXIT_SECONDS)
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def _work(self) -> None:
         while job := self._next_job():
@@ -96,8 +98,8 @@ _joined_at_exit: weakref.WeakSet[DaemonExecutor] = weakref.WeakSet()
 
 @atexit.register
 def _join_at_exit() -> None:
-    for executor in list(_joined_at_exit):
-        executor.shutdown()
+    for wait, executor in itertools.product((False, True), list(_joined_at_exit)):
+        executor.shutdown(wait)
 
 
 _deadlines: dict[Callable[[], Any], float] = {}
@@ -109,10 +111,14 @@ def call_when_idle(callback: Callable[[], Any], seconds: float = IDLE_SECONDS) -
 
     This waits for no lock, so a finalizer may call it.
     """
+    if sys.is_finalizing():  # a thread would never start
+        return
     _deadlines[callback] = time.monotonic() + seconds
     if _timer_is_running.acquire(blocking=False):
-        with contextlib.suppress(RuntimeError):  # Python is shutting down
+        try:
             threading.Thread(target=_run_timer, name="torch-data-timer", daemon=True).start()
+        except RuntimeError:  # Python is shutting down, or has no thread to spare
+            _timer_is_running.release()
 
 
 def cancel_call(callback: Callable[[], Any]) -> None:

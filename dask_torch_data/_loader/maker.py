@@ -30,7 +30,7 @@ Sizes = list[tuple[DatasetReader, int]]  # how many rows of a batch each Dask da
 class Failure(NamedTuple):
     """Stands in for a batch that could not be made."""
 
-    error: Exception
+    error: BaseException
 
 
 class Made(NamedTuple):
@@ -141,7 +141,9 @@ class BatchMaker:
                 with rng.using(rng.BatchSeeds(draw.key, draw.positions[part])):
                     batch = make(item, part, made.sizes[-1])
                     made.batches.append(self._timed(self._after_collate, batch))
-            except Exception as error:
+            except BaseException as error:
+                if not (stopping or isinstance(error, Exception)):  # Ctrl-C, on the calling thread
+                    raise
                 made.batches.append(Failure(error))
         return made
 

@@ -42,24 +42,13 @@ class Draw(NamedTuple):
 
 
 class Order:
-    """A loader's sampler, wrapped for read-ahead if need be, and how far the loader has come.
-
-    Attributes
-    ----------
-    batch_size : int or None
-        ``None`` if each item of the sampler is a whole batch.
-    """
+    """A loader's sampler, wrapped for read-ahead if need be, and how far the loader has come."""
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         given: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self.batch_size: int | None = None
-        self.drop_last = False
-        if type(given) is BatchSampler:
-            given, self.batch_size, self.drop_last = (
-                given.sampler,
-                given.batch_size,
-                given.drop_last,
-            )
+        self._batch_sampler = given if type(given) is BatchSampler else None
+        if self._batch_sampler is not None:
+            given = given.sampler
         dataset: Any = loader.dataset
         self.length = len(dataset)
         is_ours = getattr(type(given), "__iter__", None) is ResumableSampler.__iter__
@@ -72,32 +61,53 @@ class Order:
         self._last_epoch: int | None = None  # the last that this loader began
         self._progress: Progress | None = None
         self._loaded_rows = 0
+        self._set_by_load: int | None = None  # the epoch that the last loaded state moved on to
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_progress": None}
 
+    @property
+    def batch_size(self) -> int | None:
+        """``None`` if each item of the sampler is a whole batch."""
+        return getattr(self._batch_sampler, "batch_size", None)
+
+    @property
+    def drop_last(self) -> bool:
+        return getattr(self._batch_sampler, "drop_last", False)
+
     def begin(self) -> Progress:
         """Start an iteration, in the next epoch unless one has been chosen since the last."""
         sampler, inner = self.sampler, self.innermost
-        is_chosen = isinstance(inner, ResumableSampler) and inner._resume.epoch_is_chosen
+        if self._progress:
+            self._progress.count_on()
+        is_ours, place = isinstance(inner, ResumableSampler), sampler._resume.place
+        inner_is_chosen = is_ours and inner._resume.epoch_is_chosen
         if (
-            not is_chosen
-            and sampler._resume.epoch_is_chosen
+            sampler._resume.epoch_is_chosen
+            and not inner_is_chosen
             and frameworks.is_in_a_counting_loader()
         ):
             sampler.set_epoch(sampler.epoch)  # Fabric has set its own count on the wrapped sampler
-        elif is_chosen or getattr(inner, "epoch", sampler.epoch) != sampler.epoch:
-            if inner is not sampler:  # the user set it on the sampler that is wrapped
-                sampler.set_epoch(inner.epoch)
+        elif isinstance(place, Mapping) and place["epoch"] is None:
+            pass  # the state left the wrapped sampler's epoch to the user
+        elif not is_ours and not hasattr(inner, "epoch"):
+            if sampler.epoch == self._last_epoch and not sampler._resume.epoch_is_chosen:
+                sampler._resume.set_epoch(sampler.epoch + 1)  # see `Progress.count_on`
+        elif inner is not sampler and (
+            inner_is_chosen or not is_ours or inner.epoch != sampler.epoch
+        ):
+            sampler.set_epoch(inner.epoch)
         elif sampler.epoch == self._last_epoch and not sampler._resume.epoch_is_chosen:
             sampler.set_epoch(sampler.epoch + 1)
         self._progress = Progress(self, self._loaded_rows if sampler._resume.place else 0)
-        self._last_epoch = sampler.epoch
+        self._last_epoch, self._set_by_load = sampler.epoch, None
         return self._progress
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sampler's state after the batches handed out, with a few more keys."""
         progress, sampler = self._progress, self.sampler
+        if progress and progress.is_closed and sampler._resume.epoch_is_fresh:
+            sampler._current = None  # the epoch was set again, so it will start again
         if progress and progress.iteration is sampler._running:
             if progress.is_exhausted:
                 return {**sampler.state_dict(), "exhausted": True}
@@ -109,15 +119,18 @@ class Order:
         return {**state, "rows_before": rows} if counts_batches else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> int | None:
-        """Load a state. If it suits any number of ranks, return how many batches its epoch has left."""
+        """Load a state. If it suits any number of ranks, return its epoch's batches to come."""
         rows = state.get("rows_before", 0) if isinstance(state, Mapping) else 0
         rows = state_number("rows_before", rows, 0)
+        if self._set_by_load == self.sampler.epoch:  # so that epoch was not the user's choice
+            self.sampler._resume.epoch_is_fresh = False
         self.sampler.load_state_dict(state)
         self._loaded_rows, self._progress, self._last_epoch = rows, None, None
         left = self._batches_left()
         is_over = state.get("exhausted") is True and state.get("finished", True)
         if is_over and self.sampler.epoch == (state["epoch"] or 0):
             self.sampler.set_epoch(self.sampler.epoch + 1)  # as the saved loader would have done
+            self._set_by_load = self.sampler.epoch
         return left
 
     def _batches_left(self) -> int | None:
@@ -139,7 +152,7 @@ class Progress:
 
     def __init__(self, order: Order, loaded_rows: int) -> None:
         self.rows = self.batches = 0
-        self.is_exhausted = False
+        self.is_exhausted = self.is_closed = False
         sampler, inner = order.sampler, order.innermost
         self._size, self._drop_last, self._length = order.batch_size, order.drop_last, order.length
         self._in_arrays = isinstance(sampler, DaskDistributedSampler) and bool(self._size)
@@ -153,6 +166,10 @@ class Progress:
         self._error: Exception | None = None
 
         self.iteration = sampler._current
+        self._sampler, self._to_count_on = (
+            sampler,
+            None if isinstance(inner, ResumableSampler) else inner,
+        )
         seed = getattr(inner, "seed", None)
         self._key = int(
             derive_key("transforms", order.seed if seed is None else seed, sampler.epoch)
@@ -188,6 +205,21 @@ class Progress:
 
     def close(self) -> None:
         self._source.close()
+        self.is_closed = True
+        self.count_on()
+
+    def count_on(self) -> None:
+        """Give a sampler of another package its next epoch, unless it has been given another.
+
+        Such a sampler cannot say whether ``set_epoch`` was called on it. So the loader's call comes
+        right after an iteration, and a later one by the user replaces it.
+        """
+        inner, self._to_count_on, epoch = self._to_count_on, None, self.iteration.epoch
+        is_unchanged = (
+            self._sampler._running is self.iteration and getattr(inner, "epoch", epoch) == epoch
+        )
+        if inner is not None and is_unchanged and not self._sampler._resume.epoch_is_fresh:
+            inner.set_epoch(epoch + 1)
 
     def _from_arrays(self, count: int) -> tuple[np.ndarray, list[int], None]:
         size = self._size or 1

@@ -41,6 +41,7 @@ class Threads:
         self.progress, self._maker, self.transfer, self._count = progress, maker, transfer, count
         self._executor = DaemonExecutor(count, "loader", runs_torch=True)
         self._jobs: deque[tuple[list[int], Future[tuple[Made, float]]]] = deque()
+        self._drawn: Draw | None = None
         self._batches = 1  # in the next job
         limits = progress.iteration.lookahead.publisher.limits
         self._most_rows = 0.0
@@ -50,15 +51,13 @@ class Threads:
 
     def next(self) -> Result | None:
         if not self._count:
-            if (draw := self.progress.draw(self._batches)) is None:
-                return None
-            self._adapt(draw.sizes, _JOB_SECONDS * self._maker.runs_user_code)
-            return draw.sizes, _run(self._maker.claim(draw), self.transfer, None)[0]
-        while len(self._jobs) < self._count + 2 and (draw := self.progress.draw(self._batches)):
-            job = self._executor.submit(
-                _run, self._maker.claim(draw), self.transfer, self._executor.stopping
+            return self._make_now()
+        while len(self._jobs) < self._count + 2 and (draw := self._draw()):
+            make, stopping = self._maker.claim(draw), self._executor.stopping
+            self._jobs.append(
+                (draw.sizes, self._executor.submit(_run, make, self.transfer, stopping))
             )
-            self._jobs.append((draw.sizes, job))
+            self._drawn = None
         if not self._jobs:
             return None
         began = time.monotonic()
@@ -75,6 +74,19 @@ class Threads:
         self._executor.shutdown(wait=False)
         while self._jobs:
             self._jobs.pop()[1].cancel()
+
+    def _draw(self) -> Draw | None:
+        """Return the next batches. They are kept until they are under way, in case of Ctrl-C."""
+        self._drawn = self._drawn or self.progress.draw(self._batches)
+        return self._drawn
+
+    def _make_now(self) -> Result | None:
+        if (draw := self._draw()) is None:
+            return None
+        made, _ = _run(self._maker.claim(draw), self.transfer, None)
+        self._adapt(draw.sizes, _JOB_SECONDS * self._maker.runs_user_code)
+        self._drawn = None
+        return draw.sizes, made
 
     def _adapt(self, sizes: list[int], seconds_each: float) -> None:
         fitting = min(self._most_rows / max(*sizes, 1), _JOB_SECONDS / max(seconds_each, 1e-9))
@@ -109,7 +121,11 @@ class WorkerPool:
             _start_worker, dataset, options["worker_init_fn"]
         )
         self.loader = DataLoader(
-            _BatchesOf(make_maker), batch_size=None, sampler=self.draws, collate_fn=pack, **options
+            _BatchesOf(make_maker),
+            batch_size=None,
+            sampler=self.draws,
+            collate_fn=_packed,
+            **options,
         )
 
 
@@ -155,7 +171,7 @@ def _draws(begin: Callable[[], Progress], sizes: deque[list[int]]) -> Iterator[D
 class _WorkerError:
     """An error on its way from a loader worker, with its traceback as a note."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: BaseException) -> None:
         text = "".join(traceback.format_exception(error))
         self._note = f"It was raised in a loader worker:\n{text}"
         try:
@@ -197,6 +213,13 @@ class _BatchesOf(Dataset[Any]):
         for reader, size in sizes:
             reader.counters.count_batch(size)
         return batch
+
+
+def _packed(batch: Any) -> Any:
+    try:
+        return pack(batch)
+    except Exception as error:
+        return _WorkerError(error)
 
 
 def _start_worker(dataset: Any, users_function: Callable[[int], None] | None, number: int) -> None:

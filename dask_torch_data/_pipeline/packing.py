@@ -63,9 +63,8 @@ def pack(batch: Any) -> Any:
     if _parent_can_open_files(os.getpid()):
         with contextlib.suppress(OSError):
             file = _empty_file()
-            transfer(
-                os.pwritev, file.descriptor, [memoryview(_FULL), sizes.data.cast("B"), *views], 0
-            )
+            transfer(os.pwritev, file.descriptor, [sizes.data.cast("B"), *views], 1)
+            os.pwrite(file.descriptor, _FULL, 0)
             return _Call(_from_file, file.handle, len(views))
     return _Call(
         _from_tensor, torch.from_numpy(np.concatenate([sizes.view(np.uint8), *views])), len(views)

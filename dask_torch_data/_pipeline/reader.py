@@ -135,6 +135,9 @@ class DatasetReader:
         with contextlib.suppress(CancelledError):
             if future.done():
                 return None if future.exception() else future.result()
+            while cancelled and not wait([future], _BRIEFLY).done:
+                if cancelled.is_set() or future.cancelled():
+                    return None
             with self._waiting(cancelled):
                 return wait_for(future)
         return None

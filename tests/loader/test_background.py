@@ -121,6 +121,46 @@ def test_a_script_exits_quietly_while_its_threads_run_torch():
     assert run_python("-c", code, env={"PYTHONPATH": ""}).stderr == ""
 
 
+@pytest.mark.parametrize("loader", ["dtd.DaskDataLoader(d, 4)", "DataLoader(d, 4, sampler=s)"])
+def test_a_script_exits_with_an_iterator_that_has_drawn_every_index(loader):
+    code = (
+        "import numpy, dask_torch_data as dtd\n"
+        "from torch.utils.data import DataLoader\n"
+        "s = dtd.DaskDistributedSampler(d := dtd.DaskDataset(numpy.arange(16)))\n"
+        f"batches = iter({loader})\n"
+        "for _ in range(4): next(batches)\n"
+    )
+    assert run_python("-c", code, timeout=60).stderr == ""
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_an_interrupt_loses_no_batch_on_the_calling_thread_and_one_in_another(threads):
+    interrupts = [KeyboardInterrupt]
+
+    def interrupt_once(batch):
+        if batch[1][0] == 4 and interrupts:
+            raise interrupts.pop()
+        return batch
+
+    dataset = dtd.DaskDataset(X, Y)
+    batches = iter(dtd.DaskDataLoader(dataset, 4, after_collate=interrupt_once, threads=threads))
+    next(batches)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert labels_of(batches) == Y[8 if threads else 4 :].tolist()
+
+
+def test_a_batch_that_cannot_leave_its_worker_fails_alone():
+    def spoil(batch):
+        return threading.Lock() if batch[1][0] == 4 else batch
+
+    loader = dtd.DaskDataLoader(
+        dtd.DaskDataset(X[:12], Y[:12]), 4, after_collate=spoil, num_workers=1
+    )
+    assert outcomes(loader) == [0, TypeError, 8]
+    assert loader.state_dict()["exhausted"]
+
+
 def name_the_dataset(worker):
     get_worker_info().dataset.transform = lambda row: (row[0], row[1] + worker * 1000)
 

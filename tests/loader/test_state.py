@@ -149,3 +149,59 @@ def test_a_batch_that_failed_is_still_to_come():
 def test_a_damaged_state_is_refused(state):
     with pytest.raises((TypeError, ValueError), match="state_dict"):
         dtd.DaskDataLoader(DATASET).load_state_dict(state)
+
+
+def test_set_epoch_on_another_packages_sampler_always_holds():
+    sampler = data.DistributedSampler(DATASET, 1, 0)
+    loader = dtd.DaskDataLoader(DATASET, 100, sampler=sampler)
+    next(iter(loader))
+    for epoch in (0, 1, 1, 5):
+        sampler.set_epoch(epoch)
+        assert labels_of(loader) == order(epoch)
+    assert labels_of(loader) == order(6)
+
+
+def test_a_sampler_that_does_not_show_its_epoch_keeps_the_users():
+    class Hidden(data.Sampler):
+        first = 0
+
+        def set_epoch(self, epoch):
+            self.first = epoch
+
+        def __iter__(self):
+            return iter([self.first])
+
+    loader = dtd.DaskDataLoader(DATASET, sampler=Hidden())
+    assert [*map(labels_of, [loader] * 3)] == [[0], [1], [2]]
+    for epoch in (7, 8, 9):
+        loader.sampler.set_epoch(epoch)
+        assert labels_of(loader) == [epoch]
+
+
+@pytest.mark.parametrize("kind", [data.DistributedSampler, dtd.DaskDistributedSampler])
+def test_a_loader_that_has_run_on_goes_back_to_a_state(kind):
+    loader = dtd.DaskDataLoader(DATASET, 100, sampler=kind(DATASET, 1, 0))
+    list(islice(loader, 2))
+    states = [saved(loader)]
+    for _ in range(3):
+        labels_of(loader)
+        states.append(saved(loader))
+    loader.load_state_dict(states[0])
+    assert labels_of(loader) == order(0)[200:]
+    loader.load_state_dict(states[3])
+    loader.load_state_dict(states[1])
+    assert labels_of(loader) == order(2)
+
+
+def test_an_epoch_that_is_set_again_is_saved_from_its_start():
+    loader = dtd.DaskDataLoader(DATASET, 10)
+    next(iter(loader))
+    loader.set_epoch(0)
+    assert loader.state_dict()["position"] == 0
+
+
+def test_the_batch_size_may_change_between_epochs():
+    loader = dtd.DaskDataLoader(DATASET, 100)
+    assert len(list(loader)) == 6
+    loader.batch_sampler.batch_size = 300
+    assert len(list(loader)) == len(loader) == 2
