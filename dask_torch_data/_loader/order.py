@@ -91,6 +91,8 @@ class Order:
                 sampler.set_epoch(inner.epoch)
         elif sampler.epoch == self._last_epoch and not sampler._resume.epoch_is_chosen:
             sampler.set_epoch(sampler.epoch + 1)
+        if self._progress and (unused := self._progress.unused()):
+            sampler._given_back = list(unused)
         self._progress = Progress(self, self._loaded_rows if sampler._resume.place else 0)
         self._last_epoch = sampler.epoch
         return self._progress
@@ -109,7 +111,7 @@ class Order:
         return {**state, "rows_before": rows} if counts_batches else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> int | None:
-        """Load a state. If it suits any number of ranks, return how many batches its epoch has left."""
+        """Load a state. If it suits any number of ranks, return the batches left in its epoch."""
         rows = state.get("rows_before", 0) if isinstance(state, Mapping) else 0
         rows = state_number("rows_before", rows, 0)
         self.sampler.load_state_dict(state)
@@ -145,7 +147,12 @@ class Progress:
         self._in_arrays = isinstance(sampler, DaskDistributedSampler) and bool(self._size)
         self._source = sampler._blocks(whole=self._in_arrays)
         self._blocks = itertools.chain(list(itertools.islice(self._source, 1)), self._source)
-        self._items = itertools.chain.from_iterable(self._blocks)
+        self._items: Iterator[Any] = itertools.chain.from_iterable(self._blocks)
+        # A generator cannot give its items again, so they are kept until they have been handed out.
+        self._kept: deque[Any] = deque()
+        self._released = 0
+        if replay.runs_only_once(getattr(sampler, "sampler", None)):
+            self._items = _keeping(self._items, self._kept)
         self._rest = np.empty(0, np.int64)  # of the last array
         self._queue: deque[Any] = (
             deque()
@@ -179,12 +186,21 @@ class Progress:
         positions = range(start, self._next_position, self._step)
         return Draw(indices, sizes, items, self._key, positions) if sizes else None
 
+    def unused(self) -> deque[Any]:
+        """Return a generator's items that were drawn ahead, and forget those handed out."""
+        used = self.rows if self._size else self.batches
+        for _ in range(min(used - self._released, len(self._kept))):
+            self._kept.popleft()
+        self._released = used
+        return self._kept
+
     def end(self) -> None:
         """Note that every batch has been handed out. An error of the sampler is raised only now."""
         error, self._error = self._error, None
         if error:
             raise error
         self.is_exhausted = True
+        self._kept.clear()
 
     def close(self) -> None:
         self._source.close()
@@ -199,6 +215,7 @@ class Progress:
         return indices, sizes, None
 
     def _from_items(self, count: int) -> tuple[np.ndarray | None, list[int], list[Any]]:
+        self.unused()
         try:
             self._queue.extend(itertools.islice(self._batches(), max(count - len(self._queue), 0)))
         except Exception as error:
@@ -226,3 +243,9 @@ class Progress:
         if not -self._length <= indices.min() <= indices.max() < self._length:
             return None
         return indices % self._length
+
+
+def _keeping(items: Iterator[Any], kept: deque[Any]) -> Iterator[Any]:
+    for item in items:
+        kept.append(item)
+        yield item

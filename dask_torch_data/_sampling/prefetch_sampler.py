@@ -47,6 +47,7 @@ class PrefetchSampler(ResumableSampler[Mapping[str, Any]], Sampler[Any]):
         self.dataset = dataset
         self._carried: replay.Snapshot | None = None  # how a loaded, finished epoch left things
         self._spare: Iterator[Any] = iter(())  # drawn from a generator, and not handed out
+        self._given_back: list[Any] = []  # what a DaskDataLoader took from it, and did not use
 
     @property
     def epoch(self) -> int:
@@ -145,10 +146,11 @@ class PrefetchSampler(ResumableSampler[Mapping[str, Any]], Sampler[Any]):
             items, origin = iter(()), replay.Origin(place["snapshot"])
         elif previous and replay.runs_only_once(self.sampler) and not place:
             # A generator cannot start again: go on with what the last iteration drew ahead.
-            self._spare = iter([*previous.lookahead.take_back(), *self._spare])
+            unused, self._given_back = self._given_back, []
+            self._spare = iter([*unused, *previous.lookahead.take_back(), *self._spare])
             items = chain(self._spare, self.sampler)
             start, origin = previous.origin
-            start += previous.lookahead.count
+            start += previous.lookahead.count - len(unused)
         else:
             start, snapshot = (place["count"], place["snapshot"]) if place else (0, self._carried)
             items, origin = replay.run(self.sampler, snapshot, start, self._numbered_epoch())

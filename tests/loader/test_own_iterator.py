@@ -1,4 +1,4 @@
-"""A batch sampler that is its own iterator, as Lightning's is when it predicts."""
+"""Samplers that are their own iterators: generators, and Lightning's when it predicts."""
 
 import itertools
 
@@ -38,3 +38,18 @@ def test_it_gives_the_stock_loaders_batches_also_after_a_break(kind):
     assert epochs(dtd.DaskDataLoader(dataset, batch_sampler=kind())) == expected
     prefetching = dtd.PrefetchSampler(kind(), dataset)
     assert epochs(DataLoader(dataset, batch_sampler=prefetching)) == expected
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_an_endless_generator_goes_on_after_each_break_and_resumes(num_workers):
+    def make():
+        endless = itertools.cycle(range(ROWS))
+        dataset = dtd.DaskDataset(X, Y)
+        return dtd.DaskDataLoader(dataset, 7, sampler=endless, num_workers=num_workers)
+
+    loader, resumed, seen = make(), make(), []
+    for count in (3, 1, 200, 2):
+        seen += labels_of(itertools.islice(loader, count))
+    resumed.load_state_dict(loader.state_dict())
+    seen += labels_of(itertools.islice(resumed, 5))
+    assert seen == [number % ROWS for number in range(7 * 211)]
