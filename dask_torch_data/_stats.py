@@ -71,8 +71,8 @@ class Stats:
                 f"{self.rows:,} rows in {format_time(seconds)}: {self.requests:,} requests for "
                 f"{format_bytes(self.bytes_fetched)}, {self.retries:,} retries, "
                 f"{self.chunk_loads:,} chunk loads.",
-                f"Waiting for rows took {self.wait_seconds / seconds:.0%} of that time, and "
-                f"transforms {self.transform_seconds / seconds:.0%}.",
+                f"Waiting for rows took {self.wait_seconds / seconds:.0%} of that time. Transforms "
+                f"ran for {format_time(self.transform_seconds)}, over all threads.",
                 *(list(self._advice(seconds)) or ["Reading is not the bottleneck."]),
             ]
         )
