@@ -22,7 +22,8 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# annbatch needs Python 3.12 or later. It is skipped if neither PYTHON nor this one is that new.
+# annbatch and insitubatch need Python 3.12 or later. They are skipped if neither PYTHON nor this
+# one is that new.
 NEWER_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python) python3.12)
 
 .venv-bench/.installed: pyproject.toml
@@ -31,7 +32,7 @@ NEWER_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/pyt
 	.venv-bench/bin/pip install --quiet --editable '.[peers]' torch==2.13.0
 	.venv-bench/bin/pip install --quiet --no-deps litdata
 	-.venv-bench/bin/pip show --quiet annbatch || { $(NEWER_PYTHON) -m venv .venv-annbatch && \
-		.venv-annbatch/bin/pip install --quiet 'annbatch[zarrs]' distributed; }
+		.venv-annbatch/bin/pip install --quiet 'annbatch[zarrs]' insitubatch distributed; }
 	touch $@
 
 bench: .venv-bench/.installed

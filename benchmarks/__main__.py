@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -22,19 +23,30 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.runner import Runner
 from benchmarks.sections import SECTIONS
 
+GROUPS = {
+    group: [name for name in SECTIONS if name.startswith(f"{group}-")] for group in ("loop", "disk")
+}
 PROGRAMS = ["orders", "embedding"]  # these print their own tables, at one size
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add, names = parser.add_argument, [*SECTIONS, *PROGRAMS]
-    add("sections", nargs="*", metavar="SECTION", help=f"default all: {', '.join(names)}")
+    add(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"default all: {', '.join(names)}; loop and disk stand for all that begin so",
+    )
     add("--scale", type=float, default=1.0, help="multiplies the number of rows")
-    add("--repeats", type=int, default=3, help="timed epochs: more if short, two if long")
+    add("--repeats", type=int, default=3, help="rounds of timed epochs: fewer if they are long")
     add("--only", nargs="+", choices=CONTENDERS, metavar="CONTENDER", help="any of %(choices)s")
-    add("--data", type=Path, help="keeps the data sets' files, about 22 GB, for later runs")
-    add("--json", type=Path, help="takes the figures, and keeps those that are not measured again")
+    add("--data", type=Path, help="keeps the data sets' files, about 27 GB, for later runs")
+    add(
+        "--json", type=Path, help="takes the figures, and keeps the sections that are not run again"
+    )
     arguments = parser.parse_args()
+    arguments.sections = [one for name in arguments.sections for one in GROUPS.get(name, [name])]
     if unknown := [name for name in arguments.sections if name not in names]:
         parser.error(f"there is no section {unknown[0]!r}: choose from {', '.join(names)}")
     if not (arguments.scale > 0 and arguments.repeats > 0):
@@ -47,9 +59,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def earlier_results(path: Path | None, scale: float) -> dict[str, Any]:
     if not (path and path.exists()):
-        return {"format": 1, "scale": scale, "trials": {}, "targets": {}, "programs": {}}
+        return {"format": 2, "scale": scale, "sections": {}, "targets": {}, "programs": {}}
     results = json.loads(path.read_text())
-    if (results.get("format"), results.get("scale")) != (1, scale):
+    if (results.get("format"), results.get("scale")) != (2, scale):
         sys.exit(f"{path} does not hold results at --scale {scale}. Name another file.")
     return results
 
@@ -67,10 +79,9 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the clusters are ended too
     results = earlier_results(arguments.json, arguments.scale)
     results["machine"] = describe_machine()
-    trials, fresh, failed = results["trials"], set(), False
+    failed = False
 
     def save() -> None:
-        results["targets"] = {name: report.verdicts(one, trials) for name, one in SECTIONS.items()}
         if arguments.json:
             arguments.json.parent.mkdir(parents=True, exist_ok=True)
             arguments.json.write_text(json.dumps(results, indent=1))
@@ -95,17 +106,16 @@ def main() -> int:
                 save()
                 print(f"## {name}\n\n{program.stdout}", flush=True)
                 continue
-            wanted = [
-                trial
-                for trial in SECTIONS[name].trials
-                if trial not in fresh and trial.split("/")[1] in (arguments.only or CONTENDERS)
-            ]
-            for trial, figures in runner.run(wanted):
-                trials[trial] = figures
-                fresh.add(trial)
-                failed |= "failed" in figures
+            section, start = SECTIONS[name], time.monotonic()
+            only = arguments.only or CONTENDERS
+            trials = runner.run([trial for trial in section.trials if trial.split("/")[1] in only])
+            print(f"[{time.monotonic() - start:4.0f} s] all of {name}", file=sys.stderr)
+            if trials:
+                failed |= any("failed" in figures for figures in trials.values())
+                results["sections"][name] = trials
+                results["targets"][name] = report.verdicts(section, trials)
                 save()
-            print(report.markdown(name, SECTIONS[name], trials, fresh), end="\n\n", flush=True)
+                print(report.markdown(name, section, trials), end="\n\n", flush=True)
     return int(failed)
 
 

@@ -31,8 +31,10 @@ STYLE: Any = {
 }
 # Each is shown with or without loader workers, whichever was faster.
 SHOWN = [
+    "loader",
+    "loader-sockets",
     "ours",
-    "ours-sockets",
+    "by-hand",
     "tensor",
     "memmap",
     "huggingface",
@@ -43,19 +45,25 @@ SHOWN = [
 ]
 
 
-def speeds(trials: Trials) -> Figure | None:
-    panels = {workload: _rates(trials, workload) for workload in ("tabular", "images")}
+def speeds(sections: dict[str, Trials]) -> Figure | None:
+    """Each panel is from one section: that with the peers, or else that without them."""
+    panels = {
+        workload: _rates(sections.get(workload) or sections.get(f"loop-{workload}", {}), workload)
+        for workload in ("tabular", "images")
+    }
     panels = {workload: rates for workload, rates in panels.items() if rates}
     if not panels:
         return None
-    figure = Figure((8, 0.4 + 2.7 * len(panels)), layout="constrained")
+    figure = Figure(
+        (9, 0.4 + sum(0.6 + 0.25 * len(rates) for rates in panels.values())), layout="constrained"
+    )
     all_axes = figure.subplots(len(panels), squeeze=False).ravel()
     for axes, (workload, rates) in zip(all_axes, panels.items(), strict=True):
         names = sorted(rates, key=rates.__getitem__)
         bars = axes.barh(
             [CONTENDERS[name].label for name in names],
             [rates[name] for name in names],
-            color=[BLUE if name.startswith("ours") else GREY for name in names],
+            color=[BLUE if name.startswith(("ours", "loader")) else GREY for name in names],
         )
         axes.bar_label(bars, fmt=lambda rate: f"{float(f'{rate:.3g}'):,.0f}", padding=4)
         axes.set_title(
@@ -76,7 +84,8 @@ def _rates(trials: Trials, workload: str) -> dict[str, float]:
     return rates
 
 
-def quality(trials: Trials) -> Figure | None:
+def quality(sections: dict[str, Trials]) -> Figure | None:
+    trials = sections.get("quality", {})
     looks = {"order-exact": (GREY, "-"), "order-block": (BLUE, "--"), "order-none": (ORANGE, ":")}
     runs = {name: trials.get(f"sorted/{name}", {}) for name in looks}
     if not all("curve" in run for run in runs.values()):
@@ -105,7 +114,7 @@ def main() -> None:
         )
     with mpl.rc_context(STYLE):
         for name, draw in {"benchmark.svg": speeds, "shuffle-quality.svg": quality}.items():
-            if figure := draw(results["trials"]):
+            if figure := draw(results["sections"]):
                 figure.savefig(arguments.into / name, metadata={"Date": None})
                 print(f"Wrote {arguments.into / name}.")
             else:

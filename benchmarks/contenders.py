@@ -18,6 +18,7 @@ class Contender:
     cluster: Cluster | None = None
     peer: str | None = None  # the package that it needs
     cap: float | None = None  # seconds after its first batch at which an epoch is cut short
+    timed: bool = True  # if not, it reads only the checked epoch
 
 
 OURS = "dask-torch-data"
@@ -41,14 +42,54 @@ def _ours(
     return Contender(label, f"feeds.ours.{function}", options, cluster=cluster)
 
 
-def _with_loader_workers(contender: Contender) -> Contender:
-    label, options = f"{contender.label}, 2 loader workers", {**contender.options, "num_workers": 2}
+def _on_demand(
+    detail: str, function: str, cluster: Cluster | None = None, **options: Any
+) -> Contender:
+    return Contender(f"{OURS}, {detail}", f"feeds.out_of_core.{function}", options, _POOL, cluster)
+
+
+def _on_workers(kind: str) -> Contender:
+    cluster = Cluster(memory_limit=WORKER_MEMORY[kind])
+    return _on_demand(f"{kind.title()} on two workers", "on_cluster", cluster, kind=kind)
+
+
+def _varied(contender: Contender, detail: str, **options: Any) -> Contender:
+    label, options = f"{contender.label}, {detail}", contender.options | options
     return dataclasses.replace(contender, label=label, options=options)
 
 
+# Each of these is read by DaskDataLoader as "loader-NAME", and by the stock loader as "ours-NAME".
+_ON_DEMAND = {
+    "local": _on_demand("Zarr with no cluster", "local"),
+    "zarr": _on_workers("zarr"),
+    "parquet": _on_workers("parquet"),
+    "anndata": dataclasses.replace(_on_demand("AnnData with no cluster", "sparse"), peer="anndata"),
+    "forecast": _on_demand("Zarr with no cluster", "forecast"),
+    "http": _on_demand("HTTP", "served", delay=0),
+    "http-delay": _on_demand("HTTP with 30 ms for each request", "served", delay=0.03),
+}
+
 CONTENDERS = {
-    "ours": _ours("", "direct"),
-    "ours-sockets": _ours("sockets only", "over_sockets"),
+    "ours": _ours("stock loader", "direct"),
+    "loader": _ours("DaskDataLoader", "dask_loader"),
+    "loader-subset": _ours("DaskDataLoader, a Subset from random_split", "dask_loader", split=True),
+    "loader-step-2": _ours("DaskDataLoader, 2 ms step", "with_transform", step_seconds=0.002),
+    "loader-step-20": _ours("DaskDataLoader, 20 ms step", "with_transform", step_seconds=0.02),
+    **{
+        name: dataclasses.replace(_ours(detail, "in_order", sampler=sampler), shuffle="none")
+        for name, detail, sampler in [
+            ("in-order", "stock loader, in order with our sampler", True),
+            ("no-sampler", "stock loader, in order with no sampler", False),
+        ]
+    },
+    **{f"loader-{name}": _varied(one, "DaskDataLoader") for name, one in _ON_DEMAND.items()},
+    **{
+        f"ours-{name}": _varied(one, "stock loader", stock=True) for name, one in _ON_DEMAND.items()
+    },
+    **{
+        f"memory-{name}": dataclasses.replace(_ON_DEMAND[name], timed=False)
+        for name in ("local", "zarr")
+    },
     "ours-relay": _ours("through the scheduler", "relayed"),
     "ours-beside": _ours("beside a LocalCluster", "beside_local_cluster", None),
     "ours-subset": _ours("a Subset from random_split", "subset"),
@@ -77,19 +118,15 @@ CONTENDERS = {
         for ranks, workers in RANKS_AND_WORKERS
     },
     **{
-        f"{who}-{kind}": Contender(
-            f"{label}, {kind.title()}",
-            f"feeds.out_of_core.{function}",
+        f"scan-{kind}": Contender(
+            f"Dask scan, {kind.title()}",
+            "feeds.out_of_core.scan",
             {"kind": kind},
-            shuffle,
+            "none",
             Cluster(memory_limit=WORKER_MEMORY[kind]),
-            cap=cap,
+            cap=3,
         )
         for kind in ("zarr", "parquet")
-        for who, label, function, shuffle, cap in [
-            ("ours", OURS, "block_shuffle", _POOL, None),
-            ("scan", "Dask scan", "scan", "none", 3),
-        ]
     },
     "order-exact": Contender("exact shuffle", "quality.train", {"shuffle": True}),
     "order-block": Contender(
@@ -97,7 +134,8 @@ CONTENDERS = {
     ),
     "order-none": Contender("no shuffle", "quality.train", {"shuffle": False}),
     # Baselines
-    "tensor": Contender("TensorDataset in RAM", "feeds.local.tensor_dataset"),
+    "tensor": Contender("TensorDataset in RAM", "feeds.local.tensor_dataset", cap=1.5),
+    "by-hand": Contender("by hand, in RAM", "feeds.local.by_hand"),
     "memmap": Contender("NumPy memmap", "feeds.local.memmap", cap=1.5),
     "dict-rows": Contender("a dict per row from NumPy columns", "feeds.local.dict_rows", cap=2),
     "csr-rows": Contender("CSR rows sliced and stacked", "feeds.local.csr_rows", cap=2),
@@ -105,6 +143,12 @@ CONTENDERS = {
     "compute": Contender("x[indices].compute()", "feeds.plain_dask.compute", cluster=_USUAL, cap=1),
     # Limits
     "take": Contender("limit: NumPy take in RAM, no DataLoader", "feeds.local.take"),
+    "one-integer": Contender(
+        "limit: 2 loader workers that return one integer", "feeds.local.one_integer"
+    ),
+    "decode": Contender(
+        "limit: 2 threads decode and shuffle", "feeds.decoding.limit", shuffle=_POOL
+    ),
     "loopback-1": Contender("limit: loopback, 1 stream", "loopback.bandwidth", {"streams": 1}, ""),
     "loopback-2": Contender("limit: loopback, 2 streams", "loopback.bandwidth", {"streams": 2}, ""),
     # Peers
@@ -138,19 +182,33 @@ CONTENDERS = {
     "xbatcher": Contender(
         "xbatcher", "feeds.xarray_batches.patches", cluster=_USUAL, peer="xbatcher", cap=2
     ),
-    "annbatch": Contender(
-        "annbatch, Zarr", "feeds.ann.loader", shuffle=_POOL, peer="annbatch", cap=3
+    "annbatch": Contender("annbatch", "feeds.ann.dense", shuffle=_POOL, peer="annbatch", cap=3),
+    "annbatch-csr": Contender("annbatch", "feeds.ann.sparse", shuffle=_POOL, peer="annbatch"),
+    "insitubatch": Contender(
+        "insitubatch", "feeds.insitu.forecast", shuffle=_POOL, peer="insitubatch"
     ),
 }
 CONTENDERS |= {
-    f"{name}-workers": _with_loader_workers(CONTENDERS[name])
+    f"{name}-workers": _varied(CONTENDERS[name], "2 loader workers", num_workers=2)
     for name in (
         "ours",
-        "ours-sockets",
         "tensor",
         "huggingface",
         "litdata",
         "litdata-store",
         "xbatcher",
+    )
+}
+CONTENDERS |= {
+    f"{name}-sockets": _varied(CONTENDERS[name], "sockets only", shared=False)
+    for name in (
+        "ours",
+        "ours-workers",
+        "loader",
+        "loader-subset",
+        "loader-step-2",
+        "loader-step-20",
+        "in-order",
+        "no-sampler",
     )
 }

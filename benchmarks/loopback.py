@@ -19,13 +19,19 @@ def bandwidth(setting: Setting, streams: int) -> Figures:
         for _ in range(streams):
             fork.Process(target=_send, args=(server.getsockname(),), daemon=True).start()
         lines = [server.accept()[0] for _ in range(streams)]
-    rates = []
     with ThreadPoolExecutor(streams) as threads:
-        for _ in range(1 + setting.repeats):
+
+        def rate() -> float:
             start = time.perf_counter()
             list(threads.map(_receive, lines, [share] * streams))
-            rates.append(work.rows / (time.perf_counter() - start))
-    return {"rows_per_second": rates[1:]}
+            return work.rows / (time.perf_counter() - start)
+
+        rates = []
+        for _ in range(setting.repeats):
+            setting.wait_for_turn()
+            rate()
+            rates.append(rate())
+    return {"rows_per_second": rates}
 
 
 def _send(address: tuple[str, int]) -> None:

@@ -1,6 +1,8 @@
 """What runs on the scheduler and the workers. It is kept apart so that they import no torch."""
 
+import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,20 @@ def messages_and_tasks(dask_scheduler: Any) -> tuple[dict[str, int], int]:
 
 def spilled_bytes(dask_worker: Any) -> float:
     return dask_worker.data.cumulative_metrics.get(("disk-write", "bytes"), 0)
+
+
+def peak_memory() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def reset_peak_memory() -> int:
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()
+
+
+def import_zarr() -> None:
+    import dask.array  # noqa: F401
+    import zarr  # noqa: F401
 
 
 def as_arrays(frame: Any) -> tuple[np.ndarray, np.ndarray]:

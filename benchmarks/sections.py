@@ -3,11 +3,14 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from benchmarks.contenders import CONTENDERS, RANKS_AND_WORKERS, WRAPPED
+from benchmarks.stores import POOL_BYTES
 
-# Gives the median of a figure of a trial, which is named "workload/contender".
+# Gives a figure of a trial, which is named "workload/contender": a speed in one round, and anything
+# else as its median. A target's value is the median of its values in the rounds.
 Median = Callable[[str, str], float]
 
 RATE = "rows_per_second"
@@ -33,6 +36,7 @@ class Target(NamedTuple):
     value: Callable[[Median], float]
     relation: str | None = None  # None for a figure that is only reported
     bound: float = 0
+    over_sockets: Callable[[Median], float] | None = None
 
 
 @dataclasses.dataclass
@@ -62,6 +66,70 @@ def _speed(trial: str, other: str, relation: str | None = "at least", bound: flo
 def _figure(trial: str, figure: str, what: str, relation: str, bound: float) -> Target:
     label = f"{trial.partition('/')[0]}: {_label(trial)}: {what}"
     return Target(label, lambda median: median(trial, figure), relation, bound)
+
+
+def _with_sockets(target: Target) -> Target:
+    """Add the same measure with each of our contenders reading over sockets only."""
+
+    def twin(trial: str) -> str:
+        return f"{trial}-sockets" if f"{trial.partition('/')[2]}-sockets" in CONTENDERS else trial
+
+    def value(median: Median) -> float:
+        return target.value(lambda trial, figure: median(twin(trial), figure))
+
+    return target._replace(over_sockets=value)
+
+
+def _loop(workload: str, others: str, *targets: tuple[str, str, float | None]) -> Section:
+    """Compare speeds with and without shared memory. A target is a contender, another, a ratio."""
+    ours = dict.fromkeys(
+        name for target in targets for name in target[:2] if name not in others.split()
+    )
+    return Section(
+        _on(workload, " ".join([others, *(f"{name} {name}-sockets" for name in ours)])),
+        [
+            _with_sockets(
+                _speed(f"{workload}/{name}", other, "at least" if bound else None, bound or 0)
+            )
+            for name, other, bound in targets
+        ],
+    )
+
+
+def _either_loader(workload: str, *targets: tuple[str, str, float], **options: Any) -> Section:
+    """As ``_loop``, for stores. The * in a contender's name stands for each of the two loaders."""
+    pairs = [
+        (
+            f"{workload}/{name}".replace("*", loader),
+            f"{workload}/{other}".replace("*", loader),
+            bound,
+        )
+        for name, other, bound in targets
+        for loader in ("loader", "ours")
+    ]
+    return Section(
+        list(dict.fromkeys(trial for pair in pairs for trial in pair[:2])),
+        [_speed(trial, other, "at least", bound) for trial, other, bound in pairs],
+        **options,
+    )
+
+
+def _store_memory(name: str) -> list[Target]:
+    def peak(workload: str, median: Median) -> float:
+        figures = ["memory_mb", "workers_mb"] if CONTENDERS[name].cluster else ["memory_mb"]
+        return sum(median(f"{workload}/{name}", figure) for figure in figures)
+
+    def growth(median: Median) -> float:
+        return peak("store", median) / peak("store-tenth", median)
+
+    label, bound = CONTENDERS[name].label, (2 * POOL_BYTES + _READ_AHEAD_BYTES) / 1e6
+    return [
+        *(
+            Target(f"{data}: {label}: memory growth, MB", partial(peak, data), "at most", bound)
+            for data in ("store-tenth", "store")
+        ),
+        Target(f"{label}: memory growth at ten times the data ÷ at one", growth, "under", 1.1),
+    ]
 
 
 def _memory(workload: str) -> Target:
@@ -127,9 +195,15 @@ def _accuracy_lost(median: Median) -> float:
     return median("sorted/order-exact", "accuracy") - median("sorted/order-block", "accuracy")
 
 
-_PEERS = "compute memmap huggingface litdata ray-exact ray-buffer take loopback-1 loopback-2"
+_READ_AHEAD_BYTES = 2**27  # the package's default
+_OURS = "loader loader-sockets ours ours-sockets"
+_PEERS = (
+    "by-hand tensor tensor-workers compute memmap huggingface huggingface-workers litdata "
+    "litdata-workers ray-exact ray-buffer take loopback-1 loopback-2"
+)
+_TRANSFORMS = ["tabular/loader-step-2", "images/loader-step-20"]
 _WITH_WORKERS = (
-    "ours-workers ours-sockets-workers tensor-workers huggingface-workers litdata-workers"
+    "ours-workers ours-workers-sockets tensor-workers huggingface-workers litdata-workers"
 )
 _PREFETCH = [f"tabular/prefetch-{around}" for around in WRAPPED]
 _SUBSETS = _on("tabular", "ours-subset ours-own-subset")
@@ -141,8 +215,58 @@ _HEALTH = {
 }
 
 SECTIONS = {
+    "loop-tabular": _loop(
+        "tabular",
+        "by-hand tensor one-integer",
+        ("loader", "by-hand", 1.8),
+        ("ours", "tensor", 15),
+        ("ours-workers", "one-integer", 0.4),
+        ("loader-subset", "loader", 0.9),
+    ),
+    "loop-batch-32": _loop(
+        "batch-32", "by-hand", ("loader", "by-hand", 3), ("no-sampler", "in-order", 0.6)
+    ),
+    "loop-many-chunks": _loop("many-chunks", "by-hand", ("loader", "by-hand", 1.3)),
+    "loop-images": _loop(
+        "images", "by-hand tensor", ("loader", "tensor", 1), ("loader", "by-hand", None)
+    ),
+    "loop-step": Section(
+        [trial + path for trial in _TRANSFORMS for path in ("", "-sockets")],
+        [
+            _with_sockets(_figure(trial, "in_loader", "% in the loader", "under", 5))
+            for trial in _TRANSFORMS
+        ],
+        ({"step_ms": "step, ms", "in_loader": "in the loader, %"},),
+        "The step sleeps, and a `batch_transform` spends half as long in NumPy. Time in the loader "
+        "is all that is not the step, so it includes the start of each epoch.",
+    ),
+    "disk-zarr": _either_loader(
+        "store-fifth",
+        ("*-local", "annbatch", 1.15),
+        ("*-local", "decode", 0.62),
+        ("*-zarr", "annbatch", 0.85),
+        ("*-zarr", "decode", 0.45),
+    ),
+    "disk-csr": _either_loader("cells", ("*-anndata", "annbatch-csr", 1)),
+    "disk-forecast": _either_loader(
+        "forecast",
+        ("*-forecast", "insitubatch", 1.3),
+        tables=({**SPEED, "cached": "chunks kept from the epoch before, %"},),
+        note="A row is the fields at two times as input, and at the next as target.",
+    ),
+    "disk-http": _either_loader("store-tenth", ("*-http-delay", "*-http", 0.8)),
+    "disk-parquet": _either_loader(
+        "store-fifth", ("*-parquet", "litdata-store", 2), ("*-parquet", "litdata-store-workers", 2)
+    ),
+    "disk-memory": Section(
+        _on("store-tenth", "memory-local memory-zarr") + _on("store", "memory-local memory-zarr"),
+        [*_store_memory("memory-local"), *_store_memory("memory-zarr")],
+        ({"memory_mb": "peak reader memory growth, MB", "workers_mb": "the workers', MB"},),
+        "One epoch through `DaskDataLoader`. The bound is twice the pool plus the read-ahead. "
+        "Peaks are added up over the processes, so memory that two of them share counts twice.",
+    ),
     "tabular": Section(
-        _on("tabular", f"ours ours-sockets tensor {_PEERS}"),
+        _on("tabular", f"{_OURS} {_PEERS}"),
         [
             _speed("tabular/ours", "tensor", "at least", 15),
             _speed("tabular/ours-sockets", "tensor", "at least", 15),
@@ -153,7 +277,7 @@ SECTIONS = {
         ],
     ),
     "small-batches": Section(
-        _on("small-batches", "ours tensor compute take"),
+        _on("small-batches", "ours by-hand tensor compute take"),
         [_speed("small-batches/ours", "tensor", "at least", 6)],
     ),
     "many-chunks": Section(
@@ -161,7 +285,7 @@ SECTIONS = {
         [_speed("many-chunks/ours", "tabular/tensor", "at least", 8)],
     ),
     "images": Section(
-        _on("images", f"ours ours-sockets tensor {_PEERS}"),
+        _on("images", f"{_OURS} {_PEERS}"),
         [
             _speed("images/ours", "tensor", None),
             *(
@@ -180,9 +304,9 @@ SECTIONS = {
             for data in ("tabular", "images")
             for target in (
                 _speed(f"{data}/ours-workers", "tensor-workers", "at least", 1),
-                _speed(f"{data}/ours-sockets-workers", "tensor-workers", "at least", 1),
+                _speed(f"{data}/ours-workers-sockets", "tensor-workers", "at least", 1),
                 _figure(
-                    f"{data}/ours-sockets-workers",
+                    f"{data}/ours-workers-sockets",
                     "bytes_moved",
                     "bytes moved per byte",
                     "at most",

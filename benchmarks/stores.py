@@ -19,6 +19,10 @@ WORKER_MEMORY = {
 }  # each an eighth of its store, or less
 
 
+def pool_chunks(work: Dense) -> int:
+    return round(POOL_BYTES / (work.chunk * work.row_bytes))
+
+
 def stored(setting: Setting, kind: str, write: Callable[[Dense, Path], None]) -> str:
     """Return a folder that ``write`` has filled, in a child so that it costs the reader nothing."""
     work = setting.work
@@ -47,14 +51,27 @@ def write_zarr(work: Dense, path: Path) -> None:
     import zarr
 
     group = zarr.open_group(path, mode="w")
-    group.create_array("labels", data=np.arange(work.rows), chunks=(work.chunk,))
-    shape, chunks = (work.rows, *work.shape), (work.chunk, *work.shape)
+    group.create_array("labels", data=np.arange(work.length), chunks=(work.chunk,))
+    shape, chunks = (work.length, *work.shape), (work.chunk, *work.shape)
     data = group.create_array("data", shape=shape, chunks=chunks, dtype=work.dtype)
 
     def write(block: range) -> None:
         data[block.start : block.stop] = work.features(np.asarray(block))
 
     _for_each_block(work, write)
+
+
+def write_anndata(work: Dense, path: Path) -> None:
+    """Write a CSR matrix as AnnData does, with the values of ``work.chunk`` rows in each chunk."""
+    import anndata
+    import pandas as pd
+    import zarr
+
+    group, matrix = zarr.open_group(path, mode="w"), work.in_memory()
+    obs = pd.DataFrame({"labels": np.arange(work.rows)})
+    chunks = (work.chunk * matrix.nnz // work.rows,)
+    anndata.io.write_elem(group, "X", matrix, dataset_kwargs={"chunks": chunks})
+    anndata.io.write_elem(group, "obs", obs)
 
 
 def write_parquet(work: Dense, path: Path) -> None:

@@ -1,13 +1,16 @@
 """Times a contender's epochs, in the process that reads them.
 
 The first epoch is checked value by value. It warms caches, and gives the cold time to the first
-batch. The timed epochs follow back to back, and only count their rows.
+batch. Each later turn begins with an epoch that is not timed, and is cut short if it is long. That
+uses up whatever was read ahead before the turn, and lets a shared cluster finish others' requests.
+Two or more timed epochs follow back to back, and only count their rows. So a contender pays for
+starting the next epoch as often as it gains from it.
 """
 
 import dataclasses
+import itertools
 import math
 import multiprocessing
-import re
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -17,10 +20,12 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.isolation import loopback_bytes
+from benchmarks.remote import peak_memory, reset_peak_memory
 from benchmarks.workloads import Checker, Dense, WrongRows
 
-LEAST_SECONDS = 2.0  # short epochs are repeated for this long, at full scale
-MOST_SECONDS = 8.0  # long ones stop after this, once two are timed
+WARM_UP_SECONDS = 0.5  # after its first batch, a turn's untimed epoch is cut short
+LEAST_SECONDS = 0.8  # a turn's timed epochs last this long, at full scale
+MOST_SECONDS = 12.0  # a contender that has been timed for this long takes no more turns
 
 Figures = dict[str, Any]
 
@@ -35,6 +40,7 @@ class Setting:
     repeats: int
     scale: float
     cap: float = math.inf
+    wait_for_turn: Callable[[], None] = lambda: None
 
 
 @dataclasses.dataclass
@@ -44,6 +50,7 @@ class Feed:
     epoch: Callable[[int], Iterable[Any]]
     rows: int | None = None  # in an epoch, if not the workload's
     may_repeat: bool = False
+    has_values: bool = True  # False for a limit that delivers only the number of rows
     watch: Callable[[], None] = lambda: None  # called now and then in the checked epoch
     # Further figures, from the median epoch's seconds, once the timing is over.
     afterwards: Callable[[float], Figures] = lambda seconds: {}
@@ -67,7 +74,7 @@ def run_epoch(
             first, first_rows = now, count
         if step:
             step(features, labels)
-        if now - first > cap and count < rows:
+        if now - first > cap and first_rows < count < rows:
             pace = (now - first) / (count - first_rows)
             return Epoch(count, first, now + pace * (rows - count))
     if count != rows:
@@ -76,11 +83,10 @@ def run_epoch(
 
 
 def measure(open_feed: Callable[[], Feed], setting: Setting) -> Figures:
-    """Return a contender's figures. Those that vary by epoch are lists."""
+    """Return a contender's figures. Those that vary are lists, with an item for each turn."""
     work = setting.work
     checker = Checker(work)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    memory_before = _peak_memory()
+    memory_before = reset_peak_memory()
     feed = open_feed()
     rows = feed.rows or work.rows
     loader_workers = _LoaderWorkers()
@@ -94,41 +100,46 @@ def measure(open_feed: Callable[[], Feed], setting: Setting) -> Figures:
             feed.watch()
             next_look = time.monotonic() + 0.1
 
-    cold = run_epoch(feed, 0, rows, setting.cap, check)
+    cold = run_epoch(feed, 0, rows, setting.cap, check if feed.has_values else None)
     if not feed.may_repeat:
         checker.check_no_repeats()
 
     def counters() -> tuple[float, int]:
         return time.process_time() + loader_workers.cpu_seconds(), loopback_bytes()
 
+    numbers = itertools.count(1)
     epochs: list[Epoch] = []
-    cpu, moved = [], []
-    before = counters()
-    while not _enough(epochs, setting):
-        epochs.append(epoch := run_epoch(feed, len(epochs) + 1, rows, setting.cap))
-        after = counters()
-        cpu.append((after[0] - before[0]) / epoch.rows * 1e6)
-        moved.append((after[1] - before[1]) / epoch.rows / work.row_bytes)
-        before = after
+    turns: list[Figures] = []
+    while len(turns) < setting.repeats and _spent(epochs, setting) < MOST_SECONDS:
+        setting.wait_for_turn()
+        run_epoch(feed, next(numbers), rows, WARM_UP_SECONDS)
+        turn: list[Epoch] = []
+        before = counters()
+        while len(turn) < 2 or _spent(turn, setting) < LEAST_SECONDS * min(setting.scale, 1):
+            turn.append(run_epoch(feed, next(numbers), rows, setting.cap))
+        after, delivered = counters(), sum(epoch.rows for epoch in turn)
+        epochs += turn
+        turns.append(
+            {
+                "rows_per_second": rows / statistics.mean(epoch.seconds for epoch in turn),
+                "first_ms": statistics.mean(epoch.first_seconds for epoch in turn) * 1e3,
+                "cpu_us_per_row": (after[0] - before[0]) / delivered * 1e6,
+                "bytes_moved": (after[1] - before[1]) / delivered / work.row_bytes,
+            }
+        )
     return {
         "rows": rows,
         "rows_checked": checker.delivered,
         "capped": any(epoch.rows < rows for epoch in epochs),
-        "rows_per_second": [rows / epoch.seconds for epoch in epochs],
         "cold_first_ms": cold.first_seconds * 1e3,
-        "first_ms": [epoch.first_seconds * 1e3 for epoch in epochs],
-        "cpu_us_per_row": cpu,
-        "memory_mb": (_peak_memory() - memory_before + loader_workers.peak_memory) / 1e6,
-        "bytes_moved": moved,
-        **feed.afterwards(statistics.median(epoch.seconds for epoch in epochs)),
+        "memory_mb": (peak_memory() - memory_before + loader_workers.peak_memory) / 1e6,
+        **{key: [turn[key] for turn in turns] for key in (turns[0] if turns else ())},
+        **feed.afterwards(statistics.median(epoch.seconds for epoch in epochs or [cold])),
     }
 
 
-def _enough(epochs: list[Epoch], setting: Setting) -> bool:
-    spent = sum(min(epoch.seconds, epoch.first_seconds + setting.cap) for epoch in epochs)
-    if len(epochs) >= 2 and spent > MOST_SECONDS:
-        return True
-    return len(epochs) >= setting.repeats and spent > LEAST_SECONDS * min(setting.scale, 1)
+def _spent(epochs: list[Epoch], setting: Setting) -> float:
+    return sum(min(epoch.seconds, epoch.first_seconds + setting.cap) for epoch in epochs)
 
 
 class _LoaderWorkers:
@@ -148,7 +159,3 @@ class _LoaderWorkers:
     def _processes(self) -> list[psutil.Process]:
         children = set(multiprocessing.active_children()) - self._others
         return [psutil.Process(child.pid) for child in children]
-
-
-def _peak_memory() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

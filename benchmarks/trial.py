@@ -1,4 +1,4 @@
-"""One contender on one workload, in a fresh process: ``python -m benchmarks.trial ARGS OUT``."""
+"""One contender on one workload, in a fresh process: ``python -m benchmarks.trial ARGS FD``."""
 
 import importlib
 import importlib.metadata
@@ -6,6 +6,7 @@ import importlib.util
 import json
 import math
 import sys
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from benchmarks import isolation, timing
@@ -14,8 +15,18 @@ from benchmarks.workloads import WORKLOADS
 
 
 def run(
-    workload: str, name: str, address: str | None, folder: str, repeats: int, scale: float
+    runner: Connection,
+    workload: str,
+    name: str,
+    address: str | None,
+    folder: str,
+    repeats: int,
+    scale: float,
 ) -> timing.Figures:
+    def wait_for_turn() -> None:
+        runner.send(None)
+        runner.recv()
+
     contender = CONTENDERS[name]
     if contender.peer and not importlib.util.find_spec(contender.peer):
         return {"skipped": f"{contender.peer} is not installed"}
@@ -23,9 +34,11 @@ def run(
         return {"skipped": "peers run only in a network namespace, and none could be made"}
     cap = contender.cap or math.inf
     work = WORKLOADS[workload].scaled(scale)
-    setting = timing.Setting(work, address, Path(folder), repeats, scale, cap)
+    repeats = repeats if contender.timed else 0
+    setting = timing.Setting(work, address, Path(folder), repeats, scale, cap, wait_for_turn)
     module, _, attribute = contender.function.rpartition(".")
     function = getattr(importlib.import_module(f"benchmarks.{module}"), attribute)
+    wait_for_turn()
     if module.startswith("feeds."):
         figures = timing.measure(lambda: function(setting, **contender.options), setting)
     else:
@@ -36,4 +49,5 @@ def run(
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(run(*json.loads(sys.argv[1]))))
+    runner = Connection(int(sys.argv[2]))
+    runner.send(run(runner, *json.loads(sys.argv[1])))

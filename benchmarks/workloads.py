@@ -142,11 +142,15 @@ class SingleCell(Dense):
 
     def matches(self, features: Any, ids: np.ndarray) -> bool:
         wanted = self.features(ids)
+        if hasattr(features, "indptr"):  # SciPy's, not torch's
+            parts = features.indptr, features.indices, features.data
+        else:
+            parts = features.crow_indices(), features.col_indices(), features.values()
         return (
             features.shape == wanted.shape
-            and np.array_equal(features.crow_indices(), wanted.indptr)
-            and np.array_equal(features.col_indices(), wanted.indices)
-            and _same(features.values(), wanted.data)
+            and np.array_equal(parts[0], wanted.indptr)
+            and np.array_equal(parts[1], wanted.indices)
+            and _same(parts[2], wanted.data)
         )
 
     def in_memory(self) -> Any:
@@ -188,6 +192,20 @@ class Weather(Dense):
         return da.arange(self.rows, chunks=self.chunk * math.prod(self.grid[1:]), dtype="int64")
 
 
+class Forecast(Dense):
+    """Whole fields at consecutive times: the last is the target, and the others are the input."""
+
+    STEPS = 3
+
+    @property
+    def rows(self) -> int:
+        return self.length - self.STEPS + 1
+
+    def matches(self, features: Any, ids: np.ndarray) -> bool:
+        steps = zip(features, range(self.STEPS), strict=True)
+        return all(_same(field, self.features(ids + step)) for field, step in steps)
+
+
 def _same(found: Any, wanted: np.ndarray) -> bool:
     found = np.asarray(found)
     return found.dtype == wanted.dtype and np.array_equal(found, wanted)
@@ -219,6 +237,7 @@ class Checker:
 WORKLOADS = {
     "tabular": Dense("1M x 64 float32 in 100 chunks", 1_000_000, 10_000, 256, (64,)),
     "small-batches": Dense("500k x 32 float32 in 100 chunks", 500_000, 5_000, 32, (32,)),
+    "batch-32": Dense("1M x 64 float32 in 100 chunks", 1_000_000, 10_000, 32, (64,)),
     "many-chunks": Dense("1M x 64 float32 in 4,000 chunks", 1_000_000, 250, 256, (64,)),
     "10x-rows": Dense("10M x 64 float32 in 1,000 chunks", 10_000_000, 10_000, 256, (64,)),
     "10x-chunks": Dense("1M x 64 float32 in 1,000 chunks", 1_000_000, 1_000, 256, (64,)),
@@ -227,6 +246,12 @@ WORKLOADS = {
     "single-cell": SingleCell("200k x 20k CSR at 2% density", 200_000, 5_000, 4096, (20_000,)),
     "weather": Weather("3 x 48 x 48 patches of 2000 x 192 x 384", 2_000, 50, 16, (192, 384)),
     "store": Dense("1.3M x 1024 float32 in 640 chunks", 1_310_720, 2_048, 256, (1024,)),
+    "store-fifth": Dense("262k x 1024 float32 in 128 chunks", 262_144, 2_048, 256, (1024,)),
+    "store-tenth": Dense("131k x 1024 float32 in 64 chunks", 131_072, 2_048, 256, (1024,)),
+    "cells": SingleCell(
+        "205k x 20k CSR at 2% density in 50 chunks", 204_800, 4_096, 4096, (20_000,)
+    ),
+    "forecast": Forecast("2,048 x 192 x 384 float32 in 128 chunks", 2_048, 16, 16, (192, 384)),
     # Only its sizes are used: the rows must be learnable, so the quality benchmark makes its own.
     "sorted": Dense("50k x 32 float32 in 500 chunks, sorted by label", 50_000, 100, 64, (32,)),
 }

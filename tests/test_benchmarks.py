@@ -1,10 +1,14 @@
 import json
 import sys
+import time
 
 import numpy as np
+import psutil
 import pytest
 
-from benchmarks import timing
+from benchmarks import report, runner, timing
+from benchmarks.contenders import CONTENDERS
+from benchmarks.sections import SECTIONS
 from benchmarks.workloads import WORKLOADS, WrongRows
 from tests.support import run_python
 
@@ -13,25 +17,81 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks 
 WORK = WORKLOADS["tabular"].scaled(0.001)
 
 
-def test_a_section_is_measured_beside_earlier_results_and_drawn(tmp_path):
+def test_a_section_replaces_its_earlier_results_keeps_the_others_and_is_drawn(tmp_path):
     path = tmp_path / "results.json"
     earlier = {"tabular/tensor": {"rows": 5000, "rows_per_second": [1e-9, 1e-9]}}
-    path.write_text(json.dumps({"format": 1, "scale": 0.005, "trials": earlier, "programs": {}}))
+    sections = {"loop-tabular": earlier, "scaling": {"tabular/ours": earlier["tabular/tensor"]}}
+    results = {"format": 2, "scale": 0.005, "sections": sections, "targets": {}, "programs": {}}
+    path.write_text(json.dumps(results))
 
-    options = ["--only", "ours", "--scale", 0.005, "--repeats", 2, "--json", path]
-    printed = run_python("-m", "benchmarks", "tabular", *options).stdout
+    options = ["--only", "loader", "by-hand", "--scale", 0.005, "--repeats", 2, "--json", path]
+    run = run_python("-m", "benchmarks", "loop-tabular", *options)
 
     results = json.loads(path.read_text())
-    ours = results["trials"]["tabular/ours"]
-    assert ours["rows_checked"] == 5000
-    assert len(ours["rows_per_second"]) >= 2
-    verdicts = [target["verdict"] for target in results["targets"]["tabular"]]
-    assert verdicts[:2] == ["met", "not measured"]
-    assert "| dask-torch-data | exact |" in printed
-    assert "| TensorDataset in RAM (earlier run) |" in printed
+    assert results["sections"]["scaling"] == sections["scaling"]
+    trials = results["sections"]["loop-tabular"]
+    assert list(trials) == ["tabular/by-hand", "tabular/loader"]
+    turns = [line.split()[-1] for line in run.stderr.splitlines() if "] tabular/" in line]
+    assert turns == list(trials) * 3
+    assert [figures["rows_checked"] for figures in trials.values()] == [5000, 5000]
+    assert [len(target["value"]) for target in results["targets"]["loop-tabular"]] == [2, 0, 0, 0]
+    assert "| dask-torch-data, DaskDataLoader | exact |" in run.stdout
 
     run_python("-m", "benchmarks.chart", path, "--into", tmp_path)
-    assert "TensorDataset in RAM" in (tmp_path / "benchmark.svg").read_text()
+    chart = (tmp_path / "benchmark.svg").read_text()
+    assert "by hand" in chart
+    assert "stock loader" not in chart
+
+
+def test_a_ratio_is_the_median_of_the_rounds_and_has_its_figure_over_sockets():
+    speeds = {"loader": [10, 40, 30], "loader-sockets": [5, 20], "by-hand": [5, 10, 30]}
+    trials = {f"many-chunks/{name}": {"rows_per_second": one} for name, one in speeds.items()}
+    section = SECTIONS["loop-many-chunks"]
+    assert "| 2 (1 to 4) | 1.5 (1 to 2) | at least 1.3 | met |" in report.markdown(
+        "", section, trials
+    )
+
+
+def test_every_section_names_known_workloads_and_contenders():
+    trials = [trial.split("/") for section in SECTIONS.values() for trial in section.trials]
+    assert {workload for workload, _ in trials} <= set(WORKLOADS)
+    assert {contender for _, contender in trials} == set(CONTENDERS)
+
+
+def test_only_the_contender_whose_turn_it_is_runs(tmp_path, monkeypatch):
+    take_turn, others, running = runner._Trial.take_turn, psutil.Process().children(), []
+
+    def look_and_take_turn(trial):
+        children = [child for child in psutil.Process().children() if child not in others]
+        deadline = time.monotonic() + 10  # a signal takes a moment to arrive
+        while time.monotonic() < deadline:
+            if not (
+                awake := [one for one in children if one.status() not in ("stopped", "zombie")]
+            ):
+                break
+        running.append(awake)
+        take_turn(trial)
+
+    monkeypatch.setattr(runner._Trial, "take_turn", look_and_take_turn)
+    monkeypatch.setattr(runner, "_LONG_TIMEOUTS", {})
+    names = ["store-tenth/decode", "tabular/loopback-1"]
+    figures = runner.Runner(tmp_path, tmp_path, repeats=1, scale=0.02).run(names)
+    assert running == [[]] * 4
+    assert figures["store-tenth/decode"]["rows_checked"] == 2621
+
+
+def test_a_turn_times_two_epochs_after_one_that_is_not_timed(tmp_path):
+    events = []
+
+    def epoch(number):
+        events.append(number)
+        return [(WORK.features(np.arange(WORK.rows)), np.arange(WORK.rows))]
+
+    setting = timing.Setting(
+        WORK, None, tmp_path, 2, 0, wait_for_turn=lambda: events.append("wait")
+    )
+    assert len(timing.measure(lambda: timing.Feed(epoch), setting)["rows_per_second"]) == 2
+    assert events == [0, "wait", 1, 2, 3, "wait", 4, 5, 6]
 
 
 def measure(spoil, folder):

@@ -1,5 +1,6 @@
 """Baselines that hold the data in this process, or map it from a file."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,28 @@ def tensor_dataset(setting: Setting, num_workers: int = 0) -> Feed:
     work = setting.work
     dataset = TensorDataset(torch.from_numpy(work.in_memory()), torch.arange(work.rows))
     return through_loader(setting, dataset, num_workers=num_workers)
+
+
+def by_hand(setting: Setting) -> Feed:
+    work = setting.work
+    x, y = torch.from_numpy(work.in_memory()), torch.arange(work.rows)
+    return Feed(lambda _: ((x[i], y[i]) for i in torch.randperm(work.rows).split(work.batch)))
+
+
+class _Counts(Rows):
+    def __getitems__(self, indices: list[int]) -> int:
+        return len(indices)
+
+
+def one_integer(setting: Setting) -> Feed:
+    """The most that loader workers can give: for each batch, they return only its length."""
+    dataset = _Counts(None, np.arange(setting.work.rows))
+    feed = through_loader(setting, dataset, collate_fn=int, num_workers=2)
+
+    def epoch(number: int) -> Iterator[Any]:
+        return ((None, range(count)) for count in feed.epoch(number))
+
+    return dataclasses.replace(feed, epoch=epoch, has_values=False)
 
 
 def memmap(setting: Setting) -> Feed:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import dask
+import numpy as np
 import torch
 from distributed import Client, LocalCluster
 from torch.utils import data
@@ -16,27 +17,79 @@ from benchmarks.cluster import publish
 from benchmarks.feeds.loading import through_loader
 from benchmarks.timing import Feed, Figures, Setting, run_epoch
 from benchmarks.workloads import Weather
-from dask_torch_data import DaskDataset, DaskDistributedSampler, PrefetchSampler, windows
+from dask_torch_data import (
+    DaskDataLoader,
+    DaskDataset,
+    DaskDistributedSampler,
+    PrefetchSampler,
+    windows,
+)
 
 
-def _open(setting: Setting, client: Any = None) -> DaskDataset:
+def _open(setting: Setting, client: Any = None, shared: bool = True, **options: Any) -> DaskDataset:
+    """Without ``shared``, read as from workers on other hosts, which cannot share memory."""
+    dask.config.set({"torch-data.shared-memory": shared})
     work = setting.work
     source = windows("data", work.PATCH, stride=work.STRIDE) if type(work) is Weather else "data"
-    return DaskDataset(source, "labels", client=client or setting.address)
+    return DaskDataset(source, "labels", client=client or setting.address, **options)
 
 
 def _shuffled(setting: Setting, dataset: Any, **options: Any) -> Feed:
     return through_loader(setting, dataset, DaskDistributedSampler(dataset), **options)
 
 
-def direct(setting: Setting, num_workers: int = 0) -> Feed:
-    return _shuffled(setting, _open(setting), num_workers=num_workers)
+def _dask_loader(setting: Setting, dataset: Any) -> Feed:
+    loader = DaskDataLoader(dataset, setting.work.batch, shuffle=True)
+    return Feed(lambda _: loader, rows=len(dataset))
 
 
-def over_sockets(setting: Setting, num_workers: int = 0) -> Feed:
-    """Read as from workers on other hosts, which cannot share memory."""
-    dask.config.set({"torch-data.shared-memory": False})
-    return direct(setting, num_workers)
+def _split(dataset: DaskDataset) -> data.Subset:
+    return data.random_split(dataset, [0.9, 0.1], torch.Generator().manual_seed(0))[0]
+
+
+def direct(setting: Setting, shared: bool = True, num_workers: int = 0) -> Feed:
+    return _shuffled(setting, _open(setting, shared=shared), num_workers=num_workers)
+
+
+def dask_loader(setting: Setting, shared: bool = True, split: bool = False) -> Feed:
+    dataset = _open(setting, shared=shared)
+    return _dask_loader(setting, _split(dataset) if split else dataset)
+
+
+def in_order(setting: Setting, sampler: bool, shared: bool = True) -> Feed:
+    dataset = _open(setting, shared=shared)
+    if sampler:
+        return through_loader(setting, dataset, DaskDistributedSampler(dataset, shuffle=False))
+    loader = data.DataLoader(dataset, setting.work.batch)
+    return Feed(lambda _: loader)
+
+
+def with_transform(setting: Setting, step_seconds: float, shared: bool = True) -> Feed:
+    """Sleep after each batch, while a transform spends half as long in NumPy."""
+    angles = np.linspace(0, 1, round(step_seconds * 4e6))  # a small part of the transform's time
+
+    def transform(batch: Any) -> Any:
+        end = time.thread_time() + step_seconds / 2
+        while time.thread_time() < end:
+            np.sin(angles)
+        return batch
+
+    feed = _dask_loader(setting, _open(setting, shared=shared, batch_transform=transform))
+    figures: Figures = {"in_loader": [], "step_ms": []}
+
+    def epoch(number: int) -> Iterator[Any]:
+        start, steps = time.perf_counter(), []
+        for batch in feed.epoch(number):
+            before = time.perf_counter()
+            yield batch
+            time.sleep(step_seconds)
+            steps.append(time.perf_counter() - before)
+        figures["in_loader"].append(100 * (1 - sum(steps) / (time.perf_counter() - start)))
+        figures["step_ms"].append(1e3 * sum(steps) / len(steps))
+
+    return Feed(
+        lambda number: (epoch if number else feed.epoch)(number), afterwards=lambda _: figures
+    )
 
 
 def relayed(setting: Setting) -> Feed:
@@ -52,7 +105,7 @@ def beside_local_cluster(setting: Setting) -> Feed:
 
 def subset(setting: Setting, own: bool = False) -> Feed:
     dataset = _open(setting)
-    part = data.random_split(dataset, [0.9, 0.1], torch.Generator().manual_seed(0))[0]
+    part = _split(dataset)
     return _shuffled(setting, dataset.subset(part.indices) if own else part)
 
 
@@ -100,8 +153,7 @@ def with_training_step(setting: Setting, shared: bool = True) -> Feed:
     The step sleeps, as a process does while its accelerator works.
     """
     work = setting.work
-    dask.config.set({"torch-data.shared-memory": shared})
-    dataset = _open(setting)
+    dataset = _open(setting, shared=shared)
     feed = _shuffled(setting, dataset)
 
     def paced(seconds: float) -> Figures:
