@@ -188,6 +188,9 @@ CONTENDERS = {
         "insitubatch", "feeds.insitu.forecast", shuffle=_POOL, peer="insitubatch"
     ),
 }
+CONTENDERS["insitubatch-kept"] = _varied(
+    CONTENDERS["insitubatch"], "whole store kept in RAM", keep=True
+)
 CONTENDERS |= {
     f"{name}-workers": _varied(CONTENDERS[name], "2 loader workers", num_workers=2)
     for name in (

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from benchmarks.contenders import CONTENDERS, RANKS_AND_WORKERS, WRAPPED
 from benchmarks.stores import POOL_BYTES
@@ -80,23 +80,24 @@ def _with_sockets(target: Target) -> Target:
     return target._replace(over_sockets=value)
 
 
-def _loop(workload: str, others: str, *targets: tuple[str, str, float | None]) -> Section:
-    """Compare speeds with and without shared memory. A target is a contender, another, a ratio."""
+def _loop(workload: str, others: str, *targets: tuple[str, str, float]) -> Section:
+    """Compare speeds, with and without shared memory.
+
+    A target is two contenders and the least ratio of their speeds, or 0 if it is only reported.
+    """
     ours = dict.fromkeys(
         name for target in targets for name in target[:2] if name not in others.split()
     )
     return Section(
         _on(workload, " ".join([others, *(f"{name} {name}-sockets" for name in ours)])),
         [
-            _with_sockets(
-                _speed(f"{workload}/{name}", other, "at least" if bound else None, bound or 0)
-            )
+            _with_sockets(_speed(f"{workload}/{name}", other, "at least" if bound else None, bound))
             for name, other, bound in targets
         ],
     )
 
 
-def _either_loader(workload: str, *targets: tuple[str, str, float], **options: Any) -> Section:
+def _either_loader(workload: str, *targets: tuple[str, str, float], note: str = "") -> Section:
     """As ``_loop``, for stores. The * in a contender's name stands for each of the two loaders."""
     pairs = [
         (
@@ -109,8 +110,11 @@ def _either_loader(workload: str, *targets: tuple[str, str, float], **options: A
     ]
     return Section(
         list(dict.fromkeys(trial for pair in pairs for trial in pair[:2])),
-        [_speed(trial, other, "at least", bound) for trial, other, bound in pairs],
-        **options,
+        [
+            _speed(trial, other, "at least" if bound else None, bound)
+            for trial, other, bound in pairs
+        ],
+        note=note,
     )
 
 
@@ -228,7 +232,7 @@ SECTIONS = {
     ),
     "loop-many-chunks": _loop("many-chunks", "by-hand", ("loader", "by-hand", 1.3)),
     "loop-images": _loop(
-        "images", "by-hand tensor", ("loader", "tensor", 1), ("loader", "by-hand", None)
+        "images", "by-hand tensor", ("loader", "tensor", 1), ("loader", "by-hand", 0)
     ),
     "loop-step": Section(
         [trial + path for trial in _TRANSFORMS for path in ("", "-sockets")],
@@ -251,7 +255,7 @@ SECTIONS = {
     "disk-forecast": _either_loader(
         "forecast",
         ("*-forecast", "insitubatch", 1.3),
-        tables=({**SPEED, "cached": "chunks kept from the epoch before, %"},),
+        ("*-forecast", "insitubatch-kept", 0),
         note="A row is the fields at two times as input, and at the next as target.",
     ),
     "disk-http": _either_loader("store-tenth", ("*-http-delay", "*-http", 0.8)),

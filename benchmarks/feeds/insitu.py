@@ -1,5 +1,6 @@
 """insitubatch over the Zarr store of weather fields, as NumPy arrays with no ``DataLoader``."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +10,17 @@ from benchmarks.stores import pool_chunks, stored, write_zarr
 from benchmarks.timing import Feed, Setting
 
 
-def forecast(setting: Setting) -> Feed:
+def forecast(setting: Setting, keep: bool = False) -> Feed:
+    """With windows, insitubatch keeps every decoded chunk in memory, whatever its shuffle buffer.
+
+    Unless ``keep`` is set, it is opened again for each epoch, so that it too reads the store.
+    """
     work: Any = setting.work
     store = obstore_store(f"file://{stored(setting, 'zarr', write_zarr)}")
     field = open_geometries(store, ["data"])["data"]
     steps = {f"step-{number}": field.shift(number) for number in range(work.STEPS)}
-    dataset = InSituDataset(
+    open_dataset = functools.partial(
+        InSituDataset,
         store,
         split_by_chunk(field, fractions=(1, 0, 0)),
         steps,
@@ -22,12 +28,12 @@ def forecast(setting: Setting) -> Feed:
         block_chunks=pool_chunks(work),
     )
 
+    kept = open_dataset() if keep else None
+
     def epoch(number: int) -> Iterator[Any]:
+        dataset = kept or open_dataset()
         dataset.set_epoch(number)
         for batch in dataset.train:
             yield [batch.arrays[step] for step in steps], batch.sample_indices
 
-    def cached(seconds: float) -> dict[str, float]:
-        return {"cached": 100 * dataset.cache_hits / (dataset.cache_hits + dataset.cache_misses)}
-
-    return Feed(epoch, afterwards=cached)
+    return Feed(epoch)
