@@ -81,7 +81,7 @@ def join(batches: Sequence[Any]) -> Any:
 def stack(rows: Sequence[Any]) -> Any:
     """Make a batch of rows. Values that form no array become an array of objects."""
     first = rows[0]
-    if not hasattr(first, "is_loose"):
+    if not hasattr(first, "is_ragged"):
         return apply(_stack, *rows)
 
     def column(field: Any) -> Any:
@@ -108,7 +108,9 @@ def _stack(*values: Any) -> Any:
         if any(getattr(value, "shape", None) != first.shape for value in values):
             return objects(values)
         torch = sys.modules.get("torch")
-        return torch.stack(values) if torch and torch.is_tensor(first) else np.stack(values)
+        return (
+            torch.stack(values) if torch and all(map(torch.is_tensor, values)) else np.stack(values)
+        )
     return objects(values)
 
 

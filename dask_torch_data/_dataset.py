@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from dask.utils import format_bytes
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import Dataset
 
 from dask_torch_data import _batches, _html, _indexing
 from dask_torch_data._compat import frameworks
@@ -95,13 +95,13 @@ class DaskDataset(Dataset[Any]):
         """Return a list of rows, fetched together."""
         if type(self).__getitem__ is not DaskDataset.__getitem__:
             return self._through_the_subclass(indices)
-        reader, key = self._reader, _indexing.as_key(indices)
+        reader, index_bytes = self._reader, _indexing.as_bytes(indices)
         as_stored = self.transform is None and self.batch_transform is None
         collates = goes_to_default_collate()
-        if collates and as_stored and (ready := take_ready(reader, key)):
+        if collates and as_stored and (ready := take_ready(reader, index_bytes)):
             reader.counters.count_batch(len(indices))
             return ready
-        read = Read.expected(self._group, key) or self._read_batch(indices)
+        read = Read.expected(self._group, index_bytes) or self._read_batch(indices)
         batch = self._transformed(read)
         stages.count_if_slow(reader, read, by_row=not collates or self.transform is not None)
         if not collates:
@@ -112,7 +112,7 @@ class DaskDataset(Dataset[Any]):
             make_ready(reader, len(read), self._collate_several)
         return [Collated([stages.collated(self, batch)])]
 
-    def __add__(self, other: Dataset[Any]) -> ConcatDataset[Any]:
+    def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:
         return BatchedConcatDataset([self, other])
 
     def prefetch(self, indices: Any) -> None:
@@ -136,11 +136,7 @@ class DaskDataset(Dataset[Any]):
         """
         reader = self._reader
         reader.check_open()
-        if _indexing.is_single(rows):
-            raise TypeError(
-                f"A subset needs a slice, a mask or indices, but got the single value {rows!r}. "
-                "For the first n rows, pass slice(n)."
-            )
+        _indexing.refuse_single(rows)
         subset = object.__new__(type(self))
         vars(subset).update(vars(self))
         subset._adopt(DatasetReader(reader.rows.subset(reader.selection(rows))))

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks 
 WORK = WORKLOADS["tabular"].scaled(0.001)
 
 
+@pytest.mark.slow
 def test_a_section_replaces_its_earlier_results_keeps_the_others_and_is_drawn(tmp_path):
     path = tmp_path / "results.json"
     earlier = {"tabular/tensor": {"rows": 5000, "rows_per_second": [1e-9, 1e-9]}}
@@ -58,6 +59,7 @@ def test_every_section_names_known_workloads_and_contenders():
     assert {contender for _, contender in trials} == set(CONTENDERS)
 
 
+@pytest.mark.slow
 def test_only_the_contender_whose_turn_it_is_runs(tmp_path, monkeypatch):
     take_turn, others, running = runner._Trial.take_turn, psutil.Process().children(), []
 

@@ -37,6 +37,7 @@ def test_each_chunk_is_read_once_in_each_epoch(anywhere, storage, workers):
         assert storage.reads() == {}
         assert rows_of(loader) == order_of(loader)
         assert storage.reads() == once_each()
+        wait_until(lambda: dataset.stats(workers=True).chunk_loads == len(once_each()))
         loader.sampler.set_epoch(1)
         assert sorted(rows_of(loader)) == list(range(ROWS))
         assert set(storage.reads().values()) == {1}
@@ -82,6 +83,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_ranks_and_their_loader_workers_share_one_pool(client, storage, tmp_path):
     dtd.publish("x", storage.array(), persist=False)
     (tmp_path / "ranks.py").write_text(RANKS)
@@ -163,6 +165,20 @@ def test_an_exact_shuffle_is_right_and_bounded_and_warns_once(client, cluster, s
         wait_until(lambda: chunks_in_memory(cluster) <= POOL // CHUNK_BYTES)
 
 
+@pytest.mark.slow
 def test_the_example_learns_from_data_sorted_by_label():
     output = run_python(ROOT / "examples/zarr_out_of_core.py").stdout
     assert float(re.search(r"held-out accuracy ([\d.]+)%", output)[1]) > 90
+
+
+@pytest.mark.parametrize("small_first", [True, False])
+def test_two_samplers_keep_their_own_pools(client, cluster, storage, small_first):
+    sizes = [POOL // 2, 3 * POOL][:: 1 if small_first else -1]
+    with dtd.DaskDataset(storage.array(), persist=False) as dataset:
+        loaders = [loader_of(dataset, pool_bytes=size) for size in sizes]
+        for size, loader in zip(sizes, loaders, strict=True):
+            batches, held = zip(*((one, chunks_in_memory(cluster)) for one in loader), strict=True)
+            assert rows_of(batches) == order_of(loader)
+            assert size // CHUNK_BYTES <= max(held) <= 2 * size // CHUNK_BYTES + 1
+            assert storage.reads() == once_each()
+            wait_until(lambda: not chunks_in_memory(cluster))

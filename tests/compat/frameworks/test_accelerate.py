@@ -6,7 +6,7 @@ import pytest
 from tests.compat.frameworks.ranks import BATCH, ROWS, STEPS
 from tests.compat.frameworks.support import Job, assert_read_ahead, epochs_printed, order
 
-pytestmark = pytest.mark.timeout(420)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,16 @@ def test_a_loaded_position_is_not_overridden(job):
 
 def test_skipped_batches_are_those_of_the_right_epoch(job):
     assert job.results("skipped") == [dealt(order(4), rank)[10 * BATCH :] for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("way", ["prepared", "alone", "dispatched", "skipped"])
+def test_dask_data_loader_is_not_replaced_by_a_stock_loader(job, way):
+    assert "register_for_checkpointing(loader)" in job.refusal(f"dask loader {way}")
+
+
+def test_dask_data_loader_resumes_from_accelerates_checkpoint(job):
+    expected = [[order(epoch, rank, 2) for epoch in range(3)] for rank in (0, 1)]
+    assert job.results("dask loader checkpointed") == expected
 
 
 def test_trainer_sees_every_row_and_resumes_mid_epoch(job):
