@@ -56,9 +56,9 @@ class IndexBuffers(RuleBasedStateMachine):
         self.patch.setattr(index_buffer, "call_when_idle", lambda callback: None)
 
     def teardown(self):
+        self.patch.undo()
         for model in self.models:
             model.writer.close()
-        self.patch.undo()
         os.close(self.parents_file)
 
     @rule(
@@ -70,7 +70,8 @@ class IndexBuffers(RuleBasedStateMachine):
         writer = IndexWriter(datasets, limits)
         self.models.append(model := Model(writer, views_of(datasets[0])[0], datasets, limits))
 
-        def on_close():
+        def on_close(finished):
+            assert finished == model.finished
             model.calls_of_on_close += 1
 
         writer.on_close = on_close
