@@ -35,21 +35,24 @@ class MemoryFile:
 def open_handle(handle: Handle) -> Iterator[int]:
     """Yield a descriptor of that file, never of one that took its number or is on another host."""
     path, target = handle
-    with contextlib.ExitStack() as stack:
-        if os.readlink(path) == target:
-            stack.callback(os.close, found := os.open(path, os.O_PATH))
-            if os.readlink(own := f"/proc/self/fd/{found}") == target:
-                stack.callback(os.close, descriptor := os.open(own, os.O_RDWR))
-                yield descriptor
-                return
-    raise FileNotFoundError(path)
+    found = os.open(path, os.O_PATH)  # which has no effect on the file, whatever it is
+    try:
+        if os.readlink(own := f"/proc/self/fd/{found}") != target:
+            raise FileNotFoundError(path)
+        descriptor = os.open(own, os.O_RDWR)
+    finally:
+        os.close(found)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def can_open(handle: Handle) -> bool:
     try:
         with open_handle(handle):
             return True
-    except OSError:
+    except (OSError, AttributeError):  # only Linux has O_PATH
         return False
 
 

@@ -7,7 +7,7 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ class Failure(NamedTuple):
 class Made(NamedTuple):
     """The batches of one draw, their `Sizes`, and the time at which their rows had come."""
 
-    batches: list[Any]
+    batches: Iterable[Any]
     sizes: list[Sizes]
     rows_came: float
 
@@ -120,7 +120,8 @@ class BatchMaker:
             sizes = [[(next(iter(rows)), draw.sizes[0])]] * count
         else:
             sizes = list(map(self._sizes_of, np.split(flat, count)))
-        return Made(list(collate_several(joined, count)), sizes, came)
+        # Each tensor is made when it is asked for. Hundreds at once would set off the collector.
+        return Made(collate_several(joined, count), sizes, came)
 
     def _each(
         self,
@@ -129,7 +130,8 @@ class BatchMaker:
         make: Callable[[Any, slice, Sizes], Any],
         flat: np.ndarray | None,
     ) -> Made:
-        made = Made([], [], time.monotonic())
+        batches: list[Any] = []
+        made = Made(batches, [], time.monotonic())
         for item, part in _parts(draw):
             if stopping and stopping.is_set():
                 break
@@ -140,11 +142,11 @@ class BatchMaker:
                     made.sizes[-1] = self._sizes_of(own)
                 with rng.using(rng.BatchSeeds(draw.key, draw.positions[part])):
                     batch = make(item, part, made.sizes[-1])
-                    made.batches.append(self._timed(self._after_collate, batch))
+                    batches.append(self._timed(self._after_collate, batch))
             except BaseException as error:
                 if not (stopping or isinstance(error, Exception)):  # Ctrl-C, on the calling thread
                     raise
-                made.batches.append(Failure(error))
+                batches.append(Failure(error))
         return made
 
     def _collated(self, batch: stages.NestedBatch, item: Any) -> Any:

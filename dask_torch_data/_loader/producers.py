@@ -25,7 +25,7 @@ from dask_torch_data._threads import DaemonExecutor
 
 # A thread makes several small batches at a time, since handing over each would take longer than
 # making it. They should stay in the processor's cache, and not keep the first of them waiting.
-_JOB_BYTES, _JOB_BATCHES, _JOB_SECONDS = 1 << 21, 256, 0.01
+_JOB_BYTES, _JOB_BATCHES, _JOB_SECONDS = 1 << 22, 512, 0.01
 _NOTICEABLE = 1e-4  # seconds of waiting
 
 # The lengths of some batches, and the batches.
@@ -101,7 +101,7 @@ def _run(
     """Make a job's batches, and also return how long that took once the rows had come."""
     made = make(stopping)
     if transfer.is_needed:
-        made.batches[:] = [_started(transfer, batch) for batch in made.batches]
+        made = made._replace(batches=[_started(transfer, batch) for batch in made.batches])
     return made, time.monotonic() - made.rows_came
 
 

@@ -62,7 +62,7 @@ def collate_several(batch: Any, count: int) -> Iterable[Any]:
     fields = batch.values() if isinstance(batch, dict) else batch
     parts = zip(*(collate_several(field, count) for field in fields), strict=True)
     if isinstance(batch, dict):
-        return [dict(zip(batch, part, strict=True)) for part in parts]
+        return (dict(zip(batch, part, strict=True)) for part in parts)
     return map(list, parts)
 
 

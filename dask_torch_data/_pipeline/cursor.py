@@ -57,6 +57,11 @@ class Cursor:
         self._origin, self.batch, self.stride = origin, batch, stride
         return True
 
+    def resize(self, size: int) -> None:
+        """Note the size of a read that was expected. Only reads of every position may change it."""
+        if self.batch == self.stride:
+            self.batch = self.stride = size
+
     def positions(self, start: int, count: int) -> Positions:
         """Return the first ``count`` positions of the pattern from ``start`` on."""
         if self.batch == self.stride:

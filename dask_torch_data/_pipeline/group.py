@@ -19,8 +19,7 @@ from dask_torch_data._sources.source import Fetched
 # The rows of one read, by the dataset that they belong to, with one batch for each of its sources.
 Batches = dict[DatasetReader, list[Any]]
 
-# More rows than the first fall out of the processor's cache, but each chunk should give several.
-_FEW_ROWS, _MOST_ROWS, _ROWS_PER_CHUNK = 1 << 17, 1 << 18, 1 << 8
+_MOST_ROWS = 1 << 18  # to be ahead by; beyond that, larger fetches save little
 _LEAST_LOOKAHEAD = 1 << 14
 _LARGEST_POOL = 1 << 60  # limits are shared with loader workers as 64-bit integers
 
@@ -67,9 +66,7 @@ class ReaderGroup:
             rows = int(pool_bytes / 2 / (loaded_per_row or widest) / ranks)
             rows = min(max(rows, 2), MOST_LOOKAHEAD)
         else:
-            chunks = max(len(one.chunks) for reader in self.readers for one in reader.rows.sources)
-            most = min(max(_FEW_ROWS, _ROWS_PER_CHUNK * chunks), _MOST_ROWS)
-            rows = max(2 * min(int(read_ahead / self.row_bytes), most), _LEAST_LOOKAHEAD)
+            rows = max(2 * min(int(read_ahead / self.row_bytes), _MOST_ROWS), _LEAST_LOOKAHEAD)
         return Limits(
             min(rows, max(2 * len(self), _LEAST_LOOKAHEAD)), read_ahead, pool_bytes, ranks
         )

@@ -208,6 +208,7 @@ class Prefetcher:
         else:
             return None
         self._ready = []
+        self.cursor.resize(len(index_bytes) // 8)
         for fetch, _, fetch.used in claims:
             if fetch.used == len(fetch.positions):
                 self._claimed.append(pending.popleft())
@@ -251,7 +252,8 @@ class Prefetcher:
             few = self._reservation or ahead * self.reader.row_bytes < _FETCHES * _SMALL_FETCH
             parts = _FETCHES // 2 if few else _FETCHES
             batches = ahead // cursor.batch // (parts if self._confirmed else 1)
-            count = max(batches, 1) * cursor.batch
+            # End where a read will end, since a read across two fetches costs a copy.
+            count = max(batches, 1) * cursor.batch - held % cursor.batch
             if held >= needed and held + count > ahead:
                 break
             room = np.inf if held < max(needed, 2 * cursor.batch) else budget - held_bytes
@@ -261,7 +263,7 @@ class Prefetcher:
             self.stop()
 
     def _start_fetch(self, count: int, most_bytes: float, room: float) -> bool:
-        """Start on up to ``count`` rows, in whole batches, unless they would not fit ``room``."""
+        """Start on ``count`` rows, or whole batches fewer, unless they would not fit ``room``."""
         positions, batch = self.cursor.positions(self._planned, count), self.cursor.batch
         indices = self.buffer.read(positions)
         if not len(indices) or not 0 <= indices.min() <= indices.max() < len(self.reader):
@@ -271,7 +273,8 @@ class Prefetcher:
             fitting = int(sizes.cumsum().searchsorted(most_bytes / self._underestimate, "right"))
         else:
             fitting = int(most_bytes / self._underestimate / sizes)
-        count = min(max(fitting // batch, 1) * batch, len(indices))
+        surplus_batches = min(-((fitting - count) // batch), (count - 1) // batch)
+        count = min(count - max(surplus_batches, 0) * batch, len(indices))
         nbytes = float(sizes[:count].sum() if isinstance(sizes, np.ndarray) else sizes * count)
         if nbytes * self._underestimate > room:
             return False

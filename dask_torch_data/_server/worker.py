@@ -48,7 +48,7 @@ class RowService:
         self.loop = asyncio.get_running_loop()
         self.verified: dict[int, Callable[[], Any]] = {}
         self.connections: set[MessageSocket] = set()
-        self.buffers = BufferPool()
+        self.buffers = BufferPool(keep=8)  # for one reader's four fetches of two sources
 
     async def upgrade(self, comm: Any, handle: Handle | None = None) -> Any:
         """Turn this comm into a `MessageSocket`, and say if the reader's memory can be opened."""

@@ -13,6 +13,7 @@ from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.sizes import memory_of
+from dask_torch_data._transport.shared_memory import private_buffers
 
 _WORTH_A_VIEW = 1 << 18
 
@@ -30,6 +31,9 @@ class Fetched(NamedTuple):
     def cut(self, start: int, stop: int) -> Any:
         """Hand over consecutive rows. Each row may be handed over only once."""
         values, where = self
+        if where is not None and type(values) is np.ndarray and not values.dtype.hasobject:
+            rows = private_buffers.empty((stop - start, *values.shape[1:]), values.dtype)
+            return values.take(where[start:stop], 0, rows, "clip")  # which skips a buffered copy
         if where is not None:
             return _batches.take(values, where[start:stop])
         if type(values) is np.ndarray and not values.dtype.hasobject:
