@@ -51,15 +51,16 @@ def narrow_ones_copied(collections: Sequence[Any]) -> list[Any]:
 
     The chunks of a small source stay in memory for a whole epoch, and would keep the others there.
     """
-    widths = [math.prod(one.shape[1:]) for one in collections]
-    return [
-        (one.map_blocks if is_array(one) else one.map_partitions)(
-            M.copy, meta=graph_compat.meta_of(one)
-        )
-        if width < max(widths)
-        else one
-        for one, width in zip(collections, widths, strict=True)
+    widths = [
+        math.prod(one.shape[1:]) if is_array(one) else len(_dtypes(one)) for one in collections
     ]
+    pairs = zip(collections, widths, strict=True)
+    return [_copied(one) if width < max(widths) else one for one, width in pairs]
+
+
+def _copied(collection: Any) -> Any:
+    for_each_chunk = collection.map_blocks if is_array(collection) else collection.map_partitions
+    return for_each_chunk(M.copy, meta=graph_compat.meta_of(collection))
 
 
 def describe_on_demand(collection: Any, backend: ChunkBackend, chunks: range) -> list[ChunkMeta]:

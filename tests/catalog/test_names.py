@@ -29,6 +29,7 @@ frame = pd.DataFrame({
 """
 
 
+@pytest.mark.slow
 def test_data_comes_back_intact_after_its_publisher_has_exited(client):
     publish = "import dask_torch_data as d\nfor n, v in dict(t=array, f=frame, s=frame.x).items():"
     address = {"DASK_SCHEDULER_ADDRESS": client.scheduler.address}
@@ -44,6 +45,7 @@ def test_data_comes_back_intact_after_its_publisher_has_exited(client):
     assert dtd.DaskDataset("s")[:][0].tolist() == list(range(9000))
 
 
+@pytest.mark.slow
 def test_names_work_inside_tasks_that_fill_every_thread(client):
     dtd.publish("t", np.arange(10))
 

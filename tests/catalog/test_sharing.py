@@ -57,6 +57,7 @@ def test_ranks_that_sort_one_name_see_every_row_in_one_copy(client, other):
     assert sorted(np.concatenate(seen)) == list(range(ROWS))
 
 
+@pytest.mark.slow
 def test_another_process_derives_the_same_keys(client):
     exec(MAKE, made := {})
     published = dtd.publish("frame", made["frame"])

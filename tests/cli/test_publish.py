@@ -60,6 +60,7 @@ def test_awkward_relative_paths(shell, tmp_path, monkeypatch, suffix, persist):
     assert_holds("x")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".npy", ".zarr", ".parquet"])
 def test_lost_chunks_are_read_again(shell, tmp_path, suffix):
     shell("publish", "x", write(tmp_path / f"x{suffix}"), "--chunk-rows=50")

@@ -25,6 +25,7 @@ def frozen(cluster, address):
         cluster.processes[address].send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_a_lost_shard_is_an_error_until_a_save_is_loaded(
     client, bare_cluster, spare_worker, tmp_path
 ):

@@ -134,6 +134,7 @@ def test_a_closed_dataset_has_a_view():
     assert "closed" in View(dataset).text
 
 
+@pytest.mark.slow
 def test_a_frozen_or_dead_cluster_does_not_block_it(monkeypatch):
     def looking():
         return [thread for thread in threading.enumerate() if thread.name == "torch-data-view"]

@@ -110,6 +110,7 @@ def test_the_threads_stop_and_the_rows_are_freed(ending):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_script_exits_quietly_while_its_threads_run_torch():
     code = (
         "import numpy, torch, dask_torch_data as dtd\n"
@@ -121,6 +122,7 @@ def test_a_script_exits_quietly_while_its_threads_run_torch():
     assert run_python("-c", code, env={"PYTHONPATH": ""}).stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", ["dtd.DaskDataLoader(d, 4)", "DataLoader(d, 4, sampler=s)"])
 def test_a_script_exits_with_an_iterator_that_has_drawn_every_index(loader):
     code = (
@@ -165,6 +167,7 @@ def name_the_dataset(worker):
     get_worker_info().dataset.transform = lambda row: (row[0], row[1] + worker * 1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_worker_init_fn_sees_the_users_dataset(method):
     options = {"worker_init_fn": name_the_dataset, "multiprocessing_context": method}

@@ -50,6 +50,7 @@ def test_a_sampler_costs_nothing_before_it_is_read(memory):
     assert memory() - held < 10_000 * len(samplers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [None, 40], ids=["whole epoch", "left early"])
 def test_memory_is_freed_soon_after_the_last_read(anywhere, memory, batches):
     with dtd.DaskDataset(da.ones((4096, 1 << 14), dtype="u1", chunks=(512, -1))) as dataset:
@@ -60,6 +61,7 @@ def test_memory_is_freed_soon_after_the_last_read(anywhere, memory, batches):
         assert memory() < held + MIB
 
 
+@pytest.mark.slow
 def test_a_thousand_datasets_with_samplers_need_few_descriptors(anywhere):
     def read_all():
         limit_descriptors(1024)

@@ -53,6 +53,7 @@ def be_a_rank(rank, dataset, sampler, in_step, workers):
     assert 1 <= fetched < 1.1 and requests < 0.4, (fetched, requests)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "workers"),
     [

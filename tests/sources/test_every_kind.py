@@ -166,6 +166,7 @@ def all_kinds(**options):
     return dtd.DaskDataset(sources, **options), {name: kind.rows for name, kind in KINDS.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("on_cluster", "persist", "start"),
     [(True, True, "spawn"), (True, False, "fork"), (False, True, "fork"), (False, False, "fork")],

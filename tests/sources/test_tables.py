@@ -4,6 +4,7 @@ import datetime
 import decimal
 
 import dask
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -258,3 +259,11 @@ def test_a_frame_of_delayed_partitions(anywhere, persist):
     parts = [dask.delayed(pd.DataFrame)({"a": [first, first + 1]}) for first in (0, 2)]
     with dtd.DaskDataset(dd.from_delayed(parts, meta={"a": "int64"}), persist=persist) as dataset:
         assert dataset[[3, 0]][0]["a"].tolist() == [3, 0]
+
+
+def test_a_narrow_table_of_decimals_opens_on_demand_beside_a_wider_source(tmp_path):
+    prices = pa.array([decimal.Decimal("0.1"), decimal.Decimal("0.2")])
+    pq.write_table(pa.table({"price": prices}), tmp_path / "a.parquet")
+    frame = dd.read_parquet(tmp_path / "a.parquet", dtype_backend="pyarrow")
+    rows, _ = dtd.DaskDataset(frame, da.ones((2, 5)), persist=False)[:]
+    assert rows["price"].tolist() == prices.to_pylist()

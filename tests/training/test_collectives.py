@@ -153,6 +153,7 @@ def outcomes(tmp_path_factory):
     return outcomes_on_ranks(__file__, tmp_path_factory.mktemp("ranks"), ranks=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", checks_of(globals()))
 def test_on_three_ranks(outcomes, check):
     for outcome in outcomes(check):

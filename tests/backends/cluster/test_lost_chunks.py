@@ -52,6 +52,7 @@ def test_impure_graph(shell, lose_all, num_workers):
         read_pairs(dataset, lose_all, num_workers=num_workers)
 
 
+@pytest.mark.slow
 def test_shuffle_whose_rows_arrive_in_another_order(shell, lose_all, tmp_path):
     def as_they_arrive(part, marker=tmp_path / "again"):  # what a shuffle does by chance
         return part.sort_values("id", ascending=marker.exists())

@@ -47,10 +47,12 @@ print(threads())
 """
 
 
+@pytest.mark.slow
 def test_a_thousand_datasets_share_one_server():
     assert run_python("-c", THOUSAND).stdout.strip() == "['torch-data-server']"
 
 
+@pytest.mark.slow
 def test_the_server_opens_for_a_child_and_closes_with_the_last_dataset(tmp_path):
     code = f"""
 import os, tempfile, threading, dask.array as da, dask_torch_data as dtd
@@ -106,6 +108,7 @@ def test_a_load_that_began_before_a_repair_does_not_fail_a_later_read():
         assert read.result(60) == (2,)
 
 
+@pytest.mark.slow
 def test_a_child_waits_for_a_load_that_takes_longer_than_the_timeout():
     with (
         dask.config.set({"torch-data.timeout": 1.5}),

@@ -65,6 +65,7 @@ def anywhere(request):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mix", MIXES)
 def test_chunks_are_freed_as_the_epoch_moves_on(anywhere, mix):
     with dtd.DaskDataset(*MIXES[mix](), persist=False) as dataset:

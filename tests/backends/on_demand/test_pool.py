@@ -94,6 +94,7 @@ def test_ranks_and_their_loader_workers_share_one_pool(client, storage, tmp_path
     assert storage.reads() == once_each()
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_neither_blocks_the_others_nor_keeps_its_chunks(client, cluster, storage):
     with dask.config.set({"torch-data.timeout": "3s"}):  # the pool's patience
         datasets = [dtd.DaskDataset(storage.array(), persist=False) for _ in range(2)]

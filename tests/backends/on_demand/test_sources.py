@@ -28,6 +28,7 @@ def epoch(dataset, pool_bytes=POOL, **options):
     return order, list(DataLoader(dataset, 50, sampler=sampler, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_zarr_with_loader_workers_after_the_parent_has_read_it(tmp_path, method):
     da.arange(ROWS, chunks=CHUNK).to_zarr(tmp_path / "x.zarr")

@@ -40,6 +40,7 @@ def client(secure):
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [None, "fork", "spawn"])
 def test_security_on_the_client(client, start):
     options = {"num_workers": 1, "multiprocessing_context": start} if start else {}

@@ -28,6 +28,7 @@ def finish(batches, expected):
         check(batch, indices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["killed", "retired", "frozen, with copies"])
 def test_the_epoch_goes_on(shell, dataset, options, fault):
     client, worker = shell.client, shell.busiest()
@@ -49,6 +50,7 @@ def test_the_epoch_goes_on(shell, dataset, options, fault):
     assert dataset.stats(workers=True).retries > 0
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_costs_one_time_out_and_no_row(shell, dataset, options):
     worker = shell.busiest()
     with dask.config.set({"torch-data.timeout": 3}):  # before the loader workers start
