@@ -13,8 +13,8 @@ _USUAL_COLUMNS = 80
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes the number of chunks done."""
+def progress_bar(title: str, total: int, unit: str = "chunks") -> Iterator[Callable[[int], None]]:
+    """Yield a function that takes the number done."""
     if (stream := _watched_stream()) is None or not total:
         yield lambda done: None
         return
@@ -25,7 +25,10 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
         if done != shown:
             shown = done
             print(
-                "\r" + _line(title, done, total, _columns(stream)), end="", file=stream, flush=True
+                "\r" + _line(title, done, total, _columns(stream), unit),
+                end="",
+                file=stream,
+                flush=True,
             )
 
     show(0)
@@ -52,10 +55,10 @@ def _columns(stream: TextIO) -> int:
         return _USUAL_COLUMNS
 
 
-def _line(title: str, done: int, total: int, columns: int) -> str:
+def _line(title: str, done: int, total: int, columns: int, unit: str = "chunks") -> str:
     """Return a line that fits, since a carriage return cannot take back one that has wrapped."""
     width = min(_BAR, columns // 3)
     bar = "#" * (width * done // total)
-    tail = f" [{bar:<{width}}] {done:>{len(str(total))}}/{total} chunks"
+    tail = f" [{bar:<{width}}] {done:>{len(str(total))}}/{total} {unit}"
     room = max(columns - 1 - len(tail), 3)
     return (title if len(title) <= room else title[: room - 3] + "...") + tail

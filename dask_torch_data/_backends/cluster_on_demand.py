@@ -28,11 +28,15 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
     _reloads = 20  # a lease expires when it is not renewed in time, or its connection breaks
     _loads_ahead = True
 
-    def __init__(self, recipe: Recipe, labels: list[str], endpoint: Endpoint) -> None:
+    def __init__(
+        self, recipe: Recipe, labels: list[str], endpoint: Endpoint, common: Recipe
+    ) -> None:
+        """``common`` computes those inputs of ``recipe`` that only its readers hold."""
         super().__init__(recipe.keys, labels, endpoint)
         self._pool = f"torch-data-pool-{recipe.token()}"
-        self._inputs = recipe.inputs
+        self._inputs = list({*recipe.inputs, *common.inputs})
         self._recipe: Any = recipe.packed()  # sent again if the connection breaks
+        self._common: Any = common.packed() if common.keys else None
 
     def measure(self) -> list[str]:
         """Learn the cluster's size, and return its workers."""
@@ -51,13 +55,15 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
                 reply.add_done_callback(functools.partial(_count_loads, counters))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_recipe": None}
+        return {**vars(self), "_recipe": None, "_common": None}
 
     def _describe_some(self, chunks: Sequence[int]) -> list[ChunkMeta]:
         return self._shared_metas(self._pool, list(chunks), chunks, super()._describe_some)
 
     def _hold(self, session: SchedulerSession) -> None:
-        session.call("hold", session=session.id, owner=self._owner.name, keys=self._inputs)
+        owner = {"session": session.id, "owner": self._owner.name}
+        if session.call("hold", **owner, keys=self._inputs) and self._common:
+            session.call_while_alive("compute", **owner, recipe=self._common)
         session.call_while_alive(
             "open_pool",
             owner=self._owner.name,

@@ -7,12 +7,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dask._task_spec import Alias, GraphNode, TaskRef, _execute_subgraph, convert_legacy_graph, cull
+from dask._task_spec import (
+    Alias,
+    DataNode,
+    GraphNode,
+    TaskRef,
+    _execute_subgraph,
+    convert_legacy_graph,
+    cull,
+)
 from dask.base import collections_to_expr
 from dask.core import flatten
 from dask.tokenize import tokenize
 
-__all__ = ["Alias", "GraphNode", "cull"]
+__all__ = ["Alias", "DataNode", "GraphNode", "cull"]
 
 Graph = dict[Any, GraphNode]
 Annotations = dict[str, dict[Any, Any]]

@@ -140,6 +140,9 @@ class Tasks:
                 return any(map(working, self.scheduler.workers.values()))
         return False
 
+    def count_unfinished(self, keys: Iterable[Any]) -> int:
+        return sum(task.state != "memory" for task in self._unfinished(keys))
+
     def capacity(self) -> dict[str, Any]:
         """Return the workers, their threads, and their total memory limit or 0 if it is unknown."""
         workers = self.scheduler.workers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,10 +12,11 @@ import dask.local
 import dask.threaded
 from dask.system import CPU_COUNT
 from dask.tokenize import tokenize
+from toolz import dissoc
 
 from dask_torch_data._chunks.lineage import PUBLICATION, name_of, reorders
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._compat.graph import Alias, Annotations, Graph
+from dask_torch_data._compat.graph import Alias, Annotations, DataNode, Graph
 from dask_torch_data._compat.scheduler import packed
 
 
@@ -91,19 +92,32 @@ class Recipe:
             [[new.get(key, key) for key in keys] for keys in self.outputs],
         )
 
+    def only(self, keys: list[Any], outputs: list[list[Any]] | None = None) -> Recipe:
+        """Return the part of this recipe that computes ``keys``."""
+        return Recipe(_culled(self.graph, keys), self.annotations, outputs or [keys])
+
+    def given(self, keys: list[Any], values: Mapping[Any, Any]) -> Recipe:
+        """Return this recipe with ``keys`` as their ``values``, or else as inputs."""
+        graph = dissoc(self.graph, *keys)
+        graph |= {key: DataNode(key, values[key]) for key in keys if key in values}
+        return dataclasses.replace(self, graph=graph)
+
     def token(self) -> str:
-        return tokenize(repr(self.keys))
+        return tokenize(repr(self.keys), sorted(map(repr, self.inputs)))
 
     def packed(self) -> Any:
         return packed((self.keys, self.graph, self.annotations))
 
-    def compute_here(self, chunks: Sequence[int], *, threads: bool) -> list[Any]:
+    def compute_here(
+        self, chunks: Sequence[int], *, threads: bool, after_task: Callable[..., None] | None = None
+    ) -> list[Any]:
         keys = [self.keys[chunk] for chunk in chunks]
         graph = _culled(self.graph, keys)
+        callbacks = after_task and [(None, None, None, after_task, None)]
         if not threads:
-            return list(dask.local.get_sync(graph, keys))
+            return list(dask.local.get_sync(graph, keys, callbacks=callbacks))
         with ThreadPoolExecutor(CPU_COUNT) as pool:  # Dask's own pool does not survive a fork
-            return list(dask.threaded.get(graph, keys, pool=pool))
+            return list(dask.threaded.get(graph, keys, pool=pool, callbacks=callbacks))
 
 
 def _past_aliases(keys: list[Any], graph: Graph) -> list[Any]:

@@ -138,6 +138,10 @@ class ChunkService:
             "nbytes": list(map(self.tasks.nbytes, keys)),
         }
 
+    async def unfinished(self, keys: list[Any]) -> int:
+        """Return the number of tasks that must still run for ``keys``."""
+        return self.tasks.count_unfinished(keys)
+
     async def obtainable(self, keys: list[Any]) -> bool:
         """Tell whether live workers have all of ``keys``, or are working towards them."""
         return all(map(self.tasks.on_live_worker, keys)) or self.tasks.advancing(keys)

@@ -24,7 +24,7 @@ from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, TooLargeError
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._sources import dimensions, inputs, metadata
+from dask_torch_data._sources import dimensions, inputs, metadata, precompute
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.windows import Windowed, Windows
 from dask_torch_data._transport import bounded, connect, names, versions
@@ -206,22 +206,32 @@ class _Opener:
     def _open_on_demand(self, wanted: list[Input], recipe: Recipe) -> None:
         labels = [one.label for one in wanted]
         recipe = _with_publication_keys(recipe, wanted)
-        backend: ChunkBackend
-        if self._endpoint is None:
-            self._refuse_futures(recipe, labels)
-            backend = LocalOnDemandBackend(recipe, _chunk_labels(recipe, labels))
-            self._undo.callback(backend.close)
-        else:
-            backend = ClusterOnDemandBackend(recipe, _chunk_labels(recipe, labels), self._endpoint)
-            self._undo.callback(backend.close)
-            backend.require(recipe.inputs)
-            backend.connections.probe(backend.measure())
+        backend = self._on_demand_backend(recipe, labels)
         counts = list(map(len, recipe.outputs))
         metas: list[ChunkMeta] = []
         for one, chunks in zip(wanted, _ranges(counts), strict=True):
             metas += metadata.describe_on_demand(one.data, backend, chunks)
         # On-demand chunks may differ from one epoch to the next, as with random augmentation.
         self._finish(backend, wanted, counts, [{**one, "fingerprint": None} for one in metas])
+
+    def _on_demand_backend(self, whole: Recipe, labels: list[str]) -> ChunkBackend:
+        endpoint, chunk_labels = self._endpoint, _chunk_labels(whole, labels)
+        if endpoint is None:
+            self._refuse_futures(whole, labels)
+        memory = self._session.call("capacity")["memory"] if endpoint else MEMORY_LIMIT
+        with contextlib.ExitStack() as held:
+            label = " and ".join(labels)
+            recipe = precompute.with_common_results(whole, label, memory, endpoint, held)
+            if endpoint is None:
+                local = LocalOnDemandBackend(recipe, chunk_labels)
+                self._undo.callback(local.close)
+                return local
+            common = whole.only([key for key in recipe.inputs if key in whole.graph])
+            backend = ClusterOnDemandBackend(recipe, chunk_labels, endpoint, common)
+            self._undo.callback(backend.close)
+            backend.require(recipe.inputs)
+        backend.connections.probe(backend.measure())
+        return backend
 
     def _finish(
         self, backend: ChunkBackend, wanted: list[Input], counts: list[int], metas: list[ChunkMeta]

@@ -1,0 +1,132 @@
+"""Results that many chunks depend on are computed once, when the dataset opens."""
+
+import io
+import sys
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pytest
+import xarray as xr
+from torch.utils.data import DataLoader
+
+import dask_torch_data as dtd
+from dask_torch_data._graph.common import common_results
+from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._sources import precompute
+from tests.backends.on_demand.conftest import CHUNK, POOL, ROWS, WIDTH, once_each
+
+VALUES = np.arange(ROWS)[:, None].repeat(WIDTH, axis=1)
+
+
+def standardised(x):
+    return (x - x.mean()) / x.std()
+
+
+def epoch(dataset):
+    sampler = dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=POOL)
+    order = sampler.generate_indices()
+    rows = np.concatenate([x for (x,) in DataLoader(dataset, 100, sampler=sampler)])
+    return rows[np.argsort(order)]
+
+
+def as_frame(x):
+    return standardised(dd.from_dask_array(x)[0])
+
+
+def as_anomalies(x):
+    field = xr.DataArray(x, dims=("time", "x"), coords={"season": ("time", np.arange(ROWS) // CHUNK % 4)})
+    return field - field.groupby("season").mean().sel(season=field.season)
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        (standardised, standardised(VALUES)),
+        (as_frame, (VALUES[:, 0] - VALUES.mean()) / VALUES[:, 0].std(ddof=1)),
+        (lambda x: standardised(xr.DataArray(x)), standardised(VALUES)),
+        (as_anomalies, as_anomalies(VALUES).values),
+    ],
+    ids=["array", "frame", "xarray", "climatology"],
+)
+def test_an_epoch_reads_each_chunk_once(anywhere, storage, steps, expected):
+    with dtd.DaskDataset(steps(storage.array()), persist=False) as dataset:
+        assert set(storage.reads()) == set(once_each())
+        np.testing.assert_allclose(epoch(dataset), expected)
+        assert storage.reads() == once_each()
+
+
+def test_readers_of_a_name_share_them_until_the_last_one_closes(client, storage):
+    dtd.publish("x", standardised(storage.array()), persist=False)
+    with dtd.DaskDataset("x") as first:
+        assert storage.reads() == once_each()
+        with dtd.DaskDataset("x") as second:
+            first.close()
+            np.testing.assert_allclose(epoch(second), standardised(VALUES))
+    assert storage.reads() == once_each()
+
+
+def test_they_are_computed_again_after_the_scheduler_has_dropped_them(client, storage):
+    def drop_sessions(dask_scheduler):
+        for comm, handler in list(dask_scheduler._comms.items()):
+            if handler and handler.endswith("_attach"):
+                comm.abort()
+
+    async def wait_until_empty(dask_scheduler):
+        import asyncio
+
+        while dask_scheduler.tasks:
+            await asyncio.sleep(0.01)
+
+    with dtd.DaskDataset(standardised(storage.array()), persist=False) as dataset:
+        client.run_on_scheduler(drop_sessions)
+        client.run_on_scheduler(wait_until_empty)
+        np.testing.assert_allclose(dataset[[7]][0], standardised(VALUES)[[7]])
+
+
+def test_which_results_are_common():
+    def counts(array):
+        return list(map(len, common_results(Recipe.of([array]))))
+
+    x = da.random.default_rng(0).random((80, 80), chunks=10)
+    centred = x - x.mean()
+    assert counts(standardised(x)) == [2]
+    assert counts(standardised(x)[:20]) == [2]
+    assert counts(x - x.mean(axis=0)) == [8]
+    assert counts(centred / abs(centred).max()) == [1, 1]
+    assert counts(centred.rechunk(2)) == [1]
+    assert counts(x * da.from_delayed(dask.delayed(np.ones)(()), (), float)) == [1]
+    assert counts(x - x.mean(axis=1, keepdims=True)) == []
+    assert counts(x.map_overlap(np.negative, 1, boundary="reflect")) == []
+    assert counts(x.rechunk(2)) == counts(x.rechunk(40)) == counts(x / 255) == []
+
+
+def test_large_ones_are_not_kept(storage, monkeypatch):
+    monkeypatch.setattr(precompute, "_MOST_BYTES", WIDTH)
+    x = storage.array()
+    with pytest.warns(UserWarning, match="computed again for each"):
+        dataset = dtd.DaskDataset(x - x.mean(axis=0), persist=False)
+    with dataset:
+        np.testing.assert_allclose(dataset[[3]][0], (VALUES - VALUES.mean())[[3]])
+
+
+def test_a_broken_file_is_reported_and_can_be_repaired(anywhere, storage):
+    (broken := storage.folder / f"broken-{CHUNK}").touch()
+    with pytest.raises(dtd.DataUnavailableError, match="bad checksum") as caught:
+        dtd.DaskDataset(standardised(storage.array()), persist=False)
+    assert isinstance(caught.value.__cause__, OSError)
+    broken.unlink()
+    with dtd.DaskDataset(standardised(storage.array()), persist=False) as dataset:
+        np.testing.assert_allclose(dataset[[CHUNK]][0], standardised(VALUES)[[CHUNK]])
+
+
+def test_progress_is_shown_on_a_terminal(storage, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    dtd.DaskDataset(standardised(storage.array()), persist=False).close()
+    lines = terminal.getvalue().split("\r")[1:]
+    assert len(lines) > ROWS // CHUNK and all("Preparing" in line for line in lines)
