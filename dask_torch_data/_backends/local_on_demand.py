@@ -40,6 +40,7 @@ from dask_torch_data._transport.local_server import connection_to, server
 # A future for each chunk, so that a chunk that is kept holds on to none that was loaded with it.
 Loads = dict[int, Future[Any]]
 
+_THREADS, _THREADS_FOR_A_SERVER = 4, 16  # at least; most of the second only wait for replies
 _RESERVE_TIMEOUT = 5.0  # seconds; a reservation is only a hint, so a child soon goes on without
 
 
@@ -47,14 +48,14 @@ class LocalOnDemandBackend(OnDemandBackend):
     """Loads chunks in this process or, if ``parent`` is set, reads them from that `LocalServer`."""
 
     memory = MEMORY_LIMIT
-    threads = max(CPU_COUNT, 4)
 
     id: str
     parent: str | None
     _loads: Loads
 
-    def __init__(self, recipe: Recipe, labels: list[str]) -> None:
+    def __init__(self, recipe: Recipe, labels: list[str], is_remote: bool = False) -> None:
         super().__init__(recipe.keys, labels)
+        self.threads = max(CPU_COUNT, _THREADS_FOR_A_SERVER if is_remote else _THREADS)
         self._recipe = recipe
         self._load_here()
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from dask_torch_data._threads import call_when_idle
+
 _WORTH_KEEPING = range(1 << 17, (1 << 26) + 1)  # bytes
 
 
@@ -64,6 +66,15 @@ class BufferPool:
                         return buffer
                     self._free.appendleft(buffer)
         return None
+
+
+class ExpiringBufferPool(BufferPool):
+    """Frees its idle memory soon after the last use."""
+
+    def _take_back(self, buffer: Buffer, generation: int) -> None:
+        super()._take_back(buffer, generation)
+        if generation == self._generation:
+            call_when_idle(self._free.clear)
 
 
 def raw(array: np.ndarray) -> memoryview:

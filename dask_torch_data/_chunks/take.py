@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -56,10 +56,21 @@ def _joined_if_tiny(chunks: Iterable[Any]) -> np.ndarray | None:
 Runs = Iterator[tuple[Any, slice]]
 
 
-def _rows(runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column]) -> Result:
-    """Answer with the columns that hold objects, and send the others as bytes."""
+def _rows(
+    runs: Runs,
+    buffers: BufferPool,
+    offsets: np.ndarray,
+    columns: list[Column],
+    outs: Sequence[np.ndarray] = (),
+) -> Result:
+    """Answer with the columns that hold objects, and send the others as bytes.
+
+    A reader in this process passes its own arrays as ``outs``, which leaves nothing to be copied.
+    """
     offsets = offsets.astype(np.intp)
-    outs = [buffers.empty((len(offsets), *shape), dtype) for dtype, shape in map(layout, columns)]
+    outs = outs or [
+        buffers.empty((len(offsets), *shape), dtype) for dtype, shape in map(layout, columns)
+    ]
     out, dtype = outs[0], outs[0].dtype
     plain = not dtype.hasobject
     for chunk, run in runs:
@@ -81,7 +92,7 @@ def _rows(runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Co
 
 
 def _wide_rows(
-    runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column]
+    runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column], outs: Any = ()
 ) -> Result:
     """Send each row straight from its chunk."""
     rows = []

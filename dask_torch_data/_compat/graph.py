@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from dask._task_spec import (
     Alias,
     DataNode,
     GraphNode,
+    Task,
     TaskRef,
     _execute_subgraph,
     convert_legacy_graph,
@@ -69,6 +71,30 @@ def _steps(key: Any, task: Any) -> Graph:
     for step, inner_task in inner.items():
         steps |= _steps(step, inner_task)
     return steps
+
+
+def with_objects_replaced(graph: Graph, replace: Callable[[Any], Any]) -> Graph:
+    """Apply ``replace`` once to each function, argument and value, also inside fused tasks."""
+    replaced: dict[int, Any] = {}
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, DataNode):
+            value = visit(node.value)
+            return node if value is node.value else DataNode(node.key, value)
+        if type(node) is Task:
+            func, args = visit(node.func), list(map(visit, node.args))
+            if func is _execute_subgraph:
+                steps = {key: visit(step) for key, step in args[0].items()}
+                if any(steps[key] is not step for key, step in args[0].items()):
+                    args[0] = steps
+            if func is node.func and all(map(operator.is_, args, node.args)):
+                return node
+            return Task(node.key, func, *args, _data_producer=node.data_producer, **node.kwargs)
+        if id(node) not in replaced:
+            replaced[id(node)] = replace(node)
+        return replaced[id(node)]
+
+    return {key: visit(task) for key, task in graph.items()}
 
 
 def frame_over(futures: dict[Any, Any], like: Any) -> Any:

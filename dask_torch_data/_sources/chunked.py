@@ -74,6 +74,13 @@ class Chunked(Source):
         return np.append(0, nbytes.reshape(-1, self.tiles).sum(axis=1).cumsum())
 
 
+class _InThisProcess(list[np.ndarray]):
+    """A list that is empty when it arrives in another process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
+
+
 class RowRequest(ChunkRequest):
     """Asks for rows, which arrive in one array for each column."""
 
@@ -102,7 +109,8 @@ class RowRequest(ChunkRequest):
         ]
 
     def arguments(self, run: slice) -> tuple[Any, ...]:
-        return self._sorted[run], self._columns
+        is_whole = run.stop - run.start == len(self._order) and not self._wide
+        return self._sorted[run], self._columns, _InThisProcess(self.arrays if is_whole else ())
 
     def receive(self, run: slice, answer: Any) -> list[memoryview]:
         if self._wide:  # each goes straight to its place

@@ -24,6 +24,7 @@ from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, TooLargeError
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._graph.zarr_reads import with_direct_reads
 from dask_torch_data._sources import dimensions, inputs, metadata, precompute
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.windows import Windowed, Windows
@@ -215,6 +216,7 @@ class _Opener:
         self._finish(backend, wanted, counts, [{**one, "fingerprint": None} for one in metas])
 
     def _on_demand_backend(self, whole: Recipe, labels: list[str]) -> ChunkBackend:
+        whole, is_remote = with_direct_reads(whole)
         endpoint, chunk_labels = self._endpoint, _chunk_labels(whole, labels)
         if endpoint is None:
             self._refuse_futures(whole, labels)
@@ -223,7 +225,7 @@ class _Opener:
             label = " and ".join(labels)
             recipe = precompute.with_common_results(whole, label, memory, endpoint, held)
             if endpoint is None:
-                local = LocalOnDemandBackend(recipe, chunk_labels)
+                local = LocalOnDemandBackend(recipe, chunk_labels, is_remote)
                 self._undo.callback(local.close)
                 return local
             common = whole.only([key for key in recipe.inputs if key in whole.graph])

@@ -68,7 +68,7 @@ class _SparseRows(ChunkRequest):
     def begin(self, order: np.ndarray) -> None:
         self._order = order
         self._lengths = np.zeros(len(order) + 1, np.int64)
-        self._parts: dict[int, tuple[np.ndarray, np.ndarray]] = {-1: self._arrays(0)}
+        self._parts: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def arguments(self, run: slice) -> tuple[Any, ...]:
         return self._offsets[self._order[run]], [self._column]
@@ -82,10 +82,11 @@ class _SparseRows(ChunkRequest):
         from scipy.sparse import csr_array
 
         starts = self._lengths.cumsum()
-        data, indices = self._arrays(int(starts[-1]))
         parts = [self._parts[start] for start in sorted(self._parts)]
-        np.concatenate([part[0] for part in parts], out=data)
-        np.concatenate([part[1] for part in parts], out=indices)
+        data, indices = parts[0] if len(parts) == 1 else self._arrays(int(starts[-1]))
+        if len(parts) > 1:
+            np.concatenate([part[0] for part in parts], out=data)
+            np.concatenate([part[1] for part in parts], out=indices)
         if starts[-1] < 2**31:
             starts = starts.astype(indices.dtype)  # or SciPy would widen the indices
         shape = (len(self._order), *(self._column[2] or ()))

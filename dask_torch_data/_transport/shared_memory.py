@@ -13,9 +13,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 from dask_torch_data import _config
-from dask_torch_data._chunks.buffers import Buffer, BufferPool
+from dask_torch_data._chunks.buffers import Buffer, BufferPool, ExpiringBufferPool
 from dask_torch_data._chunks.handles import MemoryFile
-from dask_torch_data._threads import call_when_idle
 
 _SIZE = 1 << 26  # bytes of a segment, of which only the pages that are written take memory
 _WORTH_SHARING = 1 << 20
@@ -55,20 +54,13 @@ class Segment(Buffer):
         return nbytes >= _WORTH_SHARING
 
 
-class _PrivatePool(BufferPool):
-    def _take_back(self, buffer: Buffer, generation: int) -> None:
-        super()._take_back(buffer, generation)
-        if generation == self._generation:
-            call_when_idle(self._free.clear)
-
-
-class _SharedPool(_PrivatePool):
+class _SharedPool(ExpiringBufferPool):
     def _allocate(self, nbytes: int) -> Buffer:
         shares = nbytes >= _WORTH_SHARING and len(_alive) < _MOST_SEGMENTS
         return (shares and new_segment()) or super()._allocate(nbytes)
 
 
-private_buffers: BufferPool = _PrivatePool(_KEEP)
+private_buffers: BufferPool = ExpiringBufferPool(_KEEP)
 shared_buffers: BufferPool = _SharedPool(_KEEP)
 
 

@@ -37,7 +37,7 @@ def as_frame(x):
 
 def as_anomalies(x):
     field = xr.DataArray(x, dims=("time", "x"), coords={"season": ("time", np.arange(ROWS) // CHUNK % 4)})
-    return field - field.groupby("season").mean().sel(season=field.season)
+    return field.groupby("season") - field.groupby("season").mean()
 
 
 @pytest.mark.parametrize(
