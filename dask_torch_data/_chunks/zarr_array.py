@@ -7,25 +7,34 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import zarr
-from dask.tokenize import normalize_token
 from zarr.buffer.cpu import NDBuffer
 
 from dask_torch_data._chunks.buffers import ExpiringBufferPool
 from dask_torch_data._chunks.zarr_files import Unsupported, ZarrFiles
 
 _chunks = ExpiringBufferPool(keep=8)
+# An array comes with every task, and unpickling it takes as long as reading a chunk.
+_loads = functools.lru_cache(64)(cloudpickle.loads)
 
 
-def direct_array(array: Any, sent: Callable[..., Any]) -> DirectArray:
-    """Return an equal array. ``sent`` is this function as `ByValue`, for unpickling the result."""
-    direct = object.__new__(DirectArray)
-    vars(direct).update(vars(array), _arguments=(array, sent))
-    return direct
+def unpickled(pickled: bytes, sent: Callable[..., Any]) -> DirectArray:
+    array = DirectArray.of(_loads(pickled), sent)
+    vars(array)["_pickled"] = pickled
+    return array
 
 
-class DirectArray(zarr.Array):  # type: ignore[misc]
-    _arguments: tuple[Any, Callable[..., Any]]
+class DirectArray(zarr.Array):
+    _plain: Any
+    _sent: Callable[..., Any]
+
+    @classmethod
+    def of(cls, array: Any, sent: Callable[..., Any]) -> DirectArray:
+        """``sent`` is `unpickled` as `ByValue`, since workers need not have this package."""
+        direct = object.__new__(cls)
+        vars(direct).update(vars(array), _plain=array, _sent=sent)
+        return direct
 
     def __getitem__(self, selection: Any) -> Any:
         parts = selection if isinstance(selection, tuple) else (selection,)
@@ -49,8 +58,9 @@ class DirectArray(zarr.Array):  # type: ignore[misc]
             return ZarrFiles.of(self)
         return None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._arguments[1], self._arguments
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return cloudpickle.dumps(self._plain)
 
-    def __dask_tokenize__(self) -> Any:
-        return normalize_token(self._arguments[0])  # it has that array's key in a graph
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._sent, (self._pickled, self._sent)

@@ -97,6 +97,15 @@ def with_objects_replaced(graph: Graph, replace: Callable[[Any], Any]) -> Graph:
     return {key: visit(task) for key, task in graph.items()}
 
 
+def inlined(graph: Graph, keys: set[Any]) -> Graph:
+    """Put those of ``keys`` that are plain values into the tasks that use them."""
+    values = {key: graph[key] for key in keys if isinstance(graph[key], DataNode)}
+    return {
+        key: task if type(task) is not Task else task.substitute(values)
+        for key, task in graph.items()
+    }
+
+
 def frame_over(futures: dict[Any, Any], like: Any) -> Any:
     """Return a frame like ``like`` whose partitions are these futures, in this order.
 

@@ -13,6 +13,7 @@ from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.sizes import memory_of
+from dask_torch_data._transport.shared_memory import private_buffers
 
 _WORTH_A_VIEW = 1 << 18
 
@@ -31,6 +32,10 @@ class Fetched(NamedTuple):
         """Hand over consecutive rows. Each row may be handed over only once."""
         values, where = self
         if where is not None:
+            if type(values) is np.ndarray and not values.dtype.hasobject:
+                picks = where[start:stop]
+                out = private_buffers.empty((len(picks), *values.shape[1:]), values.dtype)
+                return values.take(picks, 0, out, "clip")  # which only skips a buffered copy
             return _batches.take(values, where[start:stop])
         if type(values) is np.ndarray and not values.dtype.hasobject:
             rows = values[start:stop]  # a view keeps all of them alive, so a small one is copied
