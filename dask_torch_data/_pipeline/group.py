@@ -22,6 +22,7 @@ Batches = dict[DatasetReader, list[Any]]
 # More rows than the first fall out of the processor's cache, but each chunk should give several.
 _FEW_ROWS, _MOST_ROWS, _ROWS_PER_CHUNK = 1 << 17, 1 << 18, 1 << 8
 _LEAST_LOOKAHEAD = 1 << 14
+_LARGEST_POOL = 1 << 60  # limits are shared with loader workers as 64-bit integers
 
 
 class Rows:
@@ -55,13 +56,16 @@ class ReaderGroup:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def limits(self, ranks: int, pool_bytes: int | None) -> Limits:
+    def limits(
+        self, ranks: int, pool_bytes: int | None, loaded_per_row: float | None = None
+    ) -> Limits:
         """Return how far ahead a sampler of these datasets may be read."""
         read_ahead = _config.nbytes("read-ahead")
-        pool_bytes = pool_bytes or min(reader.pool_bytes for reader in self.readers)
+        pool_bytes = min(pool_bytes or min(one.pool_bytes for one in self.readers), _LARGEST_POOL)
         if self.on_demand:  # enough for half a pool of chunks to be on their way
             widest = max(blocks.pool_bytes_per_row(reader.rows) for reader in self.readers)
-            rows = min(max(int(pool_bytes / 2 / widest / ranks), 2), MOST_LOOKAHEAD)
+            rows = int(pool_bytes / 2 / (loaded_per_row or widest) / ranks)
+            rows = min(max(rows, 2), MOST_LOOKAHEAD)
         else:
             chunks = max(len(one.chunks) for reader in self.readers for one in reader.rows.sources)
             most = min(max(_FEW_ROWS, _ROWS_PER_CHUNK * chunks), _MOST_ROWS)
@@ -101,7 +105,7 @@ class ReaderGroup:
                 small = blocks.small_sources(reader.rows, pool_bytes)
                 for number in reader.rows.chunks(own).tolist():
                     is_kept = any(number in source.chunks for source in small)
-                    chunks.append(Chunk(pool, number, int(pool.nbytes[number]), is_kept))
+                    chunks.append(Chunk(reader, number, int(pool.nbytes[number]), is_kept))
         return chunks
 
     def split(self, indices: np.ndarray) -> Iterable[tuple[DatasetReader, Any, np.ndarray]]:

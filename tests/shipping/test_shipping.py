@@ -9,6 +9,7 @@ import pytest
 from dask.tokenize import tokenize
 
 from dask_torch_data import _shipping, testing
+from dask_torch_data._chunks import zarr_array
 from dask_torch_data._cli import on_workers
 from dask_torch_data._launch import task, worker_info
 from dask_torch_data._server import PROTOCOL, scheduler, worker
@@ -18,6 +19,7 @@ from dask_torch_data.embedding import _shard
 SENT = [
     scheduler.install,
     worker.install,
+    zarr_array.unpickled,
     task.run_process,
     worker_info.describe,
     on_workers.stamp,
