@@ -24,7 +24,7 @@ from dask_torch_data._chunks.buffers import ExpiringBufferPool, raw
 Box = tuple[slice, ...]
 
 _COMPRESSORS = ("blosc", "zstd")
-_END_MARK = os.urandom(16)
+_END_MARKS = (0xA5, 0x5A)
 _BYTES = np.dtype(np.uint8)
 
 _scratch = ExpiringBufferPool()
@@ -99,11 +99,13 @@ class ZarrFiles:
         if is_blosc and int.from_bytes(encoded[12:16].tobytes(), "little") != len(encoded):
             raise ValueError("the chunk is not as long as its header says")
         # A codec does not object to a buffer that is too long, whose end would keep old values.
-        mark = _END_MARK[: len(out)]
-        out[-len(mark) :] = mark
-        self.compressor.decode(encoded, out)
-        if out[-len(mark) :] == mark:
-            raise ValueError("the chunk has too few values")
+        # So check that the last byte is written. It may happen to equal one mark, but not both.
+        for mark in _END_MARKS:
+            out[-1] = mark
+            self.compressor.decode(encoded, out)
+            if out[-1] != mark:
+                return
+        raise ValueError("the chunk has too few values")
 
 
 def local_root(store: Any) -> str | None:

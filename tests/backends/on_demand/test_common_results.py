@@ -36,7 +36,9 @@ def as_frame(x):
 
 
 def as_anomalies(x):
-    field = xr.DataArray(x, dims=("time", "x"), coords={"season": ("time", np.arange(ROWS) // CHUNK % 4)})
+    field = xr.DataArray(
+        x, dims=("time", "x"), coords={"season": ("time", np.arange(len(x)) // 10 % 4)}
+    )
     return field.groupby("season") - field.groupby("season").mean()
 
 
@@ -46,15 +48,21 @@ def as_anomalies(x):
         (standardised, standardised(VALUES)),
         (as_frame, (VALUES[:, 0] - VALUES.mean()) / VALUES[:, 0].std(ddof=1)),
         (lambda x: standardised(xr.DataArray(x)), standardised(VALUES)),
-        (as_anomalies, as_anomalies(VALUES).values),
     ],
-    ids=["array", "frame", "xarray", "climatology"],
+    ids=["array", "frame", "xarray"],
 )
 def test_an_epoch_reads_each_chunk_once(anywhere, storage, steps, expected):
     with dtd.DaskDataset(steps(storage.array()), persist=False) as dataset:
         assert set(storage.reads()) == set(once_each())
         np.testing.assert_allclose(epoch(dataset), expected)
         assert storage.reads() == once_each()
+
+
+def test_a_climatology_is_computed_once(anywhere, storage):
+    with dtd.DaskDataset(as_anomalies(storage.array(rows=160, chunk=10)), persist=False) as dataset:
+        storage.reads()
+        np.testing.assert_allclose(dataset[[23]][0], as_anomalies(VALUES[:160])[[23]])
+        assert storage.reads() == {20: 1}
 
 
 def test_readers_of_a_name_share_them_until_the_last_one_closes(client, storage):
