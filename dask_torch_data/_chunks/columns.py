@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -91,10 +92,12 @@ def conform(values: Any, column: Column, out: np.ndarray | None = None) -> np.nd
         return objects([None if _is_missing(v) else v for v in plain.flat]).reshape(plain.shape)
     if kind == "objects":
         return plain
-    lists = [_conform_list(value, dtype, shape) for value in plain]
+    lists = plain.tolist()
+    if set(map(type, lists)) != {np.ndarray} or set(map(attrgetter("dtype"), lists)) != {dtype}:
+        lists = [_conform_list(value, dtype, shape) for value in lists]
     if shape is None:
         return objects(lists)
-    if any(array.shape != shape for array in lists):
+    if set(map(attrgetter("shape"), lists)) - {shape}:
         raise Unrepresentable(
             f"held lists of shape {shape} when it was opened, but no longer does. "
             "Make its computation deterministic."

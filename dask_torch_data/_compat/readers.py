@@ -1,4 +1,4 @@
-"""Where xarray and AnnData keep the Zarr arrays that they read, which is not public."""
+"""What the readers of Dask, xarray and AnnData keep inside, which is not public."""
 
 from __future__ import annotations
 
@@ -7,14 +7,31 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from fsspec.implementations.local import LocalFileSystem
+
+
+def with_arrow_files(value: Any) -> Any:
+    """Make Dask's reader of local Parquet files open them with Arrow, which reuses its memory."""
+    if type(value).__name__ != "ParquetFunctionWrapper" or type(value.fs) is not LocalFileSystem:
+        return value
+    if (options := value.common_kwargs.get("read", {})).get("open_file_options"):
+        return value
+    import pyarrow
+
+    ours = {"open_file_options": {"open_file_func": pyarrow.OSFile}}
+    reader = copy.copy(value)
+    reader.common_kwargs = {**value.common_kwargs, "read": {"pre_buffer": False} | options | ours}
+    return reader
+
 
 def with_arrays_replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
     """Return a copy of ``value`` with ``replace`` applied to each Zarr array in it, or ``value``."""
     kind = type(value)
-    library = kind.__module__.partition(".")[0]
-    if library == "zarr" and kind.__name__ == "Array":
+    if (kind.__module__, kind.__name__) == ("zarr.core.array", "Array"):
         return replace(value)
-    if library == "xarray":  # layers of lazy indexing and decoding, each around the next
+    if str(kind.__module__).startswith(
+        "xarray."
+    ):  # layers of lazy indexing and decoding, each around the next
         name = "_array" if kind.__name__ == "ZarrArrayWrapper" else "array"
         return _with_attributes_replaced(value, [name], replace)
     if kind is functools.partial and getattr(value.func, "__name__", "") == "make_dask_chunk":

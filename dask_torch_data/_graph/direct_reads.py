@@ -1,0 +1,43 @@
+"""Gives a recipe quicker readers of Zarr and Parquet. The steps on top stay as they are."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import Any
+
+from dask_torch_data._compat.graph import inlined, with_objects_replaced
+from dask_torch_data._compat.readers import with_arrays_replaced, with_arrow_files
+from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._shipping import ByValue
+
+logger = logging.getLogger(__name__)
+
+
+def with_direct_reads(recipe: Recipe) -> tuple[Recipe, bool]:
+    """Also tell whether it reads a Zarr array from a server, and so waits for replies."""
+    is_remote = False
+
+    def direct(array: Any) -> Any:
+        nonlocal is_remote
+        from zarr.storage import FsspecStore, ObjectStore
+
+        from dask_torch_data._chunks.zarr_array import DirectArray, unpickled
+        from dask_torch_data._chunks.zarr_files import Unsupported, ZarrFiles, local_root
+
+        try:
+            ZarrFiles.of(array)
+        except Unsupported as reason:
+            logger.info("zarr decodes %s, which takes longer, because %s.", array, reason)
+        if not local_root(array.store):
+            if not isinstance(array.store, FsspecStore | ObjectStore):
+                return array  # its store may be the data itself, too large to send with each task
+            is_remote = True
+        return DirectArray.of(array, ByValue(unpickled))
+
+    graph = with_objects_replaced(
+        recipe.graph, lambda value: with_arrow_files(with_arrays_replaced(value, direct))
+    )
+    # As a task of its own, an array would be scheduled, and sent between workers, again and again.
+    graph = inlined(graph, {key for key in graph if graph[key] is not recipe.graph[key]})
+    return dataclasses.replace(recipe, graph=graph), is_remote
