@@ -123,6 +123,7 @@ class LocalOnDemandBackend(OnDemandBackend):
         self._lock = threading.RLock()
         self._leases = Leases(_config.seconds("timeout"))
         self._loads = {}
+        self._failed: set[int] = set()  # chunks to load again when they are next asked for
         self._executor = DaemonExecutor(self.threads, "load")
         server.add(self)
 
@@ -159,13 +160,14 @@ class LocalOnDemandBackend(OnDemandBackend):
     def _update(
         self, owner: str, chunks: Sequence[int], spare: int | None
     ) -> tuple[Loads, list[int]]:
-        """Replace a lease. Return all loads that are kept, and the chunks that this has started."""
+        """Replace a lease. Return the loads of its chunks, and the chunks that this has started."""
         with self._lock:
             if self._closed:
                 return {}, []
             kept = self._leases.update(owner, self.sizes(chunks), spare)
             loads = {chunk: self._loads[chunk] for chunk in kept if chunk in self._loads}
-            started = [i for i in dict.fromkeys(chunks) if i not in loads or _has_failed(loads[i])]
+            started = [i for i in dict.fromkeys(chunks) if i not in loads or i in self._failed]
+            self._failed.difference_update(started)
             # Sources cut from one stored array have the same chunk positions: read that once.
             together: dict[Any, Loads] = {}
             for chunk in started:
@@ -177,7 +179,7 @@ class LocalOnDemandBackend(OnDemandBackend):
             self._loads = loads
             if loads and not self._leases.owners():
                 call_when_idle(self._drop_spare_chunks)
-            return loads, started
+            return {chunk: loads[chunk] for chunk in chunks}, started
 
     def _drop_spare_chunks(self) -> None:
         self._update("", [], None)
@@ -197,7 +199,10 @@ class LocalOnDemandBackend(OnDemandBackend):
                 else:
                     failure = self.failed_error(chunk, repr(error))
                     failure.__cause__ = error
-                    load.set_exception(failure)
+                    with self._lock:
+                        if self._loads.get(chunk) is load:
+                            self._failed.add(chunk)
+                        load.set_exception(failure)
         else:
             for load, result in zip(loads.values(), results, strict=True):
                 load.set_result(result)
