@@ -146,7 +146,7 @@ def _is_plain(codec: dict[str, Any], endian: str) -> bool:
 
 
 def _pieces(box: Box, cell: Sequence[int]) -> Iterator[tuple[Any, ...]]:
-    """Cut a box along a grid. Yield each cell's position, and the piece's place in it and in the box."""
+    """Cut a box along a grid. Yield each piece's cell, and its places in that and in the box."""
     axes = []
     for part, size in zip(box, cell, strict=True):
         axes.append(pieces := [])  # type: ignore[var-annotated]

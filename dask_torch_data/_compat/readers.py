@@ -9,6 +9,9 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
+# The modules of xarray's lazy indexing and decoding, whose objects each wrap the next.
+_XARRAY_LAYERS = ("xarray.core.indexing", "xarray.coding.", "xarray.backends.")
+
 
 def with_arrow_files(value: Any) -> Any:
     """Make Dask's reader of local Parquet files open them with Arrow, which reuses its memory."""
@@ -25,13 +28,11 @@ def with_arrow_files(value: Any) -> Any:
 
 
 def with_arrays_replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """Return a copy of ``value`` with ``replace`` applied to each Zarr array in it, or ``value``."""
+    """Return ``value``, or a copy of it with ``replace`` applied to its Zarr arrays."""
     kind = type(value)
     if (kind.__module__, kind.__name__) == ("zarr.core.array", "Array"):
         return replace(value)
-    if str(kind.__module__).startswith(
-        "xarray."
-    ):  # layers of lazy indexing and decoding, each around the next
+    if str(kind.__module__).startswith(_XARRAY_LAYERS):
         name = "_array" if kind.__name__ == "ZarrArrayWrapper" else "array"
         return _with_attributes_replaced(value, [name], replace)
     if kind is functools.partial and getattr(value.func, "__name__", "") == "make_dask_chunk":

@@ -29,7 +29,7 @@ def common_results(recipe: Recipe) -> list[list[Any]]:
     for key, task in graph.items():
         for dependency in task.dependencies:
             used_at[dependency].add(_place(key))
-    if everywhere < 2:
+    if everywhere < 2 or all(len(places) < 2 for places in used_at.values()):
         return []
 
     stages: defaultdict[int, list[Any]] = defaultdict(list)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import sys
 from typing import Any
 
 from dask_torch_data._compat.graph import inlined, with_objects_replaced
@@ -20,6 +21,9 @@ def with_direct_reads(recipe: Recipe) -> tuple[Recipe, bool]:
 
     def direct(array: Any) -> Any:
         nonlocal is_remote
+        if sys.modules["zarr"].__version__.startswith("3.0."):
+            logger.info("zarr decodes %s, which takes longer, because it is older than 3.1.", array)
+            return array
         from zarr.storage import FsspecStore, ObjectStore
 
         from dask_torch_data._chunks.zarr_array import DirectArray, unpickled
@@ -31,13 +35,15 @@ def with_direct_reads(recipe: Recipe) -> tuple[Recipe, bool]:
             logger.info("zarr decodes %s, which takes longer, because %s.", array, reason)
         if not local_root(array.store):
             if not isinstance(array.store, FsspecStore | ObjectStore):
-                return array  # its store may be the data itself, too large to send with each task
+                return array
             is_remote = True
         return DirectArray.of(array, ByValue(unpickled))
 
     graph = with_objects_replaced(
         recipe.graph, lambda value: with_arrow_files(with_arrays_replaced(value, direct))
     )
-    # As a task of its own, an array would be scheduled, and sent between workers, again and again.
-    graph = inlined(graph, {key for key in graph if graph[key] is not recipe.graph[key]})
+    # As a task of its own, an array is scheduled, and sent between workers, again and again. But a
+    # remote store can be too large to send with each task, since it may list all of its chunks.
+    if not is_remote:
+        graph = inlined(graph, {key for key in graph if graph[key] is not recipe.graph[key]})
     return dataclasses.replace(recipe, graph=graph), is_remote

@@ -23,8 +23,8 @@ from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, TooLargeError
 from dask_torch_data._graph import pairing
-from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._graph.direct_reads import with_direct_reads
+from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._sources import dimensions, inputs, metadata, precompute, shards
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.windows import Windowed, Windows

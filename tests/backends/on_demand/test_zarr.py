@@ -19,8 +19,8 @@ from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, ShardingCodec, Transp
 
 import dask_torch_data as dtd
 from dask_torch_data._chunks.zarr_array import DirectArray, unpickled
-from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._graph.direct_reads import with_direct_reads
+from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._shipping import ByValue
 
 SHAPE, CHUNKS = (22, 10), (4, 3)
