@@ -61,7 +61,7 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
         return self._shared_metas(self._pool, list(chunks), chunks, super()._describe_some)
 
     def _hold(self, session: SchedulerSession) -> None:
-        owner = {"session": session.id, "owner": self._owner.name}
+        owner: dict[str, Any] = {"session": session.id, "owner": self._owner.name}
         if session.call("hold", **owner, keys=self._inputs) and self._common:
             session.call_while_alive("compute", **owner, recipe=self._common)
         session.call_while_alive(

@@ -49,7 +49,7 @@ class DirectArray(zarr.Array):
             with contextlib.suppress(Exception):  # zarr says what a missing or bad file means
                 self.files.read(box, out)
                 return out
-        self.get_basic_selection(parts, out=NDBuffer(out))
+        self.get_basic_selection(parts, out=NDBuffer.from_numpy_array(out))
         return out
 
     @functools.cached_property

@@ -149,12 +149,13 @@ def _pieces(box: Box, cell: Sequence[int]) -> Iterator[tuple[Any, ...]]:
     """Cut a box along a grid. Yield each piece's cell, and its places in that and in the box."""
     axes = []
     for part, size in zip(box, cell, strict=True):
-        axes.append(pieces := [])  # type: ignore[var-annotated]
+        pieces = []
         for number in range(part.start // size, -(-part.stop // size)):
             origin = number * size
             low, high = max(part.start, origin), min(part.stop, origin + size)
             in_box = slice(low - part.start, high - part.start)
             pieces.append((number, slice(low - origin, high - origin), in_box))
+        axes.append(pieces)
     return (tuple(zip(*piece, strict=True)) for piece in itertools.product(*axes))
 
 
