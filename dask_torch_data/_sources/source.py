@@ -31,6 +31,9 @@ class Fetched(NamedTuple):
     def cut(self, start: int, stop: int) -> Any:
         """Hand over consecutive rows. Each row may be handed over only once."""
         values, where = self
+        if where is not None and type(values) is np.ndarray and not values.dtype.hasobject:
+            rows = private_buffers.empty((stop - start, *values.shape[1:]), values.dtype)
+            return values.take(where[start:stop], 0, rows, "clip")  # which skips a buffered copy
         if where is not None:
             if type(values) is np.ndarray and not values.dtype.hasobject:
                 picks = where[start:stop]
