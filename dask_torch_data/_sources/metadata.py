@@ -51,7 +51,9 @@ def narrow_ones_copied(collections: Sequence[Any]) -> list[Any]:
 
     The chunks of a small source stay in memory for a whole epoch, and would keep the others there.
     """
-    widths = [math.prod(one.shape[1:]) for one in collections]
+    widths = [
+        math.prod(one.shape[1:]) if is_array(one) else len(_dtypes(one)) for one in collections
+    ]
     return [
         (one.map_blocks if is_array(one) else one.map_partitions)(
             M.copy, meta=graph_compat.meta_of(one)
