@@ -42,9 +42,10 @@ class BufferPool:
             return np.empty(shape, dtype)
         buffer = self._find(nbytes) or self._allocate(nbytes)
         # Through a memoryview, so that views keep `array` alive rather than the memory under it.
-        array = np.frombuffer(memoryview(buffer.memory), np.uint8, nbytes)
+        # Not as bytes, since SciPy copies a view that has far fewer elements than its base.
+        array = np.frombuffer(memoryview(buffer.memory), dtype, nbytes // dtype.itemsize)
         weakref.finalize(array, self._take_back, buffer, self._generation).atexit = False
-        return array.view(dtype).reshape(shape)
+        return array.reshape(shape)
 
     def clear(self) -> None:
         """Free the memory that is idle, and that in use when it comes back."""

@@ -156,6 +156,13 @@ def test_memory_is_reused_only_once_a_chunk_is_gone(tmp_path):
     assert_same(kept, values[0, 5:])
 
 
+def test_scipy_takes_a_chunk_without_copying_it(tmp_path):
+    size = 1 << 16
+    data = direct(zarr.create_array(tmp_path, data=np.ones(size, "f4")))[:]
+    matrix = scipy.sparse.csr_array((data, np.arange(size), [0, size]))
+    assert np.shares_memory(matrix.data, data)
+
+
 def from_xarray(path):
     values = np.where(VALUES % 9, VALUES / 2, np.nan)
     encoding = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1, "chunks": CHUNKS}
