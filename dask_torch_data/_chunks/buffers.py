@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from dask_torch_data._threads import call_when_idle
+
 _WORTH_KEEPING = range(1 << 17, (1 << 26) + 1)  # bytes
 
 
@@ -40,9 +42,10 @@ class BufferPool:
             return np.empty(shape, dtype)
         buffer = self._find(nbytes) or self._allocate(nbytes)
         # Through a memoryview, so that views keep `array` alive rather than the memory under it.
-        array = np.frombuffer(memoryview(buffer.memory), np.uint8, nbytes)
+        # Not as bytes, since SciPy copies a view that has far fewer elements than its base.
+        array = np.frombuffer(memoryview(buffer.memory), dtype, nbytes // dtype.itemsize)
         weakref.finalize(array, self._take_back, buffer, self._generation).atexit = False
-        return array.view(dtype).reshape(shape)
+        return array.reshape(shape)
 
     def clear(self) -> None:
         """Free the memory that is idle, and that in use when it comes back."""
@@ -64,6 +67,15 @@ class BufferPool:
                         return buffer
                     self._free.appendleft(buffer)
         return None
+
+
+class ExpiringBufferPool(BufferPool):
+    """Frees its idle memory soon after the last use."""
+
+    def _take_back(self, buffer: Buffer, generation: int) -> None:
+        super()._take_back(buffer, generation)
+        if generation == self._generation:
+            call_when_idle(self._free.clear)
 
 
 def raw(array: np.ndarray) -> memoryview:
