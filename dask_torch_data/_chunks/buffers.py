@@ -13,6 +13,7 @@ import numpy as np
 from dask_torch_data._threads import call_when_idle
 
 _WORTH_KEEPING = range(1 << 17, (1 << 26) + 1)  # bytes
+_MOST_MISSES = 16  # after which a buffer is taken to be of a size that is no longer needed
 
 
 class Buffer:
@@ -20,6 +21,7 @@ class Buffer:
 
     def __init__(self, memory: Any) -> None:
         self.memory = memory
+        self.misses = 0  # how many requests in a row it did not fit
 
     @property
     def is_reusable(self) -> bool:
@@ -62,9 +64,11 @@ class BufferPool:
     def _find(self, nbytes: int) -> Buffer | None:
         with contextlib.suppress(IndexError):  # another thread took the last one
             for _ in range(len(self._free)):
-                if (buffer := self._free.pop()).is_reusable:
-                    if buffer.fits(nbytes):
-                        return buffer
+                buffer = self._free.pop()
+                buffer.misses = 0 if buffer.fits(nbytes) else buffer.misses + 1
+                if buffer.is_reusable and not buffer.misses:
+                    return buffer
+                if buffer.is_reusable and buffer.misses < _MOST_MISSES:
                     self._free.appendleft(buffer)
         return None
 

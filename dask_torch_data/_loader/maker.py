@@ -92,12 +92,13 @@ class BatchMaker:
             return made
         used = Counter[DatasetReader]()
 
+        def cut(reader: DatasetReader, size: int) -> list[Any]:
+            used[reader] += size
+            next_rows = itemgetter(slice(used[reader] - size, used[reader]))
+            return [_batches.apply(next_rows, batch) for batch in rows[reader]]
+
         def make(item: Any, part: slice, sizes: Sizes) -> Any:
-            own = {}
-            for reader, size in sizes:
-                cut = itemgetter(slice(used[reader], used[reader] + size))
-                own[reader] = [_batches.apply(cut, batch) for batch in rows[reader]]
-                used[reader] += size
+            own = rows if len(draw.sizes) == 1 else {reader: cut(reader, n) for reader, n in sizes}
             assert draw.indices is not None
             batch = stages.NestedBatch(self.nested, draw.indices[part], flat[part], own)
             collated = self._collated(batch, item)

@@ -35,11 +35,10 @@ class Fetched(NamedTuple):
             rows = private_buffers.empty((stop - start, *values.shape[1:]), values.dtype)
             return values.take(where[start:stop], 0, rows, "clip")  # which skips a buffered copy
         if where is not None:
-            if type(values) is np.ndarray and not values.dtype.hasobject:
-                picks = where[start:stop]
-                out = private_buffers.empty((len(picks), *values.shape[1:]), values.dtype)
-                return values.take(picks, 0, out, "clip")  # which only skips a buffered copy
-            return _batches.take(values, where[start:stop])
+            rows = _batches.take(values, where[start:stop])
+            if _batches.is_sparse(rows):  # its chunks were, and checking again costs a pass
+                rows.has_canonical_format = True
+            return rows
         if type(values) is np.ndarray and not values.dtype.hasobject:
             rows = values[start:stop]  # a view keeps all of them alive, so a small one is copied
             return rows if rows.nbytes >= _WORTH_A_VIEW or len(rows) == len(values) else rows.copy()
