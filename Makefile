@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Modules are compiled when first imported, and once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint docs bench
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,6 +24,9 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.installed
+	$(BIN)/mkdocs build --strict
 
 # annbatch and insitubatch need Python 3.12 or later. They are skipped if neither PYTHON nor this
 # one is that new.
