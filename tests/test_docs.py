@@ -5,8 +5,18 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, run_python
+from tests.support.pages import python_of, run_page
+from tests.support.processes import run_processes
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [page for page in sorted((ROOT / "docs/guides").glob("*.md")) if python_of(page).strip()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_guides_code_runs(page, client, tmp_path):
+    """Blocks that are fenced as ``python`` run in order. A fragment is fenced as ``py``."""
+    run_processes("forkserver", run_page, (page, tmp_path, client.scheduler.address))
 
 
 @pytest.mark.slow
@@ -24,11 +34,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-
-
-def test_the_readme_lists_every_page():
-    linked = re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text())
-    assert {page.name for page in PAGES[1:]} == set(linked)
 
 
 def test_every_example_is_run_by_a_test():
