@@ -59,7 +59,7 @@ def publish(
     The published Dask collection.
     """
     names.check(name)
-    data = inputs.as_data(data, repr(name))
+    data = inputs.as_data(data, repr(name), on_demand=not persist)
     client = connect.require_client(client, f"Publishing {name!r}")
     if not overwrite and name in names.listed(client):  # before the work; the scheduler decides
         raise _taken(name)

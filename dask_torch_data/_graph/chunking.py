@@ -13,14 +13,17 @@ from distributed import Client
 from dask_torch_data import _config
 from dask_torch_data._transport import bounded
 
-_SMALLEST, _LARGEST = 1 << 16, 1 << 25
+_SMALLEST_CHUNK, LARGEST_CHUNK = 1 << 16, 1 << 25
 _CHUNKS = 16
 
 
+def chunk_bytes(nbytes: int) -> int:
+    """Return a chunk size that spreads small data over workers, and keeps large chunks modest."""
+    return min(max(nbytes // _CHUNKS, _SMALLEST_CHUNK), LARGEST_CHUNK)
+
+
 def rows_per_chunk(rows: int, nbytes: int) -> int:
-    """Return a chunk length that spreads small data over workers, and keeps large chunks modest."""
-    chunk_bytes = min(max(nbytes // _CHUNKS, _SMALLEST), _LARGEST)
-    return max(1, min(rows, math.ceil(rows * chunk_bytes / max(nbytes, 1))))
+    return max(1, min(rows, math.ceil(rows * chunk_bytes(nbytes) / max(nbytes, 1))))
 
 
 def as_collection(data: Any, token: str, client: Client) -> Any:

@@ -12,11 +12,13 @@ import dask
 import numpy as np
 
 from dask_torch_data import _batches
+from dask_torch_data._compat.lazy_variables import is_in_memory
 from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._sources import stored
 
 _ACCEPTED = (
-    "a Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, or an "
-    "xarray.DataArray"
+    "a Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, an "
+    "xarray.DataArray, a zarr.Array or an h5py.Dataset"
 )
 _FOR_A_SCALAR = "Leave it out, or repeat it for every row with numpy.broadcast_to(value, (rows,))."
 
@@ -39,10 +41,19 @@ def is_dask_frame(value: Any) -> bool:
     return is_a(value, "dask.dataframe", "Series", "DataFrame")
 
 
-def as_data(value: Any, label: str) -> Any:
-    """Return the Dask collection, or the array or table in memory, that ``value`` is or wraps."""
+def as_data(value: Any, label: str, on_demand: bool = False) -> Any:
+    """Return the Dask collection, or the array or table in memory, that ``value`` is or wraps.
+
+    With ``on_demand``, nothing that is still in storage is read.
+    """
     if is_a(value, "xarray", "DataArray", "Variable"):
-        value = value.data if dask.is_dask_collection(value) else _loaded(value)
+        value = _from_xarray(value, on_demand)
+    if is_a(value, "zarr", "Array"):
+        value = stored.from_zarr(value)
+    if is_a(value, "h5py", "Dataset"):
+        value = stored.from_hdf5(value, label, on_demand)
+    if is_a(value, "pandas", "Categorical"):
+        value = sys.modules["pandas"].Series(value)
     if is_a(value, "torch", "Tensor"):
         value = _from_tensor(value, label)
     if is_a(value, "pandas", "Index"):
@@ -84,7 +95,11 @@ def _remedy(value: Any) -> str:
     return "Convert an array with dask.array.from_array or numpy.asarray."
 
 
-def _loaded(variable: Any) -> Any:
+def _from_xarray(variable: Any, on_demand: bool) -> Any:
+    if dask.is_dask_collection(variable):
+        return variable.data
+    if on_demand and variable.size and not is_in_memory(variable):
+        return stored.from_xarray(variable)
     return variable.data if is_sparse(variable.data) else variable.to_numpy()
 
 

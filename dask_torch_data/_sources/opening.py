@@ -80,7 +80,7 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
                 unique[value] = _look_up(value, client, persist)
             chosen.append(unique[value])
             continue
-        data = inputs.as_data(value, label)
+        data = inputs.as_data(value, label, on_demand=persist is False)
         identity = id(data)
         if dask.is_dask_collection(data):
             identity = (graph_compat.name_of(data),)  # type: ignore[assignment]

@@ -1,0 +1,95 @@
+"""Zarr arrays, HDF5 datasets and lazy xarray variables, passed as they were opened."""
+
+import io
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+
+import dask_torch_data as dtd
+from dask_torch_data._compat.lazy_variables import is_in_memory
+from dask_torch_data._sources.inputs import as_data
+
+VALUES = np.arange(600 * 8 * 16, dtype="float32").reshape(600, 8, 16)
+ROWS = [599, 0, 311, 0]
+
+
+@pytest.fixture
+def path(tmp_path):
+    with h5py.File(tmp_path / "values.h5", "w") as file:
+        file["plain"] = VALUES
+        file.create_dataset("group/packed", data=VALUES, chunks=(50, 4, 16), compression="gzip")
+        file["words"] = np.array([f"né {row}" for row in range(600)], h5py.string_dtype())
+    return tmp_path / "values.h5"
+
+
+@pytest.fixture(params=["zarr", "sharded", "plain", "group/packed", "netcdf"])
+def source(request, path, tmp_path):
+    if request.param in ("zarr", "sharded"):
+        shards = (100, 8, 16) if request.param == "sharded" else None
+        yield zarr.create_array(tmp_path / "zarr", data=VALUES, chunks=(10, 8, 16), shards=shards)
+    elif request.param == "netcdf":
+        xr.DataArray(VALUES).to_netcdf(tmp_path / "values.nc", engine="h5netcdf")
+        with xr.open_dataarray(tmp_path / "values.nc", engine="h5netcdf") as variable:
+            yield variable
+    else:
+        with h5py.File(path) as file:
+            yield file[request.param]
+
+
+@pytest.mark.parametrize("persist", [None, False])
+def test_rows_are_the_stored_ones(anywhere, source, persist):
+    with dtd.DaskDataset(source, persist=persist) as dataset:
+        np.testing.assert_array_equal(dataset[ROWS][0], VALUES[ROWS])
+
+
+def test_windows_of_a_published_recipe(client, source):
+    assert dtd.publish("stored", source, persist=False).npartitions > 1
+    for given in ("stored", source):
+        with dtd.DaskDataset(dtd.windows(given, 3), persist=False) as dataset:
+            np.testing.assert_array_equal(dataset[127][0], VALUES[127:130])
+    if isinstance(source, xr.DataArray):
+        assert not is_in_memory(source) and is_in_memory(source.load())
+
+
+def test_chunks_are_whole_stored_chunks(path):
+    with h5py.File(path) as file:
+        assert as_data(file["group/packed"], "x").chunksize == (100, 8, 16)
+
+
+@pytest.mark.parametrize("options", [{}, {"locking": False}, {"swmr": True}])
+def test_text_from_a_file_that_is_then_closed(anywhere, path, options):
+    with h5py.File(path, **options) as file:
+        dataset = dtd.DaskDataset(file["words"], file["plain"], persist=False)
+        assert dataset[0][0] == "né 0"
+    with dataset:
+        assert dataset[599][0] == "né 599"
+        np.testing.assert_array_equal(dataset[599][1], VALUES[599])
+
+
+@pytest.mark.parametrize("cause", ["open for writing", "driver", "no longer at"])
+def test_a_file_that_cannot_be_reopened_is_loaded_or_refused(path, cause):
+    given = io.BytesIO(path.read_bytes()) if cause == "driver" else path
+    with h5py.File(given, "r+" if cause == "open for writing" else "r") as file:
+        if cause == "no longer at":
+            path.unlink()
+        with pytest.raises(ValueError, match=cause):
+            dtd.DaskDataset(file["plain"], persist=False)
+        np.testing.assert_array_equal(dtd.DaskDataset(file["plain"])[ROWS][0], VALUES[ROWS])
+
+
+def test_a_closed_file_is_refused(path):
+    with h5py.File(path) as file:
+        dataset = file["plain"]
+    with pytest.raises(ValueError, match="is closed"):
+        dtd.DaskDataset(dataset)
+
+
+def test_a_categorical_gives_its_values(client):
+    kinds = pd.Categorical(["b", "a", "b"])
+    assert dtd.publish("kinds", kinds).compute().dtype == kinds.dtype
+    with dtd.DaskDataset(kinds, "kinds") as dataset:
+        assert list(dataset) == [("b", "b"), ("a", "a"), ("b", "b")]
