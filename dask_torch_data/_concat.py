@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from dask_torch_data import _batches
 from dask_torch_data._compat.torch_loader import goes_to_default_collate, goes_to_the_parent
 from dask_torch_data._indexing import as_array, as_indices, compose, is_single, refuse_single
 from dask_torch_data._pipeline.collate import Collated
-from dask_torch_data._pipeline.nested import Nested, members_of, walk
+from dask_torch_data._pipeline.nested import Nested, members_of, reader_of, walk
 from dask_torch_data._pipeline.packing import pack
 from dask_torch_data._pipeline.reader import DatasetReader, listed, selection_of
 from dask_torch_data._pipeline.stages import NestedBatch
@@ -24,6 +26,9 @@ def concat(datasets: Iterable[Any]) -> BatchedConcatDataset:
 
     The result is a ``ConcatDataset`` that reads by batches, and has the indexing, ``subset``,
     ``stats`` and ``close`` of a `DaskDataset`. Members may be any datasets with a length.
+
+    Members that were opened with ``with_index=True`` give each row's number in the concatenation,
+    whatever number it has in the member. Torch's own ``ConcatDataset`` leaves the members' numbers.
     """
     members = None if isinstance(datasets, Dataset | str) else list(datasets)
     if not members or not all(map(_is_dataset, members)):
@@ -37,10 +42,19 @@ def concat(datasets: Iterable[Any]) -> BatchedConcatDataset:
 class BatchedConcatDataset(ConcatDataset[Any]):
     """A ``ConcatDataset`` that reads a whole batch at once, not row by row."""
 
+    _counts_rows = True  # for members with_index; a subset keeps the numbers of what is inside it
+    _with_index = False
+
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        super().__init__(datasets)
+        readers = filter(None, map(reader_of, members_of(self)))
+        self._with_index = any(reader.rows.with_index for reader in readers)
+
     def __getitem__(self, index: Any) -> Any:
         chosen = selection_of(index, len(self))
         if is_single(index):
-            return super().__getitem__(int(chosen[0]))
+            with self._numbered(as_array(chosen)):
+                return super().__getitem__(int(chosen[0]))
         nested = Nested(self, for_many_rows=False)
         if not len(chosen):
             first = nested.members[0]
@@ -86,7 +100,9 @@ class BatchedConcatDataset(ConcatDataset[Any]):
             lambda one, inner: _copy_with(one, dataset=inner),
             lambda one, inner: _copy_with(one, datasets=inner),
         )
-        return BatchedConcatDataset([Subset(whole, chosen)])  # type: ignore[arg-type]
+        subset = BatchedConcatDataset([Subset(whole, chosen)])  # type: ignore[arg-type]
+        subset._counts_rows = False
+        return subset
 
     def stats(self, *, workers: bool = False) -> Stats:
         """Return the sums of the Dask members' statistics. See `DaskDataset.stats`."""
@@ -102,6 +118,14 @@ class BatchedConcatDataset(ConcatDataset[Any]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _numbered(self, indices: np.ndarray) -> contextlib.AbstractContextManager[None]:
+        """Let members that are asked for these rows give them with their numbers here."""
+        if self._with_index:
+            nested = Nested(self, for_many_rows=False)
+            if not nested.is_staged(flat := nested.flatten(indices)):
+                return NestedBatch(nested, indices, flat, nested.read(flat).result()).staged()
+        return contextlib.nullcontext()
 
 
 def _is_dataset(thing: Any) -> bool:

@@ -22,6 +22,7 @@ from dask_torch_data._pipeline.reader import DatasetReader
 from dask_torch_data._sources.dimensions import check_dataset
 from dask_torch_data._sources.opening import open_sources
 from dask_torch_data._sources.row_reader import RowReader
+from dask_torch_data._sources.table_columns import TableColumns
 from dask_torch_data._stats import Stats
 
 Transform = Callable[[Any], Any]
@@ -52,7 +53,13 @@ class DaskDataset(Dataset[Any]):
     persist : bool, optional
         ``False`` loads chunks on demand. By default a name stays as it was published, and other
         sources are computed now, together.
+    with_index : bool, default False
+        Add each row's number as an int64, last in a tuple or as ``"index"`` in a dict. It is added
+        before the transforms, which get it and should pass it on. A subset gives the numbers of
+        the dataset that it was taken from, and `concat` counts on through its members.
     """
+
+    _is_table = False  # whether a row is the dict of its one source's columns
 
     def __init__(
         self,
@@ -61,7 +68,10 @@ class DaskDataset(Dataset[Any]):
         transform: Transform | None = None,
         batch_transform: Transform | None = None,
         persist: bool | None = None,
+        with_index: bool = False,
     ) -> None:
+        if with_index not in (True, False):
+            raise TypeError(f"with_index must be True or False, but it is {with_index!r}.")
         if persist not in (None, True, False):
             raise TypeError(f"persist must be True, False or None, but it is {persist!r}.")
         self._set_transforms(transform, batch_transform)
@@ -74,9 +84,43 @@ class DaskDataset(Dataset[Any]):
                 "A dataset needs at least one source, but got none. Pass a name or an array."
             )
         labels = [f"source {key!r}" for key in self._keys or range(len(sources))]
+        if isinstance(sources[0], TableColumns):
+            self._is_table, labels = True, ["the table"]
         persist = None if persist is None else bool(persist)
         opened = open_sources(list(zip(labels, sources, strict=True)), client, persist)
-        self._adopt(DatasetReader(RowReader(opened)))
+        self._adopt(DatasetReader(RowReader(opened, with_index=bool(with_index))))
+        if with_index and stages.INDEX in (
+            opened[0].dtypes if self._is_table else self._keys or ()
+        ):
+            self.close()
+            raise ValueError(
+                f"with_index=True adds the key {stages.INDEX!r} to each row, but the rows have "
+                "that key already. Rename it, or leave it out."
+            )
+
+    @classmethod
+    def from_table(cls, table: Any, columns: Iterable[Any] | None = None, **options: Any) -> Self:
+        """Return a dataset whose rows and batches are dicts of a table's columns.
+
+        Hugging Face's ``Trainer`` and collators take such a dataset as it is.
+
+        Parameters
+        ----------
+        table : str or DataFrame
+            A published name, or a Dask or pandas DataFrame. A table that is in the cluster's
+            memory is read where it is, with no second copy.
+        columns : list, optional
+            The columns to read, in this order. No others are sent. By default, all of them.
+        **options
+            As for `DaskDataset`.
+
+        Examples
+        --------
+        >>> reviews = DaskDataset.from_table("reviews", ["input_ids", "label"])
+        >>> reviews[0]
+        {'input_ids': array([17, 4, 92]), 'label': np.int64(1)}
+        """
+        return cls(TableColumns(table, columns), **options)
 
     def __len__(self) -> int:
         frameworks.refuse_to_lose_the_sampler()

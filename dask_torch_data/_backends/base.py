@@ -72,8 +72,7 @@ class ChunkBackend(ABC):
     ) -> Any:
         """Return what is sent to the process that has these chunks."""
         return [
-            (request.operation, self.ids[chunks], counts, request.arguments(run))
-            for request, run, chunks, counts in parts
+            request.message(self.ids[chunks], counts, run) for request, run, chunks, counts in parts
         ]
 
     def title(self, chunk: int) -> str:

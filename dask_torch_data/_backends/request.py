@@ -26,12 +26,19 @@ class ChunkRequest(ABC):
     """
 
     operation: str  # see `_chunks.take`
+    places: list[int] | None = None  # of the columns to take from a table's chunks, if not all
 
     def __init__(self, chunks: np.ndarray, subjects: Sequence[str] = ()) -> None:
         self.chunks, self.subjects = chunks, subjects
         counts = np.bincount(chunks)
         self.used = counts.nonzero()[0]
         self.counts = counts[self.used]
+
+    def message(self, ids: np.ndarray, counts: np.ndarray, run: slice) -> tuple[Any, ...]:
+        """Return one run as an operation of `_chunks.protocol`, given its chunks' ids."""
+        if self.places is None:
+            return self.operation, ids, counts, self.arguments(run)
+        return "some columns", ids, counts, (self.places, self.operation, self.arguments(run))
 
     @abstractmethod
     def begin(self, order: np.ndarray) -> None:

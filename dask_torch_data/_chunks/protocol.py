@@ -36,6 +36,9 @@ def answer(
             if operation == "describe":
                 answers.append(list(chunks))
                 continue
+            if operation == "some columns":
+                places, operation, args = args
+                chunks = _with_columns(chunks, places)
             if operation == "wide rows" and not isinstance(chunks, list):
                 operation = "rows"  # views would keep every chunk that was spilled in memory
             small, large = perform(operation, chunks, counts, args, buffers)
@@ -46,6 +49,10 @@ def answer(
         answers.append(small)
         bulk += large
     return ("ok", answers, chunk_loads), bulk
+
+
+def _with_columns(tables: Iterable[list[Any]], places: list[int]) -> Iterable[list[Any]]:
+    return ([columns[place] for place in places] for columns in tables)
 
 
 def serve(

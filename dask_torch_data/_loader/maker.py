@@ -113,7 +113,10 @@ class BatchMaker:
         columns = itertools.chain(*map(_batches.columns, itertools.chain(*rows.values())))
         if len(set(draw.sizes)) > 1 or not all(map(is_plain, columns)):
             return None
-        if (joined := stages.NestedBatch(self.nested, flat, flat, rows).as_stored()) is None:
+        assert draw.indices is not None
+        if (
+            joined := stages.NestedBatch(self.nested, draw.indices, flat, rows).as_stored()
+        ) is None:
             return None
         if not read.was_ahead:
             self.count(slow_batches=count, not_read_ahead=count)

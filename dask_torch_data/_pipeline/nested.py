@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -62,6 +63,8 @@ class Nested:
     ----------
     is_transparent : bool
         Whether no wrapper or Dask dataset is a subclass that reads in its own way.
+    with_index : bool
+        Whether any Dask dataset gives its rows' numbers.
     """
 
     def __init__(self, dataset: Any, *, for_many_rows: bool = True) -> None:
@@ -74,6 +77,30 @@ class Nested:
         self._for_many_rows = for_many_rows
         self._start_of = dict(zip(map(id, self.members), self.starts, strict=False))
         self.flatten: Lookup = walk(dataset, self._member, self._subset, self._concat)
+        self.with_index = any(reader.rows.with_index for reader in self.group.readers)
+
+    @functools.cached_property
+    def numbers(self) -> Lookup:
+        """Maps indices to places in the outermost concatenation that counts rows, or else to -1.
+
+        Torch's ``ConcatDataset`` counts none, since its members cannot tell that they are in it.
+        """
+
+        def in_member(member: Any) -> Lookup:
+            return lambda indices: np.full_like(indices, -1)
+
+        def in_concat(concat: ConcatDataset[Any], inner: list[Lookup]) -> Lookup:
+            return (
+                np.copy if getattr(concat, "_counts_rows", False) else self._concat(concat, inner)
+            )
+
+        return walk(self.dataset, in_member, self._subset, in_concat)
+
+    def is_staged(self, flat: np.ndarray) -> bool:
+        """Tell whether these rows belong to a batch of an outer dataset, which is being made."""
+        if not any(reader.holds_rows for reader in self.group.readers):
+            return False
+        return all(reader.is_staged(own) for reader, _, own in self.group.split(self.ours(flat)))
 
     def read(self, flat: np.ndarray, *, by_loader: bool = False) -> Read:
         """Claim the Dask datasets' rows among ``flat``."""

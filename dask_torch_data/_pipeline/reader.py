@@ -159,6 +159,9 @@ class DatasetReader:
     def holds_rows(self) -> bool:
         return bool(self._staged or self.cache)
 
+    def is_staged(self, indices: np.ndarray) -> bool:
+        return bool(self._staged_places(indices))
+
     def has_all(self, indices: np.ndarray) -> bool:
         """Tell whether `read_now` can do without a fetch."""
         return bool(self._staged_places(indices) or (self.cache and self.cache.has_all(indices)))

@@ -18,6 +18,8 @@ from dask_torch_data._pipeline.nested import Nested, is_transparent
 from dask_torch_data._pipeline.read import Read
 from dask_torch_data._pipeline.reader import DatasetReader
 
+INDEX = "index"  # the key of a row's number
+
 
 class Member(Protocol):
     """What the stages use of a ``DaskDataset``."""
@@ -25,11 +27,16 @@ class Member(Protocol):
     transform: Any
     batch_transform: Any
     _keys: tuple[Any, ...] | None
+    _is_table: bool
     _reader: DatasetReader
 
 
 def structured(member: Member, batches: list[Any]) -> Any:
-    """Return the sources' batches as a tuple, or as a dict for a mapping of sources."""
+    """Return the sources' batches as a tuple, or as a dict for a mapping or a table."""
+    if member._is_table:
+        return {**batches[0], INDEX: batches[1]} if len(batches) > 1 else batches[0]
+    if member._keys is not None and member._reader.rows.with_index:
+        return dict(zip((*member._keys, INDEX), batches, strict=True))
     return tuple(batches) if member._keys is None else dict(zip(member._keys, batches, strict=True))
 
 
@@ -97,6 +104,10 @@ class NestedBatch:
             kind.append((nested.members[number], places, own))
 
         self._by_row = False
+        if nested.is_staged(flat):  # the outer batch has given them their numbers and places
+            return
+        if nested.with_index:
+            self._renumber()
         if seeds := rng.current_seeds.get():
             seeds.places.update((id(member), places) for member, places, _ in self._ours)
 
@@ -107,16 +118,28 @@ class NestedBatch:
     def rows(self) -> list[Any]:
         if self._nested.is_transparent:
             return self._rows_of(self._transformed())
-        with self.staged():
-            return _rows.with_ours_first(_ask(self._nested.dataset, self._indices))
+        dataset, indices = self._nested.dataset, self._indices
+        rows = []
+        if self._has_a_row_with_two_numbers():
+            for place in range(len(indices)):
+                with self.staged(only=place):
+                    rows += _ask(dataset, indices[place : place + 1])
+        else:
+            with self.staged():
+                rows = _ask(dataset, indices)
+        return _rows.with_ours_first(rows)
 
     @contextlib.contextmanager
-    def staged(self) -> Iterator[None]:
+    def staged(self, only: int | None = None) -> Iterator[None]:
         """Let the datasets' own methods be called, which then find the rows already here."""
         self._by_row = True
         with contextlib.ExitStack() as stack:
-            for member, _, own in self._ours:
-                stack.enter_context(member._reader.staged(own, self._batches[member._reader]))
+            for member, places, own in self._ours:
+                batches = self._batches[member._reader]
+                if only is not None:
+                    picks = np.flatnonzero(places == only)
+                    own, batches = own[picks], [_batches.take(one, picks) for one in batches]
+                stack.enter_context(member._reader.staged(own, batches))
             yield
 
     def collated(self) -> Any:
@@ -126,6 +149,24 @@ class NestedBatch:
     def stacked(self) -> Any:
         """Return `rows` as one batch, as indexing a dataset gives it."""
         return self._combined(lambda batch: batch, _batches.stack)
+
+    def _renumber(self) -> None:
+        """Replace the members' own row numbers by those of a concatenation around them."""
+        numbers, self._batches = self._nested.numbers(self._indices), dict(self._batches)
+        for member, places, _ in self._ours:
+            if member._reader.rows.with_index:
+                *columns, own = self._batches[member._reader]
+                outer = numbers[places]
+                self._batches[member._reader] = [*columns, np.where(outer < 0, own, outer)]
+
+    def _has_a_row_with_two_numbers(self) -> bool:
+        """Tell whether a row is here twice, as in ``a + a``. Staging would keep one number."""
+        for member, _, own in self._ours:
+            if member._reader.rows.with_index:
+                numbers = self._batches[member._reader][-1]
+                if len(set(zip(own.tolist(), numbers.tolist(), strict=True))) > len(np.unique(own)):
+                    return True
+        return False
 
     def _combined(self, from_batch: Callable[[Any], Any], from_rows: Callable[[Any], Any]) -> Any:
         if not self._nested.is_transparent:

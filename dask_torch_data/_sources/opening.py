@@ -27,6 +27,7 @@ from dask_torch_data._graph.direct_reads import with_direct_reads
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._sources import dimensions, inputs, metadata, precompute, shards
 from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.table_columns import TableColumns
 from dask_torch_data._sources.windows import Windowed, Windows
 from dask_torch_data._transport import bounded, connect, names, versions
 from dask_torch_data._transport.endpoint import Endpoint
@@ -86,6 +87,9 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
             identity = (graph_compat.name_of(data),)  # type: ignore[assignment]
         chosen.append(unique.setdefault(identity, Input(label, data, persist is False)))
 
+    for one, (_, value) in zip(chosen, given, strict=True):
+        if isinstance(value, TableColumns):
+            one.data = value.to_open(one.data, one.label)
     for one in unique.values():
         inputs.refuse_if_rowless(one.data, one.label)
     lazy = [one for one in unique.values() if dask.is_dask_collection(one.data)]
@@ -123,10 +127,12 @@ def _client_for(lazy: list[Input], client: Any) -> Client | None:
 
 
 def _base(value: Any) -> Any:
-    return _base(value.source) if isinstance(value, Windows) else value
+    return _base(value.source) if isinstance(value, Windows | TableColumns) else value
 
 
 def _viewed(source: Source, value: Any) -> Source:
+    if isinstance(value, TableColumns):
+        return value.view(source)
     return Windowed(_viewed(source, value.source), value) if isinstance(value, Windows) else source
 
 

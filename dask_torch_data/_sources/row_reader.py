@@ -31,11 +31,17 @@ class RowReader:
     """Reads a ``selection`` of the rows of sources of one length.
 
     A dataset shares its sources with its subsets, and the last to be closed frees the chunks.
+    With ``with_index``, the rows' numbers in the sources follow as if they were one more source.
     """
 
     def __init__(
-        self, sources: list[Source], selection: Selection | None = None, users: _Users | None = None
+        self,
+        sources: list[Source],
+        selection: Selection | None = None,
+        users: _Users | None = None,
+        with_index: bool = False,
     ) -> None:
+        self.with_index = with_index
         self.sources, self.source_rows = sources, sources[0].shape[0]
         self.selection = range(self.source_rows) if selection is None else selection
         self.backends = list(dict.fromkeys(source.backend for source in sources))
@@ -50,19 +56,21 @@ class RowReader:
         return len(self.selection)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowReader, (self.sources, self.selection, self._users)
+        return RowReader, (self.sources, self.selection, self._users, self.with_index)
 
     def subset(self, indices: Selection) -> RowReader:
-        return RowReader(self.sources, _indexing.compose(self.selection, indices), self._users)
+        selection = _indexing.compose(self.selection, indices)
+        return RowReader(self.sources, selection, self._users, self.with_index)
 
     def read(self, indices: np.ndarray, context: FetchContext) -> list[Fetched]:
         """Return each source's rows at ``indices``, which are in range and not negative."""
         rows = self._rows_at(indices)
+        numbers = [Fetched(rows.astype(np.int64))] if self.with_index else []
         if plans := self._plan_unless_too_large(rows, context):
-            return self._carry_out(plans, context)
+            return self._carry_out(plans, context) + numbers
         order = rows.argsort(kind="stable")
         parts = zip(*self._read_in_halves(rows[order], context), strict=True)
-        return [Fetched(_batches.join(part), _indexing.inverse(order)) for part in parts]
+        return [Fetched(_batches.join(part), _indexing.inverse(order)) for part in parts] + numbers
 
     def sizes(self, indices: np.ndarray) -> np.ndarray | float:
         """Return the memory that each row is expected to take, or one number for all."""

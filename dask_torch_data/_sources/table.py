@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +11,15 @@ import numpy as np
 
 from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.columns import Column
+from dask_torch_data._chunks.columns import Column, layout
 from dask_torch_data._sources.chunked import Chunked, RowRequest, describe
 from dask_torch_data._sources.source import Fetched, Plan
 
 
 class Table(Chunked):
     """A DataFrame with these column ``labels``, or a Series if they are ``None``."""
+
+    _places: list[int] | None = None  # of its columns among those of a chunk, if it has only some
 
     def __init__(
         self,
@@ -39,10 +43,31 @@ class Table(Chunked):
             )
         self._subjects = [f"Column {name!r} of {label}" for name in labels]
 
+    def select(self, labels: Sequence[Any]) -> Table:
+        """Return a table of some of the columns, in this order, that reads the same chunks."""
+        assert self._labels is not None and self._places is None
+        if tuple(labels) == self._labels:
+            return self
+        places = [self._labels.index(label) for label in labels]
+        table = copy.copy(self)
+        table._places, table._labels = places, tuple(labels)
+        table._columns = [self._columns[place] for place in places]
+        table._subjects = [self._subjects[place] for place in places]
+        table.dtypes = {label: self.dtypes[label] for label in labels}
+        # The sizes of rows are known only for all columns together, so this is an upper bound.
+        left_out = _least_bytes(self._columns) - _least_bytes(table._columns)
+        table.row_bytes = max(self.row_bytes - left_out, 0)
+        table._usual_size = max(self._usual_size - left_out, 0)
+        if not any(layout(column)[0].hasobject for column in table._columns):
+            table.row_bytes = table._usual_size = _least_bytes(table._columns)
+            table._uneven_sizes = None
+        return table
+
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         request = RowRequest(
             *self.locate(rows), self._columns, self._subjects, buffers, from_array=False
         )
+        request.places = self._places
 
         def finish() -> Fetched:
             if self._labels is None:
@@ -50,3 +75,8 @@ class Table(Chunked):
             return Fetched(dict(zip(self._labels, request.arrays, strict=True)), request.where())
 
         return Plan([request], finish)
+
+
+def _least_bytes(columns: list[Column]) -> int:
+    """Return the size of a row, without the objects that it refers to."""
+    return sum(dtype.itemsize * math.prod(shape) for dtype, shape in map(layout, columns))
