@@ -20,7 +20,8 @@ from toolz import identity
 from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._chunks.lineage import name_of
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._compat.client import claim, time_limit
+from dask_torch_data._compat import publishing
+from dask_torch_data._compat.client import time_limit
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.chunking import as_collection
@@ -75,7 +76,7 @@ def publish(
             # Readers get the name and then the id, so none can see the new recipe with the old id.
             names.set_publication_id(client, name, publication_id)
         try:
-            client.publish_dataset(collection, name=name, override=overwrite, **time_limit())
+            client.sync(publishing.put, client, name, collection, overwrite, **time_limit())
         except KeyError:
             raise _taken(name) from None
         names.set_publication_id(client, name, publication_id)
@@ -89,7 +90,7 @@ def unpublish(name: str, *, client: Any = None) -> None:
     if name not in names.listed(client):
         raise names.not_found(client, name)
     with names.reaching(client):
-        client.unpublish_dataset(name, **time_limit())
+        client.sync(publishing.delete, client, name, **time_limit())
 
 
 def list_published(*, client: Any = None) -> list[str]:
@@ -158,7 +159,7 @@ def _persisted(name: str, collection: Any, client: Client) -> Any:
 def _held(like: Any, keys: list[Any], client: Client, sizes: Sequence[Any] | None = None) -> Any:
     """Return a collection over ``keys`` that keeps them alive, or ``None`` if they are gone."""
     with names.reaching(client):
-        futures = claim(client, keys)
+        futures = publishing.claim(client, keys)
     if futures is None:
         return None
     if not is_array(like):

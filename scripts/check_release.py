@@ -4,8 +4,8 @@ python scripts/check_release.py [wheel] [git] [oldest]
 
 wheel    a wheel built from the last commit
 git      pip install git+file://...
-oldest   the wheel with the oldest dask, distributed and NumPy that pyproject.toml admits, and
-         the oldest torch if --oldest-torch is given (a download of several GB)
+oldest   the wheel with the oldest Dask, NumPy, pandas and other libraries that pyproject.toml
+         admits, and the oldest torch if --oldest-torch is given (a download of several GB)
 """
 
 import argparse
@@ -13,9 +13,10 @@ import re
 import subprocess
 import sys
 import tempfile
-import tomllib
 import venv
 from pathlib import Path
+
+import oldest
 
 ROOT = Path(__file__).resolve().parent.parent
 WAYS = ("wheel", "git", "oldest")
@@ -23,15 +24,6 @@ WAYS = ("wheel", "git", "oldest")
 
 def readme_example() -> str:
     return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
-
-
-def requirements(way: str, oldest_torch: bool) -> list[str]:
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    torch = [one for one in project["optional-dependencies"]["dev"] if one.startswith("torch==")]
-    if way != "oldest":
-        return torch
-    oldest = [one.replace(">=", "==") for one in project["dependencies"]]
-    return oldest if oldest_torch else [one for one in oldest if "torch" not in one] + torch
 
 
 def check(way: str, folder: Path, oldest_torch: bool) -> None:
@@ -44,7 +36,8 @@ def check(way: str, folder: Path, oldest_torch: bool) -> None:
     if way != "git":
         python("-m", "pip", "wheel", "--quiet", "--no-deps", package)
         (package,) = folder.glob("*.whl")
-    python("-m", "pip", "install", "--quiet", package, *requirements(way, oldest_torch))
+    pins = oldest.pins(oldest_torch) if way == "oldest" else [oldest.tested_torch()]
+    python("-m", "pip", "install", "--quiet", package, *pins)
     (folder / "example.py").write_text(readme_example())
     python("example.py")
     python("-m", "dask", "torch-data", "--help")

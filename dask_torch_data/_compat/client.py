@@ -6,7 +6,6 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -82,27 +81,3 @@ def occupies_task_thread() -> bool:
         return False
     executor = getattr(threadpoolexecutor.thread_state, "executor", None)
     return executor is not None and threading.current_thread() in executor._threads
-
-
-def published(client: Client, name: str) -> list[Any]:
-    """Return a list of the value published as ``name``, if any, without binding its futures.
-
-    ``Client.get_dataset`` would take them from another client of this process that has the frame.
-    """
-    (entry,) = call_scheduler(client, "publish_get", names=[name])
-    return [] if entry is None else [entry["data"]]
-
-
-class _OwnFuture(Future):
-    def bind_client(self, client: Client) -> None:
-        """Stay with the first client, when another calls ``get_dataset`` for the same frame."""
-
-
-def claim(client: Client, keys: list[Any]) -> list[Future] | None:
-    """Return new futures that keep ``keys`` alive, unless the scheduler has let go of one."""
-    futures = [_OwnFuture(key, client) for key in keys]
-    client._send_to_scheduler({"op": "client-desires-keys", "keys": keys})
-    # This returns once the message above has been handled.
-    client.unpublish_dataset(uuid.uuid4().hex, **time_limit())
-    states = call_scheduler(client, "get_task_status", keys=keys)
-    return None if {None, "released"} & set(states.values()) else futures

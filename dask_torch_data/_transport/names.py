@@ -9,6 +9,7 @@ from typing import Any
 from distributed import Client
 
 from dask_torch_data._compat import client as client_compat
+from dask_torch_data._compat import publishing
 from dask_torch_data._errors import NameNotFoundError
 from dask_torch_data._transport import versions
 from dask_torch_data._transport.connect import reaching
@@ -38,7 +39,7 @@ def look_up(client: Client, name: str, wait: float = 0) -> Any:
     with reaching(client):
         while True:
             versions.require_loadable(client, name)
-            if found := client_compat.published(client, name):
+            if found := publishing.published(client, name):
                 return found[0]
             if time.monotonic() >= deadline:
                 raise not_found(client, name, wait)

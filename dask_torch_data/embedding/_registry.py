@@ -17,6 +17,7 @@ from dask.utils import format_bytes
 from distributed import Client, Future
 
 from dask_torch_data._arguments import whole_number
+from dask_torch_data._compat import publishing
 from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameNotFoundError
 from dask_torch_data.embedding._actors import Actors, ask, started
 from dask_torch_data.embedding._layout import PLANES, Settings
@@ -66,7 +67,7 @@ def remove(client: Client, entry: Entry) -> None:
     """Forget and empty a table, unless its name has passed to another."""
     current, _hold = _find_and_hold(client, entry.name)
     if current == entry:
-        ask(client, client.unpublish_dataset, (_NAMESPACE, entry.name))
+        ask(client, publishing.delete, client, (_NAMESPACE, entry.name))
         entry.actors(client).free()
 
 
@@ -117,9 +118,7 @@ class Build:
         old, _hold = _find_and_hold(client, name)
         value = {"settings": asdict(settings), "workers": workers, "actors": self.futures}
         try:
-            ask(
-                client, client.publish_dataset, {(_NAMESPACE, name): value}, override=self.overwrite
-            )
+            ask(client, publishing.put, client, (_NAMESPACE, name), value, self.overwrite)
         except KeyError:
             raise _taken(name) from None
         if old and self.overwrite:

@@ -18,6 +18,7 @@ from distributed.comm import connect, listen
 from dask_torch_data import _forking, _shipping
 from dask_torch_data._chunks.sockets import MessageSocket
 from dask_torch_data._compat import client as client_compat
+from dask_torch_data._compat import publishing
 from dask_torch_data._compat.comm import detach
 from dask_torch_data._compat.scheduler import Tasks, packed, unpacked
 from dask_torch_data._server import scheduler, worker
@@ -58,14 +59,42 @@ def test_published_values_are_read_and_their_keys_claimed(client):
     future = client.submit(operator.add, 1, 2, pure=False)
     key = future.key
     client.publish_dataset(future, name="three")
-    assert client_compat.published(client, "four") == []
-    assert [one.key for one in client_compat.published(client, "three")] == [key]
+    assert publishing.published(client, "four") == []
+    assert [one.key for one in publishing.published(client, "three")] == [key]
     with Client(client.scheduler.address, set_as_default=False) as other:
-        (claimed,) = client_compat.claim(other, [key])
+        (claimed,) = publishing.claim(other, [key])
         future.release()
         client.unpublish_dataset("three")
         assert claimed.result(30) == 3
     wait_until(lambda: not client_compat.call_scheduler(client, "get_task_status", keys=[key])[key])
+
+
+@pytest.mark.parametrize("name", ["name", ("a", "tuple")])
+def test_an_overwrite_frees_only_the_keys_that_it_replaces(client, cluster, name):
+    futures = client.map(operator.neg, range(3), pure=False)
+    keys = [future.key for future in futures]
+    client.sync(publishing.put, client, name, futures[:2], False)
+    with pytest.raises(KeyError):
+        client.sync(publishing.put, client, name, futures[1:], False)
+    client.sync(publishing.put, client, name, futures[1:], True)
+    for future in futures:
+        future.release()
+    wait_until(lambda: not Tasks(cluster.scheduler).held(client.id))
+    assert [key in cluster.scheduler.tasks for key in keys] == [False, True, True]
+    client.sync(publishing.delete, client, name)
+    assert not cluster.scheduler.tasks.keys() & keys
+
+
+def test_unpublishing_waits_for_what_the_client_has_yet_to_send(client, cluster):
+    client.publish_dataset(three=(first := client.submit(operator.add, 1, 2, pure=False)))
+    first.release()
+    with Client(cluster, set_as_default=False) as other:
+        wait_until(lambda: not Tasks(cluster.scheduler).held(client.id))
+        other.scheduler_comm.interval = 0.5  # so the second of two messages is held back
+        other._send_to_scheduler({"op": "heartbeat-client"})
+        future = other.get_dataset("three")
+        other.sync(publishing.delete, other, "three")
+        assert future.key in cluster.scheduler.tasks and future.result(30) == 3
 
 
 def test_the_schedulers_tasks():

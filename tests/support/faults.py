@@ -24,7 +24,8 @@ def shell(_shell):
     """A cluster with two workers, which the test may harm."""
     _shell.keep_workers(2)
     yield _shell
-    _shell.client.unpublish_dataset(list(_shell.client.list_datasets()))
+    for name in _shell.client.list_datasets():
+        _shell.client.unpublish_dataset(name)
 
 
 @pytest.fixture

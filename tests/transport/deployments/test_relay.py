@@ -32,7 +32,8 @@ def shell(_shell):
     _shell.keep_workers(2)
     publish_numbered(_shell.client)
     yield _shell
-    _shell.client.unpublish_dataset(["features", "labels"])
+    for name in ("features", "labels"):
+        _shell.client.unpublish_dataset(name)
 
 
 @pytest.fixture

@@ -46,7 +46,8 @@ def paused_trainer(shell, num_workers, loader):
 def assert_unharmed_and_freed(shell):
     with dtd.DaskDataset("features", "labels", client=shell.client) as dataset:
         read_epoch(dataset)
-    shell.client.unpublish_dataset(["features", "labels"])
+    for name in ("features", "labels"):
+        shell.client.unpublish_dataset(name)
     wait_until(lambda: not held_keys(shell.client))
 
 
