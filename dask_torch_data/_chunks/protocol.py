@@ -39,8 +39,8 @@ def answer(
             if operation == "some columns":
                 places, operation, args = args
                 chunks = _with_columns(chunks, places)
-            if operation == "wide rows" and not isinstance(chunks, list):
-                operation = "rows"  # views would keep every chunk that was spilled in memory
+            if not isinstance(chunks, list):  # views would keep every spilled chunk in memory
+                operation = operation.removeprefix("wide ")
             small, large = perform(operation, chunks, counts, args, buffers)
         except Refused as refusal:
             return (refusal.args[0], number, *refusal.args[1:]), []

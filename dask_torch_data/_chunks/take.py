@@ -37,8 +37,13 @@ def perform(
         chunks, counts, args = [joined], counts.sum(keepdims=True), (offsets, *args[1:])
     stops = np.cumsum(counts).tolist()
     runs = zip(chunks, map(slice, [0, *stops], stops), strict=False)
-    takes: dict[str, Callable[..., Result]]
-    takes = {"rows": _rows, "wide rows": _wide_rows, "sparse": _sparse, "boxes": _boxes}
+    takes: dict[str, Callable[..., Result]] = {
+        "rows": _rows,
+        "wide rows": _wide_rows,
+        "sparse": _sparse,
+        "boxes": _boxes,
+        "wide boxes": _wide_boxes,
+    }
     return takes[operation](runs, buffers, *args)
 
 
@@ -141,6 +146,17 @@ def _boxes(
             place = out[position : (position := position + math.prod(shape))].reshape(shape)
             place[...] = box if plain and not out.dtype.hasobject else _conformed(box, columns)
     return ([out], []) if out.dtype.hasobject else ([], [raw(out)])
+
+
+def _wide_boxes(
+    runs: Runs, buffers: BufferPool, boxes: np.ndarray, columns: list[Column], steps: Any
+) -> Result:
+    """Send boxes of consecutive whole rows straight from their chunks."""
+    return [], [
+        raw(np.ascontiguousarray(_conformed(chunk[start : start + length], columns)))
+        for chunk, run in runs
+        for start, length in boxes[run, :, 0].tolist()
+    ]
 
 
 def _conformed(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._chunks.buffers import BufferPool, raw
+from dask_torch_data._sources.chunked import WIDE
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Fetched
 
@@ -17,8 +19,6 @@ class Boxes(ChunkRequest):
 
     An entry is the part of one box that lies in one chunk.
     """
-
-    operation = "boxes"
 
     def __init__(
         self,
@@ -30,6 +30,13 @@ class Boxes(ChunkRequest):
     ) -> None:
         self._column, self._steps, self._buffers = array.column, steps, buffers
         self._shape = (len(corners), *shape)
+        dtype = array.column[1]
+        is_wide = dtype.itemsize * math.prod(shape) >= WIDE and not dtype.hasobject
+        are_rows = all(
+            axis.sizes.tolist() == [size]
+            for axis, size in zip(array.axes[1:], shape[1:], strict=True)
+        )
+        self.operation = "wide boxes" if is_wide and are_rows and steps[0] == 1 else "boxes"
         box = np.arange(len(corners) if all(shape) else 0)
         chunks = np.zeros_like(box)
         # For each entry and axis: where it begins in its chunk, its size, and its place in its box.

@@ -17,7 +17,7 @@ from dask_torch_data._indexing import inverse
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.source import Source
 
-_WIDE = 1 << 13  # bytes from which a row is worth moving on its own
+WIDE = 1 << 13  # bytes from which a row is worth moving on its own
 
 
 class Chunked(Source):
@@ -98,7 +98,7 @@ class RowRequest(ChunkRequest):
         self._offsets, self._columns, self._buffers = offsets, columns, buffers
         kind, dtype, shape = columns[0]
         plain = from_array and kind == "values" and not dtype.hasobject
-        self._wide = plain and dtype.itemsize * math.prod(shape or ()) >= _WIDE
+        self._wide = plain and dtype.itemsize * math.prod(shape or ()) >= WIDE
         self.operation = "wide rows" if self._wide else "rows"
 
     def begin(self, order: np.ndarray) -> None:

@@ -25,6 +25,17 @@ def test_only_the_wanted_patches_travel(client, persist):
         assert got.nbytes <= dataset.stats().bytes_fetched < 1.05 * got.nbytes
 
 
+@pytest.mark.parametrize("persist", [None, False])
+@pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_large_windows_of_whole_rows(client, persist, dilation, order):
+    field = da.from_array(FIELD, (5, -1, -1)).map_blocks(np.asarray, order=order)
+    rows = [7, 0, 3, 7]  # most of them cross a border between chunks
+    expected = np.stack([FIELD[row::dilation][:3] for row in rows])
+    with dtd.DaskDataset(dtd.windows(field, 3, dilation=dilation), persist=persist) as dataset:
+        assert_same(dataset[rows], (expected,))
+
+
 def test_windows_copy_nothing_on_the_cluster(client):
     def held():
         return {key for keys in client.has_what().values() for key in keys}
