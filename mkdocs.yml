@@ -49,3 +49,42 @@ plugins:
             show_root_full_path: false
             show_root_heading: true
             show_source: false
+
+nav:
+  - Home: index.md
+  - tutorial.md
+  - Data:
+      - guides/publish.md
+      - Tables: guides/tables.md
+      - Windows: guides/windows.md
+      - guides/out-of-core.md
+  - Training:
+      - guides/loader.md
+      - guides/transforms.md
+      - guides/sampling.md
+      - guides/evaluate.md
+      - guides/resume.md
+      - Lightning, Accelerate, Trainer: guides/frameworks.md
+      - Large embedding tables: guides/embedding.md
+      - Federated training: guides/federated.md
+      - Test with fake data: guides/fake-data.md
+  - Clusters:
+      - guides/deployment.md
+      - guides/launch.md
+      - guides/slow-loading.md
+      - From Mars or dask-pytorch-ddp: guides/migrating.md
+  - Reference:
+      - api.md
+      - reference/names.md
+      - reference/datasets.md
+      - reference/sources.md
+      - reference/loader.md
+      - reference/launch.md
+      - reference/training.md
+      - reference/embedding.md
+      - reference/types.md
+      - reference/cli.md
+  - Background:
+      - performance.md
+      - reliability.md
+      - architecture.md

@@ -18,7 +18,7 @@ def make_model():
 
 
 def evaluate(ddp_model, dataset):
-    """The pattern in docs/sampling.md."""
+    """The pattern in docs/guides/evaluate.md."""
     sampler = dtd.DaskDistributedSampler(dataset, shuffle=False, pad=False)
     model = ddp_model.module.eval()
     totals, steps = torch.zeros(2, dtype=torch.int64), 0

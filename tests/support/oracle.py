@@ -62,7 +62,7 @@ def pick(whole, index):
 
 
 def collated(batch, sequence=list):
-    """Return what the table in docs/data.md says that a loader makes of a batch."""
+    """Return what the table in docs/reference/types.md says that a loader makes of a batch."""
     if isinstance(batch, tuple):
         return [collated(column, tuple) for column in batch]
     if isinstance(batch, dict):
