@@ -9,7 +9,11 @@ from tests.support.pages import python_of, run_page
 from tests.support.processes import run_processes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-GUIDES = [page for page in sorted((ROOT / "docs/guides").glob("*.md")) if python_of(page).strip()]
+GUIDES = [
+    page
+    for page in [*sorted(ROOT.glob("docs/guides/*.md")), ROOT / "docs/reference/types.md"]
+    if python_of(page).strip()
+]
 
 
 @pytest.mark.slow
@@ -17,6 +21,12 @@ GUIDES = [page for page in sorted((ROOT / "docs/guides").glob("*.md")) if python
 def test_a_guides_code_runs(page, client, tmp_path):
     """Blocks that are fenced as ``python`` run in order. A fragment is fenced as ``py``."""
     run_processes("forkserver", run_page, (page, tmp_path, client.scheduler.address))
+
+
+@pytest.mark.slow
+def test_the_tutorials_code_runs(tmp_path):
+    """It starts a cluster of its own."""
+    run_processes("forkserver", run_page, (ROOT / "docs/tutorial.md", tmp_path, None))
 
 
 @pytest.mark.slow
@@ -32,8 +42,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in anchors_of(target)
 
 
 def test_every_example_is_run_by_a_test():
@@ -43,6 +52,14 @@ def test_every_example_is_run_by_a_test():
     strings = {node.value for node in nodes if isinstance(node, ast.Constant)}
     names = [path.name for path in (ROOT / "examples").glob("*.*")]
     assert [name for name in names if not {name, f"examples/{name}"} & strings] == []
+
+
+def anchors_of(page):
+    """Return the anchors of the page's headings, and of the docstrings that it includes."""
+    text = page.read_text()
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    included = re.findall(r"^::: (\S+)", text, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings] + included
 
 
 def parsed(path):

@@ -1,5 +1,6 @@
 """Running the code on a page of the manual."""
 
+import contextlib
 import multiprocessing
 import os
 import re
@@ -26,5 +27,5 @@ def run_page(page, directory, scheduler):
     os.chdir(directory)
     multiprocessing.set_start_method(None, force=True)  # the platform's, as in a user's script
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    with Client(scheduler):
+    with Client(scheduler) if scheduler else contextlib.nullcontext():
         exec(compile(python_of(page), page, "exec"), vars(main))
