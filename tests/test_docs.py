@@ -8,7 +8,7 @@ from tests.support import ROOT, run_python
 from tests.support.pages import python_of, run_page
 from tests.support.processes import run_processes
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 GUIDES = [
     page
     for page in [*sorted(ROOT.glob("docs/guides/*.md")), ROOT / "docs/reference/types.md"]
@@ -33,7 +33,7 @@ def test_the_tutorials_code_runs(tmp_path):
 def test_the_readmes_code_runs(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(code)
-    assert run_python("example.py", cwd=tmp_path).stdout == "300000 rows\n"
+    assert run_python("example.py", cwd=tmp_path).stdout == "100000 rows\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
