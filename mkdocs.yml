@@ -30,6 +30,8 @@ theme:
       toggle: {icon: material/weather-sunny, name: Switch to light mode}
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
 
+extra_css: [style.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -44,6 +46,7 @@ plugins:
             docstring_style: numpy
             docstring_section_style: list
             members_order: source
+            line_length: 100
             merge_init_into_class: true
             separate_signature: true
             show_root_full_path: false
@@ -56,7 +59,7 @@ nav:
   - Data:
       - guides/publish.md
       - Tables: guides/tables.md
-      - Windows: guides/windows.md
+      - Sliding windows: guides/windows.md
       - guides/out-of-core.md
   - Training:
       - guides/loader.md

@@ -45,6 +45,7 @@ def publish(
     Parameters
     ----------
     name : str
+        The name that other processes open it by.
     data
         A Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, or an
         ``xarray.DataArray``.

@@ -32,14 +32,22 @@ def fake_data(
 
     Parameters
     ----------
+    size : int
+        The number of rows.
     shape : int or tuple of int
         The shape of one row.
+    classes : int
+        The number of different labels.
     mode : {"random", "ones", "zeros", "unique"}
         ``"random"`` is uniform: floats in [0, 1), and integers from 0 to the dtype's maximum.
         ``"unique"`` counts up, so ``divmod(value, values_per_row)`` is a value's row and position,
         and a row's label is its index modulo ``classes``. In the other modes labels are random.
+    dtype : dtype
+        The dtype of the data.
     one_hot : bool
         Give float32 labels shaped ``(size, classes)``, instead of int64 classes.
+    seed : int
+        Decides the random values.
     chunk_rows : int, optional
         Rows in each chunk. By default, a chunk has about four million values.
     """

@@ -44,7 +44,9 @@ class DaskDataLoader(DataLoader[Any]):
         A ``DaskDataset``, or a ``Subset`` or ``ConcatDataset`` of them. Any other dataset works
         without read-ahead, and is called from several threads unless ``threads`` is 0 or 1.
     batch_size : int or None
+        The rows in each batch, on each rank. With ``None``, rows come one by one.
     shuffle : bool, "stateless" or "block"
+        The mode of the `DaskDistributedSampler` that is made.
     seed : int
         Decides the order and the transforms' ``rng``. A ``sampler`` with a seed uses its own.
     drop_last : bool

@@ -108,6 +108,7 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
 
     @property  # type: ignore[override]
     def shuffle(self) -> Shuffle:
+        """The mode of shuffling, which can be changed between epochs."""
         return self._shuffle
 
     @shuffle.setter
@@ -119,6 +120,7 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
 
     @property
     def rank(self) -> int:
+        """This process's rank."""
         return find_rank(self._rank, self._ranks)[0]
 
     @rank.setter
@@ -127,6 +129,7 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
 
     @property
     def num_replicas(self) -> int:
+        """The number of ranks."""
         return find_rank(self._rank, self._ranks)[1]
 
     @num_replicas.setter
@@ -135,6 +138,7 @@ class DaskDistributedSampler(ResumableSampler[int], DistributedSampler[int]):
 
     @property
     def epoch(self) -> int:
+        """The epoch that was last set or loaded."""
         return self._resume.epoch
 
     @epoch.setter

@@ -22,6 +22,7 @@ class ShardedEmbedding(torch.nn.Module):
     Parameters
     ----------
     table : ShardedTable
+        The table that holds the weights.
     gradient_scale : float
         Multiplies the gradients before they are pushed. The ranks' pushes add up, whereas DDP
         averages, so ``1 / world_size`` puts the table on the dense parameters' scale.

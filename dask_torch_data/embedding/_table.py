@@ -29,13 +29,6 @@ class ShardedTable:
 
     Get one from `create`, `open` or `load`. This object is only a handle: it holds no rows, can be
     pickled and shared between threads, and the table outlives it until `drop` is called.
-
-    Attributes
-    ----------
-    name : str
-    shape : tuple of int
-        ``(rows, dim)``.
-    shards : int
     """
 
     def __init__(self, entry: _registry.Entry, client: Client) -> None:
@@ -63,12 +56,22 @@ class ShardedTable:
 
         Parameters
         ----------
+        name : str
+            The name to `open` it by.
+        rows, dim : int
+            The number of rows, and the length of each.
         shards : int, optional
             How many ranges of rows to deal out to the workers. By default, one for each.
         optimizer : {"sgd", "adagrad"}
-            As in ``torch.optim``, with its defaults and the learning rate ``lr``.
+            As in ``torch.optim``, with its defaults.
+        lr : float
+            The learning rate, which is fixed for the life of the table.
         init : {"normal", "zeros"}
-            Standard normal values depend on ``seed`` and ``dim``, and not on ``shards``.
+            Whether the weights start as standard normal values or as zeros.
+        seed : int
+            Decides the initial values, together with ``dim``. They do not depend on ``shards``.
+        client : Client, cluster, address or scheduler file, optional
+            By default the current client, then ``DASK_SCHEDULER_ADDRESS``.
         overwrite : bool
             Replace any table of this name, once the new one is complete.
         """
@@ -109,6 +112,15 @@ class ShardedTable:
 
         A missing, partial or damaged save raises `DataUnavailableError` naming the file, and
         changes nothing on the cluster.
+
+        Parameters
+        ----------
+        path : path or fsspec URL
+            The folder that was saved to. Every worker must be able to read it.
+        name, shards, client, overwrite
+            As for `create`.
+        storage_options : dict, optional
+            Options for fsspec's filesystem, such as credentials.
         """
         store = _checkpoint.store_at(path, storage_options)
         with _registry.building(_client_for(name, client), name, shards, overwrite) as build:
@@ -119,14 +131,17 @@ class ShardedTable:
 
     @property
     def name(self) -> str:
+        """The name that `open` finds it by."""
         return self._entry.name
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The number of rows, and the length of each."""
         return self._entry.settings.rows, self._entry.settings.dim
 
     @property
     def shards(self) -> int:
+        """The number of ranges of rows that the workers hold."""
         return len(self._entry.keys)
 
     def pull(self, ids: Any) -> Any:
@@ -183,7 +198,8 @@ class ShardedTable:
         """Have the workers write the rows and the optimiser's state to a folder or fsspec URL.
 
         An earlier save there stays whole until this one is complete. Pushes may go on meanwhile,
-        but then different rows are saved at different moments.
+        but then different rows are saved at different moments. ``storage_options`` are passed to
+        fsspec's filesystem.
         """
         store = _checkpoint.store_at(path, storage_options)
         with self._connected() as actors:

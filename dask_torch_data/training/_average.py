@@ -26,8 +26,12 @@ def average_parameters(
 
     Parameters
     ----------
+    module : torch.nn.Module
+        This rank's model.
     weight : float
         This rank's number of samples. With 0, it receives the mean and adds nothing to it.
+    group : ProcessGroup, optional
+        The ranks that take part. By default, all of them.
     """
     with checked_on_all_ranks("average_parameters", group) as arguments:
         arguments.weight = positive_number("weight", weight, or_zero=True)

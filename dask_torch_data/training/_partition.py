@@ -32,10 +32,20 @@ def partition(
     ----------
     labels : array-like, Dask array or Series, or the name of one
         One class for each row.
+    parts : int
+        The number of participants.
     scheme : {"iid", "shards", "dirichlet"}
         ``"iid"`` deals the rows out at random. ``"shards"`` sorts them by label, cuts them into
         equal shards, and gives each part ``shards_per_part`` of those. ``"dirichlet"`` divides each
-        class in proportions drawn with concentration ``alpha``: the smaller, the more skewed.
+        class in proportions drawn with concentration ``alpha``.
+    seed : int
+        Decides the split. Pass the same on every rank.
+    alpha : float
+        For ``"dirichlet"``. The smaller it is, the more skewed the parts are.
+    shards_per_part : int
+        For ``"shards"``. The smaller it is, the fewer classes each part has.
+    client : Client, cluster, address or scheduler file, optional
+        The cluster that has the labels. By default the current client, then Dask's configuration.
     """
     parts = whole_number("parts", parts, 1)
     one_of("scheme", scheme, ("iid", "shards", "dirichlet"))

@@ -43,6 +43,8 @@ def reduce_dict(
     weight : float
         This rank's weight in the mean, usually its number of samples. With 0, its values are
         ignored, NaN included.
+    group : ProcessGroup, optional
+        The ranks that take part. By default, all of them.
     """
     with checked_on_all_ranks("reduce_dict", group) as arguments:
         if not isinstance(values, Mapping):
