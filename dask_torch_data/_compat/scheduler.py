@@ -15,6 +15,7 @@ from distributed.protocol import Serialized, deserialize, serialize
 from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import register_serialization_family
 
+from dask_torch_data._compat import gateway
 from dask_torch_data._shipping import release
 
 _HEARTBEAT_TIMEOUT = 10.0  # twice Dask's longest interval between heartbeats
@@ -151,6 +152,9 @@ class Tasks:
     def count_unfinished(self, keys: Iterable[Any]) -> int:
         return sum(task.state != "memory" for task in self._unfinished(keys))
 
+    def has_workers(self) -> bool:
+        return bool(self.scheduler.workers)
+
     def capacity(self) -> dict[str, Any]:
         """Return the workers, their threads, and their total memory limit or 0 if it is unknown."""
         workers = self.scheduler.workers
@@ -162,10 +166,12 @@ class Tasks:
         }
 
     def idle_timeout(self) -> float | None:
-        return self.scheduler.idle_timeout
+        timeouts = self.scheduler.idle_timeout, gateway.idle_timeout(self.scheduler)
+        return min(filter(None, timeouts), default=None)
 
     def stay_awake(self) -> None:
         self.scheduler.idle_since = None
+        gateway.stay_awake(self.scheduler)
 
     def _unfinished(self, keys: Iterable[Any]) -> Iterator[Any]:
         stack = list(filter(None, map(self.scheduler.tasks.get, keys)))

@@ -19,6 +19,7 @@ from distributed.comm import connect
 
 from dask_torch_data import _config
 from dask_torch_data._compat import client as client_compat
+from dask_torch_data._compat import gateway
 from dask_torch_data._errors import DataUnavailableError
 
 HOW_TO_CONNECT = (
@@ -142,7 +143,7 @@ def _connect(address: str, security: Any) -> Client:
                 return known
         if _inherited:
             client_compat.revive_offload_thread()
-        security = security or _security_for(address)
+        security = security or security_for(address)
         connect_timeout, timeout = _config.seconds("connect-timeout"), _config.seconds("timeout")
         try:
             with ThreadPoolExecutor(1) as thread:  # in a notebook, this one has an event loop
@@ -175,7 +176,7 @@ async def _check_answers(
         await comm.close()
 
 
-def _security_for(address: str) -> Security | None:
+def security_for(address: str) -> Security | None:
     """Return the credentials of a client that the user has connected to ``address``."""
     known = (client for client in client_compat.live_clients() if client.status == "running")
     return next((one.security for one in known if one.scheduler.address == address), None)
@@ -194,6 +195,7 @@ def _after_fork() -> None:
     _lock = threading.Lock()
     _inherited.extend(client_compat.live_clients())
     _ours.clear()
+    gateway.revive_connector()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -10,14 +10,16 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import cloudpickle
 from distributed import Client
 from distributed.security import Security
 
 from dask_torch_data import _forking
 from dask_torch_data._compat import client as client_compat
+from dask_torch_data._compat import gateway
 from dask_torch_data._context import Cancelled
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._transport.connect import current_client
+from dask_torch_data._transport.connect import current_client, security_for
 from dask_torch_data._transport.pool import ConnectionPool, Reachability
 from dask_torch_data._transport.session import SchedulerLost, SchedulerSession
 
@@ -103,9 +105,11 @@ class Endpoint:
 
     def __reduce__(self) -> tuple[Any, ...]:
         security, reachability = self._security, self.reachability
-        if not _forking.spawning():
+        if _forking.spawning():  # through a pipe, to a process that has no client to borrow from
+            security = security or security_for(self.address)
+        else:
             reachability = Reachability(reachability.never_direct)
-            if security and "\n" in f"{security.tls_client_key}{security.tls_client_cert}":
+            if b"PRIVATE KEY" in cloudpickle.dumps(security):  # as every key in PEM format begins
                 security = None  # a private key stays out of pickles that may be stored
         return Endpoint, (self.address, self.identity, security, self._role, reachability)
 
@@ -131,12 +135,15 @@ class Endpoint:
                 "but this is another one. Pass num_workers=0 to the DataLoader, or make the "
                 "cluster with processes=True."
             )
+        security = self._security or security_for(self.address) or Security()
         try:
-            args = (self._security or Security()).get_connection_args(self._role)
+            args = security.get_connection_args(self._role)
         except OSError as error:
             raise self._no_credentials(str(error)) from error
-        if self.address.startswith("tls://") and args["ssl_context"] is None:
+        if self.address.startswith(("tls://", gateway.SCHEME)) and args["ssl_context"] is None:
             raise self._no_credentials("none is configured")
+        if self.address.startswith(gateway.SCHEME):
+            gateway.register_scheme()
         return args
 
     def _no_credentials(self, cause: str) -> DataUnavailableError:
