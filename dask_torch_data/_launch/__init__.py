@@ -60,7 +60,8 @@ def launch(
     args, kwargs
         The function's arguments, or in ``args`` the script's command line.
     world_size : int, optional
-        The number of ranks. By default, one for each Dask worker.
+        The number of ranks. By default, one for each Dask worker, and with NCCL no more than
+        there are GPUs.
     client : Client, cluster, address or scheduler file, optional
         By default the current client, then Dask's configuration.
     backend : str, optional

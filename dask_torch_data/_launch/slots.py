@@ -11,9 +11,10 @@ from dask_torch_data import _config
 from dask_torch_data._compat.client import time_limit
 from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch.failure import cluster_lost
-from dask_torch_data._launch.placement import Slot, TooFewGPUs, Worker, place
+from dask_torch_data._launch.placement import GPU, Slot, TooFewGPUs, Worker, place
 from dask_torch_data._launch.worker_info import describe
 from dask_torch_data._shipping import ByValue
+from dask_torch_data._transport import no_workers
 
 POLL_SECONDS = 0.25
 REPLACEMENT_SECONDS = 10  # how long a restart waits for a lost worker that it can do without
@@ -40,6 +41,8 @@ def find_slots(
                 f"Ranks run beside Dask workers, but the cluster had none for {timeout:g} s. "
                 "Start workers, or scale the cluster up."
             )
+        elif not workers:
+            no_workers.report(client.scheduler.address)
         time.sleep(POLL_SECONDS)
     raise TimeoutError
 
@@ -60,7 +63,7 @@ def _describe_workers(client: Client, timeout: float, deadline: float) -> list[W
     workers = []
     for address, reply in replies.items():
         if isinstance(reply, dict):
-            reply["gpus"] = tuple(reply["gpus"])
+            reply["gpus"] = tuple(map(GPU._make, reply["gpus"]))
             workers.append(Worker(address=address, host=get_address_host(address), **reply))
         elif not isinstance(reply, OSError | None):  # it has just died, or is about to leave
             raise LaunchError(f"The Dask worker {address} cannot run ranks: {reply!r}") from reply
