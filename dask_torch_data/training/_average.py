@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from dask_torch_data._arguments import positive_number
-from dask_torch_data.training._ranks import checked_on_all_ranks, device_for, in_process_group
+from dask_torch_data.training._ranks import checked_on_all_ranks, in_process_group
 
 _BUCKET_VALUES = 1 << 22
 
@@ -22,7 +23,7 @@ def average_parameters(
 
     Integer buffers get the rounded mean. Gradients and the optimiser's state are left alone. If the
     ranks' modules differ in names, shapes or dtypes, every rank raises and nothing changes. Without
-    a process group this does nothing.
+    a process group this does nothing. With NCCL, the ranks communicate on the module's GPU.
 
     Parameters
     ----------
@@ -33,14 +34,16 @@ def average_parameters(
     group : ProcessGroup, optional
         The ranks that take part. By default, all of them.
     """
-    with checked_on_all_ranks("average_parameters", group) as arguments:
+    is_module = isinstance(module, torch.nn.Module)
+    given = itertools.chain(module.parameters(), module.buffers()) if is_module else ()
+    with checked_on_all_ranks("average_parameters", group, given) as arguments:
         arguments.weight = positive_number("weight", weight, or_zero=True)
         named = _named_tensors(module)
         arguments.entries = [f"{name!r}: {t.dtype} {tuple(t.shape)}" for name, t in named.items()]
     if not in_process_group():
         return
 
-    share, device = arguments.weight / arguments.total_weight, device_for(group)
+    share, device = arguments.weight / arguments.total_weight, arguments.device
     tensors = [torch.view_as_real(t) if t.is_complex() else t for t in named.values()]
     for bucket in _buckets([t for t in tensors if t.is_floating_point()]):
         _assign(bucket, _mean(_flatten(bucket, device, torch.float64), share, group))
@@ -81,7 +84,9 @@ def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         yield bucket
 
 
-def _flatten(bucket: list[torch.Tensor], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def _flatten(
+    bucket: list[torch.Tensor], device: torch.device | None, dtype: torch.dtype
+) -> torch.Tensor:
     return torch.cat([tensor.to(device).to(dtype).reshape(-1) for tensor in bucket])
 
 

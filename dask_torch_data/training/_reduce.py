@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dask_torch_data._arguments import positive_number, whole_number
-from dask_torch_data.training._ranks import checked_on_all_ranks, device_for, in_process_group
+from dask_torch_data.training._ranks import checked_on_all_ranks, in_process_group
 
 # An integer travels as two float64, its high and low 32 bits. Their sums are exact on up to 2**21
 # ranks, so integers can share one collective with floats.
@@ -32,6 +32,9 @@ def reduce_dict(
     inputs are left alone, and the results are detached. Without a process group, the results are
     copies of the values.
 
+    With NCCL, the ranks communicate on the GPU that the values are on. If none is on a GPU, call
+    ``torch.cuda.set_device`` first, or pass ``device_id`` to ``init_process_group``.
+
     Parameters
     ----------
     values : mapping
@@ -46,7 +49,8 @@ def reduce_dict(
     group : ProcessGroup, optional
         The ranks that take part. By default, all of them.
     """
-    with checked_on_all_ranks("reduce_dict", group) as arguments:
+    given = values.values() if isinstance(values, Mapping) else ()
+    with checked_on_all_ranks("reduce_dict", group, given) as arguments:
         if not isinstance(values, Mapping):
             raise TypeError(f"values must be a mapping, but it is {values!r}. Pass a dict.")
         weight = positive_number("weight", weight, or_zero=True)
@@ -61,7 +65,7 @@ def reduce_dict(
         return {} if dst in (None, dist.get_rank()) else None
 
     parts = [_encode(array, weight if average else None) for array in arrays.values()]
-    buffer = torch.from_numpy(np.concatenate(parts)).to(device_for(group))
+    buffer = torch.from_numpy(np.concatenate(parts)).to(arguments.device)
     dist.all_reduce(buffer, group=group)
     if dst not in (None, dist.get_rank()):
         return None

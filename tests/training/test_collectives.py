@@ -1,5 +1,6 @@
 """`reduce_dict` and `average_parameters`. Each ``check_*`` function runs on three real ranks."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from dask_torch_data.training import average_parameters, partition, reduce_dict
 from tests.support.companions import checks_of, outcomes_on_ranks, run_checks
@@ -146,6 +148,62 @@ def check_local_steps_and_an_average_equal_one_central_step(rank, ranks):
     assert not torch.allclose(local[2].bias, central[2].bias, atol=1e-3)
     average_parameters(local, weight=len(parts[rank]))
     torch.testing.assert_close(local.state_dict(), central.state_dict(), atol=1e-6, rtol=0)
+
+
+class PretendGPU(TorchFunctionMode):
+    """Has ``tensors`` claim to be on ``device``. Notes each GPU asked for, and uses the CPU."""
+
+    def __init__(self, device, tensors):
+        super().__init__()
+        self.device, self.ids, self.asked = device, set(map(id, tensors)), set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function == torch.Tensor.device.__get__ and id(args[0]) in self.ids:
+            return self.device
+        kwargs = {name: self.on_cpu(value) for name, value in (kwargs or {}).items()}
+        return function(*map(self.on_cpu, args), **kwargs)
+
+    def on_cpu(self, value):
+        if isinstance(value, torch.device) and value.type == "cuda":
+            self.asked.add(value)
+            return torch.device("cpu")
+        return value
+
+
+@contextlib.contextmanager
+def with_nccl_only_on(device, *tensors):
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        mock.patch.object(dist, "all_gather_object", side_effect=AssertionError("uses GPU 0")),
+        PretendGPU(device, tensors) as mode,
+    ):
+        yield
+    assert mode.asked == {device}
+
+
+def check_nccl_uses_the_gpu_of_the_values(rank, ranks):
+    own, loss = torch.device("cuda", rank), torch.tensor(float(rank))
+    with with_nccl_only_on(own, loss):
+        assert reduce_dict({"a": torch.ones(1), "b": 2, "loss": loss})["loss"] == 1
+    with with_nccl_only_on(own, loss), pytest.raises(ValueError, match="'lost'"):
+        reduce_dict({"loss" if rank else "lost": loss})
+    with with_nccl_only_on(own, loss), pytest.raises(ValueError, match="weight"):
+        reduce_dict({"loss": loss}, weight=rank - 1)
+    with with_nccl_only_on(torch.device("cuda")):  # the current one
+        assert reduce_dict({"loss": rank}) == {"loss": 1}
+
+
+def check_nccl_uses_the_gpu_that_the_group_is_bound_to(rank, ranks):
+    own = torch.device("cuda", rank)
+    with mock.patch.object(dist.ProcessGroup, "bound_device_id", own), with_nccl_only_on(own):
+        assert reduce_dict({"loss": rank}) == {"loss": 1}
+
+
+def check_nccl_uses_the_gpu_of_the_module(rank, ranks):
+    layer = filled(nn.BatchNorm1d(2), rank)
+    with with_nccl_only_on(torch.device("cuda", rank), *layer.parameters(), *layer.buffers()):
+        average_parameters(layer)
+    assert layer.weight.tolist() == pytest.approx([1, 1])
 
 
 @pytest.fixture(scope="module")
