@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import glob
 import hashlib
 import io
 import os
@@ -166,7 +167,26 @@ def _write(store: Store, file: str, content: bytes | memoryview) -> None:
 def _remove(store: Store, folder: str) -> None:
     fs, path = _locate(store, folder)
     with contextlib.suppress(FileNotFoundError):
-        fs.rm(path, recursive=True)
+        if not _is_pattern(fs, path):
+            return fs.rm(path, recursive=True)
+        for file in fs.find(path):
+            fs.rm_file(file)
+        if fs.exists(path):  # in an object store, a folder goes with its last file
+            fs.rmdir(path)
+
+
+def _rename(fs: Any, old: str, new: str) -> None:
+    if _is_pattern(fs, old):
+        # What cannot copy, such as SFTP, has an `mv` of its own that takes paths as they are.
+        with contextlib.suppress(NotImplementedError):
+            fs.cp_file(old, new)
+            return fs.rm_file(old)
+    fs.mv(old, new)
+
+
+def _is_pattern(fs: Any, path: str) -> bool:
+    """Tell whether fsspec's ``mv`` and ``rm`` would expand this path, as they do ``run[1]``."""
+    return not isinstance(fs, LocalFileSystem) and glob.escape(path) != path
 
 
 def _save(rows: np.ndarray, store: Store, file: str) -> tuple[int, str]:
@@ -196,4 +216,4 @@ def _commit(store: Store, file: str, content: bytes, sizes: dict[str, int]) -> N
     draft = f"{file}.{uuid.uuid4().hex}"
     _write(store, draft, content)
     fs, path = _locate(store, file)
-    fs.mv(_locate(store, draft)[1], path)
+    _rename(fs, _locate(store, draft)[1], path)

@@ -69,6 +69,18 @@ def test_urls_and_relative_paths(client, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("name", ["plain", "run[1]", "run?", "run*"])
+def test_a_remote_path_is_no_pattern(client, tmp_path, name):
+    table, url = ShardedTable.create("t", 6, 2), f"remote://{tmp_path}/{name}"
+    table.save(url)
+    shutil.copytree(tmp_path / name, tmp_path / "run1")  # which the patterns match
+    neighbour = files(tmp_path / "run1")
+    train(table).save(url)
+    assert_array_equal(weights(ShardedTable.load(url, "loaded")), weights(table))
+    assert len(list((tmp_path / name).iterdir())) == 2  # the manifest, and only the new rows
+    assert files(tmp_path / "run1") == neighbour
+
+
 def test_storage_that_the_workers_do_not_share_is_refused(client):
     with pytest.raises(OSError, match="all workers see the same files"):
         ShardedTable.create("t", 6, 2).save("memory://table")

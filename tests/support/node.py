@@ -2,11 +2,12 @@
 
     python -m tests.support.node [SCHEDULER_ADDRESS]
 
-It prints its address when it is ready. Workers know the ``faulty://`` file system.
+It prints its address when it is ready. Workers know ``faulty://`` and ``remote://`` paths.
 """
 
 import asyncio
 import os
+import shutil
 import sys
 import time
 
@@ -44,6 +45,19 @@ class Faulty(LocalFileSystem):
         return super()._open(path, mode, **options)
 
 
+class Remote(fsspec.AbstractFileSystem):
+    """The local disk behind only the methods that an object store brings, so with fsspec's own
+    ``mv`` and ``rm``."""
+
+    protocol = "remote"
+    _disk = LocalFileSystem()
+    ls, makedirs, rmdir, _open = _disk.ls, _disk.makedirs, _disk.rmdir, _disk._open
+    cp_file = staticmethod(shutil.copyfile)
+
+    def rm_file(self, path):
+        (os.rmdir if os.path.isdir(path) else os.remove)(path)
+
+
 async def main(scheduler=None):
     loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     if scheduler:
@@ -58,4 +72,5 @@ async def main(scheduler=None):
 if __name__ == "__main__":
     sys.meta_path.insert(0, Absent)
     fsspec.register_implementation("faulty", Faulty)
+    fsspec.register_implementation("remote", Remote)
     asyncio.run(main(*sys.argv[1:]))
