@@ -11,9 +11,9 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
-Handle = tuple[str, str]  # a path under /proc, and what that path must be a link to
+from dask_torch_data._chunks.system_calls import move
 
-MOST_VIEWS = 512  # in one system call; below every platform's IOV_MAX
+Handle = tuple[str, str]  # a path under /proc, and what that path must be a link to
 
 
 class MemoryFile:
@@ -60,8 +60,5 @@ def transfer(
     call: Callable[..., int], descriptor: int, views: Sequence[memoryview], offset: int
 ) -> None:
     """Move all of ``views`` with ``os.preadv`` or ``os.pwritev``, or raise ``OSError``."""
-    for first in range(0, len(views), MOST_VIEWS):
-        some = views[first : first + MOST_VIEWS]
-        if (moved := call(descriptor, some, offset)) < sum(map(len, some)):
-            raise OSError("shared memory is full")
-        offset += moved
+    if not move(lambda some, done: call(descriptor, some, offset + done), views):
+        raise OSError("shared memory is full")

@@ -16,7 +16,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dask_torch_data._chunks.handles import MOST_VIEWS
+from dask_torch_data._chunks.system_calls import move
 
 TICK = 0.5  # seconds between the checks that a waiting thread makes
 
@@ -86,7 +86,8 @@ class MessageSocket:
         self._socket.close()
 
     def _fill(self, views: Sequence[memoryview], on_silence: OnSilence | None) -> None:
-        self.received += self._move(self._read, views, on_silence)
+        self._move(self._read, views, on_silence)
+        self.received += sum(map(len, views))
 
     def _write(self, views: list[memoryview]) -> int:
         return self._socket.send(views[0]) if self._encrypted else self._socket.sendmsg(views)
@@ -101,24 +102,16 @@ class MessageSocket:
         call: Callable[[list[memoryview]], int],
         views: Sequence[memoryview],
         on_silence: OnSilence | None,
-    ) -> int:
-        left = list(filter(len, views))
-        first, total, silence = 0, 0, 0.0
-        while first < len(left):
-            try:
-                moved = call(left[first : first + MOST_VIEWS])
-            except (BlockingIOError, TimeoutError) as error:
-                if on_silence is None or (isinstance(error, TimeoutError) and error.errno):
-                    raise
-                silence += TICK
-                on_silence(silence)
-                continue
-            if not moved:
-                raise ConnectionError("the connection was closed")
-            total, silence = total + moved, 0.0
-            while moved and moved >= len(left[first]):
-                moved -= len(left[first])
-                first += 1
-            if moved:
-                left[first] = left[first][moved:]
-        return total
+    ) -> None:
+        def patiently(some: list[memoryview], done: int) -> int:
+            silence = 0.0
+            while True:
+                try:
+                    return call(some)
+                except (BlockingIOError, TimeoutError) as error:
+                    if on_silence is None or (isinstance(error, TimeoutError) and error.errno):
+                        raise
+                    on_silence(silence := silence + TICK)
+
+        if not move(patiently, views):
+            raise ConnectionError("the connection was closed")

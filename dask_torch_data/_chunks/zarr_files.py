@@ -20,6 +20,7 @@ from fsspec.implementations.local import LocalFileSystem
 from zarr.storage import FsspecStore, LocalStore
 
 from dask_torch_data._chunks.buffers import ExpiringBufferPool, raw
+from dask_torch_data._chunks.system_calls import move
 
 Box = tuple[slice, ...]
 
@@ -161,6 +162,7 @@ def _pieces(box: Box, cell: Sequence[int]) -> Iterator[tuple[Any, ...]]:
 
 def _read(file: io.FileIO, offset: int, length: int) -> np.ndarray:
     encoded = _scratch.empty((length,), _BYTES)
-    if os.preadv(file.fileno(), [encoded.data], offset) != length:
+    file.seek(offset)
+    if not move(lambda views, done: file.readinto(views[0]), [encoded.data]):
         raise ValueError("the file is too short")
     return encoded

@@ -32,6 +32,10 @@ def main() -> None:
       dask torch-data check images
       dask torch-data run train.py --epochs 3
     """
+    try:
+        from dask_torch_data import _platform  # noqa: F401
+    except ImportError as error:
+        raise click.ClickException(str(error)) from None
 
 
 @main.command("list")
@@ -178,7 +182,7 @@ def check(
     "--world-size",
     type=click.IntRange(min=1),
     metavar="RANKS",
-    help="The number of ranks. By default, one for each worker.",
+    help="The number of ranks. By default, one for each worker, or each GPU if those are fewer.",
 )
 @click.option("--backend", help="gloo or nccl. By default, nccl if the workers have GPUs.")
 @click.option(

@@ -32,6 +32,7 @@ from typing import IO, Any, TypedDict
 import distributed
 from distributed.comm import get_address_host
 
+from dask_torch_data._chunks.system_calls import MOST_BYTES
 from dask_torch_data._launch.environment import rank_environment
 from dask_torch_data._launch.internals import is_wanted
 from dask_torch_data._launch.job import unpack
@@ -178,8 +179,8 @@ def _forward(pipes: selectors.BaseSelector, send_event: SendEvent) -> bool:
 
 def _read(file: IO[bytes]) -> bytes:
     """Read a whole file without moving its position, which the writer shares."""
-    parts, offset = [], 0
-    while part := os.pread(file.fileno(), os.fstat(file.fileno()).st_size - offset, offset):
+    parts, offset, size = [], 0, os.fstat(file.fileno()).st_size
+    while part := os.pread(file.fileno(), min(size - offset, MOST_BYTES), offset):
         parts.append(part)
         offset += len(part)
     return b"".join(parts)

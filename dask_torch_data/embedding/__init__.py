@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from dask_torch_data import _platform  # noqa: F401
 from dask_torch_data.embedding._table import ShardedTable
 
 if _typing.TYPE_CHECKING:
