@@ -20,6 +20,7 @@ from dask_torch_data._chunks.meta import ChunkMeta, chunk_id
 from dask_torch_data._chunks.sockets import TICK, OnSilence
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._transport import no_workers
 from dask_torch_data._transport.connect import seceded
 from dask_torch_data._transport.connection import ConnectionFailed, RetryableError
 from dask_torch_data._transport.endpoint import Endpoint, Owner
@@ -206,6 +207,8 @@ class ClusterBackend(ChunkBackend):
                     progress = time.monotonic()
                 elif time.monotonic() - progress > context.timeout:
                     raise self._stalled_error(context, absent[0])
+                if not reply["has_workers"]:
+                    no_workers.report(self.endpoint.address)
                 wait = TICK
                 each_round()
                 stack.enter_context(seceded())

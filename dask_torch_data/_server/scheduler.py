@@ -128,7 +128,8 @@ class ChunkService:
         for number in pending:
             if failure := self.tasks.failure(keys[number]):
                 return {"failure": (number, *failure)}
-        return {"workers": workers, "advancing": self.tasks.advancing(keys[i] for i in pending)}
+        advancing = self.tasks.advancing(keys[i] for i in pending)
+        return {"workers": workers, "advancing": advancing, "has_workers": self.tasks.has_workers()}
 
     async def inspect(self, keys: list[Any]) -> dict[str, Any]:
         """Like `locate`, with the metadata and sizes of ``keys`` at that same moment."""

@@ -14,8 +14,9 @@ from distributed import Client, Future
 from dask_torch_data import _config
 from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._compat import client as client_compat
+from dask_torch_data._compat.task import as_workers_client
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._transport import versions
+from dask_torch_data._transport import no_workers, versions
 from dask_torch_data._transport.connect import seceded
 from dask_torch_data._transport.endpoint import Endpoint
 
@@ -23,6 +24,8 @@ from dask_torch_data._transport.endpoint import Endpoint
 def scatter(client: Client, key: str, chunk: Any) -> Future:
     """Send one chunk to a worker."""
     try:
+        if not client.nthreads(**client_compat.time_limit()):
+            no_workers.report(client.scheduler.address)
         return client_compat.scatter(client, key, chunk)
     except OSError as error:
         cause = str(error)
@@ -40,9 +43,10 @@ def computing(client: Client | None) -> contextlib.AbstractContextManager[Any]:
 
     That includes the calls inside Dask's optimiser, such as for the quantiles of a sort.
     """
-    if client is None or client_compat.in_task():  # where Dask always takes the worker's own client
+    if client is None:
         return contextlib.nullcontext()
-    return client_compat.as_current(TimedClient(client))
+    use = as_workers_client if client_compat.in_task() else client_compat.as_current
+    return use(TimedClient(client))
 
 
 class TimedClient:
@@ -72,7 +76,8 @@ class TimedClient:
         timeout, progress = _config.seconds("timeout"), time.monotonic()
         try:
             while concurrent.futures.wait([results], TICK).not_done:
-                if endpoint.join(owner).session.call("obtainable", keys=keys):
+                session = endpoint.join(owner).session
+                if session.call("obtainable", keys=keys):
                     progress = time.monotonic()
                 elif time.monotonic() - progress > timeout:
                     raise DataUnavailableError(
@@ -80,5 +85,7 @@ class TimedClient:
                         f"for {timeout:g} s. Check that the cluster at {endpoint.address} has "
                         "running workers and that none is frozen, or raise torch-data.timeout."
                     )
+                elif not session.call("capacity")["workers"]:
+                    no_workers.report(endpoint.address)
         finally:
             endpoint.leave(owner)

@@ -2,6 +2,7 @@ import re
 
 import nbformat
 import pytest
+from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
 from tests.support import ROOT
@@ -33,3 +34,34 @@ def test_it_runs_in_a_real_kernel(tmp_path):
     assert sum("image/png" in one for one in shown) == 3
     assert "[rank 1] " in printed
     assert float(re.search(r"accuracy (\S+)", printed)[1]) > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(420)
+def test_its_cluster_survives_the_stop_button(tmp_path):
+    def run(code):
+        def note(message):
+            printed.append(text := message["content"].get("text", ""))
+            if "press stop" in text:
+                kernel.interrupt_kernel()
+
+        printed = []
+        reply = client.execute_interactive(code, output_hook=note, timeout=120)["content"]
+        return reply.get("ename"), "".join(printed)
+
+    cells = nbformat.read(PATH, as_version=4).cells
+    start, publish, *_, tidy_up = [cell.source for cell in cells if cell.cell_type == "code"]
+    workers = "import os; print(sorted(client.run(os.getpid).values()))"
+    train = "import time; dtd.launch(lambda: (print('press stop'), time.sleep(300)), world_size=1)"
+    read = "dataset = dtd.DaskDataset('images', 'labels'); print(dataset[:3][1])"
+    kernel, client = start_new_kernel(cwd=tmp_path)
+    try:
+        assert run(start)[0] is run(publish)[0] is None
+        before = run(workers)
+        assert run(train)[0] == "KeyboardInterrupt"
+        assert run(read) == (None, "[0 1 2]\n")
+        assert run(workers) == before
+        assert run(tidy_up)[0] is None
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)

@@ -1,16 +1,19 @@
 """Publishing and opening give up when the cluster makes no progress, and only then."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array as da
 import dask.dataframe as dd
+import distributed
 import numpy as np
 import pandas as pd
 import pytest
 
 import dask_torch_data as dtd
 from dask_torch_data._backends import cluster
+from dask_torch_data._transport import no_workers
 from dask_torch_data.training import partition
 from tests.support import wait_until
 from tests.support.rows import gives_up
@@ -53,6 +56,57 @@ def test_a_computation_on_the_way_gives_up_without_workers(_shell, call):
     with _shell.client.as_current(), gives_up("Dask must compute.*running workers", timeout=1.5):
         call()
     wait_until(lambda: not _shell.client.futures)
+
+
+WAITING = {
+    "publish": lambda: dtd.publish("x", da.ones(4)),
+    "send": lambda: dtd.publish("x", np.ones(1000)),
+    "sort": COMPUTING["publish"],
+    "read on demand": lambda: dtd.DaskDataset(da.ones(4, chunks=1), persist=False)[:],
+    "launch": lambda: dtd.launch(print),
+}
+
+
+@pytest.mark.parametrize("call", WAITING.values(), ids=WAITING)
+def test_a_wait_for_a_first_worker_says_so_once(_shell, call, caplog, monkeypatch):
+    _shell.keep_workers(0)
+    monkeypatch.setattr(no_workers, "_last_report", {})
+    with (
+        _shell.client.as_current(),
+        dask.config.set({"torch-data.timeout": 1.5, "torch-data.recipe-limit": 5000}),
+        pytest.raises(dtd.DaskTorchDataError),
+    ):
+        call()
+    (message,) = [one.message for one in caplog.records if one.name == no_workers.__name__]
+    assert f"{_shell.address} has no workers. Waiting up to 1.5 s" in message
+
+
+def test_the_wait_goes_on_and_ends_when_a_worker_joins(_shell, caplog, monkeypatch):
+    _shell.keep_workers(0)
+    monkeypatch.setattr(no_workers, "_last_report", {})
+    with ThreadPoolExecutor(1) as thread:
+        publishing = thread.submit(dtd.publish, "late", da.arange(4), client=_shell.client)
+        wait_until(lambda: "has no workers" in caplog.text)
+        _shell.add_workers(1)
+        assert len(publishing.result()) == 4
+    dtd.unpublish("late", client=_shell.client)
+
+
+def test_a_computation_on_the_way_gives_up_inside_a_task_too(_shell):
+    def index_by(resources):
+        own = distributed.get_client()
+        future = own.submit(np.arange, 3, resources=resources, pure=False)
+        index = da.from_delayed(future, (3,), int)
+        try:
+            with dask.config.set({"torch-data.timeout": 2}):
+                return dtd.DaskDataset(np.arange(5))[index][0].tolist()
+        finally:
+            assert distributed.get_client() is own
+
+    _shell.keep_workers(1)  # whose only thread the task must give up
+    assert _shell.client.submit(index_by, {}).result(60) == [0, 1, 2]
+    with pytest.raises(dtd.DataUnavailableError, match="Dask must compute"):
+        _shell.client.submit(index_by, {"absent": 1}).result(60)
 
 
 def test_a_computation_on_the_way_may_take_longer_than_the_timeout(shell):
