@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from dask_torch_data._chunks import ragged
 from dask_torch_data._chunks.extension import objects
 
-_IMMUTABLE = (str, bytes, type(None), int, float, bool)
+_IMMUTABLE = frozenset({str, bytes, type(None), int, float, bool})
 
 
 def is_sparse(value: Any) -> bool:
@@ -43,13 +44,20 @@ def columns(batch: Any) -> Iterator[Any]:
 
 
 def take(batch: Any, picks: np.ndarray) -> Any:
-    """Return some rows, sharing nothing with ``batch``."""
+    """Return some rows, sharing nothing with ``batch`` that can be changed."""
     if type(batch) is np.ndarray:
         taken = batch.take(picks, 0)
         return _unshared(taken) if taken.dtype.hasobject else taken
     if isinstance(batch, Mapping | tuple):
         return apply(lambda column: take(column, picks), batch)
     return batch[picks]
+
+
+def with_objects(batch: Any) -> Any:
+    """Return a batch as users get it: with an array of objects for each `Ragged` column."""
+    if ragged.Ragged not in map(type, columns(batch)):
+        return batch
+    return apply(lambda one: np.asarray(one) if type(one) is ragged.Ragged else one, batch)
 
 
 def owned(batch: Any, given: list[Any]) -> Any:
@@ -95,6 +103,8 @@ def stack(rows: Sequence[Any]) -> Any:
 def _concatenate(*parts: Any) -> Any:
     if is_sparse(parts[0]):
         return sys.modules["scipy.sparse"].vstack(parts, format="csr")
+    if ragged.can_join(parts):
+        return ragged.join(parts)
     return np.concatenate(parts, dtype=parts[0].dtype)  # which keeps the byte order
 
 
@@ -117,5 +127,7 @@ def _stack(*values: Any) -> Any:
 def _unshared(array: np.ndarray) -> np.ndarray:
     if array.dtype.names:
         return copy.deepcopy(array)
+    if set(map(type, array.flat)) <= _IMMUTABLE:
+        return array.copy()
     copies = [value if type(value) in _IMMUTABLE else copy.deepcopy(value) for value in array.flat]
     return objects(copies).reshape(array.shape)

@@ -17,6 +17,7 @@ from dask_torch_data._pipeline import stages
 from dask_torch_data._pipeline.collate import Collated, collate_several, is_plain
 from dask_torch_data._pipeline.group import ReaderGroup
 from dask_torch_data._pipeline.packing import pack
+from dask_torch_data._pipeline.padding import Padding, check_padding
 from dask_torch_data._pipeline.read import Read, make_ready, take_ready
 from dask_torch_data._pipeline.reader import DatasetReader
 from dask_torch_data._sources.dimensions import check_dataset
@@ -57,9 +58,14 @@ class DaskDataset(Dataset[Any]):
         Add each row's number as an int64, last in a tuple or as ``"index"`` in a dict. It is added
         before the transforms, which get it and should pass it on. A subset gives the numbers of
         the dataset that it was taken from, and `concat` counts on through its members.
+    padding : number or mapping, optional
+        A fill value for every column of ragged lists, or a mapping of column to fill value. Those
+        columns come as one array, padded at the end to the batch's longest list, before the
+        transforms. A column goes by its label in a table, and else by its source's key or position.
     """
 
     _is_table = False  # whether a row is the dict of its one source's columns
+    _padding = Padding()
 
     def __init__(
         self,
@@ -69,11 +75,13 @@ class DaskDataset(Dataset[Any]):
         batch_transform: Transform | None = None,
         persist: bool | None = None,
         with_index: bool = False,
+        padding: Any = None,
     ) -> None:
         if with_index not in (True, False):
             raise TypeError(f"with_index must be True or False, but it is {with_index!r}.")
         if persist not in (None, True, False):
             raise TypeError(f"persist must be True, False or None, but it is {persist!r}.")
+        check_padding(padding)
         self._set_transforms(transform, batch_transform)
         self._keys: tuple[Any, ...] | None = None
         if len(sources) == 1 and isinstance(sources[0], Mapping):
@@ -97,6 +105,12 @@ class DaskDataset(Dataset[Any]):
                 f"with_index=True adds the key {stages.INDEX!r} to each row, but the rows have "
                 "that key already. Rename it, or leave it out."
             )
+        try:
+            keys = None if self._is_table else self._keys or range(len(opened))
+            self._padding = Padding.of(padding, opened, keys)
+        except ValueError:
+            self.close()
+            raise
 
     @classmethod
     def from_table(cls, table: Any, columns: Iterable[Any] | None = None, **options: Any) -> Self:
@@ -132,7 +146,7 @@ class DaskDataset(Dataset[Any]):
         if _indexing.is_single(index):
             return stages.as_rows(self, batch)[0]
         if self.transform is None or not len(indices):
-            return batch
+            return _batches.with_objects(batch)
         return _batches.stack(stages.as_rows(self, batch))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -140,7 +154,7 @@ class DaskDataset(Dataset[Any]):
         if type(self).__getitem__ is not DaskDataset.__getitem__:
             return self._through_the_subclass(indices)
         reader, index_bytes = self._reader, _indexing.as_bytes(indices)
-        as_stored = self.transform is None and self.batch_transform is None
+        as_stored = self.transform is None and self.batch_transform is None and not self._padding
         collates = goes_to_default_collate()
         if collates and as_stored and (ready := take_ready(reader, index_bytes)):
             reader.counters.count_batch(len(indices))
@@ -257,5 +271,5 @@ class DaskDataset(Dataset[Any]):
             return [self[index] for index in indices]
         read = self._read_batch(list(indices))
         stages.count_if_slow(self._reader, read, by_row=True)
-        with self._reader.staged(read.indices, read.result()[self._reader]):
+        with self._reader.staged(read.indices, self._padding.apply(read.result()[self._reader])):
             return [self[index] for index in indices]

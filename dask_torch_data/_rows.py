@@ -17,6 +17,7 @@ class _Fields:
     """
 
     loose: Mapping[Any, Any] = {}  # those values by field; rows that users pickled have this name
+    fills: Mapping[Any, Any] = {}  # for the fields that are padded when rows are collated
 
     def is_ragged(self, field: Any) -> bool:
         return field in self.loose and self.loose[field] is self[field]  # type: ignore[index]

@@ -212,7 +212,7 @@ class LocalOnDemandBackend(OnDemandBackend):
         for position, chunk in enumerate(ids.tolist()):
             value, schema, content = loads[chunk].result()
             if operation == "describe":
-                content = describe_chunk(value, fingerprinted=False)
+                content = describe_chunk(value, content, fingerprinted=False)
             elif not same_schema(schema, self.schemas[chunk]):
                 raise Refused("changed", position, schema)
             found.append(content)

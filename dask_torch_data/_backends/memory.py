@@ -27,8 +27,9 @@ _SAMPLED = 16  # chunks, and rows of each
 class MemoryBackend(ChunkBackend):
     def __init__(self, keys: list[Any], labels: list[str], chunks: Sequence[Any]) -> None:
         super().__init__(keys, labels)
-        self._metas = [describe_chunk(chunk, fingerprinted=False) for chunk in chunks]
         self._opened = list(map(opened, chunks))
+        pairs = zip(chunks, self._opened, strict=True)
+        self._metas = [describe_chunk(*pair, fingerprinted=False) for pair in pairs]
 
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
         return [self._metas[chunk] for chunk in chunks]

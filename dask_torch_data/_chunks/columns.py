@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from dask_torch_data._chunks.extension import as_numpy, objects
+from dask_torch_data._chunks.ragged import Ragged
 
 # A column's kind, dtype and the shape of one row of it. The kinds:
 #   values   NumPy's own types
@@ -26,16 +28,20 @@ class Unrepresentable(ValueError):
     """Completes the sentence "Column 'x' ..."."""
 
 
-def classify(values: Any, plain: np.ndarray) -> Column:
-    """Describe one chunk's column, given also as ``plain = as_numpy(values)``."""
+def classify(values: Any, plain: np.ndarray | Ragged) -> Column:
+    """Describe one chunk's column, given also as a `Ragged` or else as ``as_numpy(values)``."""
+    if isinstance(plain, Ragged):
+        return _classify_ragged(plain)
     shape = plain.shape[1:]
     text = plain.dtype.kind == "T" or (plain.dtype.kind in "US" and np.ma.isMaskedArray(plain))
     if text or (not isinstance(values, np.ndarray) and values.dtype.type in (str, bytes)):
         return "strings", OBJECT, shape
     if plain.dtype != OBJECT:
         return "values", plain.dtype, shape
-    present = [value for value in _filled(plain).flat if not _is_missing(value)]
-    types = set(map(type, present))
+    present = _filled(plain).ravel().tolist()
+    if not (types := set(map(type, present))) <= {str, bytes, list, np.ndarray}:
+        present = [value for value in present if not _is_missing(value)]
+        types = set(map(type, present))
     if not types:
         return "blank", OBJECT, shape
     if all(issubclass(kind, str | bytes) for kind in types):
@@ -77,9 +83,20 @@ def layout(column: Column) -> tuple[np.dtype, tuple[int, ...]]:
     return (OBJECT, ()) if shape is None else (dtype, shape)
 
 
+def fits(rows: Any, column: Column) -> bool:
+    """Tell whether these are `Ragged` rows that have the types of their column already."""
+    if type(rows) is not Ragged:
+        return False
+    if rows.is_text:
+        return column[0] == "strings"
+    return column[0] == "lists" and rows.values.dtype == column[1] and not rows.has_missing
+
+
 def conform(values: Any, column: Column, out: np.ndarray | None = None) -> np.ndarray:
     """Return rows taken from a chunk in their column's `layout`, perhaps in ``out``."""
     kind, dtype, shape = column
+    if shape and len(shape) == 1 and fits(values, column) and (values.lengths == shape[0]).all():
+        return values.padded(shape[0], dtype.type(0))
     plain = as_numpy(values)
     if kind == "widened":
         _refuse_if_rounded(plain)
@@ -88,9 +105,9 @@ def conform(values: Any, column: Column, out: np.ndarray | None = None) -> np.nd
     if plain.dtype.kind in "mM":
         plain = objects(list(_filled(plain).flat)).reshape(plain.shape)
     plain = _filled(plain.astype(object, copy=False))
-    if kind == "strings":
+    if kind == "strings" and not set(map(type, plain.flat)) <= {str, bytes, NoneType}:
         return objects([None if _is_missing(v) else v for v in plain.flat]).reshape(plain.shape)
-    if kind == "objects":
+    if kind in ("strings", "objects"):
         return plain
     lists = plain.tolist()
     if set(map(type, lists)) != {np.ndarray} or set(map(attrgetter("dtype"), lists)) != {dtype}:
@@ -114,13 +131,24 @@ def _is_missing(value: Any) -> bool:
     return type(value).__name__ in _MISSING_TYPES or (isinstance(value, float) and value != value)
 
 
-def _classify_lists(lists: list[Any]) -> Column:
-    try:
-        arrays = list(map(_as_array, lists))
-    except ValueError:  # nested lists of uneven lengths
-        return "objects", OBJECT, ()
-    shapes = {array.shape for array in arrays}
-    dtype = _common({array.dtype for array in arrays if array.size} or {arrays[0].dtype})
+def _classify_ragged(rows: Ragged) -> Column:
+    if rows.is_text:
+        return "strings", OBJECT, ()
+    lengths = rows.lengths if rows.missing is None else rows.lengths[~rows.missing]
+    if not len(lengths):
+        return "blank", OBJECT, ()
+    return "lists", rows.values.dtype, None if np.ptp(lengths) else (int(lengths[0]),)
+
+
+def _classify_lists(arrays: list[Any]) -> Column:
+    if set(map(type, arrays)) != {np.ndarray} or OBJECT in set(map(attrgetter("dtype"), arrays)):
+        try:
+            arrays = list(map(_as_array, arrays))
+        except ValueError:  # nested lists of uneven lengths
+            return "objects", OBJECT, ()
+    shapes = set(map(attrgetter("shape"), arrays))
+    dtypes = set(map(attrgetter("dtype"), filter(attrgetter("size"), arrays)))
+    dtype = _common(dtypes or {arrays[0].dtype})
     if dtype is None or dtype.kind not in "biufcmM":
         return "objects", OBJECT, ()
     return "lists", dtype, shapes.pop() if len(shapes) == 1 else None

@@ -6,12 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._chunks.kinds import unwrapped
+from dask_torch_data._chunks.ragged import Ragged
+
+
+def unwrapped(column: Any) -> Any:
+    """Return the NumPy or extension array inside a Series or an Index."""
+    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 
 def as_numpy(values: Any) -> np.ndarray:
     """Return ``values`` as an array, masked where a value is missing and NumPy cannot say so."""
-    if isinstance(values, np.ndarray | np.generic):
+    if isinstance(values, np.ndarray | np.generic | Ragged):
         return values if np.ma.isMaskedArray(values) else np.asarray(values)
     import pandas as pd
 
@@ -31,6 +36,11 @@ def as_numpy(values: Any) -> np.ndarray:
         zero = dtype.numpy_dtype.type(0).item()
         return _masked(values.to_numpy(dtype.numpy_dtype, na_value=zero), values.isna())
     return _masked(values.to_numpy(object), values.isna())
+
+
+def masks_missing(values: Any) -> bool:
+    """Tell whether `as_numpy` masks the missing rows of this column of text, or gives ``None``."""
+    return type(values.dtype).__name__ == "StringDtype"
 
 
 def objects(values: Any) -> np.ndarray:
@@ -57,9 +67,9 @@ def _from_arrow(array: Any) -> np.ndarray:
     if types.is_integer(kind) or types.is_boolean(kind):
         filled = array.fill_null(False if types.is_boolean(kind) else 0)
         return _masked(filled.to_numpy(zero_copy_only=False), missing)
-    if _is_list(kind):
+    if is_arrow_list(kind):
         flat = _from_arrow(array.flatten())
-        if len(array) and (not flat.dtype.hasobject or _is_list(kind.value_type)):
+        if len(array) and (not flat.dtype.hasobject or is_arrow_list(kind.value_type)):
             lengths = pa.compute.list_value_length(array).fill_null(0).to_numpy()
             lists = objects(np.split(flat, np.cumsum(lengths)[:-1]))
             lists[missing] = None
@@ -67,7 +77,7 @@ def _from_arrow(array: Any) -> np.ndarray:
     return objects(array.to_pylist())
 
 
-def _is_list(kind: Any) -> bool:
+def is_arrow_list(kind: Any) -> bool:
     from pyarrow import types
 
     return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dask_torch_data._chunks.extension import unwrapped
+from dask_torch_data._chunks.to_ragged import for_reading
+
 
 def schema_of(chunk: Any) -> tuple[str, tuple[int, ...], tuple[Any, ...]]:
     """Return a chunk's kind, shape and column labels."""
@@ -28,23 +31,24 @@ def same_schema(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
 
 
 def opened(chunk: Any) -> Any:
-    """Return an array as it is, a sparse chunk as canonical CSR, and a table's list of columns.
+    """Return a sparse chunk as canonical CSR, an array as its one column, and a table as a list.
 
-    Only an array's result refers to the chunk itself, so the others can be kept while it lives.
+    Index a column with an array of rows, and pass the result to `conform`. Unless the result of
+    this is the chunk itself it does not refer to the chunk, and so can be kept while that lives.
     """
     kind = schema_of(chunk)[0]
     if kind == "sparse":
         return _canonical_csr(chunk)
-    if kind == "series":
-        return [unwrapped(chunk)]
-    if kind == "frame":
-        return [unwrapped(column) for _, column in chunk.items()]
-    return chunk
+    if kind in ("series", "frame"):
+        return list(map(for_reading, columns_of(chunk)))
+    return for_reading(chunk) if kind == "array" else chunk
 
 
-def unwrapped(column: Any) -> Any:
-    """Return the NumPy or extension array inside a Series or an Index."""
-    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
+def columns_of(chunk: Any) -> list[Any]:
+    """Return the NumPy or extension arrays in a table, or else the array itself."""
+    if isinstance(chunk, np.ndarray | np.generic):
+        return [chunk]
+    return [unwrapped(chunk)] if chunk.ndim == 1 else [unwrapped(one) for _, one in chunk.items()]
 
 
 def _canonical_csr(chunk: Any) -> Any:

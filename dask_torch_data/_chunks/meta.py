@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import datetime
 import hashlib
-import numbers
-import uuid
-import zlib
-from collections.abc import Iterator
 from typing import Any, TypedDict
 
 import numpy as np
 
-from dask_torch_data._chunks.buffers import raw
 from dask_torch_data._chunks.columns import Column, classify
-from dask_torch_data._chunks.extension import as_numpy
-from dask_torch_data._chunks.kinds import opened, schema_of
+from dask_torch_data._chunks.extension import as_numpy, masks_missing
+from dask_torch_data._chunks.fingerprint import Fingerprint
+from dask_torch_data._chunks.kinds import columns_of, opened, schema_of
+from dask_torch_data._chunks.ragged import InPieces, Ragged, join
 from dask_torch_data._chunks.sizes import runs_by_size
 
 READABLE = ("array", "sparse", "series", "frame")
-
-_HASHED_AT_ONCE = 1 << 24
-_SHOWN_BY_REPR = (numbers.Number, np.generic, datetime.date, datetime.time, datetime.timedelta)
 
 
 class ChunkMeta(TypedDict):
@@ -32,32 +25,33 @@ class ChunkMeta(TypedDict):
     fingerprint: int | None
 
 
-def describe_chunk(chunk: Any, *, fingerprinted: bool = True) -> ChunkMeta:
-    """Describe a chunk. The result depends on its values alone, not on their place in memory."""
+def describe_chunk(chunk: Any, content: Any = None, *, fingerprinted: bool = True) -> ChunkMeta:
+    """Describe a chunk. The result depends on its values alone, not on their place in memory.
+
+    A caller that needs ``content = opened(chunk)`` too passes it, since opening may take a while.
+    """
     schema = schema_of(chunk)
-    content = opened(chunk)
+    content = opened(chunk) if content is None else content
+    fingerprint = Fingerprint(with_checksum=fingerprinted)
     columns: list[Column] = []
     arrays = []
     if schema[0] == "sparse":
         columns = [("values", content.dtype, content.shape[1:])]
-        arrays = [content.data, content.indices.astype(np.int32), np.diff(content.indptr) + 0.0]
+        for array in content.data, content.indices.astype(np.int32), np.diff(content.indptr) + 0.0:
+            fingerprint.add(array)
     elif schema[0] in READABLE:
-        for values in content if isinstance(content, list) else [content]:
-            arrays.append(as_numpy(values))
+        kept = content if isinstance(content, list) else [content]
+        for values, held in zip(columns_of(chunk), kept, strict=True):
+            held = join(held.pieces) if isinstance(held, InPieces) else held
+            arrays.append(held if isinstance(held, Ragged) else as_numpy(held))
             columns.append(classify(values, arrays[-1]))
-    nbytes = fingerprint = 0
-    for array in arrays:
-        nbytes += array.nbytes
-        if fingerprinted or array.dtype.hasobject:
-            for piece in _array_bytes(array):
-                nbytes += len(piece) if array.dtype.hasobject else 0
-                fingerprint = zlib.crc32(piece, fingerprint)
+            fingerprint.add(arrays[-1], masks_missing=masks_missing(values))
     return {
         "schema": schema,
         "columns": columns,
-        "nbytes": nbytes,
-        "sizes": runs_by_size(content if schema[0] == "sparse" else arrays, nbytes),
-        "fingerprint": fingerprint if fingerprinted else None,
+        "nbytes": fingerprint.nbytes,
+        "sizes": runs_by_size(content if schema[0] == "sparse" else arrays, fingerprint.nbytes),
+        "fingerprint": fingerprint.checksum if fingerprinted else None,
     }
 
 
@@ -66,41 +60,3 @@ def chunk_id(key: Any, meta: ChunkMeta) -> int:
     text = repr((key, meta["schema"], meta["fingerprint"]))
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
     return int.from_bytes(digest, "big", signed=True)
-
-
-def _array_bytes(array: np.ndarray) -> Iterator[bytes | memoryview]:
-    if array.dtype.names:  # field by field, since the padding between them is arbitrary
-        for name in array.dtype.names:
-            yield from _array_bytes(array[name])
-    elif isinstance(array, np.ma.MaskedArray):
-        if np.ma.is_masked(array):
-            yield from _array_bytes(np.ma.getmaskarray(array))
-        yield from _array_bytes(np.asarray(array.filled()))
-    elif array.dtype.hasobject:
-        for value in array.flat:
-            yield from _value_bytes(value)
-    else:
-        # A long double has arbitrary padding too.
-        dtype = {"g": float, "G": complex}.get(array.dtype.char, array.dtype.newbyteorder("="))
-        array = np.atleast_1d(array)
-        step = max(1, _HASHED_AT_ONCE * len(array) // max(array.nbytes, 1))
-        for start in range(0, len(array), step):
-            yield raw(np.ascontiguousarray(array[start : start + step], dtype))
-
-
-def _value_bytes(value: Any) -> Iterator[bytes | memoryview]:
-    # Not a pickle, which differs between equal values and would make a moved chunk look changed.
-    if isinstance(value, str):
-        yield value.encode(errors="backslashreplace")
-    elif isinstance(value, bytes | bytearray):
-        yield bytes(value)
-    elif isinstance(value, (*_SHOWN_BY_REPR, uuid.UUID)):
-        yield str(value).encode()
-    elif isinstance(value, np.ndarray):
-        yield from _array_bytes(value)
-    elif isinstance(value, list | tuple | dict):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _value_bytes(item)
-    else:
-        yield type(value).__name__.encode()
-    yield b"\0"

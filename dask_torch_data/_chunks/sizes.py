@@ -8,17 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from dask_torch_data._chunks.ragged import Ragged
+
 EVEN = 1.25  # rows count as equally large if none is above this multiple of their mean
 
 _MOST_RUNS = 32  # in one chunk
 _SAMPLES_OF_A_CHUNK, _SAMPLES_OF_A_FETCH = 512, 32
 _ARRAY_OVERHEAD = sys.getsizeof(np.empty(0))
+_RAGGED_OVERHEAD = 16  # for where a row starts and stops
 
 
 def memory_of(column: Any) -> float:
-    """Return the bytes that an array or a CSR matrix takes, with the objects in it."""
+    """Return the bytes that an array, a `Ragged` or a CSR matrix takes, with the objects in it."""
     if hasattr(column, "indptr"):
         return column.data.nbytes + column.indices.nbytes
+    if isinstance(column, Ragged):
+        return float(_ragged_sizes(column).sum())
     if not column.dtype.hasobject or not len(column):
         return column.nbytes
     sample = column[:: -(-len(column) // _SAMPLES_OF_A_FETCH)]
@@ -31,7 +36,8 @@ def runs_by_size(columns: Any, least: int) -> list[tuple[int, float]]:
     ``columns`` is a CSR matrix or a list of arrays, which are known to take ``least`` bytes.
     """
     is_sparse = hasattr(columns, "indptr")
-    rows = columns.shape[0] if is_sparse else len(np.atleast_1d(columns[0])) if columns else 0
+    shape = columns.shape if is_sparse else columns[0].shape if columns else (0,)
+    rows = shape[0] if shape else 1
     if not rows or not (is_sparse or any(one.dtype.hasobject and one.ndim for one in columns)):
         return [(rows, least)]
     marks = np.unique(np.linspace(0, rows, _SAMPLES_OF_A_CHUNK + 1).astype(np.int64))
@@ -51,7 +57,15 @@ def runs_by_size(columns: Any, least: int) -> list[tuple[int, float]]:
     return list(zip(lengths.tolist(), nbytes.tolist(), strict=True))
 
 
-def _sizes_at(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _ragged_sizes(rows: Ragged) -> np.ndarray:
+    """A reader keeps lists as they come, and makes objects of text at once."""
+    overhead = 8 + sys.getsizeof(rows.row_type()) if rows.is_text else _RAGGED_OVERHEAD
+    return rows.lengths * rows.values.itemsize + overhead
+
+
+def _sizes_at(column: np.ndarray | Ragged, rows: np.ndarray) -> np.ndarray:
+    if isinstance(column, Ragged):
+        return _ragged_sizes(column[rows])
     sizes = np.full(rows.shape, column.nbytes / len(column))
     if column.dtype.hasobject:
         distinct, where = np.unique(rows, return_inverse=True)

@@ -6,6 +6,7 @@ together. It returns a small picklable answer and the bulk bytes that follow it.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +16,9 @@ from typing import Any
 import numpy as np
 
 from dask_torch_data._chunks.buffers import BufferPool, raw
-from dask_torch_data._chunks.columns import Column, Unrepresentable, conform, layout
+from dask_torch_data._chunks.columns import Column, Unrepresentable, conform, fits, layout
+from dask_torch_data._chunks.ragged import Ragged, can_join, missing_in
+from dask_torch_data._chunks.to_ragged import as_ragged
 
 Result = tuple[Any, list[memoryview]]
 
@@ -59,6 +62,8 @@ def _joined_if_tiny(chunks: Iterable[Any]) -> np.ndarray | None:
 
 
 Runs = Iterator[tuple[Any, slice]]
+# A `Ragged` without its values: their dtype, and the rows' lengths, type, and which are missing.
+RaggedHead = tuple[np.dtype, np.ndarray, type, np.ndarray | None]
 
 
 def _rows(
@@ -70,6 +75,7 @@ def _rows(
 ) -> Result:
     """Answer with the columns that hold objects, and send the others as bytes.
 
+    For a `Ragged` column the answer is a `RaggedHead`, and its values follow in the column's turn.
     A reader in this process passes its own arrays as ``outs``, which leaves nothing to be copied.
     """
     offsets = offsets.astype(np.intp)
@@ -78,6 +84,7 @@ def _rows(
     ]
     out, dtype = outs[0], outs[0].dtype
     plain = not dtype.hasobject
+    ragged: list[list[tuple[slice, Ragged]]] = [[] for _ in columns]
     for chunk, run in runs:
         if (
             plain
@@ -90,10 +97,43 @@ def _rows(
             continue
         picks = offsets[run]
         for number, values in enumerate(chunk if isinstance(chunk, list) else [chunk]):
-            destination = outs[number][run]
-            destination[...] = _conformed(values[picks], columns, number, destination)
-    answer = [out for out in outs if out.dtype.hasobject]
-    return answer, [raw(out) for out in outs if not out.dtype.hasobject]
+            rows, destination = values[picks], outs[number][run]
+            if destination.dtype.hasobject and (packed := _packed(rows, columns[number])):
+                ragged[number].append((run, packed))
+            else:
+                destination[...] = _conformed(rows, columns, number, destination)
+    answer: list[np.ndarray | RaggedHead] = []
+    bulk = []
+    for number, out in enumerate(outs):
+        parts = [part for _, part in ragged[number]]
+        if not out.dtype.hasobject:
+            bulk.append(raw(out))
+        elif can_join(parts) and sum(map(len, parts)) == len(out):
+            answer.append(_head_of(parts))
+            bulk += [raw(part.values) for part in parts]
+        else:
+            for run, part in ragged[number]:
+                out[run] = np.asarray(part)
+            answer.append(out)
+    return answer, bulk
+
+
+def _packed(rows: Any, column: Column) -> Ragged | None:
+    """Return rows as values with offsets, if they can be sent so.
+
+    Strings that are objects already are not: pickling those takes less time than encoding them.
+    """
+    if column[0] != "lists":
+        return rows.packed() if fits(rows, column) else None
+    if (ragged := as_ragged(rows)) is None or not fits(ragged, column):
+        return None
+    return dataclasses.replace(ragged.packed(), row_type=np.ndarray)
+
+
+def _head_of(parts: list[Ragged]) -> RaggedHead:
+    lengths = np.concatenate([part.lengths for part in parts])
+    lengths = lengths.astype(np.min_scalar_type(lengths.max()))
+    return parts[0].values.dtype, lengths, parts[0].row_type, missing_in(parts)
 
 
 def _wide_rows(

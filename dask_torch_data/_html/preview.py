@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
-from dask_torch_data import _indexing
+from dask_torch_data import _batches, _indexing
 from dask_torch_data._backends.base import OnDemandBackend
 from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._context import FetchContext
@@ -85,7 +85,7 @@ def _fill(preview: Preview, first: np.ndarray, context: FetchContext) -> None:
             return
         if len(first):
             (fetched,) = RowReader([source]).read(first, context)
-            preview.rows = fetched.cut(0, len(first))
+            preview.rows = _batches.with_objects(fetched.cut(0, len(first)))
         preview.note = ""
     except Exception as error:
         preview.note = f"Rows cannot be shown. {error}"

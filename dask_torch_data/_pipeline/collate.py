@@ -13,8 +13,11 @@ import torch
 from torch.utils.data import get_worker_info
 
 from dask_torch_data import _batches
+from dask_torch_data._chunks.extension import objects
+from dask_torch_data._chunks.ragged import Ragged
 from dask_torch_data._compat import torch_loader
 from dask_torch_data._pipeline.packing import pack
+from dask_torch_data._pipeline.padding import padded
 from dask_torch_data._rows import Record, Row
 
 _NATIVE = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
@@ -36,6 +39,10 @@ def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
             except TypeError:  # ulonglong, which equals uint64 to NumPy but not to torch
                 pass
         return _from_array(batch, name, sequence)
+    if type(batch) is Ragged:
+        values = _from_array(batch.packed(copy=True).values, name, list)
+        # The parts then do not count as views, which only matters to autograd, and is quicker.
+        return sequence(values.unsafe_split_with_sizes(batch.lengths.tolist()))
     if isinstance(batch, tuple):
         fields = [collate_batch(field, number, tuple) for number, field in enumerate(batch)]
         return _batches.like(batch, fields) if hasattr(batch, "_fields") else fields
@@ -96,6 +103,11 @@ def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_
     return torch_loader.collate(values, collate_fn_map=usual)
 
 
+def _are_lists(values: Sequence[Any]) -> bool:
+    forms = {(type(one), getattr(one, "dtype", None), np.ndim(one) > 0) for one in values}
+    return forms == {(np.ndarray, getattr(values[0], "dtype", None), True)}
+
+
 def _are_alike(values: Sequence[Any]) -> bool:
     form = type(values[0]), values[0].dtype, values[0].shape
     return all((type(one), getattr(one, "dtype", 0), np.shape(one)) == form for one in values)
@@ -117,6 +129,8 @@ def _collate_fields(rows: Sequence[Any], collate_fn_map: Any) -> Any:
 
     def column(field: Any, sequence: type) -> Any:
         values = sequence([row[field] for row in rows])
+        if (fill := first.fills.get(field)) is not None and _are_lists(values):
+            return collate_batch(padded(objects(values), fill, field), field, sequence)
         if any(row.is_ragged(field) for row in with_objects):
             return sequence(_tensors_if_numeric(values, field))
         is_number = isinstance(values[0], np.generic) and not isinstance(values[0], str | bytes)
@@ -149,6 +163,9 @@ def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
 
 def _tensors_if_numeric(values: Iterable[Any], name: Any) -> list[Any]:
     """Turn the numeric arrays among ragged values into tensors."""
+    values = list(values)
+    if set(map(type, values)) <= {str, bytes}:
+        return values
     values = [_from_array(one, name, list) if _is_numeric_array(one) else one for one in values]
     if get_worker_info() is None:
         return values

@@ -11,14 +11,17 @@ import numpy as np
 from torch.utils.data import ConcatDataset
 
 from dask_torch_data import _batches, _indexing, _rows
+from dask_torch_data._chunks.ragged import Ragged
 from dask_torch_data._pipeline import rng
 from dask_torch_data._pipeline.collate import collate_batch, collate_rows
 from dask_torch_data._pipeline.group import Batches
 from dask_torch_data._pipeline.nested import Nested, is_transparent
+from dask_torch_data._pipeline.padding import Padding, pad_together
 from dask_torch_data._pipeline.read import Read
 from dask_torch_data._pipeline.reader import DatasetReader
 
 INDEX = "index"  # the key of a row's number
+_JOINABLE = {np.ndarray, Ragged}
 
 
 class Member(Protocol):
@@ -29,6 +32,7 @@ class Member(Protocol):
     _keys: tuple[Any, ...] | None
     _is_table: bool
     _reader: DatasetReader
+    _padding: Padding
 
 
 def structured(member: Member, batches: list[Any]) -> Any:
@@ -41,12 +45,13 @@ def structured(member: Member, batches: list[Any]) -> Any:
 
 
 def transformed(member: Member, batches: list[Any], size: int) -> Any:
-    """Apply ``batch_transform`` to the sources' rows."""
+    """Pad the sources' rows, and apply ``batch_transform``. Columns may still be `Ragged`."""
     if rng.current_seeds.get() is None:  # our loader counts rows when it hands them out
         member._reader.counters.count_batch(size)
-    batch = structured(member, batches)
+    batch = structured(member, member._padding.apply(batches))
     if (function := member.batch_transform) is None:
         return batch
+    batch = _batches.with_objects(batch)
     given = list(_batches.columns(batch))
     options = (
         {"rng": rng.generator_for(member, rng.FOR_BATCH, size)} if rng.takes_rng(function) else {}
@@ -58,7 +63,9 @@ def transformed(member: Member, batches: list[Any], size: int) -> Any:
 
 def as_rows(member: Member, batch: Any) -> list[Any]:
     """Split a batch into rows, and apply ``transform``."""
-    rows = _rows.split(batch)
+    rows = _rows.split(_batches.with_objects(batch))
+    if member.batch_transform is None:  # after which the columns could be any others
+        member._padding.mark(rows)
     if (function := member.transform) is None:
         return rows
     with timed(member._reader):
@@ -134,8 +141,7 @@ class NestedBatch:
         """Let the datasets' own methods be called, which then find the rows already here."""
         self._by_row = True
         with contextlib.ExitStack() as stack:
-            for member, places, own in self._ours:
-                batches = self._batches[member._reader]
+            for (member, places, own), batches in zip(self._ours, self._padded(), strict=True):
                 if only is not None:
                     picks = np.flatnonzero(places == only)
                     own, batches = own[picks], [_batches.take(one, picks) for one in batches]
@@ -148,7 +154,7 @@ class NestedBatch:
 
     def stacked(self) -> Any:
         """Return `rows` as one batch, as indexing a dataset gives it."""
-        return self._combined(lambda batch: batch, _batches.stack)
+        return self._combined(_batches.with_objects, _batches.stack)
 
     def _renumber(self) -> None:
         """Replace the members' own row numbers by those of a concatenation around them."""
@@ -192,9 +198,13 @@ class NestedBatch:
         return _batches.take(_batches.join(batches), where)
 
     def _transformed(self) -> list[Any]:
-        return [
-            transformed(one, self._batches[one._reader], len(own)) for one, _, own in self._ours
-        ]
+        ours = zip(self._ours, self._padded(), strict=True)
+        return [transformed(one, batches, len(own)) for (one, _, own), batches in ours]
+
+    def _padded(self) -> list[list[Any]]:
+        return pad_together(
+            [(one._padding, self._batches[one._reader]) for one, _, _ in self._ours]
+        )
 
     def _rows_of(self, batches: list[Any]) -> list[Any]:
         self._by_row = True
@@ -230,7 +240,7 @@ def _interleaved(parts: list[tuple[np.ndarray, list[Any]]]) -> list[Any]:
 
 def _are_alike(batches: list[Any]) -> bool:
     """Tell whether batches have one structure, of arrays that differ only in length."""
-    if not all(type(one) is np.ndarray for batch in batches for one in _batches.columns(batch)):
+    if not {type(one) for batch in batches for one in _batches.columns(batch)} <= _JOINABLE:
         return False
     forms = [_batches.apply(lambda one: [one.dtype, one.shape[1:]], batch) for batch in batches]
     return all(form == forms[0] for form in forms)

@@ -93,9 +93,9 @@ class RowService:
 
     def _describe(self, key: Any, heartbeat: Heartbeat) -> ChunkMeta:
         chunk = self._look_up(key, heartbeat)
-        meta = describe_chunk(chunk)
+        meta = describe_chunk(chunk, content := opened(chunk))
         if meta["schema"][0] in READABLE and meta["schema"][1]:
-            self._remember(chunk_id(key, meta), chunk)
+            self._remember(chunk_id(key, meta), chunk, content)
         return meta
 
     def _verify_each(
@@ -107,16 +107,16 @@ class RowService:
                 chunk = self._look_up(key, heartbeat)
                 if not same_schema(schema_of(chunk), expected):
                     raise Refused("changed", position, schema_of(chunk))
-                if fingerprint is not None and describe_chunk(chunk)["fingerprint"] != fingerprint:
+                content = opened(chunk)
+                meta = None if fingerprint is None else describe_chunk(chunk, content)
+                if meta and meta["fingerprint"] != fingerprint:
                     raise Refused("changed", position)
-                content = self._remember(id_, chunk)
+                self._remember(id_, chunk, content)
             yield content
 
-    def _remember(self, id_: int, chunk: Any) -> Any:
-        content = opened(chunk)
+    def _remember(self, id_: int, chunk: Any, content: Any) -> None:
         self.verified[id_] = weakref.ref(chunk) if content is chunk else lambda: content
         weakref.finalize(chunk, self.verified.pop, id_, None).atexit = False
-        return content
 
     def _look_up(self, key: Any, heartbeat: Heartbeat) -> Any:
         """Get a chunk on the event loop, the only place where it may be read back from disk."""

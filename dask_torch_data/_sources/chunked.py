@@ -12,6 +12,7 @@ from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._chunks.buffers import BufferPool, raw
 from dask_torch_data._chunks.columns import Column, layout
+from dask_torch_data._chunks.ragged import Ragged, can_join, join
 from dask_torch_data._chunks.sizes import EVEN
 from dask_torch_data._indexing import inverse
 from dask_torch_data._sources.axis import Axis
@@ -107,6 +108,7 @@ class RowRequest(ChunkRequest):
             self._buffers.empty((len(order), *shape), dtype)
             for dtype, shape in map(layout, self._columns)
         ]
+        self._ragged: dict[int, dict[int, Ragged]] = {}  # by column, and by the start of a run
 
     def arguments(self, run: slice) -> tuple[Any, ...]:
         is_whole = run.stop - run.start == len(self._order) and not self._wide
@@ -116,13 +118,39 @@ class RowRequest(ChunkRequest):
         if self._wide:  # each goes straight to its place
             whole, size = raw(self.arrays[0]), self.arrays[0][0].nbytes
             return [whole[row * size : (row + 1) * size] for row in self._order[run].tolist()]
-        with_objects = [array for array in self.arrays if array.dtype.hasobject]
-        for array, values in zip(with_objects, answer, strict=True):
-            array[run] = values
-        return [raw(array[run]) for array in self.arrays if not array.dtype.hasobject]
+        answers, destinations = iter(answer), []
+        for number, array in enumerate(self.arrays):
+            if not array.dtype.hasobject:
+                destinations.append(raw(array[run]))
+            elif isinstance(objects := next(answers), np.ndarray):
+                array[run] = objects
+            else:
+                dtype, lengths, *details = objects
+                values = self._buffers.empty((int(lengths.sum()),), dtype)
+                rows = Ragged.of_lengths(values, lengths, *details)
+                self._ragged.setdefault(number, {})[run.start] = rows
+                destinations.append(raw(values))
+        return destinations
+
+    def result(self) -> list[Any]:
+        """Return the columns, once they have come. Lists stay `Ragged` if all of them came so."""
+        columns: list[Any] = list(self.arrays)
+        for number, by_start in self._ragged.items():
+            parts = [by_start[start] for start in sorted(by_start)]
+            is_whole = sum(map(len, parts)) == len(self._order) and can_join(parts)
+            if is_whole and not parts[0].is_text:
+                columns[number] = parts[0] if len(parts) == 1 else self._joined(parts)
+                continue
+            for start, part in by_start.items():
+                columns[number][start : start + len(part)] = np.asarray(part)
+        return columns
+
+    def _joined(self, parts: list[Ragged]) -> Ragged:
+        size = sum(len(part.values) for part in parts)
+        return join(parts, self._buffers.empty((size,), parts[0].values.dtype))
 
     def where(self) -> np.ndarray | None:
-        """Return where each row is in `arrays`, unless they are in the order asked."""
+        """Return where each row is in `result`, unless they are in the order asked."""
         return None if self._wide else inverse(self._order)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -28,13 +29,17 @@ class Dense(Chunked):
         self.dtypes = {None: describe(column)}
         self.subjects = [f"The array {label}"]
 
+    @property
+    def lists(self) -> dict[Any, Column]:
+        return {None: self.column} if self.column[0] == "lists" else {}
+
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         chunks, offsets = self.locate(rows)
         if self.tiles == 1:
             whole = RowRequest(
                 chunks, offsets, [self.column], self.subjects, buffers, from_array=True
             )
-            return Plan([whole], lambda: Fetched(whole.arrays[0], whole.where()))
+            return Plan([whole], lambda: Fetched(whole.result()[0], whole.where()))
 
         kind, dtype, _ = self.column
         tiles = []
@@ -49,8 +54,8 @@ class Dense(Chunked):
         def assemble() -> Fetched:
             out = buffers.empty((len(rows), *self.shape[1:]), dtype)
             for place, tile in tiles:
-                where = tile.where()
-                out[:, *place] = tile.arrays[0] if where is None else tile.arrays[0][where]
+                (values,), where = tile.result(), tile.where()
+                out[:, *place] = values if where is None else values[where]
             return Fetched(out)
 
         return Plan([tile for _, tile in tiles], assemble)

@@ -12,6 +12,7 @@ from dask_torch_data import _batches
 from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._chunks.columns import Column
 from dask_torch_data._chunks.sizes import memory_of
 from dask_torch_data._transport.shared_memory import private_buffers
 
@@ -81,6 +82,11 @@ class Source(ABC):
     dtypes: dict[Any, str]
     row_bytes: float
     chunks: range
+
+    @property
+    def lists(self) -> dict[Any, Column]:
+        """The columns whose rows are lists of numbers, by their keys in ``dtypes``."""
+        return {}
 
     @abstractmethod
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:

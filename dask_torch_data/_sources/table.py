@@ -43,6 +43,11 @@ class Table(Chunked):
             )
         self._subjects = [f"Column {name!r} of {label}" for name in labels]
 
+    @property
+    def lists(self) -> dict[Any, Column]:
+        columns = zip(self.dtypes, self._columns, strict=True)
+        return {name: column for name, column in columns if column[0] == "lists"}
+
     def select(self, labels: Sequence[Any]) -> Table:
         """Return a table of some of the columns, in this order, that reads the same chunks."""
         assert self._labels is not None and self._places is None
@@ -71,8 +76,8 @@ class Table(Chunked):
 
         def finish() -> Fetched:
             if self._labels is None:
-                return Fetched(request.arrays[0], request.where())
-            return Fetched(dict(zip(self._labels, request.arrays, strict=True)), request.where())
+                return Fetched(request.result()[0], request.where())
+            return Fetched(dict(zip(self._labels, request.result(), strict=True)), request.where())
 
         return Plan([request], finish)
 

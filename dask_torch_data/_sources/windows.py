@@ -166,8 +166,8 @@ class Windowed(Source):
         inner = self._first(rows)[:, None] + np.arange(size) * self._dilation[0]
         requests, finish = base.plan(inner.ravel(), memory)
 
-        def fold(column: np.ndarray) -> np.ndarray:
-            return column.reshape(len(rows), size, *column.shape[1:])
+        def fold(column: Any) -> np.ndarray:
+            return _batches.with_objects(column).reshape(len(rows), size, *column.shape[1:])
 
         return Plan(requests, lambda: Fetched(_batches.apply(fold, finish().cut(0, inner.size))))
 

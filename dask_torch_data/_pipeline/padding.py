@@ -1,0 +1,151 @@
+"""Pads a batch's lists at the end to the longest of them, as ``padding=`` asks."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_torch_data._chunks.ragged import Ragged
+from dask_torch_data._chunks.to_ragged import as_ragged
+from dask_torch_data._sources.source import Source
+
+Path = tuple[Any, ...]  # the keys that lead to a column in a row
+Widths = Mapping[Path, int]
+
+
+class Padded(NamedTuple):
+    """A column to pad. Its ``label`` is ``None`` unless its source is a DataFrame."""
+
+    source: int
+    label: Any
+    path: Path
+    fill: np.generic
+
+    def among(self, batches: list[Any]) -> Any:
+        batch = batches[self.source]
+        return batch[self.label] if isinstance(batch, dict) else batch
+
+
+class Padding(tuple[Padded, ...]):
+    """The columns that one dataset pads, which may be none."""
+
+    @classmethod
+    def of(cls, padding: Any, sources: list[Source], keys: Sequence[Any] | None) -> Padding:
+        """Find the columns. ``keys`` has each source's key, unless a row is one table's own."""
+        if padding is None:
+            return cls()
+        by_name, columns, known = isinstance(padding, Mapping), [], []
+        for number, source in enumerate(sources):
+            for label, (_, dtype, shape) in source.lists.items():
+                path = (*([keys[number]] if keys else []), *([] if label is None else [label]))
+                known.append(name := path[-1])
+                if by_name and name not in padding:
+                    continue
+                value = padding[name] if by_name else padding
+                if (fill := _as_fill(value, dtype)) is not None:
+                    columns.append(Padded(number, label, path, fill))
+                elif by_name or shape is None:  # lists of one length can do without
+                    raise ValueError(
+                        f"A fill value must fit its column, but {name!r} holds lists of {dtype}, "
+                        f"which cannot show {value!r}. Give it a value of its own, as in "
+                        f"padding={{{name!r}: 0}}, or convert the column."
+                    )
+        if unknown := [name for name in padding if name not in known] if by_name else []:
+            raise _no_lists(f"{unknown[0]!r} is not one", known, sources)
+        if not (known or by_name) and sources[0].shape[0]:
+            raise _no_lists("this dataset has none", known, sources)
+        return cls(columns)
+
+    def apply(self, batches: list[Any], widths: Widths | None = None) -> list[Any]:
+        """Return the sources' batches with these columns padded, to ``widths`` if given."""
+        if self:
+            batches = [dict(one) if isinstance(one, dict) else one for one in batches]
+        for column in self:
+            width = widths[column.path] if widths else None
+            rows = padded(column.among(batches), column.fill, column.path[-1], width)
+            if isinstance(batches[column.source], dict):
+                batches[column.source][column.label] = rows
+            else:
+                batches[column.source] = rows
+        return batches
+
+    def mark(self, rows: list[Any]) -> None:
+        """Let rows that are read one by one be padded when they are collated."""
+        fills: dict[Path, dict[Any, Any]] = {}
+        for column in self:
+            fills.setdefault(column.path[:-1], {})[column.path[-1]] = column.fill
+        for outer, own in fills.items():
+            for row in rows:
+                (row[outer[0]] if outer else row).fills = own
+
+
+def check_padding(padding: Any) -> None:
+    values = padding.values() if isinstance(padding, Mapping) else [padding]
+    is_flag = isinstance(padding, bool)  # which means "pad to the longest" to a tokenizer
+    are_numbers = all(isinstance(value, numbers.Number | np.generic) for value in values)
+    if padding is not None and (is_flag or not are_numbers):
+        raise TypeError(
+            f"padding must be a fill value or a mapping of column to fill value, but it is "
+            f"{padding!r:.80}. Pass numbers, as in padding=0 or padding={{'labels': -100}}."
+        )
+
+
+def pad_together(members: list[tuple[Padding, list[Any]]]) -> list[list[Any]]:
+    """Pad several datasets' parts of one batch, each column to its longest list in any of them."""
+    widths: dict[Path, int] = {}
+    for padding, batches in members if len(members) > 1 else ():
+        for column in padding:
+            widths[column.path] = max(widths.get(column.path, 0), _longest(column.among(batches)))
+    return [padding.apply(batches, widths) for padding, batches in members]
+
+
+def padded(lists: Any, fill: np.generic, name: Any, width: int | None = None) -> np.ndarray:
+    """Return one array for a `Ragged`, an array of arrays, or lists that have one length."""
+    width = _longest(lists) if width is None else width
+    if lists.dtype != object and lists.shape[1] == width:
+        return lists
+    if ragged := as_ragged(lists):
+        return ragged.padded(width, fill)
+    rows = [row for row in np.asarray(lists) if len(row)]
+    if len(shapes := {row.shape[1:] for row in rows}) > 1:
+        raise ValueError(
+            f"padding lengthens only the first axis of each row, but column {name!r} has rows of "
+            f"shapes {sorted({row.shape for row in rows})[:4]}. Leave it out of padding, and pad "
+            "it in batch_transform."
+        )
+    shape, dtype = (shapes.pop(), rows[0].dtype) if rows else ((), fill.dtype)
+    out = np.full((len(lists), width, *shape), fill, dtype)
+    if rows:
+        lengths = np.fromiter(map(len, lists), np.intp)
+        out[np.arange(width) < lengths[:, None]] = np.concatenate(rows)
+    return out
+
+
+def _longest(lists: Any) -> int:
+    if isinstance(lists, Ragged):
+        return int(lists.lengths.max(initial=0))
+    return max(map(len, lists), default=0) if lists.dtype == object else lists.shape[1]
+
+
+def _as_fill(value: Any, dtype: np.dtype) -> Any:
+    """Return the value in this dtype, or ``None`` if that does more than round a float."""
+    with contextlib.suppress(ArithmeticError, TypeError, ValueError), np.errstate(all="raise"):
+        if dtype.kind in "fcmM":
+            return np.array(value).astype(dtype, casting="same_kind")[()]
+        if (fill := np.array(int(value)).astype(dtype)[()]).item() == value:
+            return fill
+    return None
+
+
+def _no_lists(problem: str, known: list[Any], sources: list[Source]) -> ValueError:
+    held = sorted({kind for source in sources for kind in source.dtypes.values()})
+    return ValueError(
+        f"padding applies to columns that hold lists of numbers, but {problem}. "
+        + (f"Choose from {known}." if known else f"Its columns hold {', '.join(held)}. ")
+        + "If Dask has turned lists into strings, make the table with its setting "
+        "dataframe.convert-string off, or leave padding out." * (not known)
+    )

@@ -1,0 +1,149 @@
+"""Columns of lists, strings and bytes give the same rows in whichever form they are held."""
+
+import pickle
+import sys
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import dask_torch_data as dtd
+from dask_torch_data._chunks import ragged
+from dask_torch_data._chunks.meta import describe_chunk
+from tests.support.oracle import assert_same, collated, frame_of, objects
+
+LISTS = st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=9), min_size=2, max_size=12)
+TEXTS = st.lists(st.none() | st.text(max_size=5), min_size=1, max_size=12)
+
+
+def arrow(rows, kind, border=0):
+    """Return a column in two pieces, each of which is a slice of a longer array."""
+    whole = pa.array([rows[-1], *rows], kind)[1:]
+    pieces = pa.chunked_array([whole[:border], whole[border:]])
+    return pd.Series(pd.arrays.ArrowExtensionArray(pieces))
+
+
+def indices(rows):
+    return st.lists(st.integers(0, len(rows) - 1), min_size=1, max_size=9)
+
+
+@given(st.data(), LISTS.filter(lambda rows: len(set(map(len, rows))) > 1))
+def test_lists_read_alike_in_every_form(data, rows):
+    arrays = objects(*(np.array(row, "int64") for row in rows))
+    border, picks = data.draw(st.integers(0, len(rows))), data.draw(indices(rows))
+    forms = objects(*rows), arrays, arrow(rows, pa.list_(pa.int64()), border)
+    dataset, wanted = dtd.DaskDataset(*forms), (arrays[picks],) * 3
+    assert_same(dataset[picks], wanted)
+    assert_same(list(DataLoader(dataset, batch_sampler=[picks])), [collated(wanted)])
+    width = max(len(rows[pick]) for pick in picks)
+    padded = [rows[pick] + [-1] * (width - len(rows[pick])) for pick in picks]
+    assert [one.tolist() for one in dtd.DaskDataset(*forms, padding=-1)[picks]] == [padded] * 3
+
+
+@given(st.data(), TEXTS, st.sampled_from(["string", "large_string", "binary", "large_binary"]))
+def test_strings_and_bytes_read_as_they_were_written(data, rows, kind):
+    if "binary" in kind:
+        rows = [row if row is None else row.encode() for row in rows]
+    column = arrow(rows, getattr(pa, kind)(), data.draw(st.integers(0, len(rows))))
+    picks = data.draw(indices(rows))
+    assert dtd.DaskDataset(column)[picks][0].tolist() == [rows[pick] for pick in picks]
+
+
+def test_lists_are_read_without_arrow(monkeypatch):
+    monkeypatch.setattr(ragged, "_HAS_ARROW", False)
+    monkeypatch.delattr(ragged.Ragged, "_as_arrow")
+    (batch,) = dtd.DaskDataset(objects([1, 2], [], [3]))[[2, 1, 0, 2]]
+    assert [row.tolist() for row in batch] == [[3], [], [1, 2], [3]]
+
+
+def test_chunks_of_one_column_may_be_held_in_different_forms(anywhere):
+    rows = [[1], [2, 3], [], [4, 5, 6], [7], [8, 9]]
+    lists = pd.Series(rows)
+    parts = lists[:2], arrow(rows[2:4], pa.list_(pa.int8())), lists[4:].map(np.array)
+    with dtd.DaskDataset(frame_of(*parts)) as dataset:
+        for picks in [5, 0, 3, 2], [1, 4], [3]:
+            wanted = objects(*(np.array(rows[pick], "int64") for pick in picks))
+            assert_same(dataset[picks], (wanted,))
+
+
+def fingerprint(column):
+    return describe_chunk(column)["fingerprint"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rows: pd.Series(rows),
+        lambda rows: pd.Series(rows).map(np.array),
+        lambda rows: pd.Series(list(map(bytes, rows))),
+        lambda rows: arrow(rows, pa.list_(pa.int32()), 1),
+        lambda rows: arrow(list(map(bytes, rows)), pa.string(), 2),
+    ],
+)
+def test_a_fingerprint_follows_values_and_borders_but_not_their_place(make):
+    column = make([[1, 2], [3], [4, 5]])
+    assert fingerprint(pickle.loads(pickle.dumps(column))) == fingerprint(column)
+    assert fingerprint(make([[9], [1, 2], [3], [4, 5]])[1:]) == fingerprint(column)
+    assert fingerprint(make([[1], [2, 3], [4, 5]])) != fingerprint(column)
+    assert fingerprint(make([[1, 2], [3], [4, 6]])) != fingerprint(column)
+
+
+def test_bytes_under_a_null_are_no_part_of_a_fingerprint():
+    clean = pa.array([b"a", None, b"c"])
+    buffers = [clean.buffers()[0], *pa.array([b"a", b"hidden", b"c"]).buffers()[1:]]
+    dirty = pa.Array.from_buffers(pa.binary(), 3, buffers)
+    clean, dirty = (pd.Series(pd.arrays.ArrowExtensionArray(one)) for one in (clean, dirty))
+    assert fingerprint(dirty) == fingerprint(clean)
+
+
+SIZES = [
+    (pd.Series([[1, -20, 300], [], [-1, 0, 10**18], None]), 79),
+    (pd.Series([[0.5, 1e-9], [float("nan")]]), 32),
+    (pd.Series([[True], [False, True]]), 34),
+    (pd.Series([np.arange(3), np.arange(1), None]), 67),
+    (pd.Series(["é", None, "abc"], dtype=object), 40),
+    (pd.Series(["é", None, "abc"], dtype="string[pyarrow]"), 36),
+    (arrow(["é", None, "abc"], pa.string()), 40),
+    (arrow([[1, 2], None, [3]], pa.list_(pa.int16()), 1), 41),
+]
+
+
+@pytest.mark.parametrize(("column", "nbytes"), SIZES)
+def test_the_sizes_that_decide_the_block_order_are_those_of_the_first_release(column, nbytes):
+    assert describe_chunk(column)["nbytes"] == nbytes
+
+
+def python_calls(function, argument):
+    events = []
+    sys.setprofile(lambda *event: events.append(1))
+    try:
+        function(argument)
+    finally:
+        sys.setprofile(None)
+    return len(events)
+
+
+@pytest.mark.parametrize("padding", [None, 0])
+def test_no_python_runs_for_each_row(padding):
+    rows = [[row] * (row % 3) for row in range(20_000)]
+    table = pd.DataFrame(
+        {
+            "lists": rows,
+            "arrays": [np.array(row, "int64") for row in rows],
+            "arrow": arrow(rows, pa.list_(pa.int64())),
+            "text": arrow(list(map(str, rows)), pa.string()),
+            "bytes": arrow(list(map(str, rows)), pa.binary()),
+        }
+    )
+
+    def open_and_read(part):
+        describe_chunk(part)
+        list(DataLoader(dtd.DaskDataset.from_table(part, padding=padding), len(part)))
+
+    open_and_read(table[:9])  # which imports what it needs
+    half, whole = (python_calls(open_and_read, part) for part in (table[:10_000], table))
+    assert whole - half < 10_000
