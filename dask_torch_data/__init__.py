@@ -24,10 +24,12 @@ if _typing.TYPE_CHECKING:
         NameExistsError,
         NameNotFoundError,
     )
+    from dask_torch_data._files import read_files
     from dask_torch_data._launch import launch
     from dask_torch_data._loader import DaskDataLoader
     from dask_torch_data._sampling.distributed_sampler import DaskDistributedSampler
     from dask_torch_data._sampling.prefetch_sampler import PrefetchSampler
+    from dask_torch_data._sources.map_rows import map_rows
     from dask_torch_data._sources.windows import windows
 
 __version__ = "0.1.0"
@@ -46,10 +48,12 @@ __all__ = [
     "embedding",
     "launch",
     "list_published",
+    "map_rows",
     "named_array",
     "named_dataframe",
     "named_series",
     "publish",
+    "read_files",
     "testing",
     "training",
     "unpublish",
@@ -70,10 +74,12 @@ _MODULE_OF = {
     "concat": "_concat",
     "launch": "_launch",
     "list_published": "_catalog",
+    "map_rows": "_sources.map_rows",
     "named_array": "_catalog",
     "named_dataframe": "_catalog",
     "named_series": "_catalog",
     "publish": "_catalog",
+    "read_files": "_files",
     "unpublish": "_catalog",
     "windows": "_sources.windows",
 }

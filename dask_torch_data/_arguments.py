@@ -1,11 +1,17 @@
-"""Checks of the plain arguments: integers, positive numbers and choices."""
+"""Checks of the plain arguments: integers, positive numbers, choices and functions."""
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import math
 import operator
+import sys
+import weakref
 from collections.abc import Collection
 from typing import Any
+
+_takes_rng: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def whole_number(
@@ -43,3 +49,19 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, but it is {value!r}.")
     return value
+
+
+def takes_rng(function: Any) -> bool:
+    """Tell whether ``function`` has a required parameter named ``rng``, after its first."""
+    with contextlib.suppress(KeyError, TypeError):  # not every callable can be a key
+        return _takes_rng[function]
+    try:
+        is_module = isinstance(function, getattr(sys.modules.get("torch.nn"), "Module", ()))
+        called = function.forward if is_module else function
+        _, *others = inspect.signature(called).parameters.values()
+    except (TypeError, ValueError):  # it is built in, or takes nothing
+        others = []
+    found = any(one.name == "rng" and one.default is one.empty for one in others)
+    with contextlib.suppress(TypeError):
+        _takes_rng[function] = found
+    return found

@@ -105,6 +105,8 @@ def _concatenate(*parts: Any) -> Any:
         return sys.modules["scipy.sparse"].vstack(parts, format="csr")
     if ragged.can_join(parts):
         return ragged.join(parts)
+    if len({(part.dtype, part.shape[1:]) for part in parts}) > 1:  # as results of `map_rows` may
+        return objects([row for part in parts for row in np.asarray(part)])
     return np.concatenate(parts, dtype=parts[0].dtype)  # which keeps the byte order
 
 

@@ -17,7 +17,7 @@ LAYERS = """
     _loader
     _sampling
     _dataset
-    _concat _html _catalog
+    _concat _html _catalog _files
     _pipeline
     _sources
     _backends

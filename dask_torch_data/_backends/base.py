@@ -72,7 +72,8 @@ class ChunkBackend(ABC):
     ) -> Any:
         """Return what is sent to the process that has these chunks."""
         return [
-            request.message(self.ids[chunks], counts, run) for request, run, chunks, counts in parts
+            request.message(self.ids[chunks], counts, run, with_specs)
+            for request, run, chunks, counts in parts
         ]
 
     def title(self, chunk: int) -> str:
@@ -82,7 +83,9 @@ class ChunkBackend(ABC):
         self, parts: list[WorkerRequest], reason: str, number: int, *details: Any
     ) -> Exception:
         """Return the error for a reply that no retry would change."""
-        request, _, chunks, _ = parts[number]
+        request, run, chunks, _ = parts[number]
+        if error := request.error_for(run, reason, *details):
+            return error
         if reason == "raised":
             return details[0]
         if reason == "unrepresentable":

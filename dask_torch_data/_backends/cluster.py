@@ -15,6 +15,7 @@ from distributed import KilledWorker
 from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._backends.exchange import Peer, exchange
 from dask_torch_data._backends.locations import NOWHERE, ChunkLocations
+from dask_torch_data._backends.losses import Losses
 from dask_torch_data._backends.request import ChunkRequest, WorkerRequest, divide, needed
 from dask_torch_data._chunks.meta import ChunkMeta, chunk_id
 from dask_torch_data._chunks.sockets import TICK, OnSilence
@@ -93,6 +94,7 @@ class ClusterBackend(ChunkBackend):
         renew: Callable[[], None],
     ) -> None:
         since = None  # when there last was progress, once an attempt has failed
+        losses = Losses(requests)
         while True:
             worker_of = self.locations.worker_of.copy()
             if (worker_of[chunks] == NOWHERE).any():
@@ -103,6 +105,10 @@ class ClusterBackend(ChunkBackend):
                 self.locations.forget(error.worker)
                 if failed := isinstance(error, ConnectionFailed):
                     self.locations.suspect(error.worker)
+                if losses.add(error.worker, worker_of == self.locations.number(error.worker)):
+                    since = None  # the time since the last loss went into the function
+                    if failed and (chunk := losses.to_blame()) is not None:
+                        raise self._crash_error(context, chunk) from None
                 if (failed or error.silence) and (pool := self._owner.connections):
                     pool.close_idle(error.worker)  # a host that has vanished never closes them
                 context.check()
@@ -162,7 +168,7 @@ class ClusterBackend(ChunkBackend):
                 for part in parts
                 for i in part.chunks.tolist()
             }
-        return super().message(parts, context), specs
+        return super().message(parts, context, with_specs), specs
 
     def locate(
         self,
@@ -279,6 +285,14 @@ class ClusterBackend(ChunkBackend):
             f"No rows of {' or '.join(dict.fromkeys(self.labels))} came from the Dask worker at "
             f"{worker} for {context.timeout:g} s: {cause}. Restart that worker, so that its chunks "
             "are computed again, or raise torch-data.timeout."
+        )
+
+    def _crash_error(self, context: FetchContext, chunk: int) -> Exception:
+        context.timed_out = True  # or the read would try again, at the cost of more workers
+        return DataUnavailableError(
+            f"{self.title(chunk)} cannot be read: too many workers died while the function of "
+            "map_rows ran on its rows. Check that the function does not crash or run out of "
+            "memory. If they die for other reasons, raise distributed.scheduler.allowed-failures."
         )
 
     def _stalled_error(self, context: FetchContext, chunk: int) -> Exception:

@@ -30,7 +30,7 @@ class ChunkLocations:
         return worker_of
 
     def forget(self, worker: str) -> None:
-        self.worker_of[self.worker_of == self._number(worker)] = NOWHERE
+        self.worker_of[self.worker_of == self.number(worker)] = NOWHERE
 
     def suspect(self, worker: str) -> None:
         """Prefer other copies for a while."""
@@ -41,16 +41,16 @@ class ChunkLocations:
 
     def _choose(self, copies: Sequence[str]) -> int:
         if len(copies) < 2:
-            return self._number(copies[0]) if copies else NOWHERE
+            return self.number(copies[0]) if copies else NOWHERE
         trusted = list(filter(self._trusted, copies))
         if not trusted:
-            return self._number(min(copies, key=self._suspects.__getitem__))
-        return self._number(_chance.choice(trusted))
+            return self.number(min(copies, key=self._suspects.__getitem__))
+        return self.number(_chance.choice(trusted))
 
     def _trusted(self, worker: str) -> bool:
         return self._suspects.get(worker, 0.0) < time.time()
 
-    def _number(self, worker: str) -> int:
+    def number(self, worker: str) -> int:
         if worker not in self._numbers:
             self.workers.append(worker)  # twice in a race, which does no harm
             self._numbers[worker] = self.workers.index(worker)

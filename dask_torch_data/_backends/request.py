@@ -27,6 +27,7 @@ class ChunkRequest(ABC):
 
     operation: str  # see `_chunks.take`
     places: list[int] | None = None  # of the columns to take from a table's chunks, if not all
+    runs_user_code = False  # which may take any time, and may crash a worker
 
     def __init__(self, chunks: np.ndarray, subjects: Sequence[str] = ()) -> None:
         self.chunks, self.subjects = chunks, subjects
@@ -34,8 +35,13 @@ class ChunkRequest(ABC):
         self.used = counts.nonzero()[0]
         self.counts = counts[self.used]
 
-    def message(self, ids: np.ndarray, counts: np.ndarray, run: slice) -> tuple[Any, ...]:
-        """Return one run as an operation of `_chunks.protocol`, given its chunks' ids."""
+    def message(
+        self, ids: np.ndarray, counts: np.ndarray, run: slice, with_specs: bool = False
+    ) -> tuple[Any, ...]:
+        """Return one run as an operation of `_chunks.protocol`, given its chunks' ids.
+
+        ``with_specs``, it holds also what a worker is expected to remember.
+        """
         if self.places is None:
             return self.operation, ids, counts, self.arguments(run)
         return "some columns", ids, counts, (self.places, self.operation, self.arguments(run))
@@ -51,6 +57,10 @@ class ChunkRequest(ABC):
     @abstractmethod
     def receive(self, run: slice, answer: Any) -> list[memoryview]:
         """Take a run's answer, and return where the bytes that follow it belong."""
+
+    def error_for(self, run: slice, reason: str, *details: Any) -> Exception | None:
+        """Return the error for a refusal that only this kind of request meets."""
+        return None
 
 
 class MetaRequest(ChunkRequest):

@@ -27,8 +27,12 @@ def answer(
     find: Callable[[str, np.ndarray], Iterable[Any]],
     buffers: BufferPool,
     chunk_loads: int = 0,
+    map_rows: Callable[[Iterable[Any], np.ndarray, Any], Result] | None = None,
 ) -> Result:
-    """Answer a message. ``find`` gives each `ChunkMeta` for ``"describe"``, else opened chunks."""
+    """Answer a message. ``find`` gives each `ChunkMeta` for ``"describe"``, else opened chunks.
+
+    ``map_rows`` performs ``"map"``, which only Dask workers are asked for.
+    """
     answers, bulk = [], []
     for number, (operation, ids, counts, args) in enumerate(operations):
         try:
@@ -41,7 +45,10 @@ def answer(
                 chunks = _with_columns(chunks, places)
             if not isinstance(chunks, list):  # views would keep every spilled chunk in memory
                 operation = operation.removeprefix("wide ")
-            small, large = perform(operation, chunks, counts, args, buffers)
+            if operation == "map" and map_rows:
+                small, large = map_rows(chunks, counts, args)
+            else:
+                small, large = perform(operation, chunks, counts, args, buffers)
         except Refused as refusal:
             return (refusal.args[0], number, *refusal.args[1:]), []
         except Exception as error:

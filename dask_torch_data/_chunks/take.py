@@ -101,7 +101,7 @@ def _rows(
             if destination.dtype.hasobject and (packed := _packed(rows, columns[number])):
                 ragged[number].append((run, packed))
             else:
-                destination[...] = _conformed(rows, columns, number, destination)
+                destination[...] = conformed(rows, columns, number, destination)
     answer: list[np.ndarray | RaggedHead] = []
     bulk = []
     for number, out in enumerate(outs):
@@ -146,7 +146,7 @@ def _wide_rows(
             whole, size = raw(chunk), chunk[0].nbytes
             rows += [whole[row * size : (row + 1) * size] for row in offsets[run].tolist()]
         else:
-            rows.append(raw(np.ascontiguousarray(_conformed(chunk[offsets[run]], columns))))
+            rows.append(raw(np.ascontiguousarray(conformed(chunk[offsets[run]], columns))))
     return [], rows
 
 
@@ -157,7 +157,7 @@ def _sparse(runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[
     for chunk, run in runs:
         rows = chunk[offsets[run].astype(np.intp)]
         lengths.append(np.diff(rows.indptr))
-        data.append(raw(_conformed(rows.data, columns)))
+        data.append(raw(conformed(rows.data, columns)))
         indices.append(raw(rows.indices.astype(index, copy=False)))
     return np.concatenate(lengths), data + indices
 
@@ -184,7 +184,7 @@ def _boxes(
         for corner, end, shape in itertools.islice(entries, run.stop - run.start):
             box = chunk[tuple(map(slice, corner, end, steps))]
             place = out[position : (position := position + math.prod(shape))].reshape(shape)
-            place[...] = box if plain and not out.dtype.hasobject else _conformed(box, columns)
+            place[...] = box if plain and not out.dtype.hasobject else conformed(box, columns)
     return ([out], []) if out.dtype.hasobject else ([], [raw(out)])
 
 
@@ -193,13 +193,13 @@ def _wide_boxes(
 ) -> Result:
     """Send boxes of consecutive whole rows straight from their chunks."""
     return [], [
-        raw(np.ascontiguousarray(_conformed(chunk[start : start + length], columns)))
+        raw(np.ascontiguousarray(conformed(chunk[start : start + length], columns)))
         for chunk, run in runs
         for start, length in boxes[run, :, 0].tolist()
     ]
 
 
-def _conformed(
+def conformed(
     values: Any, columns: list[Column], number: int = 0, destination: np.ndarray | None = None
 ) -> np.ndarray:
     column = columns[number]

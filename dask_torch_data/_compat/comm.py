@@ -38,5 +38,9 @@ def add_handlers(server: Any, handlers: dict[str, Callable[..., Any]]) -> None:
     server.handlers.update({**handlers, **server.handlers})
 
 
+def threads_of(worker: Any) -> int:
+    return worker.state.nthreads
+
+
 def has_stopped(worker: Any) -> bool:
     return worker.status in (Status.closed, Status.failed)

@@ -15,6 +15,7 @@ from dask_torch_data._backends.base import OnDemandBackend
 from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._context import FetchContext
 from dask_torch_data._pipeline.reader import DatasetReader
+from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 
@@ -70,6 +71,9 @@ def _last_known_places(source: Source) -> list[str]:
 
 def _fill(preview: Preview, first: np.ndarray, context: FetchContext) -> None:
     source, backend = preview.source, preview.source.backend
+    if isinstance(source, Mapped):
+        preview.note = "Rows are not shown, since that would run the function of map_rows."
+        return
     if isinstance(backend, OnDemandBackend):
         preview.note = "Rows are not shown, since that would load a chunk."
         return

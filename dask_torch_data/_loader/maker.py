@@ -68,7 +68,7 @@ class BatchMaker:
         with contextlib.suppress(IndexError):  # from a Subset, which will raise it at its batch
             if draw.indices is not None:
                 flat = self.nested.flatten(draw.indices)
-                read = self.nested.read(flat)
+                read = self._read(draw, flat)
                 return lambda stopping: self._make(draw, flat, read, stopping)
         return lambda stopping: self._each(draw, stopping, self._as_torch_would, None)
 
@@ -76,6 +76,18 @@ class BatchMaker:
         """Add to the statistics what belongs to no one dataset."""
         for reader in self.nested.group.readers[:1]:
             reader.counters.add(**amounts)
+
+    def _read(self, draw: Draw, flat: np.ndarray) -> Read:
+        group, ours = self.nested.group, self.nested.ours(flat)
+        if not group.takes_rng:
+            return Read.of(group, ours)
+        seeds = rng.RowSeeds(draw.key, draw.positions.start, draw.positions.step)
+        if len(group) == self.nested.starts[-1]:
+            return Read.of(group, ours, seeds)
+        # An index buffer leaves out other datasets' rows, so it does not tell where ours stand.
+        read = Read(group, ours, seeds, np.flatnonzero(flat < len(group)))
+        read.was_ahead = False
+        return read
 
     def _make(
         self, draw: Draw, flat: np.ndarray, read: Read, stopping: threading.Event | None

@@ -45,7 +45,7 @@ class Threads:
         self._batches = 1  # in the next job
         limits = progress.iteration.lookahead.publisher.limits
         self._most_rows = 0.0
-        if limits:
+        if limits and not maker.nested.group.has_functions:  # whose rows may come slowly
             nbytes = min(_JOB_BYTES, limits.read_ahead / 16)
             self._most_rows = min(nbytes / maker.nested.group.row_bytes, limits.lookahead / 16)
 

@@ -49,6 +49,8 @@ class ReaderGroup:
         self.starts = [0, *itertools.accumulate(len(reader.rows) for reader in readers)]
         self.start_of = dict(zip(readers, self.starts, strict=False))
         self.on_demand = any(reader.rows.on_demand for reader in readers)
+        self.has_functions = any(reader.rows.mapped for reader in readers)
+        self.takes_rng = any(reader.rows.takes_rng for reader in readers)
         nbytes = sum(len(reader.rows) * reader.rows.row_bytes for reader in readers)
         self.row_bytes = nbytes / len(self) if len(self) else 1.0
 
@@ -86,11 +88,17 @@ class ReaderGroup:
         return sizes
 
     def fetch_ahead(
-        self, indices: np.ndarray, pool_bytes: int, cancelled: threading.Event
+        self,
+        indices: np.ndarray,
+        pool_bytes: int,
+        cancelled: threading.Event,
+        seeds: np.ndarray | None,
     ) -> Rows | None:
         parts = {}
         for reader, places, own in self.split(indices):
-            if not (fetched := reader.fetch_ahead(own, pool_bytes, cancelled)):
+            if not (
+                fetched := reader.fetch_ahead(own, pool_bytes, cancelled, seeds_at(seeds, places))
+            ):
                 return None
             parts[reader] = places, fetched
         return Rows(parts)
@@ -111,3 +119,8 @@ class ReaderGroup:
             return [(self.readers[0], None, indices)]
         parts = _indexing.split(self.starts, indices)
         return [(self.readers[number], places, own) for number, places, own in parts]
+
+
+def seeds_at(seeds: np.ndarray | None, places: np.ndarray | None) -> np.ndarray | None:
+    """Return the seeds of one dataset's rows, given their places as `ReaderGroup.split` does."""
+    return seeds if seeds is None or places is None else seeds[places]

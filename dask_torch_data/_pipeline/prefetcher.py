@@ -15,6 +15,7 @@ import numpy as np
 from dask_torch_data._pipeline.cursor import Cursor
 from dask_torch_data._pipeline.index_buffer import IndexBuffer, Positions
 from dask_torch_data._pipeline.reservation import ChunkReservation, Chunks
+from dask_torch_data._pipeline.rng import RowSeeds
 from dask_torch_data._threads import DaemonExecutor
 
 _FETCHES = 4  # that share the budget
@@ -28,12 +29,20 @@ _MOST_AHEAD, _MOST_WASTED = 0.33, 0.36
 class Reader(Chunks, Protocol):
     """What a prefetcher reads from."""
 
+    has_functions: bool  # whether rows are computed on each read, so that fetching them takes long
+
     def __len__(self) -> int: ...
 
     def sizes(self, indices: np.ndarray) -> np.ndarray | float:
         """Return the bytes that each row is expected to take, or one number for all."""
 
-    def fetch_ahead(self, indices: np.ndarray, pool_bytes: int, cancelled: threading.Event) -> Any:
+    def fetch_ahead(
+        self,
+        indices: np.ndarray,
+        pool_bytes: int,
+        cancelled: threading.Event,
+        seeds: np.ndarray | None,
+    ) -> Any:
         """Return the rows, with their real size as ``nbytes``, or ``None`` if they did not come."""
 
 
@@ -69,6 +78,9 @@ class Prefetcher:
 
     Samplers only write indices, and fetching starts where reads are seen to follow them. So the
     parent of loader workers fetches nothing, and neither does a sampler that is merely listed.
+
+    Where rows are random, each read brings its seeds. Those of later rows are guessed from them,
+    and a claim compares the seeds as it does the indices.
     """
 
     def __init__(self, buffer: IndexBuffer, reader: Reader, workers: int) -> None:
@@ -85,6 +97,7 @@ class Prefetcher:
         self._underestimate = 1.0  # by which factor the last fetch was larger than expected
         self._ready: list[Any] = []  # the next batches, already collated; the very next is last
         self._ready_size = self._repeats = 0
+        self._seeds: RowSeeds | None = None  # of the buffer's positions
 
     def take_ready(self, index_bytes: bytes) -> Any:
         """Return the next batch if it is ready and has these indices. This is the quickest read."""
@@ -114,12 +127,12 @@ class Prefetcher:
                 if count := min(self._repeats, (len(pending[0].positions) - start - 1) // size):
                     self._ready = list(make(rows, start, start + count * size, count))[::-1]
 
-    def claim(self, index_bytes: bytes) -> list[Claim] | None:
+    def claim(self, index_bytes: bytes, seeds: RowSeeds | None = None) -> list[Claim] | None:
         """Return where the rows are if these are the very next indices, and move past them."""
         with self._lock:
-            return self._claim(index_bytes)
+            return self._claim(index_bytes, seeds)
 
-    def seek(self, indices: np.ndarray) -> list[Claim] | None:
+    def seek(self, indices: np.ndarray, seeds: RowSeeds | None = None) -> list[Claim] | None:
         """Look for a read in the buffer, and follow it there if the cursor sees a pattern.
 
         The result is ``None`` if the read is not there, and empty if it is not followed.
@@ -135,9 +148,12 @@ class Prefetcher:
                 if self._reservation and not cursor.batch and cursor.workers > 1:
                     self._reservation.move(position, 2 * size * cursor.workers)
                 return []
+            if seeds and not self._has_seeds(seeds, position):
+                self._seeds = seeds.shifted(-position)
+                self._skip_to(-1)
             self._skip_to(position)
             self._plan(needed=size)
-            return self._claim(indices.tobytes())
+            return self._claim(indices.tobytes(), seeds)
 
     def advance(self, claims: list[Claim]) -> None:
         """Note that claimed rows have been taken. If that used a fetch up, start more."""
@@ -196,7 +212,13 @@ class Prefetcher:
         if self._reservation:
             self._reservation.close()
 
-    def _claim(self, index_bytes: bytes) -> list[Claim] | None:
+    def _has_seeds(self, seeds: RowSeeds, position: int) -> bool:
+        """Tell whether the rows from ``position`` on are fetched as a read with ``seeds`` needs."""
+        if self._seeds is None:
+            return False
+        return not seeds.is_binding or self._seeds.shifted(position) == seeds
+
+    def _claim(self, index_bytes: bytes, seeds: RowSeeds | None) -> list[Claim] | None:
         claims, rest, pending = [], memoryview(index_bytes), self._pending
         for fetch in pending:
             part, rest = _split(rest, len(fetch.index_bytes) - 8 * fetch.used)
@@ -207,6 +229,11 @@ class Prefetcher:
                 break
         else:
             return None
+        if seeds and seeds.is_binding:
+            first = int(claims[0].fetch.positions[claims[0].start])
+            last = int(claims[-1].fetch.positions[claims[-1].stop - 1])
+            if 8 * (last - first + 1) != len(index_bytes) or not self._has_seeds(seeds, first):
+                return None
         self._ready = []
         self.cursor.resize(len(index_bytes) // 8)
         for fetch, _, fetch.used in claims:
@@ -250,7 +277,7 @@ class Prefetcher:
             held_bytes = sum(fetch.nbytes for fetch in self._pending) * self._underestimate
             # Each fetch of on-demand chunks costs three calls to the scheduler.
             few = self._reservation or ahead * self.reader.row_bytes < _FETCHES * _SMALL_FETCH
-            parts = _FETCHES // 2 if few else _FETCHES
+            parts = _FETCHES // 2 if few and not self.reader.has_functions else _FETCHES
             batches = ahead // cursor.batch // (parts if self._confirmed else 1)
             # End where a read will end, since a read across two fetches costs a copy.
             count = max(batches, 1) * cursor.batch - held % cursor.batch
@@ -280,7 +307,10 @@ class Prefetcher:
             return False
         indices, positions, cancelled = indices[:count], positions[:count], threading.Event()
         pool_bytes = self.buffer.limits.pool_bytes
-        future = self._executor.submit(self.reader.fetch_ahead, indices, pool_bytes, cancelled)
+        seeds = self._seeds.at(positions) if self._seeds else None
+        future = self._executor.submit(
+            self.reader.fetch_ahead, indices, pool_bytes, cancelled, seeds
+        )
         self._pending.append(PendingFetch(future, cancelled, positions, indices.tobytes(), nbytes))
         self._planned = int(positions[-1]) + 1
         return True

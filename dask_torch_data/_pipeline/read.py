@@ -12,8 +12,8 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from dask_torch_data import _batches
-from dask_torch_data._pipeline import running
-from dask_torch_data._pipeline.group import Batches, ReaderGroup
+from dask_torch_data._pipeline import rng, running
+from dask_torch_data._pipeline.group import Batches, ReaderGroup, seeds_at
 from dask_torch_data._pipeline.index_buffer import IndexBuffer, open_buffers
 from dask_torch_data._pipeline.prefetcher import Claim, Prefetcher
 from dask_torch_data._pipeline.reader import DatasetReader
@@ -30,14 +30,28 @@ Found = tuple[Prefetcher, list[Claim]]
 class Read:
     """Some rows of a group of datasets. Making this claims them, so make reads in their order.
 
+    Parameters
+    ----------
+    seeds : RowSeeds, optional
+        The randomness of `map_rows` in a batch of a `DaskDataLoader`.
+    places : array of int, optional
+        Where the rows are in that batch, if it has others too.
+
     Attributes
     ----------
     was_ahead : bool
         Whether the rows were asked for before this read.
     """
 
-    def __init__(self, group: ReaderGroup, indices: np.ndarray) -> None:
-        self._group, self.indices = group, indices
+    def __init__(
+        self,
+        group: ReaderGroup,
+        indices: np.ndarray,
+        seeds: rng.RowSeeds | None = None,
+        places: np.ndarray | None = None,
+    ) -> None:
+        self._group, self.indices, self._places = group, indices, places
+        self._seeds = (seeds or rng.unplanned_seeds(len(indices))) if group.takes_rng else None
         self._found: Found | None = None
         self.was_ahead = True
 
@@ -45,10 +59,20 @@ class Read:
         return len(self.indices)
 
     @classmethod
-    def of(cls, group: ReaderGroup, indices: np.ndarray, *, by_loader: bool = False) -> Read:
+    def of(
+        cls,
+        group: ReaderGroup,
+        indices: np.ndarray,
+        seeds: rng.RowSeeds | None = None,
+        *,
+        by_loader: bool = False,
+    ) -> Read:
         """Claim rows by valid indices. A loader's reads are followed even with no sampler."""
-        read = cls(group, indices)
+        read = cls(group, indices, seeds)
         if len(indices) and not group.holds_all(indices):
+            if read._seeds and read._seeds.is_binding and not seeds:  # which nobody could guess
+                read.was_ahead = False
+                return read
             read._found = read._claim() or read._seek(by_loader)
             read.was_ahead = bool(read._found)
         return read
@@ -56,7 +80,7 @@ class Read:
     @classmethod
     def expected(cls, group: ReaderGroup, index_bytes: bytes) -> Read | None:
         """Claim one dataset's rows if a prefetcher has them next, so that they need no checking."""
-        for prefetcher in _only_for(group.readers[0]):
+        for prefetcher in () if group.takes_rng else _only_for(group.readers[0]):
             if claims := prefetcher.claim(index_bytes):
                 read = cls(group, np.frombuffer(index_bytes, np.int64))
                 read._found = prefetcher, claims
@@ -65,15 +89,24 @@ class Read:
 
     def result(self, cancelled: threading.Event | None = None) -> Batches:
         """Wait for the rows, once. A background thread passes the event that stops it."""
-        if self._found and (batches := self._take(*self._found, cancelled)):
-            return batches
+        batches = (self._found and self._take(*self._found, cancelled)) or self._fetch(cancelled)
+        if self._group.has_functions:
+            return {reader: reader.rows.stacked(own) for reader, own in batches.items()}
+        return batches
+
+    def _fetch(self, cancelled: threading.Event | None) -> Batches:
+        in_batch = range(len(self)) if self._places is None else self._places
+        seeds = self._seeds.at(in_batch) if self._seeds else None
         parts = self._group.split(self.indices) if self._group.readers else []
-        return {reader: reader.read_now(own, cancelled) for reader, _, own in parts}
+        return {
+            reader: reader.read_now(own, cancelled, seeds_at(seeds, places))
+            for reader, places, own in parts
+        }
 
     def _claim(self) -> Found | None:
         for prefetcher in self._group.readers[0].prefetchers.copy().values():
             indices = self._indices_for(prefetcher)
-            if indices is not None and (claims := prefetcher.claim(indices.tobytes())):
+            if indices is not None and (claims := prefetcher.claim(indices.tobytes(), self._seeds)):
                 return prefetcher, claims
         return None
 
@@ -94,7 +127,7 @@ class Read:
         is_known = False
         for prefetcher in filter(None, map(running.prefetcher_for, buffers)):
             indices = self._indices_for(prefetcher)
-            if claims := None if indices is None else prefetcher.seek(indices):
+            if claims := None if indices is None else prefetcher.seek(indices, self._seeds):
                 return (prefetcher, claims), True
             is_known |= claims is not None
         return None, is_known
@@ -163,7 +196,7 @@ def make_ready(
         return collate(rows.cut(start, stop)[reader], count)
 
     most = min(int(_READY_BYTES / reader.rows.row_bytes) // max(size, 1), _READY_BATCHES)
-    for prefetcher in _only_for(reader):
+    for prefetcher in () if reader.rows.mapped else _only_for(reader):  # results may differ in form
         prefetcher.make_ready(size, most, make)
 
 

@@ -8,6 +8,7 @@ import logging
 import secrets
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
@@ -106,14 +107,25 @@ class DatasetReader:
         self.rows.on_demand.reserve(f"{owner}-{self.id}", chunks, spare, self.counters)
 
     def prefetch(self, index: Any) -> None:
-        if len(indices := np.unique(self.select(index))):
+        indices = np.unique(self.select(index))
+        if self.rows.takes_rng:
+            warnings.warn(
+                "prefetch does nothing here, since a function of map_rows takes rng, and so each "
+                "read gives other rows. Read ahead with DaskDataLoader or a sampler instead.",
+                stacklevel=3,
+            )
+        elif len(indices):
             cancelled, limit = threading.Event(), _config.nbytes("prefetch-limit")
             nbytes = np.broadcast_to(self.rows.sizes(indices), len(indices)).sum()
             future = self._executor.submit(self.fetch_ahead, indices, self.pool_bytes, cancelled)
             self.cache.add(indices, future, cancelled, nbytes, limit)
 
     def fetch_ahead(
-        self, indices: np.ndarray, pool_bytes: int, cancelled: threading.Event
+        self,
+        indices: np.ndarray,
+        pool_bytes: int,
+        cancelled: threading.Event,
+        seeds: np.ndarray | None = None,
     ) -> list[Fetched] | None:
         """Fetch in the background. ``None`` means that a read should ask for its rows anew.
 
@@ -122,7 +134,7 @@ class DatasetReader:
         """
         context = FetchContext(self.counters, pool_bytes, cancelled)
         try:
-            return self.rows.read(indices, context)
+            return self.rows.read(indices, context, seeds)
         except Exception as error:
             if not (cancelled.is_set() or self.closed):
                 logger.warning("Reading %d rows ahead failed: %s", len(indices), repr(error))
@@ -166,12 +178,14 @@ class DatasetReader:
         """Tell whether `read_now` can do without a fetch."""
         return bool(self._staged_places(indices) or (self.cache and self.cache.has_all(indices)))
 
-    def read_now(self, indices: np.ndarray, cancelled: threading.Event | None = None) -> list[Any]:
+    def read_now(
+        self, indices: np.ndarray, cancelled: threading.Event | None, seeds: np.ndarray | None
+    ) -> list[Any]:
         """Read rows that no prefetcher has, and fetch those that are not here."""
         if places := self._staged_places(indices):
             batches = self._staged[threading.get_ident()][1]
             return [_batches.take(batch, np.array(places)) for batch in batches]
-        fetch = functools.partial(self._fetch, cancelled=cancelled)
+        fetch = functools.partial(self._fetch, cancelled=cancelled, seeds=seeds)
         if self.cache and len(indices):
             return self.cache.read(
                 indices, functools.partial(self.wait, cancelled=cancelled), fetch
@@ -192,13 +206,15 @@ class DatasetReader:
                 return [staged[0][row] for row in indices.tolist()]
         return None
 
-    def _fetch(self, indices: np.ndarray, cancelled: threading.Event | None) -> list[Any]:
+    def _fetch(
+        self, indices: np.ndarray, cancelled: threading.Event | None, seeds: np.ndarray | None
+    ) -> list[Any]:
         running = [one.buffer.limits.pool_bytes for one in self.prefetchers.copy().values()]
         context = FetchContext(self.counters, max(running, default=self.pool_bytes), cancelled)
         self.check_open()
         try:
             with self._waiting(cancelled):
-                fetched = self.rows.read(indices, context)
+                fetched = self.rows.read(indices, context, seeds)
         except Exception:
             self.check_open()
             raise

@@ -1,22 +1,41 @@
-"""The generator that a transform with an ``rng`` parameter gets."""
+"""The generator that a function with an ``rng`` parameter gets."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import inspect
 import random
-import weakref
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-FOR_ROW, FOR_BATCH, _FOR_GLOBALS = range(3)
+FOR_ROW, FOR_BATCH, _FOR_GLOBALS, _, _FOR_READS = range(5)  # the fourth is `map_rows`
 
-_takes_rng: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+class RowSeeds(NamedTuple):
+    """The randomness of `map_rows` for a sequence of rows. It is needed when they are fetched.
+
+    Row ``i`` of the sequence has the position ``start + i * step`` in the order that ``key`` stands
+    for. Unless that ``is_binding``, rows that were fetched with other seeds do as well.
+    """
+
+    key: int
+    start: int
+    step: int
+    is_binding: bool = True
+
+    def shifted(self, rows: int) -> RowSeeds:
+        """Return the seeds of the sequence that begins so many rows later."""
+        return self._replace(start=self.start + rows * self.step)
+
+    def at(self, places: range | np.ndarray) -> np.ndarray:
+        """Return the key and the position of each of some rows."""
+        seeds = np.full((len(places), 2), self.key, np.uint64)
+        seeds[:, 1] = self.start + np.asarray(places, np.int64) * self.step
+        return seeds
 
 
 class BatchSeeds:
@@ -76,16 +95,7 @@ def generator_for(member: Any, purpose: int, rows: int) -> np.random.Generator:
     return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
 
 
-def takes_rng(function: Any) -> bool:
-    """Tell whether ``function`` has a required parameter named ``rng``, after its first."""
-    with contextlib.suppress(KeyError, TypeError):  # not every callable can be a key
-        return _takes_rng[function]
-    try:
-        called = function.forward if isinstance(function, torch.nn.Module) else function
-        _, *others = inspect.signature(called).parameters.values()
-    except (TypeError, ValueError):  # it is built in, or takes nothing
-        others = []
-    found = any(one.name == "rng" and one.default is one.empty for one in others)
-    with contextlib.suppress(TypeError):
-        _takes_rng[function] = found
-    return found
+def unplanned_seeds(rows: int) -> RowSeeds:
+    """Return seeds for a read that is no batch of a `DaskDataLoader`, but may be part of one."""
+    key = int(generator_for(None, _FOR_READS, rows).integers(2**63))
+    return RowSeeds(key, 0, 1, is_binding=current_seeds.get() is not None)

@@ -56,7 +56,7 @@ class _RunningPrefetcher(Prefetcher):
         if self.is_finished:
             self.stop()
             self.buffer.release()
-        elif self.cursor.share == 1 and not self.reader.on_demand:
+        elif self.cursor.share == 1 and not (self.reader.on_demand or self.reader.takes_rng):
             self.buffer.on_next = self._expect_next
         self._warm_up_next()
 

@@ -11,6 +11,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset
 
 from dask_torch_data import _batches, _indexing, _rows
+from dask_torch_data._arguments import takes_rng
 from dask_torch_data._chunks.ragged import Ragged
 from dask_torch_data._pipeline import rng
 from dask_torch_data._pipeline.collate import collate_batch, collate_rows
@@ -53,9 +54,7 @@ def transformed(member: Member, batches: list[Any], size: int) -> Any:
         return batch
     batch = _batches.with_objects(batch)
     given = list(_batches.columns(batch))
-    options = (
-        {"rng": rng.generator_for(member, rng.FOR_BATCH, size)} if rng.takes_rng(function) else {}
-    )
+    options = {"rng": rng.generator_for(member, rng.FOR_BATCH, size)} if takes_rng(function) else {}
     with timed(member._reader):
         batch = function(batch, **options)
     return _batches.owned(_checked(batch, size), given)
@@ -69,7 +68,7 @@ def as_rows(member: Member, batch: Any) -> list[Any]:
     if (function := member.transform) is None:
         return rows
     with timed(member._reader):
-        if rng.takes_rng(function):
+        if takes_rng(function):
             return [function(row, rng=rng.generator_for(member, rng.FOR_ROW, 1)) for row in rows]
         return [function(row) for row in rows]
 
@@ -127,7 +126,7 @@ class NestedBatch:
             return self._rows_of(self._transformed())
         dataset, indices = self._nested.dataset, self._indices
         rows = []
-        if self._has_a_row_with_two_numbers():
+        if self._has_a_row_in_two_forms():
             for place in range(len(indices)):
                 with self.staged(only=place):
                     rows += _ask(dataset, indices[place : place + 1])
@@ -165,9 +164,14 @@ class NestedBatch:
                 outer = numbers[places]
                 self._batches[member._reader] = [*columns, np.where(outer < 0, own, outer)]
 
-    def _has_a_row_with_two_numbers(self) -> bool:
-        """Tell whether a row is here twice, as in ``a + a``. Staging would keep one number."""
+    def _has_a_row_in_two_forms(self) -> bool:
+        """Tell whether a row is here twice and differs, as its number does in ``a + a``.
+
+        Staging would keep only one of the two.
+        """
         for member, _, own in self._ours:
+            if member._reader.rows.takes_rng and len(np.unique(own)) < len(own):
+                return True
             if member._reader.rows.with_index:
                 numbers = self._batches[member._reader][-1]
                 if len(set(zip(own.tolist(), numbers.tolist(), strict=True))) > len(np.unique(own)):

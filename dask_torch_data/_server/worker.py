@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import functools
 import pickle
 import threading
 import weakref
@@ -21,8 +22,10 @@ from dask_torch_data._chunks.meta import READABLE, ChunkMeta, chunk_id, describe
 from dask_torch_data._chunks.protocol import Heartbeat, answer, serve
 from dask_torch_data._chunks.sockets import TICK, MessageSocket
 from dask_torch_data._chunks.take import Refused, Result
-from dask_torch_data._compat.comm import NO_REPLY, add_handlers, detach, has_stopped
+from dask_torch_data._compat.comm import NO_REPLY, add_handlers, detach, has_stopped, threads_of
 from dask_torch_data._server import PROTOCOL
+from dask_torch_data._server.mapping import MapService
+from dask_torch_data._server.polling import PolledRequests
 
 UPGRADE = f"{PROTOCOL}_upgrade"
 FETCH = f"{PROTOCOL}_fetch"
@@ -49,6 +52,8 @@ class RowService:
         self.verified: dict[int, Callable[[], Any]] = {}
         self.connections: set[MessageSocket] = set()
         self.buffers = BufferPool(keep=8)  # for one reader's four fetches of two sources
+        self.mapping = MapService(threads_of(worker))
+        self.polled = PolledRequests(self.respond)
 
     async def upgrade(self, comm: Any, handle: Handle | None = None) -> Any:
         """Turn this comm into a `MessageSocket`, and say if the reader's memory can be opened."""
@@ -62,8 +67,14 @@ class RowService:
         return NO_REPLY
 
     async def fetch(self, request: bytes) -> dict[str, Any]:
-        """Answer one request in Dask's own format, which the scheduler can pass on."""
-        reply, bulk = await asyncio.to_thread(self.respond, pickle.loads(request), lambda: None)
+        """Answer one request in Dask's own format, which the scheduler can pass on.
+
+        If that takes long, the answer is a request to send instead, as ``"ask again"``.
+        """
+        result = await self.polled.answer(pickle.loads(request))
+        if isinstance(result, str):
+            return {"ask again": pickle.dumps(result)}
+        reply, bulk = result
         joined = self.buffers.empty((sum(map(len, bulk)),), np.dtype(np.uint8))
         np.concatenate([joined[:0], *bulk], out=joined)
         return {"reply": pickle.dumps(reply, protocol=5), "bulk": to_serialize(joined)}
@@ -81,7 +92,8 @@ class RowService:
                 raise Refused("send specs")
             return self._verify_each(ids.tolist(), specs, heartbeat)
 
-        return answer(operations, find, self.buffers)
+        map_rows = functools.partial(self.mapping.perform, heartbeat)
+        return answer(operations, find, self.buffers, map_rows=map_rows)
 
     def _serve(self, connection: MessageSocket, same_host: bool) -> None:
         try:
@@ -90,6 +102,7 @@ class RowService:
             self.connections.discard(connection)
             if not self.connections:
                 self.buffers.clear()
+                self.mapping.forget_functions()
 
     def _describe(self, key: Any, heartbeat: Heartbeat) -> ChunkMeta:
         chunk = self._look_up(key, heartbeat)

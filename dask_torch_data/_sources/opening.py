@@ -26,6 +26,7 @@ from dask_torch_data._graph import pairing
 from dask_torch_data._graph.direct_reads import with_direct_reads
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._sources import dimensions, inputs, metadata, precompute, shards
+from dask_torch_data._sources.map_rows import Mapped, MappedRows
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table_columns import TableColumns
 from dask_torch_data._sources.windows import Windowed, Windows
@@ -49,9 +50,11 @@ def open_sources(
     given: Sequence[tuple[str, Any]], client: Any, persist: bool | None
 ) -> list[Source]:
     """Open inputs, each given with what to call it unless it is a name."""
+    functions = [value.function if isinstance(value, MappedRows) else None for _, value in given]
+    given = [(label, one.source if isinstance(one, MappedRows) else one) for label, one in given]
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
-            return _open(given, client, persist)
+            return _open(given, functions, client, persist)
         except DataGone as error:  # unless a name was overwritten just now, it stays that way
             if not attempts_left:
                 raise DataUnavailableError(*error.args) from None
@@ -69,7 +72,9 @@ def refuse_if_too_large(wanted: Sequence[Input], memory: int, whose: str) -> Non
         )
 
 
-def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -> list[Source]:
+def _open(
+    given: Sequence[tuple[str, Any]], functions: list[Any], client: Any, persist: bool | None
+) -> list[Source]:
     unique: dict[Any, Input] = {}  # the same data given twice is opened once
     chosen = []
     bases = [(label, _base(value)) for label, value in given]
@@ -97,11 +102,17 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
     with contextlib.ExitStack() as undo:
         client = _client_for(lazy, client) if lazy else None
         opener = _Opener(client, undo)
+        if client and any(functions):
+            versions.require_cluster(client, functions)
         opener.open_collections(lazy)
         opener.open_in_memory(here)
         sources = [
             _viewed(opener.sources[one], value)
             for one, (_, value) in zip(chosen, given, strict=True)
+        ]
+        sources = [
+            source if function is None else Mapped(source, function)
+            for source, function in zip(sources, functions, strict=True)
         ]
         for source, (_, value) in zip(sources, bases, strict=True):
             source.name = value if isinstance(value, str) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._backends.request import ChunkRequest, needed
 from dask_torch_data._context import FetchContext
 from dask_torch_data._indexing import Selection
+from dask_torch_data._sources.map_rows import Mapped, stacked
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._transport.shared_memory import private_buffers, shared_buffers
 
@@ -48,6 +50,8 @@ class RowReader:
         self.on_demand = next(
             (one for one in self.backends if isinstance(one, OnDemandBackend)), None
         )
+        self.mapped = [source for source in sources if isinstance(source, Mapped)]
+        self.takes_rng = any(source.takes_rng for source in self.mapped)
         self.row_bytes = max(sum(source.row_bytes for source in sources), _BOOKKEEPING)
         self._users = _Users() if users is None else users
         self._users.add(id(self))
@@ -62,15 +66,25 @@ class RowReader:
         selection = _indexing.compose(self.selection, indices)
         return RowReader(self.sources, selection, self._users, self.with_index)
 
-    def read(self, indices: np.ndarray, context: FetchContext) -> list[Fetched]:
-        """Return each source's rows at ``indices``, which are in range and not negative."""
+    def read(
+        self, indices: np.ndarray, context: FetchContext, seeds: np.ndarray | None = None
+    ) -> list[Fetched]:
+        """Return each source's rows at ``indices``, which are in range and not negative.
+
+        If this reader `takes_rng`, ``seeds`` holds each row's key and position.
+        """
         rows = self._rows_at(indices)
         numbers = [Fetched(rows.astype(np.int64))] if self.with_index else []
-        if plans := self._plan_unless_too_large(rows, context):
+        if plans := self._plan_unless_too_large(rows, seeds, context):
             return self._carry_out(plans, context) + numbers
         order = rows.argsort(kind="stable")
-        parts = zip(*self._read_in_halves(rows[order], context), strict=True)
+        parts = zip(*self._read_in_halves(rows, seeds, order, context), strict=True)
         return [Fetched(_batches.join(part), _indexing.inverse(order)) for part in parts] + numbers
+
+    def stacked(self, batches: list[Any]) -> list[Any]:
+        """Give the results of `map_rows` in one read their final form."""
+        pairs = itertools.zip_longest(self.sources, batches)
+        return [stacked(batch) if source in self.mapped else batch for source, batch in pairs]
 
     def sizes(self, indices: np.ndarray) -> np.ndarray | float:
         """Return the memory that each row is expected to take, or one number for all."""
@@ -110,13 +124,20 @@ class RowReader:
             [one for source in sources for one in source.plan(rows, private_buffers).requests]
         )
 
-    def _plan_unless_too_large(self, rows: np.ndarray, context: FetchContext) -> list[Plan] | None:
+    def _plan_unless_too_large(
+        self, rows: np.ndarray, seeds: np.ndarray | None, context: FetchContext
+    ) -> list[Plan] | None:
         if len(rows) > 1 and len(rows) * self.row_bytes > _LARGEST_FETCH:
             return None
         # What the user reads directly stays private, as a forked child would expect.
         shared = context.in_background and any(one.is_same_host for one in self.backends)
         buffers = shared_buffers if shared and _config.flag("shared-memory") else private_buffers
-        plans = [source.plan(rows, buffers) for source in self.sources]
+        plans = [
+            source.plan_calls(rows, buffers, context, seeds, self.mapped.index(source))
+            if isinstance(source, Mapped)
+            else source.plan(rows, buffers)
+            for source in self.sources
+        ]
         if (pool := self.on_demand) and len(rows) > 1:
             nbytes = pool.nbytes[needed(self._requests(plans, pool))].sum()
             if nbytes > 2 * context.pool_bytes:
@@ -125,12 +146,15 @@ class RowReader:
                     return None
         return plans
 
-    def _read_in_halves(self, rows: np.ndarray, context: FetchContext) -> Iterator[list[Any]]:
-        for half in np.array_split(rows, 2):
-            if plans := self._plan_unless_too_large(half, context):
+    def _read_in_halves(
+        self, rows: np.ndarray, seeds: np.ndarray | None, places: np.ndarray, context: FetchContext
+    ) -> Iterator[list[Any]]:
+        for half in np.array_split(places, 2):
+            own_seeds = None if seeds is None else seeds[half]
+            if plans := self._plan_unless_too_large(rows[half], own_seeds, context):
                 yield [fetched.cut(0, len(half)) for fetched in self._carry_out(plans, context)]
             else:
-                yield from self._read_in_halves(half, context)
+                yield from self._read_in_halves(rows, seeds, half, context)
 
     def _carry_out(self, plans: list[Plan], context: FetchContext) -> list[Fetched]:
         for backend in self.backends:

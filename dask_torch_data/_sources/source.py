@@ -40,6 +40,8 @@ class Fetched(NamedTuple):
             if _batches.is_sparse(rows):  # its chunks were, and checking again costs a pass
                 rows.has_canonical_format = True
             return rows
+        if isinstance(values, tuple | dict):
+            return _batches.apply(lambda column: Fetched(column).cut(start, stop), values)
         if type(values) is np.ndarray and not values.dtype.hasobject:
             rows = values[start:stop]  # a view keeps all of them alive, so a small one is copied
             return rows if rows.nbytes >= _WORTH_A_VIEW or len(rows) == len(values) else rows.copy()

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from dask_torch_data._chunks.shared_writes import WORTH_WRITING, Destination
-from dask_torch_data._chunks.sockets import MessageSocket, OnSilence
+from dask_torch_data._chunks.sockets import TICK, MessageSocket, OnSilence
 from dask_torch_data._chunks.take import Result
 from dask_torch_data._transport import shared_memory
 from dask_torch_data._transport.session import SchedulerSession
@@ -78,13 +78,20 @@ class ProxyConnection:
         self._session, self._forward = session, forward
         self._pending: Future[Any] = Future()
         self._bulk = np.empty(0, np.uint8)
+        self._silence = 0.0  # since the worker was last heard from
         self.received = 0
 
     def send(self, message: Any, on_silence: OnSilence | None) -> None:
-        self._pending = self._session.start(self._forward(pickle.dumps(message, protocol=5)))
+        self._pending = self._session.start(self._ask(pickle.dumps(message, protocol=5)))
 
     def receive(self, on_silence: OnSilence | None) -> Any:
-        reply = self._session.wait(self._pending, on_silence)
+        def each_tick(_: float) -> None:
+            self._silence += TICK
+            if on_silence:
+                on_silence(self._silence)
+
+        self._silence = 0.0
+        reply = self._session.wait(self._pending, each_tick)
         self._bulk = reply["bulk"]
         self.received += len(reply["reply"]) + len(self._bulk)
         return pickle.loads(reply["reply"])
@@ -96,6 +103,11 @@ class ProxyConnection:
 
     def abort(self) -> None:
         self._pending.cancel()
+
+    async def _ask(self, request: bytes) -> Any:
+        while "ask again" in (reply := await self._forward(request)):
+            request, self._silence = reply["ask again"], -TICK  # so the next tick is a heartbeat
+        return reply
 
 
 class InProcessConnection:

@@ -25,7 +25,7 @@ class Rows:
 
 
 class FakeReader:
-    on_demand = False
+    on_demand = has_functions = False
 
     def __init__(self, sizes):
         self._sizes, self.row_bytes = sizes, sizes.mean()
@@ -36,7 +36,7 @@ class FakeReader:
     def sizes(self, indices):
         return self._sizes[indices] if np.ptp(self._sizes) else self.row_bytes
 
-    def fetch_ahead(self, indices, pool_bytes, cancelled):
+    def fetch_ahead(self, indices, pool_bytes, cancelled, seeds):
         return Rows(list(map(Row, indices.tolist())), self._sizes[indices].sum())
 
 

@@ -1,0 +1,163 @@
+"""Runs the function of ``map_rows`` on rows, and turns its results into columns."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_torch_data import _batches, _rows
+from dask_torch_data._chunks.buffers import raw
+from dask_torch_data._chunks.columns import Column
+from dask_torch_data._chunks.extension import objects
+from dask_torch_data._chunks.protocol import Heartbeat
+from dask_torch_data._chunks.take import Refused, Result, conformed
+from dask_torch_data._server.row_threads import CallFailed, RowThreads
+
+_WIDE = 1 << 13  # bytes from which a row is worth moving on its own
+_UNUSED_SECONDS = 60.0  # after which a function may have to be sent again
+
+
+class Calls(NamedTuple):
+    """A function and its rows.
+
+    Attributes
+    ----------
+    seeds : array of uint64, or None
+        For each row, the key and then the counter of its generator, if the function takes one.
+    """
+
+    function: Callable[..., Any]
+    rows: list[Any]
+    seeds: np.ndarray | None
+
+    def make(self, number: int) -> Any:
+        if self.seeds is None:
+            return _as_arrays(self.function(self.rows[number]))
+        seed = self.seeds[number]
+        rng = np.random.Generator(np.random.Philox(counter=seed[1:], key=int(seed[0])))
+        return _as_arrays(self.function(self.rows[number], rng=rng))
+
+
+class MapService:
+    """Answers the operation ``"map"`` on a Dask worker.
+
+    The answer has the structure of a result. In place of each array stands the whole column, or a
+    list of its dtype and shape if its rows follow as bytes.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads = RowThreads(threads)
+        self._functions: dict[str, tuple[Callable[..., Any], float]] = {}  # with their last use
+
+    def perform(
+        self, heartbeat: Heartbeat, chunks: Iterable[Any], counts: np.ndarray, args: Any
+    ) -> Result:
+        (reader, token, pickled), offsets, columns, labels, seeds = args
+        function = self._function(reader, token, pickled, heartbeat)
+        rows = []
+        for chunk, picks in zip(chunks, np.split(offsets, counts.cumsum()[:-1]), strict=True):
+            rows += _rows_of(chunk, picks.astype(np.intp), columns, labels)
+        calls = Calls(function, rows, seeds)
+        try:
+            results = self._threads.run(reader, calls.make, len(rows), heartbeat)
+            check_structures(results, results[0])
+        except CallFailed as failure:
+            raise Refused("call failed", *failure.args) from None
+        bulk: list[memoryview] = []
+
+        def column(*values: Any) -> Any:
+            if not (_are_alike(values) and values[0].nbytes >= _WIDE):
+                return as_column(*values)
+            bulk.extend(map(raw, values))
+            return [values[0].dtype, values[0].shape]
+
+        return _batches.apply(column, *results), bulk
+
+    def forget_functions(self) -> None:
+        self._functions.clear()
+
+    def _function(
+        self, reader: str, token: str, pickled: bytes | None, heartbeat: Heartbeat
+    ) -> Callable[..., Any]:
+        now = time.monotonic()
+        for other, (_, used) in self._functions.copy().items():
+            if other != token and now - used > _UNUSED_SECONDS:
+                self._functions.pop(other, None)
+        if known := self._functions.get(token):
+            function = known[0]
+        elif pickled is None:
+            raise Refused("send specs")
+        else:
+            try:  # its imports may take long, so the reader needs heartbeats
+                (function,) = self._threads.run(
+                    reader, lambda _: pickle.loads(pickled), 1, heartbeat
+                )
+            except CallFailed as failure:
+                raise Refused("loading failed", *failure.args) from None
+        self._functions[token] = function, now
+        return function
+
+
+def structure_of(result: Any) -> Any:
+    """Return the tuples and dicts of a result, with ``...`` for each array."""
+    return _batches.apply(lambda _: ..., result)
+
+
+def check_structures(results: list[Any], model: Any) -> None:
+    expected = structure_of(model)
+    for number, result in enumerate(results):
+        if (found := structure_of(result)) != expected:
+            raise CallFailed(number, structures_differ(found, expected))
+
+
+def structures_differ(found: Any, expected: Any) -> str:
+    return (
+        f"It must return one structure for all rows, but returned {found} for this row and "
+        f"{expected} for another. Return the same keys or number of fields each time."
+    ).replace("Ellipsis", "array")
+
+
+def as_column(*values: Any) -> np.ndarray:
+    """Stack arrays of one shape and dtype. Any other values are kept as objects."""
+    return np.stack(values) if _are_alike(values) else objects(values)
+
+
+def _are_alike(values: tuple[Any, ...]) -> bool:
+    if set(map(type, values)) != {np.ndarray}:
+        return False
+    return len({(value.dtype, value.shape) for value in values}) == 1
+
+
+def _rows_of(
+    chunk: Any, picks: np.ndarray, columns: list[Column], labels: list[Any] | None
+) -> list[Any]:
+    """Return rows as a dataset gives them. The function may change them, so they are copies."""
+    if _batches.is_sparse(chunk):
+        rows = chunk[picks]
+        rows.data = conformed(rows.data, columns)
+        return _rows.split(rows)
+    fields = [
+        _batches.take(conformed(values[picks], columns, number), np.arange(len(picks)))
+        for number, values in enumerate(chunk if isinstance(chunk, list) else [chunk])
+    ]
+    return _rows.split(dict(zip(labels, fields, strict=True)) if labels else fields[0])
+
+
+def _as_arrays(result: Any) -> Any:
+    """Return a copy in built-in and NumPy types, since the function may fill its arrays again."""
+    if isinstance(result, Mapping) and result:
+        return {key: _as_arrays(field) for key, field in result.items()}
+    if isinstance(result, tuple) and result:
+        return tuple(map(_as_arrays, result))
+    if isinstance(result, str | bytes):
+        return str(result) if isinstance(result, str) else bytes(result)
+    if np.ma.isMaskedArray(result) or (array := np.asarray(result)).dtype.hasobject:
+        raise TypeError(
+            "The function must return arrays, numbers or strings, alone or in a tuple or dict, "
+            f"but it returned {result!r:.80}. Return a NumPy array that has no mask and no objects."
+        )
+    return array.copy()

@@ -1,0 +1,230 @@
+"""Rows that are the results of a function, which runs where the rows are held."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from dask.system import CPU_COUNT
+from dask.utils import funcname
+
+from dask_torch_data import _batches, _rows
+from dask_torch_data._arguments import takes_rng
+from dask_torch_data._backends.cluster import ClusterBackend
+from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._chunks.sizes import memory_of
+from dask_torch_data._context import FetchContext
+from dask_torch_data._errors import DaskTorchDataError
+from dask_torch_data._server.mapping import (
+    Calls,
+    as_column,
+    check_structures,
+    structure_of,
+    structures_differ,
+)
+from dask_torch_data._server.row_threads import CallFailed, RowThreads
+from dask_torch_data._sources.chunked import Chunked
+from dask_torch_data._sources.map_request import MapRequest
+from dask_torch_data._sources.source import Fetched, Plan, Source
+from dask_torch_data._sources.windows import Windows
+
+# What a row counts for in the read-ahead budget. Until a result has come, it counts for so much
+# that only two batches are fetched. After that it counts for at least the second number, since a
+# small result may take long to make, and a read waits for a whole fetch.
+_UNKNOWN_SIZE, _LEAST_SIZE = float(1 << 30), float(1 << 15)
+_FOR_MAP_ROWS = 3  # sets these generators apart from those in `_pipeline.rng`
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MappedRows:
+    """What `map_rows` returns. A dataset applies it when it opens the source."""
+
+    source: Any
+    function: Callable[..., Any]
+
+
+def map_rows(source: Any, function: Callable[..., Any]) -> MappedRows:
+    """Return a source whose row is ``function(row)``, run on every read.
+
+    The function runs on the Dask worker that holds the row, on at most as many threads as that
+    worker has, and only its result travels. So the cluster can keep compressed bytes, and decode
+    and augment them for the trainer. If the rows are not on a cluster, local threads run it.
+
+    If it raises, the read raises a `DaskTorchDataError` with the row's number and the traceback.
+    It may run more than once for a read, or for rows that are read ahead and never used.
+
+    Parameters
+    ----------
+    source
+        Anything that a `DaskDataset` takes as a source, if each row lies in one chunk.
+    function : callable
+        Gets a row, and returns an array, or a tuple or dict of arrays. Numbers and strings count
+        as arrays. A field whose shapes differ within a batch comes as a list.
+
+        With a required parameter named ``rng``, it gets a ``numpy.random.Generator``. Under
+        `DaskDataLoader`, that depends only on the seed, the epoch and the row's position in the
+        order, so a resumed run repeats it. Elsewhere it is seeded from torch's generator.
+
+    Examples
+    --------
+    >>> def decode(content, rng):
+    ...     image = np.asarray(Image.open(io.BytesIO(content)).resize((224, 224)))
+    ...     return image[:, ::-1] if rng.random() < 0.5 else image
+    >>> files = read_files("photos/**/*.jpg")
+    >>> dataset = DaskDataset(map_rows(files["content"], decode), files["path"])
+    """
+    if not callable(function):
+        raise TypeError(
+            f"map_rows takes a source and then a function, but the function is {function!r:.80}. "
+            "Call map_rows(source, function)."
+        )
+    if isinstance(source, MappedRows):
+        raise TypeError(
+            "map_rows needs rows that are stored, but got the result of another map_rows. Call "
+            "both functions from one."
+        )
+    if isinstance(source, Windows):
+        raise TypeError(
+            "map_rows needs rows that each lie in one chunk, but windows cross chunks. Pass the "
+            "function to the dataset as transform or batch_transform."
+        )
+    return MappedRows(source, function)
+
+
+class Mapped(Source):
+    """The results of a function for the rows of ``base``.
+
+    Attributes
+    ----------
+    row_bytes : float
+        The size of an average result of the latest fetch, or before that of a stored row.
+    """
+
+    def __init__(self, base: Source, function: Callable[..., Any]) -> None:
+        assert isinstance(base, Chunked)
+        if base.tiles > 1:
+            raise ValueError(
+                f"map_rows needs rows that each lie in one chunk, but a row of {base.label} lies "
+                f"in {base.tiles}. Pass a Dask array after rechunk(('auto',"
+                f"{' -1,' * (len(base.shape) - 2)} -1))."
+            )
+        self.base, self.takes_rng, self._name = base, takes_rng(function), funcname(function)
+        self.backend, self.chunks, self.label = base.backend, base.chunks, base.label
+        self.shape, self.row_bytes = base.shape[:1], base.row_bytes
+        self.dtypes = {None: f"results of {self._name}"}
+        self._function, self._token = function, uuid.uuid4().hex
+        self._pickled = self._dumps() if isinstance(self.backend, ClusterBackend) else None
+        self._empty: Any = None  # a batch of no results, once some have come
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_function": self._pickled or self._dumps()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _function=cloudpickle.loads(state["_function"]))
+
+    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
+        """Plan to fetch the stored rows, which tells their chunks. See `plan_calls`."""
+        return self.base.plan(rows, buffers)
+
+    def plan_calls(
+        self,
+        rows: np.ndarray,
+        buffers: BufferPool,
+        context: FetchContext,
+        seeds: np.ndarray | None,
+        number: int,
+    ) -> Plan:
+        """Plan to fetch the results, as those of a dataset's ``number``-th `map_rows`."""
+        if not len(rows):
+            nothing = np.empty(0, object) if self._empty is None else self._empty
+            return Plan(self.base.plan(rows, buffers).requests, lambda: Fetched(nothing))
+        seeds = _with_counters(seeds, number) if self.takes_rng and seeds is not None else None
+        stored = self.base.plan(rows, BufferPool(keep=0))
+        if self._pickled is None:
+            return Plan(stored.requests, lambda: self._call_here(stored, rows, seeds, context))
+        request = MapRequest(
+            stored.requests[0],
+            None if None in self.base.dtypes else list(self.base.dtypes),
+            (f"{self._token}-{os.getpid()}", self._token, self._pickled),
+            seeds,
+            buffers,
+            lambda place, cause: self._error(rows[place], cause),
+        )
+        return Plan([request], lambda: self._noted(request.result(), rows))
+
+    def sizes(self, rows: np.ndarray) -> float:
+        return _UNKNOWN_SIZE if self._empty is None else max(self.row_bytes, _LEAST_SIZE)
+
+    def borders(self) -> np.ndarray:
+        return self.base.borders()
+
+    def chunk_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self.base.chunk_bytes(starts, stops)
+
+    def _call_here(
+        self, stored: Plan, rows: np.ndarray, seeds: np.ndarray | None, context: FetchContext
+    ) -> Fetched:
+        batch = _batches.with_objects(stored.finish().cut(0, len(rows)))
+        calls = Calls(self._function, _rows.split(batch), seeds)
+        try:
+            results = _local_threads.run(self._token, calls.make, len(rows), context.check)
+            check_structures(results, results[0])
+        except CallFailed as failure:
+            place, cause = failure.args
+            raise self._error(rows[place], cause) from None
+        return self._noted(_batches.apply(as_column, *results), rows)
+
+    def _noted(self, results: Any, rows: np.ndarray) -> Fetched:
+        """Check the results' structure, and learn their size."""
+        if self._empty is not None and structure_of(results) != structure_of(self._empty):
+            cause = structures_differ(structure_of(results), structure_of(self._empty))
+            raise self._error(rows[0], cause)
+        self.row_bytes = sum(map(memory_of, _batches.columns(results))) / len(rows)
+        self._empty = _batches.take(results, np.empty(0, np.intp))
+        return Fetched(results)
+
+    def _error(self, row: int, cause: str) -> Exception:
+        # Not the error itself: a StopIteration or an IndexError would end the caller's loop.
+        return DaskTorchDataError(
+            f"The function {self._name} of map_rows failed on row {row} of {self.label}:\n{cause}"
+        )
+
+    def _dumps(self) -> bytes:
+        try:
+            return cloudpickle.dumps(self._function)
+        except Exception as error:
+            raise TypeError(
+                f"The function of map_rows is sent to other processes, but {self._name} cannot be "
+                f"pickled: {error}. Make such objects inside the function."
+            ) from error
+
+
+def stacked(results: Any) -> Any:
+    """Stack each field whose rows have one shape, whatever other rows they were fetched with."""
+
+    def stack(column: np.ndarray) -> np.ndarray:
+        if not column.dtype.hasobject or any(type(row) in (str, bytes) for row in column):
+            return column
+        return np.stack(list(column)) if len({row.shape for row in column}) == 1 else column
+
+    return _batches.apply(stack, results)
+
+
+def _with_counters(seeds: np.ndarray, number: int) -> np.ndarray:
+    """Turn each row's key and position into the seed that `Calls` takes."""
+    return np.insert(seeds, [1, 1, 1], [0, number, _FOR_MAP_ROWS], axis=1)
+
+
+def _new_local_threads() -> None:
+    global _local_threads
+    _local_threads = RowThreads(CPU_COUNT, runs_torch=True)
+
+
+_local_threads: RowThreads
+_new_local_threads()
+os.register_at_fork(after_in_child=_new_local_threads)
