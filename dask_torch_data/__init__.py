@@ -12,6 +12,7 @@ if _typing.TYPE_CHECKING:
         named_array,
         named_dataframe,
         named_series,
+        named_xarray,
         publish,
         unpublish,
     )
@@ -52,6 +53,7 @@ __all__ = [
     "named_array",
     "named_dataframe",
     "named_series",
+    "named_xarray",
     "publish",
     "read_files",
     "testing",
@@ -78,6 +80,7 @@ _MODULE_OF = {
     "named_array": "_catalog",
     "named_dataframe": "_catalog",
     "named_series": "_catalog",
+    "named_xarray": "_catalog",
     "publish": "_catalog",
     "read_files": "_files",
     "unpublish": "_catalog",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import dask
@@ -27,7 +27,7 @@ from dask_torch_data._graph import pairing
 from dask_torch_data._graph.chunking import as_collection
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
-from dask_torch_data._sources import inputs, metadata
+from dask_torch_data._sources import inputs, labelled, metadata
 from dask_torch_data._sources.opening import Input, refuse_if_too_large
 from dask_torch_data._transport import bounded, connect, names, versions
 from dask_torch_data._transport.endpoint import Endpoint
@@ -48,7 +48,7 @@ def publish(
         The name that other processes open it by.
     data
         A Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, or an
-        ``xarray.DataArray``.
+        ``xarray.DataArray`` or ``Dataset``. Coordinates are loaded, and kept on the scheduler.
     client : Client, cluster, address or scheduler file, optional
         By default the current client, then ``DASK_SCHEDULER_ADDRESS``.
     overwrite : bool
@@ -58,30 +58,41 @@ def publish(
 
     Returns
     -------
-    The published Dask collection.
+    The published Dask collection, which for a ``DataArray`` is its array.
     """
     names.check(name)
-    data = inputs.as_data(data, repr(name), on_demand=not persist)
+    labels = {key: labelled.label_of(key, repr(name)) for key in labelled.variables(data)}
+    values = {
+        key: inputs.as_data(value, labels[key], on_demand=not persist)
+        for key, value in labelled.variables(data).items()
+    }
     client = connect.require_client(client, f"Publishing {name!r}")
     if not overwrite and name in names.listed(client):  # before the work; the scheduler decides
         raise _taken(name)
-    versions.require_cluster(client, data)
-    collection = data
-    if not dask.is_dask_collection(data):
-        collection = as_collection(data, uuid.uuid4().hex, client)
+    versions.require_cluster(client, list(values.values()))
+    wanted = {
+        key: Input(labels[key], _as_collection(value, client))
+        for key, value in values.items()
+        if key is None or value.ndim or dask.is_dask_collection(value)  # scalars stay as they are
+    }
     with bounded.computing(client):
-        collection = _persisted(name, collection, client) if persist else _lazy(name, collection)
+        if persist:
+            collections = _persisted(name, list(wanted.values()), client)
+        else:
+            collections = [_lazy(one.label, one.data) for one in wanted.values()]
+        values |= dict(zip(wanted, collections, strict=True))
+        published = labelled.to_publish(data, values)
     publication_id = "" if persist else uuid.uuid4().hex[:12]
     with names.reaching(client):
         if overwrite and publication_id:
             # Readers get the name and then the id, so none can see the new recipe with the old id.
             names.set_publication_id(client, name, publication_id)
         try:
-            client.sync(publishing.put, client, name, collection, overwrite, **time_limit())
+            client.sync(publishing.put, client, name, published, overwrite, **time_limit())
         except KeyError:
             raise _taken(name) from None
         names.set_publication_id(client, name, publication_id)
-    return collection
+    return values.get(None, published)
 
 
 def unpublish(name: str, *, client: Any = None) -> None:
@@ -114,6 +125,22 @@ def named_dataframe(name: str, *, client: Any = None, wait: float = 0) -> Any:
     return _named(name, client, wait, "dataframe")
 
 
+def named_xarray(name: str, *, client: Any = None, wait: float = 0) -> Any:
+    """Return a published ``xarray.Dataset`` or ``DataArray``, backed by the cluster's chunks.
+
+    It has the dimensions, coordinates and attributes that were published.
+
+    Parameters
+    ----------
+    name : str
+    client : Client, cluster, address or scheduler file, optional
+        By default the current client, then ``DASK_SCHEDULER_ADDRESS``.
+    wait : float, default 0
+        How many seconds to wait for the name to appear.
+    """
+    return _named(name, client, wait, "xarray")
+
+
 def _taken(name: str) -> NameExistsError:
     return NameExistsError(
         f"The name {name!r} is already published. Pass overwrite=True to replace its data, or "
@@ -121,9 +148,13 @@ def _taken(name: str) -> NameExistsError:
     )
 
 
-def _lazy(name: str, collection: Any) -> Any:
+def _as_collection(data: Any, client: Client) -> Any:
+    return data if dask.is_dask_collection(data) else as_collection(data, uuid.uuid4().hex, client)
+
+
+def _lazy(label: str, collection: Any) -> Any:
     recipe = Recipe.of([collection])
-    pairing.refuse_if_not_repeatable(recipe, [repr(name)])
+    pairing.refuse_if_not_repeatable(recipe, [label])
     if not is_array(collection) or not recipe.graph:
         return collection
     # New keys, or what was derived before an overwrite would stand in for what is derived after it.
@@ -131,30 +162,36 @@ def _lazy(name: str, collection: Any) -> Any:
     return collection.map_blocks(identity, name=key, meta=graph_compat.meta_of(collection))
 
 
-def _persisted(name: str, collection: Any, client: Client) -> Any:
-    label = repr(name)
-    if not is_array(collection):
-        collection = collection.optimize()  # which settles its divisions
-    recipe = Recipe.of([collection])
+def _persisted(name: str, wanted: list[Input], client: Client) -> list[Any]:
+    """Compute collections together, and return equal ones that keep their chunks in memory."""
+    if not wanted:
+        return []
+    # Optimising a frame settles its divisions.
+    collections = [one.data if is_array(one.data) else one.data.optimize() for one in wanted]
+    recipe = Recipe.of(collections)
     if recipe.graph:
         versions.require_cluster(client, recipe.graph)  # optimising may have added functions
         recipe = recipe.renewed(uuid.uuid4().hex[:12])
-    chunks = range(len(recipe.keys))
-    backend = PersistedBackend(recipe.keys, [label] * len(chunks), Endpoint.of(client))
+    labels = [one.label for one, keys in zip(wanted, recipe.outputs, strict=True) for _ in keys]
+    backend = PersistedBackend(recipe.keys, labels, Endpoint.of(client))
     with contextlib.closing(backend):
         if recipe.graph:
             memory = backend.connections.session.call("capacity")["memory"]
-            refuse_if_too_large([Input(label, collection)], memory, "the cluster")
-        with progress_bar(f"Publishing {label}", len(chunks)) as report:
+            refuse_if_too_large(wanted, memory, "the cluster")
+        with progress_bar(f"Publishing {name!r}", len(labels)) as report:
             backend.compute(recipe, report)
-            metas = backend.describe(chunks)  # so that a chunk that changes from now on is noticed
-        sizes = metadata.chunk_sizes(collection, label, metas)
-        if (held := _held(collection, recipe.keys, client, sizes)) is None:
-            raise DataUnavailableError(
-                f"The data of {label} was lost before it could be published: the cluster was "
-                "restarted, or scattered data died with its worker. Publish it again."
-            )
-        return held
+            # So that a chunk that changes from now on is noticed.
+            metas = iter(backend.describe(range(len(labels))))
+        held = []
+        for one, collection, keys in zip(wanted, collections, recipe.outputs, strict=True):
+            sizes = metadata.chunk_sizes(collection, one.label, [next(metas) for _ in keys])
+            held.append(_held(collection, keys, client, sizes))
+    if any(one is None for one in held):
+        raise DataUnavailableError(
+            f"The data of {name!r} was lost before it could be published: the cluster was "
+            "restarted, or scattered data died with its worker. Publish it again."
+        )
+    return held
 
 
 def _held(like: Any, keys: list[Any], client: Client, sizes: Sequence[Any] | None = None) -> Any:
@@ -178,6 +215,7 @@ _KINDS: dict[str, Callable[[Any], bool]] = {
     "array": lambda value: isinstance(value, da.Array),
     "series": lambda value: inputs.is_a(value, "dask.dataframe", "Series"),
     "dataframe": lambda value: inputs.is_a(value, "dask.dataframe", "DataFrame"),
+    "xarray": labelled.is_xarray,
 }
 
 
@@ -190,21 +228,30 @@ def _named(name: str, client: Any, wait: float, kind: str) -> Any:
         value = names.look_up(client, name, wait)
         if isinstance(value, np.ndarray) or inputs.is_pandas(value):
             value = as_collection(value, tokenize(value), client)
+        if kind == "xarray":
+            value = labelled.restored(value)
         if not _KINDS[kind](value):
             other = next((other for other, test in _KINDS.items() if test(value)), None)
+            needed = "an xarray object" if kind == "xarray" else f"a Dask {kind}"
             raise TypeError(
-                f"named_{kind} needs a Dask {kind}, but {name!r} is a {type(value).__name__}. "
+                f"named_{kind} needs {needed}, but {name!r} is a {type(value).__name__}. "
                 f"Use {f'named_{other}' if other else 'Client.get_dataset'} instead."
             )
+        lazy = labelled.collections(value)
         with bounded.computing(client):
-            recipe = Recipe.of([value])
-        if recipe.graph and not recipe.inputs:
+            recipe = Recipe.of(list(lazy.values()))
+        if not recipe.inputs:
             return value
         if recipe.graph:
             with names.reaching(client):
-                return client.get_dataset(name, default=value, **time_limit())
-        if (held := _held(value, recipe.keys, client)) is not None:
-            return held
+                value = client.get_dataset(name, default=value, **time_limit())
+            return labelled.restored(value) if kind == "xarray" else value
+        held: dict[Hashable, Any] = {
+            key: _held(lazy[key], keys, client)
+            for key, keys in zip(lazy, recipe.outputs, strict=True)
+        }
+        if all(one is not None for one in held.values()):
+            return labelled.with_values(value, held)
     raise DataUnavailableError(
         f"The name {name!r} is published, but its data is gone: the cluster was restarted, or "
         "scattered data died with its worker. Publish it again with overwrite=True."

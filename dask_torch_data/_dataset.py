@@ -41,8 +41,9 @@ class DaskDataset(Dataset[Any]):
     Parameters
     ----------
     *sources
-        Names, Dask collections, ``xarray.DataArray`` objects, `windows`, or arrays, tensors and
-        pandas objects in memory; or one mapping of those. They pair by position along axis 0.
+        Names, Dask collections, xarray objects, `windows`, or arrays, tensors and pandas objects
+        in memory; or one mapping of those. They pair by position along axis 0. An
+        ``xarray.Dataset``, or its windows, gives a dict, which is the whole row if it is alone.
     client : Client, cluster, address or scheduler file, optional
         By default the current client, then ``DASK_SCHEDULER_ADDRESS``. With no cluster, Dask
         collections are computed on local threads.
@@ -66,6 +67,7 @@ class DaskDataset(Dataset[Any]):
 
     _is_table = False  # whether a row is the dict of its one source's columns
     _padding = Padding()
+    _variables: Sequence[tuple[Any, ...]] = ()  # of each source, if any is an `xarray.Dataset`
 
     def __init__(
         self,
@@ -95,7 +97,9 @@ class DaskDataset(Dataset[Any]):
         if isinstance(sources[0], TableColumns):
             self._is_table, labels = True, ["the table"]
         persist = None if persist is None else bool(persist)
-        opened = open_sources(list(zip(labels, sources, strict=True)), client, persist)
+        by_argument = open_sources(list(zip(labels, sources, strict=True)), client, persist)
+        opened = [source for own in by_argument for source in own.values()]
+        self._note_variables([tuple(own) for own in by_argument])
         self._adopt(DatasetReader(RowReader(opened, with_index=bool(with_index))))
         if with_index and stages.INDEX in (
             opened[0].dtypes if self._is_table else self._keys or ()
@@ -106,7 +110,7 @@ class DaskDataset(Dataset[Any]):
                 "that key already. Rename it, or leave it out."
             )
         try:
-            keys = None if self._is_table else self._keys or range(len(opened))
+            keys = None if self._is_table else self._labels()
             self._padding = Padding.of(padding, opened, keys)
         except ValueError:
             self.close()
@@ -243,7 +247,21 @@ class DaskDataset(Dataset[Any]):
 
     def _repr_html_(self) -> str:
         has_transform = bool(self.transform or self.batch_transform)
-        return _html.render(type(self).__name__, self._reader, self._keys, has_transform)
+        return _html.render(type(self).__name__, self._reader, self._labels(), has_transform)
+
+    def _note_variables(self, variables: list[tuple[Any, ...]]) -> None:
+        """A ``Dataset`` is a mapping if it is the only source, and a dict within a row if not."""
+        if any(own != (None,) for own in variables):
+            if self._keys is None and len(variables) == 1:
+                self._keys = variables[0]
+            else:
+                self._variables = variables
+
+    def _labels(self) -> list[Any]:
+        """Return the key or position of each array or table that is read."""
+        keys = self._keys or range(len(self._variables or self._reader.rows.sources))
+        pairs = zip(keys, self._variables or [(None,)] * len(keys), strict=True)
+        return [key if name is None else f"{key}: {name}" for key, own in pairs for name in own]
 
     def _adopt(self, reader: DatasetReader) -> None:
         self._reader, self._group = reader, ReaderGroup([reader])

@@ -18,11 +18,13 @@ from dask_torch_data._cli.shell import one_line, table
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
 from dask_torch_data._graph.recipe import Recipe, is_array
-from dask_torch_data._sources import inputs, metadata
+from dask_torch_data._sources import inputs, labelled, metadata
 from dask_torch_data._transport import bounded, names
 from dask_torch_data._transport.endpoint import Endpoint
 from dask_torch_data._transport.pool import ConnectionPool
 from dask_torch_data._transport.session import SchedulerLost
+
+_FROM_WORST = ("lost", "computing", "on demand", "in memory")
 
 
 @dataclasses.dataclass
@@ -36,6 +38,8 @@ class Facts:
         a value that is no Dask array or frame, or ``"unreadable"``. The last may have a `problem`.
     tiles : int
         How many chunks one row crosses.
+    rows_along : hashable or None
+        For an ``xarray.Dataset``, the first dimension of its largest variable, which has `shape`.
     """
 
     name: str
@@ -49,6 +53,7 @@ class Facts:
     tiles: int = 1
     chunk_bytes: list[int] | None = None
     workers_with: Sequence[Sequence[str]] = ()
+    rows_along: Any = None
 
     @property
     def nbytes(self) -> int | None:
@@ -75,6 +80,9 @@ class Facts:
 
 def of(client: Client, name: str) -> Facts:
     value = names.look_up(client, name)
+    if labelled.is_dataset(value) and labelled.collections(value):
+        with Endpoint.of(client).joined() as connections, bounded.computing(client):
+            return _of_dataset(connections, name, value)
     if inputs.is_dask_frame(value) or (dask.is_dask_collection(value) and is_array(value)):
         with Endpoint.of(client).joined() as connections, bounded.computing(client):
             return _of_collection(connections, name, value)
@@ -136,6 +144,24 @@ def _of_collection(connections: ConnectionPool, name: str, value: Any) -> Facts:
             facts.chunk_bytes = [int(np.prod(shape)) * meta.dtype.itemsize for shape in shapes]
     if shapes and facts.shape[:1] == [None]:
         facts.shape[0] = sum(shape[0] for shape in shapes[:: facts.tiles])
+    return facts
+
+
+def _of_dataset(connections: ConnectionPool, name: str, dataset: Any) -> Facts:
+    """Add up the facts of an ``xarray.Dataset``'s variables, which are shown as its columns."""
+    parts = [
+        _of_collection(connections, name, one) for one in labelled.collections(dataset).values()
+    ]
+    worst = min(parts, key=lambda one: _FROM_WORST.index(one.state))
+    largest = max(dataset.values(), key=lambda one: one.size)
+    facts = Facts(name, "xarray dataset", worst.state, worst.problem, list(largest.shape))
+    facts.rows_along = next(iter(largest.dims), None)
+    facts.columns = {str(label): str(one.dtype) for label, one in dataset.items()}
+    facts.chunks = sum(one.chunks for one in parts)
+    if all(one.chunk_bytes for one in parts):
+        facts.chunk_bytes = [nbytes for one in parts for nbytes in one.chunk_bytes or ()]
+    if all(one.workers_with for one in parts):
+        facts.workers_with = [workers for one in parts for workers in one.workers_with]
     return facts
 
 

@@ -26,7 +26,7 @@ def colours(previews: list[Preview]) -> dict[str, str]:
 
 def strip(preview: Preview, colours: dict[str, str]) -> Markup:
     """Draw the chunks in order, as wide as they are large. Of very many, draw an even sample."""
-    count, nbytes = len(preview.places), _nbytes(preview)
+    count, nbytes = len(preview.places), nbytes_of(preview)
     shown = np.linspace(0, count - 1, min(count, _MOST_CELLS)).round().astype(int)
     weights = nbytes[shown] + max(nbytes.mean() / 20, 1) if count <= _MOST_CELLS else shown * 0 + 1
     widths = weights * _WIDTH / weights.sum()
@@ -60,10 +60,10 @@ def legend(previews: list[Preview], colours: dict[str, str]) -> Markup:
         for place, colour in colours.items()
         if place in held
     ]
-    return tag("div", *entries, style="font-size:90%")
+    return tag("div", muted("Size of chunks: "), *entries, style="font-size:90%")
 
 
-def _nbytes(preview: Preview) -> np.ndarray:
+def nbytes_of(preview: Preview) -> np.ndarray:
     chunks = preview.source.chunks
     return preview.source.backend.nbytes[chunks.start : chunks.stop]
 
@@ -74,6 +74,6 @@ def _bytes_by_place(previews: list[Preview]) -> Counter[str]:
         (one.source.backend, one.source.chunks): one for one in previews
     }  # windows share them
     for one in distinct.values():
-        for place, nbytes in zip(one.places, _nbytes(one).tolist(), strict=True):
+        for place, nbytes in zip(one.places, nbytes_of(one).tolist(), strict=True):
             held[place] += nbytes
     return held

@@ -32,17 +32,26 @@ class Member(Protocol):
     batch_transform: Any
     _keys: tuple[Any, ...] | None
     _is_table: bool
+    _variables: Sequence[tuple[Any, ...]]
     _reader: DatasetReader
     _padding: Padding
 
 
 def structured(member: Member, batches: list[Any]) -> Any:
     """Return the sources' batches as a tuple, or as a dict for a mapping or a table."""
+    if member._variables:
+        batches = _by_source(member._variables, iter(batches))
     if member._is_table:
         return {**batches[0], INDEX: batches[1]} if len(batches) > 1 else batches[0]
     if member._keys is not None and member._reader.rows.with_index:
         return dict(zip((*member._keys, INDEX), batches, strict=True))
     return tuple(batches) if member._keys is None else dict(zip(member._keys, batches, strict=True))
+
+
+def _by_source(variables: Sequence[tuple[Any, ...]], batches: Iterator[Any]) -> list[Any]:
+    """Put the batches of each ``xarray.Dataset``'s variables into a dict."""
+    dicts = [{name: next(batches) for name in names} for names in variables]
+    return [*(own.get(None, own) for own in dicts), *batches]
 
 
 def transformed(member: Member, batches: list[Any], size: int) -> Any:

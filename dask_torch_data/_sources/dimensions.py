@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from dask_torch_data._sources import labelled
 from dask_torch_data._sources.inputs import is_a
 from dask_torch_data._sources.windows import Windows
 
@@ -18,15 +19,28 @@ _AS_IT_IS = "To pair them as they are, pass the .data of one of them."
 
 
 class _Variable:
-    """A ``DataArray``, and the dimensions after the first along which windows cut it."""
+    """An xarray input, and the dimensions after the first along which windows cut it.
 
-    def __init__(self, label: str, source: Any) -> None:
-        size: tuple[int | None, ...] = ()
-        while isinstance(source, Windows):
-            source, size = source.source, source.size
-        self.label, self.data = label, source
-        self.dims: Any = source.dims if is_a(source, "xarray", "DataArray") else ()
+    Where windows name dimensions, those stand first in ``dims``, since they decide the rows.
+    """
+
+    def __init__(self, label: str, view: Any, data: Any) -> None:
+        self.label, self.data = label, data
+        self.rule = view._rule if isinstance(view, Windows) else None
+        self.named: tuple[Any, ...] = (self.rule and self.rule.dims) or ()
+        others = data.sizes if labelled.is_xarray(data) else ()
+        self.dims: Any = (*self.named, *(dim for dim in others if dim not in self.named))
+        size = self.rule.size if self.rule else ()
         self.tiled = [dim for dim, length in zip(self.dims[1:], size[1:], strict=False) if length]
+
+    def grid(self) -> dict[Any, int]:
+        """Return the number of rows along each dimension that has several."""
+        if self.rule is None:
+            steps = {self.dims[0]: self.data.shape[0]}
+        else:
+            slides = self.rule.slides_by_name(self.data, self.label)
+            steps = {dim: slide.steps for dim, slide in slides.items()}
+        return {dim: count for dim, count in steps.items() if count > 1}
 
     def index(self, dim: Any) -> Any:
         """Return the coordinate of ``dim`` as a pandas index, or ``None``."""
@@ -50,17 +64,25 @@ class _Variable:
         return f"expand_dims({{{self.dims[0]!r}: {self.data.shape[0]}}})"
 
 
-def check_sources(given: Sequence[tuple[str, Any]]) -> None:
-    """Compare the xarray inputs among a dataset's sources, each given with its label."""
-    variables = [one for one in itertools.starmap(_Variable, given) if one.dims]
+def check_sources(given: Sequence[tuple[str, Any, Any]]) -> None:
+    """Compare the xarray inputs among sources, each given as a label, its first view and data."""
+    variables = []
+    for label, view, data in given:
+        if view is None and labelled.is_dataset(data):
+            check_dataset(data)
+            variables += [_Variable(labelled.label_of(k, label), None, v) for k, v in data.items()]
+        elif (one := _Variable(label, view, data)).dims:
+            variables.append(one)
     for one, other in itertools.permutations(variables, 2):
-        _refuse_rows_on_another_axis(one, other)
+        if not (one.named or other.named):
+            _refuse_rows_on_another_axis(one, other)
     for one, other in itertools.combinations(variables, 2):
-        _refuse_swapped_axes(one, other)
+        by_name = one.named or other.named
+        (_refuse_another_grid if by_name else _refuse_swapped_axes)(one, other)
         for dim in one.dims:
             if dim in other.dims:
                 _compare_coordinates(one, other, dim)
-        if _are_unrelated(one, other) and one.data.shape[0] == other.data.shape[0]:
+        if not by_name and _are_unrelated(one, other) and one.data.shape[0] == other.data.shape[0]:
             warnings.warn(f"{_first_dimensions(one, other)} {_AS_IT_IS}", stacklevel=5)
 
 
@@ -68,14 +90,19 @@ def check_dataset(dataset: Any) -> None:
     """Refuse an ``xarray.Dataset`` whose variables do not all have the same rows."""
     if not is_a(dataset, "xarray", "Dataset"):
         return
-    variables = {name: _Variable(f"source {name!r}", data) for name, data in dataset.items()}
+    if not len(dataset):
+        raise ValueError("A dataset needs a source, but this Dataset has no variables. Add one.")
+    variables = {name: _Variable(f"source {name!r}", None, data) for name, data in dataset.items()}
     # The rows are those of a variable along time, or else of the one with the most dimensions.
     with_rows = [one for one in variables.values() if one.dims]
     main = max(with_rows, key=lambda one: (one.starts_with_time, len(one.dims)), default=None)
     for name, one in variables.items():
         if main is None or one is main:
             continue
-        remedy = f"Leave it out with drop_vars({name!r}), or call {main.repeat} on it to repeat it."
+        remedy = (
+            f"Leave it out with drop_vars({name!r}), or call {main.repeat} on it to repeat it, or "
+            f"read windows(dataset, {{{main.dims[0]!r}: 1}}), each of which comes with it."
+        )
         if not one.dims:
             raise ValueError(
                 f"Rows run along the first dimension, but {one.label} is 0-d. {remedy}"
@@ -116,6 +143,22 @@ def _refuse_rows_on_another_axis(one: _Variable, other: _Variable) -> None:
             call = f"transpose({dim!r}, ...)" if dim in rest.dims else rows.repeat
             remedies.append(f"For rows along {dim!r}, call {call} on {rest.label}{rest.resize}.")
     raise ValueError(" ".join([_first_dimensions(one, other), *remedies]))
+
+
+def _refuse_another_grid(one: _Variable, other: _Variable) -> None:
+    """Refuse windows by name whose rows are counted along other dimensions than their partner's."""
+    own, theirs = one.grid(), other.grid()
+    for side, partner in (one, other), (other, one):
+        if side.rule is None and side.dims[0] not in partner.dims:
+            return  # one value for each window, such as a label
+    pairs = zip(own, theirs, strict=False)
+    crossed = any(a != b and (a in other.dims or b in one.dims) for a, b in pairs)
+    if crossed or list(own.values()) != list(theirs.values()):
+        raise ValueError(
+            f"Sources pair by position, so their rows must form one grid, but {one.label} has "
+            f"{own} and {other.label} has {theirs}. Name the same dimensions in size, in the same "
+            "order, and choose size, stride, start and stop to give as many windows along each."
+        )
 
 
 def _refuse_swapped_axes(one: _Variable, other: _Variable) -> None:

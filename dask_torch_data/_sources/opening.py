@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import dask
@@ -25,15 +25,26 @@ from dask_torch_data._errors import DataUnavailableError, TooLargeError
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.direct_reads import with_direct_reads
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._sources import dimensions, inputs, metadata, precompute, shards
+from dask_torch_data._sources import (
+    dimensions,
+    inputs,
+    labelled,
+    metadata,
+    precompute,
+    shards,
+    windowed,
+)
 from dask_torch_data._sources.map_rows import Mapped, MappedRows
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table_columns import TableColumns
-from dask_torch_data._sources.windows import Windowed, Windows
+from dask_torch_data._sources.windows import Windows
 from dask_torch_data._transport import bounded, connect, names, versions
 from dask_torch_data._transport.endpoint import Endpoint
 
 _ATTEMPTS = 5
+
+# A source for each variable of an ``xarray.Dataset``, or for any other input one under ``None``.
+Opened = dict[Hashable, Source]
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,13 +59,11 @@ class Input:
 
 def open_sources(
     given: Sequence[tuple[str, Any]], client: Any, persist: bool | None
-) -> list[Source]:
+) -> list[Opened]:
     """Open inputs, each given with what to call it unless it is a name."""
-    functions = [value.function if isinstance(value, MappedRows) else None for _, value in given]
-    given = [(label, one.source if isinstance(one, MappedRows) else one) for label, one in given]
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
-            return _open(given, functions, client, persist)
+            return _open(given, client, persist)
         except DataGone as error:  # unless a name was overwritten just now, it stays that way
             if not attempts_left:
                 raise DataUnavailableError(*error.args) from None
@@ -72,29 +81,25 @@ def refuse_if_too_large(wanted: Sequence[Input], memory: int, whose: str) -> Non
         )
 
 
-def _open(
-    given: Sequence[tuple[str, Any]], functions: list[Any], client: Any, persist: bool | None
-) -> list[Source]:
-    unique: dict[Any, Input] = {}  # the same data given twice is opened once
-    chosen = []
-    bases = [(label, _base(value)) for label, value in given]
-    dimensions.check_sources(given)
-    for label, value in bases:
-        if isinstance(value, str):
-            client = connect.require_client(client, f"Reading the name {value!r}")
-            if value not in unique:
-                unique[value] = _look_up(value, client, persist)
-            chosen.append(unique[value])
+def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -> list[Opened]:
+    published: dict[str, tuple[Any, str]] = {}
+    arguments = []
+    for label, value in given:
+        if not isinstance(base := _unwrapped(value)[0], str):
+            arguments.append(_Argument(label, value, base))
             continue
-        data = inputs.as_data(value, label, on_demand=persist is False)
-        identity = id(data)
-        if dask.is_dask_collection(data):
-            identity = (graph_compat.name_of(data),)  # type: ignore[assignment]
-        chosen.append(unique.setdefault(identity, Input(label, data, persist is False)))
+        client = connect.require_client(client, f"Reading the name {base!r}")
+        if base not in published:
+            published[base] = names.look_up(client, base), names.publication_id(client, base)
+        arguments.append(_Argument(repr(base), value, *published[base]))
+    # A published array is plain data, unless it stands beside a source that goes by dimensions.
+    by_dimensions = any(one.goes_by_dimensions for one in arguments)
+    dimensions.check_sources(
+        [one.with_labels() for one in arguments if by_dimensions or one.name is None]
+    )
 
-    for one, (_, value) in zip(chosen, given, strict=True):
-        if isinstance(value, TableColumns):
-            one.data = value.to_open(one.data, one.label)
+    unique: dict[Any, Input] = {}  # the same data given twice is opened once
+    chosen = [one.inputs(persist, unique) for one in arguments]
     for one in unique.values():
         inputs.refuse_if_rowless(one.data, one.label)
     lazy = [one for one in unique.values() if dask.is_dask_collection(one.data)]
@@ -102,28 +107,80 @@ def _open(
     with contextlib.ExitStack() as undo:
         client = _client_for(lazy, client) if lazy else None
         opener = _Opener(client, undo)
-        if client and any(functions):
+        if client and (functions := [one.function for one in arguments if one.function]):
             versions.require_cluster(client, functions)
         opener.open_collections(lazy)
         opener.open_in_memory(here)
-        sources = [
-            _viewed(opener.sources[one], value)
-            for one, (_, value) in zip(chosen, given, strict=True)
+        opened = [
+            argument.view({key: opener.sources[one] for key, one in own.items()})
+            for argument, own in zip(arguments, chosen, strict=True)
         ]
-        sources = [
-            source if function is None else Mapped(source, function)
-            for source, function in zip(sources, functions, strict=True)
-        ]
-        for source, (_, value) in zip(sources, bases, strict=True):
-            source.name = value if isinstance(value, str) else None
-        _check_lengths(sources)
+        _check_lengths([source for own in opened for source in own.values()])
         undo.pop_all()
-    return sources
+    return opened
 
 
-def _look_up(name: str, client: Client, persist: bool | None) -> Input:
-    data = inputs.as_data(names.look_up(client, name), repr(name))
-    return Input(repr(name), data, not persist, names.publication_id(client, name))
+class _Argument:
+    """One of a dataset's sources as it was given, and the ``data`` that its views are over."""
+
+    def __init__(self, label: str, value: Any, data: Any, publication_id: str = "") -> None:
+        self.label, self._publication_id = label, publication_id
+        base, self._views = _unwrapped(value)
+        self.name = base if isinstance(base, str) else None
+        self.function = value.function if isinstance(value, MappedRows) else None
+        self.innermost: Any = self._views[0] if self._views else None
+        self.data, self.goes_by_dimensions = data, labelled.is_dataset(data)
+        if self.function and labelled.is_dataset(data):
+            raise TypeError(
+                f"map_rows takes one array or table, but {label} is a Dataset. "
+                "Pass one of its variables."
+            )
+        if isinstance(self.innermost, Windows):
+            if self.innermost._rule.dims:
+                self.data, self.goes_by_dimensions = self.with_labels()[2], True
+            self.innermost._rule.check_dims(self.data, label)
+
+    def with_labels(self) -> tuple[str, Any, Any]:
+        return self.label, self.innermost, labelled.restored(self.data) if self.name else self.data
+
+    def inputs(self, persist: bool | None, unique: dict[Any, Input]) -> dict[Hashable, Input]:
+        """Return what to open for each variable. Add to ``unique`` what is not there yet."""
+        on_demand = not persist if self.name else persist is False
+        found: dict[Hashable, Input] = {}
+        is_table = isinstance(self.innermost, TableColumns)
+        variables = {None: self.data} if is_table else labelled.variables(self.data)
+        for key, value in variables.items():
+            label = labelled.label_of(key, self.label)
+            data = inputs.as_data(value, label, on_demand and not self.name)
+            if key is not None and not data.ndim:
+                data = data[None]  # as a row of its own, which comes with every window
+            identity = graph_compat.name_of(data) if dask.is_dask_collection(data) else id(data)
+            one = Input(label, data, on_demand, self._publication_id)
+            found[key] = one = unique.setdefault((self.name, identity), one)
+            if is_table:
+                one.data = self.innermost.to_open(one.data, one.label)
+        return found
+
+    def view(self, opened: Opened) -> Opened:
+        variables = labelled.variables(self.data)
+        for key, source in opened.items():
+            source.dims = source.dims or labelled.dims_of(variables[key])
+        for view in self._views:
+            if isinstance(view, TableColumns):
+                opened = {None: view.view(opened[None])}
+            elif view is self.innermost and view._rule.dims:
+                slides = view._rule.slides_by_name(self.data, self.label)
+                opened = windowed.by_name(opened, variables, slides)
+            else:
+                view._rule.check_dims(view.source, self.label)
+                opened = {key: windowed.by_position(one, view._rule) for key, one in opened.items()}
+        if self.function:
+            opened = {None: Mapped(opened[None], self.function)}
+        for source in opened.values():
+            source.name = self.name
+        if self.name and isinstance(self.innermost, Windows):
+            self.innermost._describe(self.data)
+        return opened
 
 
 def _client_for(lazy: list[Input], client: Any) -> Client | None:
@@ -137,14 +194,13 @@ def _client_for(lazy: list[Input], client: Any) -> Client | None:
     return connect.find_client(client)
 
 
-def _base(value: Any) -> Any:
-    return _base(value.source) if isinstance(value, Windows | TableColumns) else value
-
-
-def _viewed(source: Source, value: Any) -> Source:
-    if isinstance(value, TableColumns):
-        return value.view(source)
-    return Windowed(_viewed(source, value.source), value) if isinstance(value, Windows) else source
+def _unwrapped(value: Any) -> tuple[Any, list[Any]]:
+    """Return the data or the name in ``value``, and the views of it from the inside out."""
+    value = value.source if isinstance(value, MappedRows) else value
+    views: list[Any] = []
+    while isinstance(value, Windows | TableColumns):
+        value, views = value.source, [value, *views]
+    return value, views
 
 
 def _check_lengths(sources: list[Source]) -> None:

@@ -69,6 +69,8 @@ class Source(ABC):
     name : str or None
         The published name that it was opened by, if any.
     shape : tuple of int
+    dims : tuple or None
+        For xarray, the name of each axis, with ``None`` for one that counts windows.
     dtypes : dict
         A description of each column's type, by its label, or by ``None`` if there are no columns.
     row_bytes : float
@@ -80,6 +82,7 @@ class Source(ABC):
     backend: ChunkBackend
     label: str
     name: str | None = None
+    dims: tuple[Any, ...] | None = None
     shape: tuple[int, ...]
     dtypes: dict[Any, str]
     row_bytes: float

@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_torch_data._order.layouts import FEWEST_BLOCKS, Grid, outer
 from dask_torch_data._sources.source import Source
-from dask_torch_data._sources.windows import Slide, Windowed
+from dask_torch_data._sources.windowed import ChunkedSlide, Windowed
 
 
 class Tiles:
@@ -29,7 +29,7 @@ class Tiles:
         for source in sources:
             if isinstance(source, Windowed) and source not in self._others:
                 steps = (slide.steps for slide in source.slides)
-                self._arrays.setdefault((source.chunks, *steps), []).append(source)
+                self._arrays.setdefault((source.chunks, source.order, *steps), []).append(source)
 
     @property
     def nbytes(self) -> int:
@@ -91,7 +91,7 @@ def _grid_of(source: Source) -> list[int]:
     return [slide.steps for slide in _moving(source)]
 
 
-def _moving(source: Source) -> list[Slide]:
+def _moving(source: Source) -> list[ChunkedSlide]:
     return [one for one in source.slides if one.steps > 1] if isinstance(source, Windowed) else []
 
 
@@ -102,7 +102,7 @@ def _coarsened(borders: np.ndarray) -> list[np.ndarray]:
     return [np.append(borders[:-1:step], borders[-1]) for step in steps]
 
 
-def _covered(slides: Sequence[Slide], cuts: np.ndarray) -> np.ndarray:
+def _covered(slides: Sequence[ChunkedSlide], cuts: np.ndarray) -> np.ndarray:
     """Return the length of the chunks that any of the slides reads between each two cuts."""
     starts, stops = np.sort([slide.chunks_between(cuts) for slide in slides], axis=0).swapaxes(0, 1)
     starts[1:] = np.maximum(starts[1:], stops[:-1])

@@ -1,207 +1,270 @@
-"""Sliding windows and patches. A window's elements are worked out from its number."""
+"""Sliding windows and patches: where each lies, and how their values go back on the grid."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import math
-import sys
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from dask_torch_data import _batches
-from dask_torch_data._arguments import whole_number
-from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._sources.axis import Axis
-from dask_torch_data._sources.boxes import Boxes
-from dask_torch_data._sources.dense import Dense
-from dask_torch_data._sources.source import Fetched, Plan, Source
-from dask_torch_data._sources.sparse import Sparse
+from dask_torch_data import _indexing
+from dask_torch_data._arguments import one_of
+from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._sources import inputs, labelled, stitch
+from dask_torch_data._sources.window_rule import WindowRule
+from dask_torch_data._transport import connect, names
 
-_WORTH_A_BOX = 32  # windows with fewer rows than this are quicker to fetch row by row
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Windows:
-    """What `windows` returns. A dataset applies it when it opens the source."""
-
-    source: Any
-    size: tuple[int | None, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    start: int | None
-    stop: int | None
+_SOURCE = "the source"
 
 
 def windows(
     source: Any,
-    size: int | tuple[int | None, ...],
+    size: int | tuple[int | None, ...] | Mapping[Any, int | None],
     *,
-    stride: int | tuple[int, ...] = 1,
-    dilation: int | tuple[int, ...] = 1,
-    start: int = 0,
-    stop: int | None = None,
+    stride: int | tuple[int, ...] | Mapping[Any, int] = 1,
+    dilation: int | tuple[int, ...] | Mapping[Any, int] = 1,
+    start: int | Mapping[Any, int] = 0,
+    stop: int | Mapping[Any, int] | None = None,
+    edge: str = "drop",
 ) -> Windows:
     """Return a source whose row ``k`` is the k-th window of ``source[start:stop]``.
 
-    Nothing is copied on the cluster, and only a window's own elements travel. Partial windows are
-    dropped. Gaps in time are not detected: leave those windows out with ``subset``.
+    Nothing is copied on the cluster, and only a window's own elements travel. Gaps in time are not
+    detected: leave those windows out with ``subset``.
 
     Parameters
     ----------
     source
-        Anything that a `DaskDataset` takes as a source, except a sparse array.
-    size : int, or tuple of int or None
-        An int slides along axis 0. A tuple slides over that many leading axes of an array, counted
-        in C order, and ``None`` takes a whole axis. Size 1 keeps its axis.
-    stride : int or tuple of int
-        The distance from one window to the next.
-    dilation : int or tuple of int
+        Anything that a `DaskDataset` takes as a source, except a sparse array. The windows of an
+        ``xarray.Dataset`` are dicts, in which each variable is cut along the dimensions that it
+        has. So a static field comes with every window.
+    size : int, tuple or dict
+        An int slides along axis 0, and a tuple over that many leading axes of an array. For xarray,
+        a dict slides over the dimensions that it names, wherever they are. ``None`` takes a whole
+        axis, as are all that ``size`` leaves out. Windows are counted in the order of ``size``, the
+        last axis fastest. A window has the axes of its array, in their order, also those of size 1.
+    stride : int, tuple or dict, default 1
+        The distance from one window to the next. It is 1 for a dimension that a dict leaves out.
+    dilation : int, tuple or dict, default 1
         The distance between the elements of a window.
-    start, stop : int
-        The part of axis 0 to use, as in a slice.
+    start, stop : int or dict
+        The part of axis 0 to use, as in a slice. A dict gives it for dimensions that are in
+        ``size``.
+    edge : {"drop", "shift"}, default "drop"
+        What to do where the last whole window stops short of the end. ``"shift"`` adds one that
+        ends exactly there.
+
+    Returns
+    -------
+    Windows
+        A source for `DaskDataset`, which also tells where each window lies and stitches results.
+
+    Examples
+    --------
+    >>> size, stride = {"time": 2, "lat": 32, "lon": 32}, {"lat": 16, "lon": 16}
+    >>> patches = windows(weather, size, stride=stride, edge="shift")
+    >>> DaskDataset(patches)[0]["temperature"].shape
+    (2, 32, 32)
     """
-    sizes = tuple(size) if isinstance(size, tuple | list) else (_positive("size", size),)
-    if not sizes:
-        raise ValueError("size must cover at least one axis, but it is empty. Pass an int.")
-    return Windows(
-        source,
-        tuple(None if length is None else _positive("size", length) for length in sizes),
-        _for_each_axis("stride", stride, len(sizes)),
-        _for_each_axis("dilation", dilation, len(sizes)),
-        None if start is None else whole_number("start", start),
-        None if stop is None else whole_number("stop", stop),
-    )
+    return Windows(source, WindowRule.of(source, size, stride, dilation, start, stop, edge))
 
 
-def _positive(name: str, value: Any) -> int:
-    return whole_number(name, value, 1, sys.maxsize)
+class Windows:
+    """What `windows` returns: a source for `DaskDataset`, and a map of its rows.
 
+    The axes of `grid`, `origins` and `rows_at` are those of ``size``, in its order. No method reads
+    the source's values. If the source is a name, they describe what a dataset last opened through
+    these windows, and before that what the current client finds under the name.
+    """
 
-def _for_each_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, tuple | list) else (value,) * axes
-    if len(values) != axes:
-        raise ValueError(
-            f"{name} must have one value for each of the {axes} axes in size, but it is {value!r}. "
-            "Pass a tuple as long as size, or one int for all axes."
-        )
-    return tuple(_positive(name, one) for one in values)
+    def __init__(self, source: Any, rule: WindowRule) -> None:
+        self.source, self._rule = source, rule
 
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """How many windows there are along each axis. The number of rows is their product."""
+        return tuple(slide.steps for slide in self._slides)
 
-class Slide(NamedTuple):
-    """How windows move along one axis of an array."""
+    def origins(self, rows: Any) -> np.ndarray:
+        """Return the position in the source of each window's first element.
 
-    axis: Axis
-    start: int
-    stride: int
-    reach: int  # from a window's first element to past its last
-    steps: int
+        Parameters
+        ----------
+        rows : int, slice, mask, or array or tensor of int
 
-    def borders(self) -> np.ndarray:
-        """Return 0, the steps at which windows begin in another chunk, and the number of steps."""
-        steps = -((self.start - self.axis.stops) // self.stride)
-        return np.unique(np.append(steps.clip(0, self.steps), 0))
+        Returns
+        -------
+        numpy.ndarray
+            Integers of shape ``(len(rows), len(grid))``, or ``(len(grid),)`` for one row.
+        """
+        steps = zip(self._slides, self._steps(rows), strict=True)
+        return np.stack([slide.origins(own) for slide, own in steps], axis=-1)
 
-    def chunks_between(self, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return where the chunks start and stop that the steps between each two cuts read."""
-        first = self.axis.locate(self.start + cuts[:-1] * self.stride)[0]
-        last = self.axis.locate(self.start + (cuts[1:] - 1) * self.stride + self.reach - 1)[0]
-        return self.axis.starts[first], self.axis.stops[last]
+    def rows_at(self, origins: Any) -> np.ndarray:
+        """Return the rows of the windows that begin at ``origins``. This undoes `origins`.
 
+        Parameters
+        ----------
+        origins : array-like of int
+            Positions in the source, with one value for each axis of `grid` along the last axis.
 
-class Windowed(Source):
-    def __init__(self, base: Source, view: Windows) -> None:
-        _check_kind(base, view)
-        self.backend, self.chunks, self.dtypes = base.backend, base.chunks, base.dtypes
-        self.label = f"windows of {base.label}"
-        self._base, self._stride, self._dilation = base, view.stride, view.dilation
-        used = range(base.shape[0])[view.start : view.stop]
-        self._start = used.start
-        sizes, self._counts = [], []
-        for axis, length in enumerate([len(used), *base.shape[1 : len(view.size)]]):
-            step = view.dilation[axis]
-            sizes.append(size := view.size[axis] or max(-(-length // step), 1))
-            if (reach := (size - 1) * step + 1) > length:
+        Raises
+        ------
+        ValueError
+            If no window begins at one of them.
+        """
+        origins = np.asarray(origins)
+        if origins.size and origins.dtype.kind not in "iu":
+            raise TypeError(
+                f"Origins are positions, not coordinates, but these are {origins.dtype}. Pass "
+                "integers."
+            )
+        if origins.shape[-1:] != (len(self.grid),):
+            raise ValueError(
+                f"An origin has one position for each of the {len(self.grid)} axes in size, but "
+                f"origins has shape {origins.shape}. Put the positions along its last axis."
+            )
+        steps = []
+        for axis, slide in enumerate(self._slides):
+            positions = origins[..., axis].astype(np.int64)
+            steps.append(np.minimum(slide.steps_before(positions), slide.steps - 1))
+            if (missed := slide.origins(steps[-1]) != positions).any():
                 raise ValueError(
-                    f"A window must fit in its source, but size={size} with dilation={step} spans "
-                    f"{reach} elements, and {base.label} has {length} along axis {axis}. Pass a "
-                    "smaller size or dilation, or widen start and stop."
+                    f"No window begins at {positions[missed].flat[0]} along "
+                    f"{self._rule.axis_name(axis)}, where origins run from {slide.start} to "
+                    f"{slide.origins(slide.steps - 1)} with stride={slide.stride}. Pass one of "
+                    "those, or use stride=1."
                 )
-            self._counts.append((length - reach) // view.stride[axis] + 1)
-        self.shape = (math.prod(self._counts), *sizes, *base.shape[len(sizes) :])
-        self._rows_per_window = math.prod(sizes) / math.prod(base.shape[1 : len(sizes)])
-        self.row_bytes = base.row_bytes * self._rows_per_window
-        self._per_step = math.prod(self._counts[1:])  # windows that begin at one place on axis 0
+        return np.asarray(np.ravel_multi_index(steps, self.grid))
 
-    @property
-    def slides(self) -> list[Slide]:
-        """One for each axis of a dense array, and none for any other source."""
-        if not (isinstance(self._base, Dense) and _has_boxes(self._base) and all(self.shape)):
-            return []
-        axes, moved = self._base.axes, len(self._counts)
-        moves = zip(axes, self.shape[1:], self._stride, self._dilation, self._counts, strict=False)
-        return [
-            Slide(axis, 0 if number else self._start, stride, (size - 1) * dilation + 1, count)
-            for number, (axis, size, stride, dilation, count) in enumerate(moves)
-        ] + [Slide(axis, 0, 1, axis.length, 1) for axis in axes[moved:]]
+    def coords(self, rows: Any) -> dict[Hashable, np.ndarray]:
+        """Return the coordinates of some windows of an xarray source.
 
-    @property
-    def item_bytes(self) -> int:
-        """The size of an average element, rounded up."""
-        nbytes = int(self.backend.nbytes[self.chunks.start : self.chunks.stop].sum())
-        return -(-nbytes // math.prod(self._base.shape))
+        They are cut in this process. Coordinates that are lazy are loaded once, by the first call.
 
-    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
-        base, size = self._base, self.shape[1]
-        if _has_boxes(base) and (len(self._counts) > 1 or size >= _WORTH_A_BOX):
-            assert isinstance(base, Dense)
-            corners = np.zeros((len(rows), len(base.shape)), np.int64)
-            for axis, steps in enumerate(np.unravel_index(rows, self._counts)):
-                corners[:, axis] = steps * self._stride[axis]
-            corners[:, 0] += self._start
-            dilation = self._dilation + (1,) * (len(base.shape) - len(self._counts))
-            boxes = Boxes(base, corners, self.shape[1:], dilation, memory)
-            return Plan([boxes], boxes.result)
+        Parameters
+        ----------
+        rows : int, slice, mask, or array or tensor of int
 
-        inner = self._first(rows)[:, None] + np.arange(size) * self._dilation[0]
-        requests, finish = base.plan(inner.ravel(), memory)
+        Returns
+        -------
+        dict of numpy.ndarray
+            Each coordinate as ``isel`` would cut it, with a first axis for the rows unless ``rows``
+            is an int. Times are ``datetime64``, or ``cftime`` objects for other calendars.
+        """
+        if not labelled.is_xarray(data := self._labelled):
+            raise TypeError(
+                f"Only xarray has coordinates, but the source is a {type(data).__name__}. "
+                "Use origins for positions."
+            )
+        steps = self._steps(rows)
+        moves = dict(zip(self._by_name, zip(self._slides, steps, strict=True), strict=True))
+        found = {}
+        for name, coord in self._coords.variables.items():
+            picks = []
+            for axis, (dim, length) in enumerate(coord.sizes.items()):
+                slide, own = moves.get(dim) or (Slide.whole(length), np.zeros_like(steps[0]))
+                others = [other - coord.ndim for other in range(coord.ndim) if other != axis]
+                picks.append(np.expand_dims(slide.positions(own), tuple(others)))
+            values = coord.values
+            found[name] = values[tuple(picks)] if picks else np.full(np.shape(steps[0]), values)
+        return found
 
-        def fold(column: Any) -> np.ndarray:
-            return _batches.with_objects(column).reshape(len(rows), size, *column.shape[1:])
+    def stitch(
+        self, values: Any, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
+    ) -> Any:
+        """Put a value for each window back on the source's grid, lazily.
 
-        return Plan(requests, lambda: Fetched(_batches.apply(fold, finish().cut(0, inner.size))))
+        The result is an ordinary Dask graph, so it may be larger than memory. Its chunks are
+        regular, as ``to_zarr`` needs, and follow Dask's setting ``array.chunk-size``.
 
-    def sizes(self, rows: np.ndarray) -> np.ndarray | float:
-        return self._base.sizes(self._first(rows)) * self._rows_per_window
+        Parameters
+        ----------
+        values : array, tensor or Dask array
+            One value for each row, in order, such as a `Writer`'s result. Its trailing axes are a
+            window's. Any before those, such as classes, come first in the result.
+        blend : {"mean", "hann"}, default "mean"
+            How overlapping windows are averaged. ``"hann"`` gives more weight to their centres,
+            which hides the seams. A NaN in any window gives NaN.
+        dims : sequence of str, optional
+            For xarray, the names of a value's axes, in any order. They include the dimensions in
+            ``size``, and may leave out or add others. By default they are the source's, and for a
+            ``Dataset`` those of the variable whose windows have this shape.
 
-    def borders(self) -> np.ndarray:
-        steps = -((self._start - self._base.borders()) // self._stride[0])
-        return np.unique(steps.clip(0, self._counts[0])) * self._per_step
+        Returns
+        -------
+        dask.array.Array or xarray.DataArray
+            Floating-point values, with NaN where no window lies. For xarray it has the source's
+            coordinates.
+        """
+        one_of("blend", blend, stitch.BLENDS)
+        values = stitch.as_values(values, math.prod(self.grid))
+        if labelled.is_xarray(data := self._labelled):
+            return stitch.by_name(values, data, self._coords, self._by_name, dims, blend)
+        if dims is not None:
+            raise TypeError(
+                f"Only xarray has dimension names, but dims is {dims!r} and the source is a "
+                f"{type(data).__name__}. Leave dims out."
+            )
+        return stitch.by_position(values, _shape_of(data), self._slides, blend)
 
-    def chunk_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        reach = (self.shape[1] - 1) * self._dilation[0] + 1
-        return self._base.chunk_bytes(self._first(starts), self._first(stops - 1) + reach)
+    def __repr__(self) -> str:
+        rule = self._rule
+        size = dict(zip(rule.dims, rule.size, strict=True)) if rule.dims else rule.size
+        what = repr(self.source) if isinstance(self.source, str) else type(self.source).__name__
+        return f"<Windows of {what}: size={size}, stride={rule.stride}, edge={rule.edge!r}>"
 
-    def _first(self, rows: np.ndarray) -> np.ndarray:
-        return self._start + rows // self._per_step * self._stride[0]
+    def _describe(self, published: Any) -> None:
+        """From now on, describe this value of the name, which a dataset has opened."""
+        self.__dict__ = {"source": self.source, "_rule": self._rule, "_data": published}
+
+    def _steps(self, rows: Any) -> tuple[Any, ...]:
+        """Return each row's place in the grid, as an array for each axis."""
+        indices = _indexing.as_array(_indexing.as_indices(rows, math.prod(self.grid)))
+        return np.unravel_index(indices[0] if _indexing.is_single(rows) else indices, self.grid)
+
+    @functools.cached_property
+    def _data(self) -> Any:
+        """The source, or what is published under its name."""
+        if not isinstance(name := self.source, str):
+            return self.source
+        return names.look_up(connect.require_client(None, f"Finding the windows of {name!r}"), name)
+
+    @functools.cached_property
+    def _labelled(self) -> Any:
+        return labelled.restored(self._data) if isinstance(self.source, str) else self._data
+
+    @functools.cached_property
+    def _coords(self) -> Any:
+        return labelled.loaded_coords(self._labelled)
+
+    @functools.cached_property
+    def _by_name(self) -> dict[Hashable, Slide]:
+        return self._rule.slides_by_name(self._labelled, _SOURCE)
+
+    @functools.cached_property
+    def _slides(self) -> list[Slide]:
+        if self._rule.dims or labelled.is_dataset(self._data):
+            return list(self._by_name.values())
+        return self._rule.slides(_shape_of(self._data), _SOURCE)
 
 
-def _has_boxes(base: Source) -> bool:
-    return isinstance(base, Dense) and base.column[0] != "lists"
-
-
-def _check_kind(base: Source, view: Windows) -> None:
-    if isinstance(base, Sparse):
-        raise TypeError(
-            f"A batch of windows has three or more axes, which CSR cannot hold, but {base.label} "
-            "is sparse. Make it dense first: with toarray() for SciPy, todense() for pydata sparse "
-            "or to_dense() for a tensor. For a Dask array, call that on each chunk with "
-            "map_blocks(function, dtype=array.dtype)."
-        )
-    axes = len(base.shape) if _has_boxes(base) else 1
-    if len(view.size) > axes:
+def _shape_of(data: Any) -> tuple[int, ...]:
+    """Return the lengths of the axes along which windows of ``data`` can be stitched."""
+    if isinstance(data, Windows):
+        if data._rule.dims:
+            return (math.prod(data.grid),)
+        whole = _shape_of(data._data)[len(data.grid) :]
+        return math.prod(data.grid), *(slide.size for slide in data._slides), *whole
+    if not (hasattr(data, "dtype") and hasattr(data, "shape")):
+        data = inputs.as_data(data, _SOURCE)
+    if inputs.is_pandas(data) or inputs.is_dask_frame(data):
+        return (len(data),)
+    if math.isnan(math.prod(data.shape)):
         raise ValueError(
-            f"size={view.size} slides over {len(view.size)} axes, but windows can slide over only "
-            f"{axes} of {base.label}. Pass size={view.size[:axes]}, and cut stride and dilation to "
-            "match."
+            "Where windows lie depends on the source's shape, but it has chunks of unknown size. "
+            "Call compute_chunk_sizes() on it."
         )
+    return tuple(data.shape)

@@ -10,6 +10,7 @@ import pandas as pd
 import psutil
 import pytest
 import scipy.sparse
+import xarray as xr
 from PIL import Image
 
 import dask_torch_data as dtd
@@ -62,6 +63,17 @@ def test_sources_places_and_first_rows_are_shown(client):
         assert f"chunk {chunk}: 400 B, {worker}" in view.texts
     assert len(set(view.all("rect", "fill")[:8])) == len({one[0] for one in holders.values()})
     assert "this process" in view.text
+
+
+def test_dimension_names_and_both_sizes_are_shown():
+    evil = "<script>"
+    field = xr.Dataset({"heat": (("time", evil), np.ones((10, 4))), "height": (evil, np.ones(4))})
+    view = View(dtd.DaskDataset(dtd.windows(field, {"time": 3}), xr.DataArray(range(8), dims="n")))
+    text = " ".join(view.text.split())
+    assert "0: heat" in view.texts and "script" not in {tag for tag, _ in view.elements}
+    assert "8 \N{MULTIPLICATION SIGN} time: 3 \N{MULTIPLICATION SIGN} <script>: 4" in text
+    assert "float64 768 B 1 (320 B)" in text and "n: 8" in text
+    assert "The size of rows is" in text and "The size of chunks is" in text
 
 
 def test_users_text_stays_text(client):

@@ -14,6 +14,7 @@ from dask_torch_data._cli.checks.finding import Finding
 from dask_torch_data._cli.facts import Facts
 from dask_torch_data._cli.shell import one_line
 from dask_torch_data._cli.workers import worker_info
+from dask_torch_data._sources.windows import windows
 
 _MOST_POOL_BYTES, _POOL_SHARE_OF_MEMORY = 1 << 30, 0.2
 
@@ -45,8 +46,12 @@ def _measure(client: Client, group: Sequence[Facts], seconds: float, batch_size:
     from dask_torch_data._dataset import DaskDataset
     from dask_torch_data._sampling.distributed_sampler import DaskDistributedSampler
 
+    sources = [
+        one.name if one.rows_along is None else windows(one.name, {one.rows_along: 1})
+        for one in group
+    ]
     began = time.perf_counter()
-    with DaskDataset(*(one.name for one in group), client=client) as dataset:
+    with DaskDataset(*sources, client=client) as dataset:
         if not len(dataset):
             return Finding("warn", "speed", f"{_title(group)} has no rows.", "Publish it again.")
         if on_demand := any(one.state == "on demand" for one in group):

@@ -1,0 +1,107 @@
+"""The labels of xarray objects: dimension names, coordinates and attributes."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import dask
+import dask.array as da
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._sources.inputs import is_a
+
+
+def is_xarray(value: Any) -> bool:
+    return is_a(value, "xarray", "DataArray", "Dataset")
+
+
+def is_dataset(value: Any) -> bool:
+    return is_a(value, "xarray", "Dataset")
+
+
+def variables(data: Any) -> dict[Hashable, Any]:
+    """Return a ``Dataset``'s variables by name, and any other value under the key ``None``."""
+    return dict(data.items()) if is_dataset(data) else {None: data}
+
+
+def collections(data: Any) -> dict[Hashable, Any]:
+    """Return the Dask collections that hold the values of `variables`, for those that have one."""
+    lazy = {name: one for name, one in variables(data).items() if dask.is_dask_collection(one)}
+    if not is_xarray(data):
+        return lazy
+    return {name: one.data for name, one in lazy.items() if one.variable.chunks is not None}
+
+
+def label_of(variable: Hashable, label: str) -> str:
+    """Return what to call one of `variables` in an error, given what to call all of them."""
+    return label if variable is None else f"{variable!r} of {label}"
+
+
+def dims_of(data: Any) -> tuple[Hashable, ...] | None:
+    """Return the dimensions of a ``DataArray``, or of a Dask array that was published as one."""
+    if is_a(data, "xarray", "DataArray"):
+        return data.dims
+    return labels[0] if (labels := _labels_of(data)) else None
+
+
+def loaded_coords(data: Any) -> Any:
+    """Return a ``Dataset`` of the coordinates alone, in this process's memory."""
+    coords = data.coords.to_dataset().compute()
+    coords.attrs = {}
+    return coords
+
+
+def with_values(like: Any, values: Mapping[Hashable, Any]) -> Any:
+    """Return ``like`` with other values for some of its `variables`."""
+    if not is_xarray(like):
+        return values[None]
+    if not is_dataset(like):
+        return like.copy(deep=False, data=values[None]) if values else like
+    return like.assign(_with_data(like, values))
+
+
+def to_publish(like: Any, values: Mapping[Hashable, Any]) -> Any:
+    """Return what to keep under a name: the ``values`` of `variables`, and the labels of ``like``.
+
+    A ``DataArray`` is kept as a plain Dask array, which a reader with no xarray can open. Its
+    labels are a value in the graph that no task needs, so they come and go with the name.
+    """
+    if is_dataset(like):
+        whole = loaded_coords(like).assign(_with_data(like, values))
+        whole.attrs, whole.encoding = like.attrs, like.encoding
+        return whole
+    array = values[None]
+    if not is_xarray(like):
+        return array
+    labels = pickle.dumps((loaded_coords(like), like.name, like.attrs, like.encoding))
+    layer = {_key(array): pickle.dumps((like.dims, labels))}
+    graph = HighLevelGraph.from_collections(_key(array), layer, dependencies=[array])
+    return da.Array(graph, array.name, array.chunks, meta=graph_compat.meta_of(array))
+
+
+def restored(published: Any) -> Any:
+    """Return the ``DataArray`` that `to_publish` was given, and any other value as it is."""
+    if not (labels := _labels_of(published)):
+        return published
+    import xarray
+
+    coords, name, attrs, encoding = pickle.loads(labels[1])
+    data = xarray.DataArray(published, coords.coords, labels[0], attrs=attrs)
+    data.name, data.encoding = name, encoding
+    return data
+
+
+def _with_data(dataset: Any, values: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    return {name: dataset[name].variable.copy(data=own) for name, own in values.items()}
+
+
+def _labels_of(data: Any) -> tuple[tuple[Hashable, ...], bytes] | None:
+    layer = data.dask.layers.get(_key(data)) if isinstance(data, da.Array) else None
+    return pickle.loads(layer[_key(data)]) if layer else None
+
+
+def _key(array: da.Array) -> str:
+    return f"xarray-labels-{array.name}"

@@ -1,0 +1,150 @@
+"""The arguments of `windows`, checked, and where they put windows along axes of given lengths."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from dask_torch_data._arguments import one_of, whole_number
+from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._sources import labelled
+
+_EDGES = ("drop", "shift")
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowRule:
+    """Each tuple has one value for each axis of the grid of windows."""
+
+    size: tuple[int | None, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    used: tuple[slice, ...]
+    edge: str
+    dims: tuple[Hashable, ...] | None  # if size names them
+    cuts_axis_0: bool  # whether start or stop is given with no name
+
+    @classmethod
+    def of(
+        cls, source: Any, size: Any, stride: Any, dilation: Any, start: Any, stop: Any, edge: str
+    ) -> WindowRule:
+        dims = None
+        if isinstance(size, Mapping):
+            dims, size = tuple(size), tuple(size.values())
+        sizes = tuple(size) if isinstance(size, tuple | list) else (_positive("size", size),)
+        if not (axes := len(sizes)):
+            raise ValueError("size must cover at least one axis, but it is empty. Pass an int.")
+        known = dims or (labelled.dims_of(source) or ())[:axes]
+        starts, stops = _bounds("start", start, known, axes), _bounds("stop", stop, known, axes)
+        return cls(
+            tuple(None if length is None else _positive("size", length) for length in sizes),
+            _distances("stride", stride, known, axes),
+            _distances("dilation", dilation, known, axes),
+            tuple(map(slice, starts, stops)),
+            one_of("edge", edge, _EDGES),
+            dims,
+            any(one and not isinstance(one, Mapping) for one in (start, stop)),
+        )
+
+    def slides(self, shape: Sequence[int], label: str) -> list[Slide]:
+        """Return how the windows move along the leading axes of ``shape``."""
+        if len(self.size) > len(shape):
+            raise ValueError(
+                f"size={self.size} slides over {len(self.size)} axes, but windows can slide over "
+                f"only {len(shape)} of {label}. Pass size={self.size[: len(shape)]}, and cut "
+                "stride and dilation to match."
+            )
+        return [self._slide(axis, shape[axis], label) for axis in range(len(self.size))]
+
+    def slides_by_name(self, data: Any, label: str) -> dict[Hashable, Slide]:
+        """Return how the windows move along the dimensions of an xarray object."""
+        self.check_dims(data, label)
+        dims = self.dims or data.dims
+        slides = self.slides([data.sizes[dim] for dim in dims], label)
+        return dict(zip(dims, slides, strict=False))
+
+    def check_dims(self, data: Any, label: str) -> None:
+        """Refuse a size that does not say which of the axes of ``data`` it means."""
+        if self.dims is None:
+            if labelled.is_dataset(data):
+                raise TypeError(
+                    f"A size with no names counts the axes of one array, but {label} is a Dataset. "
+                    f"Pass a dict that names some of {list(data.sizes)} as size, or take windows "
+                    "of one of its values."
+                )
+            return
+        if not labelled.is_xarray(data):
+            raise TypeError(
+                f"Only xarray has dimension names, but size names {list(self.dims)} and {label} "
+                f"is a {type(data).__name__}. Pass a tuple, with None for an axis to take whole."
+            )
+        variables = list(labelled.variables(data).values())
+        known = list(dict.fromkeys(dim for variable in variables for dim in variable.dims))
+        if unknown := [dim for dim in self.dims if dim not in known]:
+            raise ValueError(
+                f"size must name dimensions of {label}, which are {known}, but it has "
+                f"{unknown[0]!r}. Pass some of those."
+            )
+        first = self.dims[0]
+        if self.cuts_axis_0 and any(first in variable.dims[1:] for variable in variables):
+            raise ValueError(
+                f"An int as start or stop cuts axis 0, but size begins with {first!r}, which is a "
+                f"later axis of {label}. Name the dimension, as in stop={{{first!r}: -1}}."
+            )
+
+    def axis_name(self, axis: int) -> str:
+        return repr(self.dims[axis]) if self.dims else f"axis {axis}"
+
+    def _slide(self, axis: int, length: int, label: str) -> Slide:
+        used, dilation = range(length)[self.used[axis]], self.dilation[axis]
+        size = self.size[axis] or max(-(-len(used) // dilation), 1)
+        if (reach := (size - 1) * dilation + 1) > len(used):
+            raise ValueError(
+                f"A window must fit in its source, but size={size} with dilation={dilation} spans "
+                f"{reach} elements, and {label} has {len(used)} along {self.axis_name(axis)}. Pass "
+                "a smaller size or dilation, or widen start and stop."
+            )
+        stride = min(self.stride[axis], length)  # which keeps origins within 64 bits
+        strides, rest = divmod(len(used) - reach, stride)
+        is_shifted = self.edge == "shift" and rest > 0
+        return Slide(used.start, used.stop, size, stride, dilation, strides + 1 + is_shifted)
+
+
+def _positive(name: str, value: Any) -> int:
+    return whole_number(name, value, 1, sys.maxsize)
+
+
+def _distances(name: str, value: Any, dims: Sequence[Hashable], axes: int) -> tuple[int, ...]:
+    if isinstance(value, Mapping):
+        value = _in_order(name, value, dims, default=1)
+    values = tuple(value) if isinstance(value, tuple | list) else (value,) * axes
+    if len(values) != axes:
+        raise ValueError(
+            f"{name} must have one value for each of the {axes} axes in size, but it is {value!r}. "
+            "Pass a tuple as long as size, or one int for all axes."
+        )
+    return tuple(_positive(name, one) for one in values)
+
+
+def _bounds(name: str, value: Any, dims: Sequence[Hashable], axes: int) -> list[int | None]:
+    values = _in_order(name, value, dims, default=None) if isinstance(value, Mapping) else [value]
+    values += [None] * (axes - len(values))
+    return [None if one is None else whole_number(name, one) for one in values]
+
+
+def _in_order(
+    name: str, values: Mapping[Any, Any], dims: Sequence[Hashable], default: Any
+) -> list[Any]:
+    if not dims:
+        raise TypeError(
+            f"{name} can name dimensions only if size does, but it is {values!r}. Pass a dict as "
+            f"size too, or no dict as {name}."
+        )
+    if others := [dim for dim in values if dim not in dims]:
+        raise ValueError(
+            f"{name} may name only the dimensions in size, {list(dims)}, but it has {others[0]!r}. "
+            "Add that to size, or leave it out."
+        )
+    return [values.get(dim, default) for dim in dims]
