@@ -32,6 +32,7 @@ if _typing.TYPE_CHECKING:
     from dask_torch_data._sampling.prefetch_sampler import PrefetchSampler
     from dask_torch_data._sources.map_rows import map_rows
     from dask_torch_data._sources.windows import windows
+    from dask_torch_data._writer import Writer
 
 __version__ = "0.1.0"
 
@@ -45,6 +46,7 @@ __all__ = [
     "NameExistsError",
     "NameNotFoundError",
     "PrefetchSampler",
+    "Writer",
     "concat",
     "embedding",
     "launch",
@@ -73,6 +75,7 @@ _MODULE_OF = {
     "NameExistsError": "_errors",
     "NameNotFoundError": "_errors",
     "PrefetchSampler": "_sampling.prefetch_sampler",
+    "Writer": "_writer",
     "concat": "_concat",
     "launch": "_launch",
     "list_published": "_catalog",

@@ -67,8 +67,8 @@ def publish(
         for key, value in labelled.variables(data).items()
     }
     client = connect.require_client(client, f"Publishing {name!r}")
-    if not overwrite and name in names.listed(client):  # before the work; the scheduler decides
-        raise _taken(name)
+    if not overwrite:
+        refuse_if_taken(name, client)
     versions.require_cluster(client, list(values.values()))
     wanted = {
         key: Input(labels[key], _as_collection(value, client))
@@ -82,7 +82,20 @@ def publish(
             collections = [_lazy(one.label, one.data) for one in wanted.values()]
         values |= dict(zip(wanted, collections, strict=True))
         published = labelled.to_publish(data, values)
-    publication_id = "" if persist else uuid.uuid4().hex[:12]
+    put_name(name, published, client, overwrite, "" if persist else uuid.uuid4().hex[:12])
+    return values.get(None, published)
+
+
+def refuse_if_taken(name: str, client: Client) -> None:
+    """Raise before any work is done. Only `put_name` has the last word."""
+    if name in names.listed(client):
+        raise _taken(name)
+
+
+def put_name(
+    name: str, published: Any, client: Client, overwrite: bool, publication_id: str = ""
+) -> None:
+    """Publish a collection as it is, in one step."""
     with names.reaching(client):
         if overwrite and publication_id:
             # Readers get the name and then the id, so none can see the new recipe with the old id.
@@ -92,7 +105,6 @@ def publish(
         except KeyError:
             raise _taken(name) from None
         names.set_publication_id(client, name, publication_id)
-    return values.get(None, published)
 
 
 def unpublish(name: str, *, client: Any = None) -> None:

@@ -14,7 +14,7 @@ LAYERS = """
     __init__
     _cli
     _launch embedding testing training
-    _loader
+    _loader _writer
     _sampling
     _dataset
     _concat _html _catalog _files

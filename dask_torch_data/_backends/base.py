@@ -76,6 +76,10 @@ class ChunkBackend(ABC):
             for request, run, chunks, counts in parts
         ]
 
+    def index_of(self, chunk: int) -> Any:
+        """Return the index of a table's chunk. Only backends without a cluster can."""
+        raise NotImplementedError
+
     def title(self, chunk: int) -> str:
         return f"Chunk {self.keys[chunk]!r} of {self.labels[chunk]}"
 

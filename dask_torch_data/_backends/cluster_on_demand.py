@@ -33,7 +33,7 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
     ) -> None:
         """``common`` computes those inputs of ``recipe`` that only its readers hold."""
         super().__init__(recipe.keys, labels, endpoint)
-        self._pool = f"torch-data-pool-{recipe.token()}"
+        self.pool = f"torch-data-pool-{recipe.token()}"
         self._inputs = list({*recipe.inputs, *common.inputs})
         self._recipe: Any = recipe.packed()  # sent again if the connection breaks
         self._common: Any = common.packed() if common.keys else None
@@ -58,7 +58,7 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
         return {**vars(self), "_recipe": None, "_common": None}
 
     def _describe_some(self, chunks: Sequence[int]) -> list[ChunkMeta]:
-        return self._shared_metas(self._pool, list(chunks), chunks, super()._describe_some)
+        return self._shared_metas(self.pool, list(chunks), chunks, super()._describe_some)
 
     def _hold(self, session: SchedulerSession) -> None:
         owner: dict[str, Any] = {"session": session.id, "owner": self._owner.name}
@@ -67,7 +67,7 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
         session.call_while_alive(
             "open_pool",
             owner=self._owner.name,
-            pool=self._pool,
+            pool=self.pool,
             recipe=self._recipe,
             timeout=_config.seconds("timeout"),
         )
@@ -100,7 +100,7 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
         self, session: SchedulerSession, owner: str, chunks: Sequence[int], spare: int | None
     ) -> dict[str, Any]:
         owner = f"{session.id}-{owner}"  # so that it ends with the session
-        return {"pool": self._pool, "owner": owner, "chunks": self.sizes(chunks), "spare": spare}
+        return {"pool": self.pool, "owner": owner, "chunks": self.sizes(chunks), "spare": spare}
 
 
 def _count_loads(counters: Counters, reply: Future[int | None]) -> None:

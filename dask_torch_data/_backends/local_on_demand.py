@@ -98,6 +98,9 @@ class LocalOnDemandBackend(OnDemandBackend):
         except Exception as error:
             return ("raised", 0, error), []
 
+    def index_of(self, chunk: int) -> Any:
+        return self._recipe.compute_here([chunk], threads=False)[0].index
+
     def close(self) -> None:
         if self.parent is None:
             self._closed = True

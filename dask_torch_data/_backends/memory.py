@@ -30,6 +30,7 @@ class MemoryBackend(ChunkBackend):
         self._opened = list(map(opened, chunks))
         pairs = zip(chunks, self._opened, strict=True)
         self._metas = [describe_chunk(*pair, fingerprinted=False) for pair in pairs]
+        self._indexes = [chunk.index if hasattr(chunk, "iloc") else None for chunk in chunks]
 
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
         return [self._metas[chunk] for chunk in chunks]
@@ -49,8 +50,11 @@ class MemoryBackend(ChunkBackend):
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
         exchange_with_one(self, requests, InProcessConnection(self._respond), context)
 
+    def index_of(self, chunk: int) -> Any:
+        return self._indexes[chunk]
+
     def close(self) -> None:
-        self._opened = []
+        self._opened, self._indexes = [], []
 
     def _respond(self, operations: list[Any]) -> Result:
         return answer(operations, self._find, BufferPool(keep=0))

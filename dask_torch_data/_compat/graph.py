@@ -22,7 +22,7 @@ from dask.base import collections_to_expr
 from dask.core import flatten
 from dask.tokenize import tokenize
 
-__all__ = ["Alias", "DataNode", "GraphNode", "cull"]
+__all__ = ["Alias", "DataNode", "GraphNode", "Task", "TaskRef", "cull"]
 
 Graph = dict[Any, GraphNode]
 Annotations = dict[str, dict[Any, Any]]
@@ -112,16 +112,22 @@ def frame_over(futures: dict[Any, Any], like: Any) -> Any:
     Its name depends on their keys and not on their client, so what is derived from it has the same
     keys in every process.
     """
+    divisions = like.divisions if like.npartitions == len(futures) else (None,) * (len(futures) + 1)
+    return frame_of(futures, like._meta, divisions)
+
+
+def frame_of(partitions: dict[Any, Any], meta: Any, divisions: tuple[Any, ...]) -> Any:
+    """Like `frame_over`, for futures or pandas objects, with no frame to copy the rest from."""
     from dask.dataframe.dask_expr import new_collection
     from dask.dataframe.dask_expr.io import FromGraph
 
-    divisions = like.divisions if like.npartitions == len(futures) else (None,) * (len(futures) + 1)
-    token = tokenize(repr((list(futures), divisions)), like._meta)
-    operands = futures, like._meta, divisions, list(futures), "published"
+    token = tokenize(repr((list(partitions), divisions)), meta)
+    operands = partitions, meta, divisions, list(partitions), "published"
     with _sharing:
         # A process has one expression for each name, so this may be one that another client made.
         frame = FromGraph(*operands, _determ_token=token)
-        frame.operands[0] = _SharedFutures(futures, frame.operand("layer"))
+        if isinstance(next(iter(partitions.values())), TaskRef):  # as a future is
+            frame.operands[0] = _SharedFutures(partitions, frame.operand("layer"))
     return new_collection(frame)
 
 

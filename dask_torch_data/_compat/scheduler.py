@@ -90,6 +90,10 @@ class Tasks:
         if failed := [task.key for task in tasks if task.state == "erred"]:
             self.scheduler.stimulus_retry(failed)
 
+    def run_anywhere(self, keys: Iterable[Any]) -> None:
+        """Lift the restriction of these tasks to certain workers."""
+        self.scheduler.set_restrictions({key: [] for key in keys})
+
     def known(self, key: Any) -> bool:
         """Tell whether a key has a result, or a recipe for one."""
         task = self.scheduler.tasks.get(key)

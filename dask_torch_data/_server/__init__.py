@@ -8,3 +8,4 @@ from dask_torch_data._shipping import release
 
 # The name of our handlers. It follows the code, so several releases can share one cluster.
 PROTOCOL = release.NAME
+CALL = f"{PROTOCOL}_call"  # the scheduler's handler, which workers call too

@@ -15,10 +15,10 @@ from dask_torch_data._chunks.leases import Leases
 from dask_torch_data._chunks.lineage import shuffles_behind
 from dask_torch_data._compat.comm import NO_REPLY, add_handlers
 from dask_torch_data._compat.scheduler import Tasks, unpacked
-from dask_torch_data._server import PROTOCOL
+from dask_torch_data._server import CALL, PROTOCOL
+from dask_torch_data._server.writes import WriteService
 
 ATTACH = f"{PROTOCOL}_attach"
-CALL = f"{PROTOCOL}_call"
 
 
 def install(dask_scheduler: Any) -> None:
@@ -55,6 +55,7 @@ class ChunkService:
         self.tasks = tasks
         self.holds: dict[str, set[str]] = {}  # by session
         self.pools: dict[str, Pool] = {}
+        self.writes = WriteService(tasks, self.holds, self.pools)
 
     async def attach(self, comm: Any, session: str) -> Any:
         """Keep a session open for as long as this comm is."""
@@ -161,6 +162,9 @@ class ChunkService:
             kept.setdefault(key, meta) if meta else kept.get(key)
             for key, meta in zip(keys, metas, strict=True)
         ]
+
+    async def write(self, step: str, arguments: dict[str, Any]) -> Any:
+        return await self.writes.call(step, arguments)
 
     async def shuffles(self, keys: list[Any]) -> list[str]:
         return sorted(shuffles_behind(keys, self.tasks.dependencies))

@@ -25,6 +25,7 @@ from dask_torch_data._chunks.take import Refused, Result
 from dask_torch_data._compat.comm import NO_REPLY, add_handlers, detach, has_stopped, threads_of
 from dask_torch_data._server import PROTOCOL
 from dask_torch_data._server.mapping import MapService
+from dask_torch_data._server.parts import PartService
 from dask_torch_data._server.polling import PolledRequests
 
 UPGRADE = f"{PROTOCOL}_upgrade"
@@ -50,6 +51,7 @@ class RowService:
         self.worker = worker
         self.loop = asyncio.get_running_loop()
         self.verified: dict[int, Callable[[], Any]] = {}
+        self.parts = PartService(worker)
         self.connections: set[MessageSocket] = set()
         self.buffers = BufferPool(keep=8)  # for one reader's four fetches of two sources
         self.mapping = MapService(threads_of(worker))
@@ -79,7 +81,10 @@ class RowService:
         np.concatenate([joined[:0], *bulk], out=joined)
         return {"reply": pickle.dumps(reply, protocol=5), "bulk": to_serialize(joined)}
 
-    def respond(self, request: tuple[list[Any], ChunkSpecs], heartbeat: Heartbeat) -> Result:
+    def respond(self, request: Any, heartbeat: Heartbeat) -> Result:
+        """Answer a reader's operations and their `ChunkSpecs`, or a writer's dict."""
+        if isinstance(request, dict):
+            return self.parts.respond(request, heartbeat), []
         operations, specs = request
 
         def find(operation: str, ids: np.ndarray) -> Iterable[Any]:

@@ -18,6 +18,7 @@ from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.dense import Dense
+from dask_torch_data._sources.origin import Origin
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.sparse import Sparse
 from dask_torch_data._sources.table import Table
@@ -103,6 +104,8 @@ def build(
     """Return the source for ``data``, whose chunks begin at ``first`` in ``backend``."""
     source = _of_its_kind(data, label, backend, first, metas)
     source.expect_sizes([meta["sizes"] for meta in metas])
+    if isinstance(source, Table):
+        source.origin = Origin(data, len(metas))
     return source
 
 

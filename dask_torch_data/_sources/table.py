@@ -13,12 +13,14 @@ from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.columns import Column, layout
 from dask_torch_data._sources.chunked import Chunked, RowRequest, describe
+from dask_torch_data._sources.origin import Origin
 from dask_torch_data._sources.source import Fetched, Plan
 
 
 class Table(Chunked):
     """A DataFrame with these column ``labels``, or a Series if they are ``None``."""
 
+    origin: Origin
     _places: list[int] | None = None  # of its columns among those of a chunk, if it has only some
 
     def __init__(

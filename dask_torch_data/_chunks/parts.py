@@ -1,0 +1,79 @@
+"""The chunks of a result while its rows arrive, wherever they are kept."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_torch_data._chunks.buffers import raw
+
+
+class Parts:
+    """Some chunks of one result, kept in ``store`` under their `key`.
+
+    Parameters
+    ----------
+    sizes : dict
+        The number of rows in each of these chunks.
+    row : array
+        An array of no rows, with the dtype and the trailing shape of the result.
+    """
+
+    def __init__(
+        self, name: str, sizes: dict[int, int], row: np.ndarray, store: MutableMapping[Any, Any]
+    ) -> None:
+        self.name, self.sizes, self._row, self._store = name, sizes, row, store
+        self._written: dict[int, np.ndarray] = {}
+
+    def put(self, chunk: int, offsets: np.ndarray, values: np.ndarray) -> None:
+        array = self._array(chunk)
+        whole_rows(array)[offsets] = whole_rows(values)
+        self._written[chunk][offsets] = True
+        self._store[key(self.name, chunk)] = array  # the store may have lent a copy from disk
+
+    def complete(self, chunk: int, fill: np.ndarray | None) -> Missing:
+        """Put the row ``fill`` wherever none was written, or else count those places."""
+        if fill is None and self.sizes[chunk] and chunk not in self._written:
+            return Missing(self.sizes[chunk], 0)
+        if chunk not in self._written:
+            self._store[key(self.name, chunk)] = self._array(chunk)
+        offsets = (~self._written[chunk]).nonzero()[0]
+        if not len(offsets):
+            return Missing(0, 0)
+        if fill is None:
+            return Missing(len(offsets), int(offsets[0]))
+        self.put(chunk, offsets, fill)
+        return Missing(0, 0)
+
+    def clear(self) -> None:
+        for chunk in self._written:
+            if key(self.name, chunk) in self._store:
+                del self._store[key(self.name, chunk)]  # pop would read it back from disk
+        self._written.clear()
+
+    def _array(self, chunk: int) -> np.ndarray:
+        if chunk in self._written:
+            return self._store[key(self.name, chunk)]
+        array = np.empty((self.sizes[chunk], *self._row.shape[1:]), self._row.dtype)
+        self._written[chunk] = np.zeros(len(array), bool)
+        return array
+
+
+class Missing(NamedTuple):
+    """How many rows of a chunk nobody wrote, and the offset of the first."""
+
+    rows: int
+    first: int
+
+
+def key(name: str, chunk: int) -> str:
+    return f"{name}-part-{chunk}"
+
+
+def whole_rows(array: np.ndarray) -> np.ndarray:
+    """Return a view with one element for each row, which NumPy moves in one piece."""
+    if array.dtype.hasobject or not array.nbytes:
+        return array
+    return np.frombuffer(raw(array), f"V{array.nbytes // len(array)}")

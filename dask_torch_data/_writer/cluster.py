@@ -1,0 +1,236 @@
+"""Sends a result's rows to the Dask workers, and hands the finished chunks over to Dask."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from dask.tokenize import tokenize
+from distributed import Client
+
+from dask_torch_data._backends.cluster import ClusterBackend
+from dask_torch_data._backends.cluster_on_demand import ClusterOnDemandBackend
+from dask_torch_data._backends.persisted import PersistedBackend
+from dask_torch_data._catalog import put_name, refuse_if_taken
+from dask_torch_data._chunks import parts
+from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._chunks.labels import index_of, labelled
+from dask_torch_data._chunks.sockets import TICK
+from dask_torch_data._compat import publishing
+from dask_torch_data._compat.graph import Graph, Task, TaskRef
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._server.parts import take_part
+from dask_torch_data._shipping import ByValue
+from dask_torch_data._transport import connect
+from dask_torch_data._transport.connection import ConnectionFailed
+from dask_torch_data._transport.endpoint import Endpoint
+from dask_torch_data._writer import result, values
+from dask_torch_data._writer.destination import Destination
+from dask_torch_data._writer.layout import Layout
+from dask_torch_data._writer.membership import Membership
+
+
+class ClusterDestination(Destination):
+    """Each chunk of the result is filled on one worker, by every rank."""
+
+    def __init__(
+        self, layout: Layout, fill: Any, client: Client, name: str | None, overwrite: bool
+    ) -> None:
+        super().__init__(layout, fill)
+        self._client, self._name, self._overwrite = client, name, overwrite
+        self._endpoint, self._owner = Endpoint.of(client), uuid.uuid4().hex
+        self._member: Membership
+        self._leads = False
+        self._buffers = BufferPool()
+
+    def join(self, ranks: int) -> None:
+        """Meet the other ranks, without waiting for them."""
+        self._connections = self._endpoint.join(self._owner)
+        sizes = self.layout.axis.sizes.tolist()
+        self._member = Membership(
+            self._connections.session, self._name, ranks, sizes=sizes, near=self.layout.keys()
+        )
+        chunks = f"{sum(sizes):,} rows in {len(sizes):,} chunks ({tokenize(sizes)[:8]})"
+        terms = {
+            "like": chunks + " of a table" * bool(self.layout.table),
+            "fill": repr(self.fill),
+            "overwrite": str(self._overwrite),
+            "ranks": str(ranks),
+        }
+        self._member.ask("agree", terms=terms)
+        self._leads = True  # so that every rank reports what follows in the same words
+        if self._name is not None and not self._overwrite:
+            refuse_if_taken(self._name, self._client)
+        if (backend := self._table_on_cluster()) is not None:
+            self._require_same_cluster(backend)
+        self._leads = False
+
+        # Rows are sorted by their chunk's place in this order, which puts each worker's together.
+        self._workers, worker_of = np.unique(self._member.workers, return_inverse=True)
+        self._chunks = worker_of.argsort(kind="stable")
+        self._place_of = self._chunks.argsort().astype(np.min_scalar_type(len(sizes)))
+        self._first_places = np.append(0, np.bincount(worker_of).cumsum())
+
+    def begin(self, row: np.ndarray) -> None:
+        terms = {"their values": values.describe(values.fields_of(row))}
+        self._member.ask("agree", terms=terms, row=pickle.dumps(row))
+        super().begin(row)
+
+    def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
+        chunks, offsets = self.layout.axis.locate(numbers)
+        places = self._place_of.take(chunks)
+        order = places.argsort(kind="stable")
+        offsets = offsets.take(order)
+        rows = rows.take(order, 0, self._buffers.empty(rows.shape, rows.dtype), "clip")
+        counts = np.bincount(places, minlength=len(self._chunks))
+        requests, start = {}, 0
+        for number, worker in enumerate(self._workers.tolist()):
+            first, last = self._first_places[number : number + 2]
+            own = first + counts[first:last].nonzero()[0]
+            if len(own):
+                run = slice(start, start := start + int(counts[own].sum()))
+                runs = list(zip(self._chunks[own].tolist(), counts[own].tolist(), strict=True))
+                requests[worker] = {"runs": runs, "offsets": offsets[run], "values": rows[run]}
+        self._send("put", requests)
+
+    def check(self) -> None:
+        self._member.check()
+
+    def finish(self) -> Any:
+        with connect.seceded():
+            while not ((status := self._member.ask("finish"))["done"] or status["leads"]):
+                pass  # the scheduler has waited a moment before it answered
+            self.row = pickle.loads(status["row"]) if status["row"] else self._row_if_none_came()
+            if status["done"]:
+                return self._claim()
+            self._leads = True
+            self._complete(self._complete_on_workers)
+            self._compute()
+            whole = self._claim()
+            self._member.ask("status")
+            if self._name is not None:
+                put_name(self._name, whole, self._client, self._overwrite)
+            self._member.end()
+            return whole
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            if hasattr(self, "_member"):
+                self._member.leave(error, is_everyones=self._leads)
+        finally:
+            self._buffers.clear()
+            self._endpoint.leave(self._owner)
+
+    def _table_on_cluster(self) -> ClusterBackend | None:
+        backend = self.layout.table and self.layout.table.backend
+        return backend if isinstance(backend, ClusterBackend) else None
+
+    def _require_same_cluster(self, backend: ClusterBackend) -> None:
+        address = backend.connections.session.address  # a dataset that was pickled now holds it
+        if backend.endpoint.identity != self._endpoint.identity:
+            raise ValueError(
+                f"A result takes its index from its table, which is on the cluster at {address}, "
+                f"but client= is for {self._endpoint.address}. Leave client= out."
+            )
+
+    def _complete_on_workers(self, fill: np.ndarray | None) -> dict[int, Any]:
+        answers = self._send("complete", {one: {"fill": fill} for one in self._workers.tolist()})
+        return {chunk: missing for answer in answers for chunk, missing in answer.items()}
+
+    def _compute(self) -> None:
+        """Run one task for each chunk, on the worker that has its rows."""
+        recipe, table = self._recipe(), self._table_on_cluster()
+        pool = table.pool if isinstance(table, ClusterOnDemandBackend) else None
+        self._member.submit(recipe.packed(), pool)
+        labels = ["the result"] * len(recipe.keys)
+        with contextlib.closing(PersistedBackend(recipe.keys, labels, self._endpoint)) as backend:
+            try:
+                backend.compute(Recipe({}, {}, recipe.outputs), lambda _: self.check())
+            except DataUnavailableError:
+                self._member.ask("status")  # which knows the cause, if a worker was lost
+                raise
+
+    def _recipe(self) -> Recipe:
+        assert self.row is not None
+        name, take = self._member.write, ByValue(take_part)
+        keys = result.keys_of(name, self.layout, self.row)
+        graph: Graph = {key: Task(key, take, parts.key(name, key[1])) for key in keys}
+        label, read_index = ByValue(labelled), ByValue(index_of)
+        if (table := self._table_on_cluster()) is not None:
+            for key, (chunk, start, stop) in zip(keys, self.layout.spans, strict=True):
+                index, partition = (f"{name}-index", chunk), TaskRef(table.keys[chunk])
+                graph[index] = Task(index, read_index, partition, table.fingerprints[chunk])
+                graph[key] = Task(key, label, graph[key], TaskRef(index), start, stop)
+        elif self.layout.table:
+            for key, own in zip(keys, result.local_indexes(self.layout), strict=True):
+                graph[key] = Task(key, label, graph[key], own, 0, len(own))
+        workers = {key: [one] for key, one in zip(keys, self._member.workers, strict=True)}
+        return Recipe(graph, {"workers": workers}, [keys])
+
+    def _claim(self) -> Any:
+        assert self.row is not None
+        name = self._member.write
+        with connect.reaching(self._client):
+            futures = publishing.claim(self._client, result.keys_of(name, self.layout, self.row))
+        if futures is None:
+            self._member.ask("status")
+            raise DataUnavailableError(
+                "The result was lost as soon as it was whole, because the cluster was restarted. "
+                "Write it again."
+            )
+        return result.collection(name, self.layout, self.row, futures)
+
+    def _send(self, step: str, requests: dict[str, dict[str, Any]]) -> list[Any]:
+        """Return each worker's answer. A request that is repeated does no harm."""
+        common = {"write": self._member.write, "row": self.row, "step": step}
+        messages = {worker: {**common, **request} for worker, request in requests.items()}
+        deadline = time.monotonic() + self._member.timeout
+        while True:
+            try:
+                replies = self._exchange(messages)
+                break
+            except ConnectionFailed as error:
+                self._connections.close_idle(error.worker)
+                self._member.ask("status")
+                if time.monotonic() > deadline:
+                    raise self._worker_error(error.worker, error.cause) from error
+                time.sleep(TICK / 4)
+        for worker, (status, answer) in replies.items():
+            if status != "ok":
+                self._member.ask("status")
+                raise self._worker_error(worker, answer or "it has lost its scheduler")
+        return [answer for _, answer in replies.values()]
+
+    def _exchange(self, messages: dict[str, Any]) -> dict[str, tuple[str, Any]]:
+        """Send all messages before receiving any reply, so that the workers work together."""
+        watch: Callable[[str], Any] = lambda worker: functools.partial(self._on_silence, worker)  # noqa: E731
+        with self._connections.borrowed(messages) as opening:
+            opened, replies = {}, {}
+            try:
+                for worker, message in messages.items():
+                    opened[worker] = self._connections.wait(worker, opening[worker], watch(worker))
+                    opened[worker].send(message, watch(worker))
+                for worker, connection in opened.items():
+                    replies[worker] = connection.receive(watch(worker))
+            except OSError as error:
+                raise ConnectionFailed(worker, error) from error
+        return replies
+
+    def _on_silence(self, worker: str, silence: float) -> None:
+        self.check()
+        if silence >= self._member.timeout:
+            raise self._worker_error(worker, f"it has not answered for {silence:g} s")
+
+    @staticmethod
+    def _worker_error(worker: str, cause: str) -> DataUnavailableError:
+        return DataUnavailableError(
+            f"The result was discarded, because the Dask worker at {worker} could not take its "
+            f"rows: {cause}. Check that it is not frozen, and has memory to spare."
+        )

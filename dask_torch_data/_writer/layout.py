@@ -1,0 +1,127 @@
+"""The rows and chunks that a result takes from the dataset that it is like."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+from distributed import Client
+from torch.utils.data import ConcatDataset, Subset
+
+from dask_torch_data._backends.cluster import ClusterBackend
+from dask_torch_data._concat import BatchedConcatDataset
+from dask_torch_data._graph.chunking import rows_per_chunk
+from dask_torch_data._pipeline.nested import members_of, reader_of
+from dask_torch_data._sources.axis import Axis
+from dask_torch_data._sources.chunked import Chunked
+from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.table import Table
+from dask_torch_data._transport import bounded
+
+
+class Span(NamedTuple):
+    """The rows of a chunk of the source that a chunk of the result stands for."""
+
+    chunk: int  # its number in the backend
+    start: int
+    stop: int
+
+
+class Layout:
+    """It keeps a table's chunks alive until it is closed, since the result needs their index.
+
+    Attributes
+    ----------
+    axis : Axis
+        The result's chunks.
+    table : Table or None
+        The first source, if the result is a Series or a DataFrame.
+    spans : list of Span
+        One for each chunk, if the first source is an array or a table.
+    is_subset : bool
+        Whether the dataset has fewer rows than the result.
+    """
+
+    def __init__(self, like: Any) -> None:
+        whole = numbered_dataset(like)
+        self.table: Table | None = None
+        self.source: Chunked | None = None
+        self.spans: list[Span] = []
+        if reader := reader_of(whole):
+            reader.check_open()
+            first = reader.rows.sources[0]
+            sizes = _sizes(first)
+            if isinstance(first, Chunked):
+                self.source, self.table = first, first if isinstance(first, Table) else None
+                chunks = first.chunks[:: first.tiles]
+                self.spans = [
+                    Span(chunk, 0, size) for chunk, size in zip(chunks, sizes, strict=True)
+                ]
+        else:
+            sizes = [size for member in whole.datasets for size in _member_sizes(member)]
+        self.axis = Axis(sizes or [0])
+        self.is_subset = len(like) < self.axis.length
+        self._hold = reader.rows.subset(range(0)) if reader and self.table else None
+        readers = filter(None, map(reader_of, members_of(whole)))
+        self.scheduler_address = next(
+            filter(None, (one.rows.scheduler_address for one in readers)), None
+        )
+
+    def keys(self) -> list[Any]:
+        """Return, for each chunk, the key of the source's chunk on the cluster, or ``None``."""
+        if self.source and isinstance(self.source.backend, ClusterBackend):
+            return [self.source.backend.keys[span.chunk] for span in self.spans]
+        return [None] * len(self.axis.sizes)
+
+    def split_joined_files(self, client: Client | None) -> None:
+        """Give the result the table's own partitions, where Dask joined them to read it."""
+        if not self.table or (frame := self.table.origin.unjoined) is None:
+            return
+        with dask.config.set({"optimization.tune.active": False}), bounded.computing(client):
+            parts = Axis(frame.map_partitions(len).compute().tolist())
+        joined = self.table.axes[0]
+        if parts.length != joined.length or not np.isin(joined.stops, [0, *parts.stops]).all():
+            return  # it has other rows each time that it is computed
+        chunks = joined.stops.searchsorted(parts.stops)
+        starts = parts.starts - joined.starts[chunks]
+        places = zip(chunks.tolist(), starts.tolist(), parts.sizes.tolist(), strict=True)
+        self.spans = [Span(self.table.chunks[i], start, start + size) for i, start, size in places]
+        self.axis = parts
+
+    def close(self) -> None:
+        if self._hold is not None:
+            self._hold.close()
+            self._hold = None
+
+
+def numbered_dataset(like: Any) -> Any:
+    """Return the dataset or concatenation whose row numbers ``like`` gives as its index."""
+    if isinstance(like, Subset):
+        return numbered_dataset(like.dataset)
+    if isinstance(like, BatchedConcatDataset):
+        return like if like._counts_rows else numbered_dataset(like.datasets[0])
+    if reader_of(like):
+        return like
+    remedy = "Pass the dataset that the loader reads."
+    if isinstance(like, ConcatDataset):
+        remedy = "Join its members with dask_torch_data.concat, which numbers their rows."
+    raise TypeError(
+        "like must be a DaskDataset, or a subset or a concatenation of some, but it is a "
+        f"{type(like).__name__}. {remedy}"
+    )
+
+
+def _sizes(source: Source) -> list[int]:
+    sizes = source.axes[0].sizes if isinstance(source, Chunked) else np.diff(source.borders())
+    return sizes.tolist()
+
+
+def _member_sizes(member: Any) -> list[int]:
+    if isinstance(member, ConcatDataset):
+        return [size for one in member.datasets for size in _member_sizes(one)]
+    rows, reader = len(member), reader_of(member)
+    if reader and rows == reader.rows.source_rows:
+        return _sizes(reader.rows.sources[0])
+    step = rows_per_chunk(rows, round(rows * reader.rows.row_bytes) if reader else 0)
+    return np.diff([*range(0, rows, step), rows]).tolist()

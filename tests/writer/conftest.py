@@ -1,0 +1,9 @@
+import pytest
+
+from dask_torch_data._writer import staging
+
+
+@pytest.fixture(autouse=True)
+def _small_blocks(monkeypatch):
+    """So that a few rows fill several blocks."""
+    monkeypatch.setattr(staging, "BLOCK_BYTES", 500)

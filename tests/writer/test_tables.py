@@ -1,0 +1,100 @@
+import pickle
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+
+import dask_torch_data as dtd
+from dask_torch_data._compat.alignment import Aligned
+
+ROWS = 36
+
+
+def frame():
+    """Each part of six rows has the same index, so only positions tell its rows apart."""
+    columns = {name: np.arange(ROWS) for name in ("x", "a", "b", "c")}
+    return pd.DataFrame(columns, pd.Index([3, 1, 1, 4, 0, 2] * 6, name="id"))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("table")
+    for part in range(6):
+        frame().iloc[6 * part : 6 * part + 6].to_parquet(folder / f"{part}.parquet")
+    return folder
+
+
+def doubled(dataset, name=None):
+    with dataset, dtd.Writer(name, like=dataset) as writer:
+        for batch in dtd.DaskDataLoader(dataset, 8, shuffle=True, threads=0):
+            writer.write(batch["index"], batch["x"] * 2)
+    return writer.result
+
+
+def assert_lines_up(table, result):
+    expected = table.compute()
+    expected["score"] = expected["x"].to_numpy() * 2
+    scored = table.assign(score=result)
+    assert result.npartitions == table.npartitions
+    assert not [step for step in scored.optimize().expr.walk() if "Shuffle" in type(step).__name__]
+    pd.testing.assert_frame_equal(scored.compute(), expected)
+    return scored, expected
+
+
+@pytest.mark.parametrize("persist", [None, False])
+@pytest.mark.filterwarnings("ignore:.*shuffle='block'")
+def test_scores_become_a_column_of_filtered_files_with_no_shuffle(anywhere, files, persist):
+    table = dd.read_parquet(files)
+    table = table[table["a"] % 5 > 0]
+    dataset = dtd.DaskDataset.from_table(table, ["x"], with_index=True, persist=persist)
+    assert_lines_up(table, doubled(dataset))
+
+
+def test_a_published_table_lines_up_however_it_is_used(client, files):
+    dtd.publish("table", dd.read_parquet(files))
+    dataset = dtd.DaskDataset.from_table("table", ["x"], with_index=True)
+    result = doubled(pickle.loads(pickle.dumps(dataset)), "scores")
+    table = dtd.named_dataframe("table")
+    scored, expected = assert_lines_up(table, result)
+    assert isinstance(result.expr, Aligned) and b"dask_torch_data" not in pickle.dumps(scored)
+    for lazy, eager in [
+        (scored.persist(), expected),
+        (scored.partitions[2], expected.iloc[12:18]),
+        (scored[scored["score"] > 9][["a", "score"]], expected.iloc[5:][["a", "score"]]),
+    ]:
+        pd.testing.assert_frame_equal(lazy.compute(), eager)
+    pd.testing.assert_frame_equal(scored.tail(2), expected.tail(2))
+    assert (result - table["x"]).compute().tolist() == list(range(ROWS))
+    assert dtd.named_series("scores").compute().equals(expected["score"])
+
+
+def test_known_divisions_are_kept_also_under_the_name(client):
+    table = dd.from_pandas(frame().set_index(pd.date_range("2020", periods=ROWS)), 3)
+    doubled(dtd.DaskDataset({"x": table["x"]}, with_index=True), "scores")
+    assert dtd.named_series("scores").divisions == table.divisions
+    assert_lines_up(table, dtd.named_series("scores"))
+
+
+def test_a_dict_gives_a_frame_and_a_row_with_axes_an_array(anywhere):
+    with dtd.Writer(like=dtd.DaskDataset(frame())) as writer:
+        index = np.arange(ROWS)[::-1]
+        writer.write(index, {"pair": np.c_[index, -index], "name": index.astype(str), "n": index})
+    result = writer.result.compute()
+    pd.testing.assert_index_equal(result.index, frame().index)
+    assert list(result) == ["pair", "name", "n"] and result["n"].tolist() == list(range(ROWS))
+    assert result["name"].tolist() == list(map(str, range(ROWS)))
+    assert np.stack(result["pair"]).tolist() == [[row, -row] for row in range(ROWS)]
+
+
+def test_a_table_that_was_shuffled_gives_the_index_of_the_rows_as_they_were_read(client):
+    table = dd.from_pandas(frame().reset_index(drop=True), 3).shuffle("a", shuffle_method="tasks")
+    result = doubled(dtd.DaskDataset.from_table(table, with_index=True)).compute()
+    assert sorted(result.items()) == [(row, 2 * row) for row in range(ROWS)]
+
+
+def test_the_dataset_may_close_before_the_block_ends(client):
+    dataset = dtd.DaskDataset(dd.from_pandas(frame(), 3, sort=False) + 1)
+    with dtd.Writer(like=dataset, fill=0) as writer:
+        dataset.close()
+    pd.testing.assert_index_equal(writer.result.compute().index, frame().index)
