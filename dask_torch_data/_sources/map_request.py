@@ -14,6 +14,8 @@ from dask_torch_data._chunks.extension import objects
 from dask_torch_data._errors import DaskTorchDataError
 from dask_torch_data._server.mapping import structure_of, structures_differ
 
+_LARGE = 1 << 16  # bytes from which a function is sent only to a worker that asks for it
+
 
 class MapRequest(ChunkRequest):
     """See `MapService` for the answer.
@@ -54,8 +56,8 @@ class MapRequest(ChunkRequest):
     def message(
         self, ids: np.ndarray, counts: np.ndarray, run: slice, with_specs: bool = False
     ) -> tuple[Any, ...]:
-        reader, token, pickled = self._function  # which may be large, and which workers keep
-        function = reader, token, pickled if with_specs else None
+        reader, token, pickled = self._function
+        function = reader, token, pickled if with_specs or len(pickled) < _LARGE else None
         return self.operation, ids, counts, (function, *self.arguments(run))
 
     def arguments(self, run: slice) -> tuple[Any, ...]:
