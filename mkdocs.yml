@@ -59,6 +59,7 @@ nav:
   - Data:
       - guides/publish.md
       - Tables: guides/tables.md
+      - Images: guides/images.md
       - Sliding windows: guides/windows.md
       - guides/out-of-core.md
   - Training:
