@@ -133,7 +133,23 @@ CONTENDERS = {
         "block shuffle, pool of a tenth", "quality.train", {"shuffle": "block"}
     ),
     "order-none": Contender("no shuffle", "quality.train", {"shuffle": False}),
+    "map-rows": Contender(f"{OURS}, map_rows", "feeds.jpeg.mapped", cluster=_USUAL),
+    **{
+        f"sleep-on-{workers}": Contender(
+            f"{workers} workers",
+            "feeds.jpeg.sleeping",
+            {"seconds": 0.004},
+            cluster=Cluster(workers),
+        )
+        for workers in (2, 8)
+    },
     # Baselines
+    "files": Contender("stock loader over local files", "feeds.jpeg.from_files", cap=1.5),
+    "files-workers": Contender(
+        "stock loader over local files, 2 loader workers",
+        "feeds.jpeg.from_files",
+        {"num_workers": 2},
+    ),
     "tensor": Contender("TensorDataset in RAM", "feeds.local.tensor_dataset", cap=1.5),
     "by-hand": Contender("by hand, in RAM", "feeds.local.by_hand"),
     "memmap": Contender("NumPy memmap", "feeds.local.memmap", cap=1.5),
@@ -179,6 +195,16 @@ CONTENDERS = {
         peer="ray",
         cap=2,
     ),
+    "ray-jpeg-exact": Contender(
+        "Ray Data, random_shuffle", "feeds.ray_data.photos", {"exact": True}, peer="ray"
+    ),
+    "ray-jpeg-blocks": Contender(
+        "Ray Data, blocks in random order",
+        "feeds.ray_data.photos",
+        {"exact": False},
+        shuffle="blocks only",
+        peer="ray",
+    ),
     "xbatcher": Contender(
         "xbatcher", "feeds.xarray_batches.patches", cluster=_USUAL, peer="xbatcher", cap=2
     ),
@@ -213,5 +239,6 @@ CONTENDERS |= {
         "loader-step-20",
         "in-order",
         "no-sampler",
+        "map-rows",
     )
 }

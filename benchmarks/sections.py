@@ -195,6 +195,10 @@ def _out_of_core(kind: str) -> list[Target]:
     ]
 
 
+def _jpeg_cpu(median: Median) -> float:
+    return 100 * median("jpeg/map-rows", "cpu_us_per_row") / median("jpeg/files", "cpu_us_per_row")
+
+
 def _accuracy_lost(median: Median) -> float:
     return median("sorted/order-exact", "accuracy") - median("sorted/order-block", "accuracy")
 
@@ -268,6 +272,26 @@ SECTIONS = {
         ({"memory_mb": "peak reader memory growth, MB", "workers_mb": "the workers', MB"},),
         "One epoch through `DaskDataLoader`. The bound is twice the pool plus the read-ahead. "
         "Peaks are added up over the processes, so memory that two of them share counts twice.",
+    ),
+    "jpeg-cpu": Section(
+        _on("jpeg", "map-rows map-rows-sockets files"),
+        [_with_sockets(Target("trainer's CPU, % of decoding locally", _jpeg_cpu, "under", 15))],
+    ),
+    "jpeg-speed": Section(
+        _on("jpeg", "map-rows files-workers"),
+        [_speed("jpeg/map-rows", "files-workers", "at least", 0.9)],
+        note="The stock loader's CPU includes its workers'. Files come from the page cache.",
+    ),
+    "jpeg-ray": Section(
+        _on("jpeg", "map-rows ray-jpeg-exact ray-jpeg-blocks"),
+        [_speed("jpeg/map-rows", f"ray-jpeg-{kind}", "over", 1) for kind in ("exact", "blocks")],
+        note="Ray holds the JPEGs in its object store, and decodes them in `map_batches`.",
+    ),
+    "jpeg-scaling": Section(
+        _on("jpeg", "sleep-on-2 sleep-on-8"),
+        [_speed("jpeg/sleep-on-8", "sleep-on-2", "at least", 3.6)],
+        ({RATE: "rows/s", "busiest": "rows on the busiest worker ÷ an even share"},),
+        "The function sleeps for 4 ms in place of decoding. Exact proportion would be 4.",
     ),
     "tabular": Section(
         _on("tabular", f"{_OURS} {_PEERS}"),

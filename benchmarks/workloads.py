@@ -6,6 +6,7 @@ can be checked value by value, and no data set needs a reference copy.
 
 import dataclasses
 import functools
+import io
 import math
 from typing import Any
 
@@ -206,6 +207,40 @@ class Forecast(Dense):
         return all(_same(field, self.features(ids + step)) for field, step in steps)
 
 
+class Photos(Dense):
+    """JPEGs of about 500 x 375. A row is a random crop of one, with the crop's corner."""
+
+    def features(self, ids: np.ndarray) -> list[bytes]:
+        return list(map(_photo, ids.tolist()))
+
+    def matches(self, features: Any, ids: np.ndarray) -> bool:
+        from PIL import Image
+
+        height, width, _ = self.shape
+        for crop, corner, content in zip(*features, self.features(ids), strict=True):
+            top, left = corner.tolist()
+            whole = np.asarray(Image.open(io.BytesIO(content)))
+            if not _same(crop, whole[top : top + height, left : left + width]):
+                return False
+        return len({tuple(corner.tolist()) for corner in features[1]}) > len(ids) // 2
+
+    def lazy(self) -> da.Array:
+        return self.lazy_labels()  # contenders read the photos from files
+
+
+def _photo(number: int) -> bytes:
+    """Return smooth colours with some grain, which compress about as well as a photograph."""
+    from PIL import Image
+
+    rng = np.random.default_rng(number)
+    width, height = rng.integers((460, 345), (541, 406)).tolist()
+    colours = Image.fromarray(rng.integers(0, 232, (24, 32, 3), np.uint8))
+    pixels = np.asarray(colours.resize((width, height), Image.Resampling.BILINEAR))
+    pixels = pixels + rng.integers(0, 24, (height, width, 1), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
 def _same(found: Any, wanted: np.ndarray) -> bool:
     found = np.asarray(found)
     return found.dtype == wanted.dtype and np.array_equal(found, wanted)
@@ -242,6 +277,7 @@ WORKLOADS = {
     "10x-rows": Dense("10M x 64 float32 in 1,000 chunks", 10_000_000, 10_000, 256, (64,)),
     "10x-chunks": Dense("1M x 64 float32 in 1,000 chunks", 1_000_000, 1_000, 256, (64,)),
     "images": Dense("8,000 x 3 x 224 x 224 uint8", 8_000, 100, 64, (3, 224, 224), "uint8"),
+    "jpeg": Photos("2,048 JPEGs cropped to 224 x 224", 2_048, 128, 64, (224, 224, 3), "uint8"),
     "click-log": ClickLog("1M rows of 13 float and 26 int columns", 1_000_000, 25_000, 1024, (39,)),
     "single-cell": SingleCell("200k x 20k CSR at 2% density", 200_000, 5_000, 4096, (20_000,)),
     "weather": Weather("3 x 48 x 48 patches of 2000 x 192 x 384", 2_000, 50, 16, (192, 384)),

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
 import ray.data
 import torch  # noqa: F401  Ray would import it during the first epoch.
 
+from benchmarks.photos import photo_files, random_crop
 from benchmarks.timing import Feed, Setting
 
 BUFFER_BYTES = 2**26
@@ -30,6 +32,30 @@ def buffered(setting: Setting) -> Feed:
         2**24,
         local_shuffle_buffer_size=rows,
     )
+
+
+def photos(setting: Setting, exact: bool) -> Feed:
+    """Shuffle compressed bytes, and then decode them, which is faster than the reverse."""
+    paths = photo_files(setting)
+    _start()
+    blocks = 8 * (os.cpu_count() or 1)
+    files = ray.data.read_binary_files(paths, include_paths=True, override_num_blocks=blocks)
+    dataset = files.materialize()
+
+    def decode(block: dict[str, Any]) -> dict[str, Any]:
+        rng = np.random.default_rng()
+        crops, corners = zip(*(random_crop(one, rng) for one in block["bytes"]), strict=True)
+        labels = np.array([int(Path(path).stem) for path in block["path"]])
+        return {"crop": np.stack(crops), "corner": np.stack(corners), "labels": labels}
+
+    def epoch(number: int) -> Iterator[Any]:
+        shuffle = dataset.random_shuffle if exact else dataset.randomize_block_order
+        size = setting.work.batch
+        decoded = shuffle(seed=number).map_batches(decode, batch_size=size)
+        for batch in decoded.iter_torch_batches(batch_size=size, prefetch_batches=4, device="cpu"):
+            yield (batch["crop"], batch["corner"]), batch["labels"]
+
+    return Feed(epoch)
 
 
 def _feed(
