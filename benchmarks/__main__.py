@@ -26,7 +26,7 @@ from benchmarks.sections import SECTIONS
 GROUPS = {
     group: [name for name in SECTIONS if name.startswith(f"{group}-")] for group in ("loop", "disk")
 }
-PROGRAMS = ["orders", "embedding"]  # these print their own tables, at one size
+PROGRAMS = ["orders", "embedding", "stitch"]  # these print their own tables, at one size
 
 
 def parse_arguments() -> argparse.Namespace:
