@@ -54,7 +54,12 @@ def options(draw, sizes, covering=False):
         size = drawn["size"][dim] = draw(st.sampled_from([*range(1, most + 1), None]))
         if draw(st.booleans()):
             drawn["stride"][dim] = draw(st.integers(1, (size or most) if covering else 9))
-    return {**drawn, "edge": "shift" if covering else draw(st.sampled_from(["drop", "shift"]))}
+    stops_short = any(
+        (sizes[dim] - (drawn["size"][dim] or sizes[dim])) % stride
+        for dim, stride in drawn["stride"].items()
+    )
+    edges = ["shift"] if covering and stops_short else ["drop", "shift"]
+    return {**drawn, "edge": draw(st.sampled_from(edges))}
 
 
 def slices(sizes, size, stride, dilation, start, stop, edge):
