@@ -61,6 +61,9 @@ nav:
       - Tables: guides/tables.md
       - Images: guides/images.md
       - Sliding windows: guides/windows.md
+      - guides/weather.md
+      - guides/volumes.md
+      - guides/single-cell.md
       - guides/out-of-core.md
   - Training:
       - guides/loader.md
