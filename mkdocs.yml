@@ -59,6 +59,7 @@ nav:
   - Data:
       - guides/publish.md
       - Tables: guides/tables.md
+      - Text: guides/text.md
       - Images: guides/images.md
       - Sliding windows: guides/windows.md
       - guides/weather.md

@@ -34,5 +34,5 @@ def example(name, *args):
         mock.patch("sys.argv", [name, *map(str, args)]),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
-        runpy.run_path(EXAMPLES / name, run_name="__main__")
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return printed.getvalue()

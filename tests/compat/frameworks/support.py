@@ -3,11 +3,12 @@ import os
 import re
 
 import dask.array as da
+import numpy as np
 from distributed import Client
 from torch.utils.data import DistributedSampler
 
 import dask_torch_data as dtd
-from tests.compat.frameworks.ranks import ROWS
+from tests.compat.frameworks.ranks import BATCH, ROWS
 from tests.support import ROOT, torchrun
 
 PATH = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
@@ -47,6 +48,11 @@ def order(epoch, rank=0, ranks=1, seed=0):
     sampler = DistributedSampler(range(ROWS), ranks, rank, seed=seed)
     sampler.set_epoch(epoch)
     return list(sampler)
+
+
+def dealt(rows, rank, batch=BATCH):
+    """Return the rows of every second batch, as Accelerate deals them."""
+    return np.reshape(rows, (-1, batch))[rank::2].ravel().tolist()
 
 
 def epochs_printed(printed):

@@ -1,10 +1,9 @@
-"""Accelerate, and transformers.Trainer, which is built on it."""
+"""Accelerate on two ranks."""
 
-import numpy as np
 import pytest
 
 from tests.compat.frameworks.ranks import BATCH, ROWS, STEPS
-from tests.compat.frameworks.support import Job, assert_read_ahead, epochs_printed, order
+from tests.compat.frameworks.support import Job, assert_read_ahead, dealt, epochs_printed, order
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]
 
@@ -12,11 +11,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]
 @pytest.fixture(scope="module")
 def job(cluster, tmp_path_factory):
     return Job("under_accelerate.py", cluster, tmp_path_factory.mktemp("accelerate"))
-
-
-def dealt(rows, rank, batch=BATCH):
-    """Return the rows of every second batch, as Accelerate deals them."""
-    return np.reshape(rows, (-1, batch))[rank::2].ravel().tolist()
 
 
 def shares(*orders):
@@ -48,7 +42,6 @@ def test_a_loader_that_is_not_prepared_splits_by_itself(job):
         "split twice by split_batches",
         "split twice by dispatch",
         "split twice by torch's sampler",
-        "trainer split twice",
     ],
 )
 def test_a_second_split_is_refused_on_every_rank(job, scenario):
@@ -85,21 +78,9 @@ def test_dask_data_loader_resumes_from_accelerates_checkpoint(job):
     assert job.results("dask loader checkpointed") == expected
 
 
-def test_trainer_sees_every_row_and_resumes_mid_epoch(job):
-    rows = order(0, seed=7) + order(1, seed=7)
-    assert job.results("trainer") == [dealt(rows, rank, 16) for rank in (0, 1)]
-    assert job.results("trainer resumed") == [dealt(rows, rank, 16)[20 * 16 :] for rank in (0, 1)]
-
-
-def test_trainers_own_sampler_loses_no_row(job):
-    epochs = np.hstack([np.reshape(seen, (2, -1)) for seen in job.results("trainer as it is")])
-    assert np.sort(epochs).tolist() == [list(range(ROWS))] * 2
-
-
-def test_the_examples(job):
+def test_the_example(job):
     printed = job.results("accelerate example")[0]
     epochs = epochs_printed(printed)
     assert [epoch[:3] for epoch in epochs] == [(number, "6400", "6400") for number in "012"]
     assert len({epoch[3] for epoch in epochs}) == 3
     assert_read_ahead(printed)
-    assert_read_ahead(job.results("transformers example")[0])

@@ -1,7 +1,6 @@
 """Scenarios for test_accelerate.py, run by torchrun."""
 
 import itertools
-import runpy
 from functools import partial
 from unittest import mock
 
@@ -9,7 +8,6 @@ import torch
 from accelerate import Accelerator, skip_first_batches
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
-from transformers import Trainer
 
 import dask_torch_data as dtd
 from tests.compat.frameworks import ranks
@@ -67,24 +65,6 @@ def skipped_batches(folder):
     return rows_of(loader)
 
 
-def trained(folder, resume=None, sampler=None):
-    """Run the example's trainer on tokens that spell out the row's number."""
-    make_trainer = runpy.run_path(ranks.EXAMPLES / "transformers_trainer.py")["make_trainer"]
-    rows = dtd.named_array("rows")
-    tokens = rows[:, None] // [64, 1] % 64
-    trainer = make_trainer(tokens, rows % 2, folder, num_train_epochs=2, save_steps=20, seed=7)
-    if sampler:
-        trainer._get_train_sampler = partial(sampler, trainer)
-    seen = []
-
-    def note(model, args, inputs):
-        seen.extend((inputs["input_ids"] @ torch.tensor([64, 1])).tolist())
-
-    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
-    trainer.train(resume and str(folder.parent / resume))
-    return seen
-
-
 def dask_loader(**options):
     return dtd.DaskDataLoader(dtd.DaskDataset("rows"), BATCH, shuffle=True, **options)
 
@@ -101,9 +81,9 @@ def dask_loader_checkpointed(folder):
     return [seen[0], seen[1] + rows_of(loader), rows_of(loader)]
 
 
-def example(name, folder):
-    with mock.patch.object(Accelerator, "end_training"):  # the next scenario needs the group
-        return ranks.example(name, *[folder] * name.startswith("transformers"))
+def example(folder):
+    with mock.patch.object(Accelerator, "end_training"):  # this script ends the group itself
+        return ranks.example("accelerate_ddp.py")
 
 
 def seeded(dataset):
@@ -145,14 +125,7 @@ ranks.run(
         "dask loader dispatched": lambda _: dispatch(dask_loader()),
         "dask loader skipped": lambda _: skip_first_batches(dask_loader(), 3),
         "dask loader checkpointed": dask_loader_checkpointed,
-        "trainer": trained,
-        "trainer resumed": partial(trained, resume="trainer/checkpoint-20"),
-        "trainer as it is": partial(trained, sampler=Trainer._get_train_sampler),
-        "trainer split twice": partial(
-            trained, sampler=lambda _, dataset: dtd.DaskDistributedSampler(dataset)
-        ),
-        "accelerate example": partial(example, "accelerate_ddp.py"),
-        "transformers example": partial(example, "transformers_trainer.py"),
+        "accelerate example": example,
     }
 )
 accelerator.end_training()

@@ -1,0 +1,123 @@
+"""Scenarios for test_transformers.py, run by torchrun."""
+
+import hashlib
+import runpy
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate import Accelerator
+
+import dask_torch_data as dtd
+from tests.compat.frameworks import ranks
+from tests.compat.frameworks.ranks import ROWS
+
+accelerator = Accelerator(cpu=True)
+recipe = runpy.run_path(str(ranks.EXAMPLES / "transformers_trainer.py"))
+
+# A row's first two tokens spell out its number, which also decides its length.
+TOKENS = [[row // 64, row % 64, *[5] * (row % 10)] for row in range(ROWS)]
+GROUPED = {"train_sampling_strategy": "group_by_length"}
+if accelerator.is_main_process:
+    dtd.publish("table", pd.DataFrame({"input_ids": TOKENS, "label": np.arange(ROWS) % 2}))
+accelerator.wait_for_everyone()
+
+
+def watched_trainer(folder, **options):
+    """Return the example's trainer, and a list of the rows that its model gets."""
+    datasets = [dtd.DaskDataset.from_table("table") for _ in range(2)]
+    options |= {"num_train_epochs": 2, "save_steps": 20, "seed": 7, "disable_tqdm": True}
+    trainer, seen = recipe["make_trainer"](*datasets, folder, **options), []
+
+    def note(model, args, inputs):
+        seen.extend((inputs["input_ids"][:, :2] @ torch.tensor([64, 1])).tolist())
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+    return trainer, seen
+
+
+def trained(folder, resume=None, sampler=None, lengths=None, **options):
+    trainer, seen = watched_trainer(folder, **options)
+    if lengths:
+        trainer.lengths = lengths
+    if sampler:
+        trainer._get_train_sampler = partial(sampler, trainer)
+    trainer.train(resume and str(folder.parent / resume))
+    return {"seen": seen, **vars(trainer.train_dataset.stats())}
+
+
+def predicted(folder):
+    trainer, seen = watched_trainer(folder, **GROUPED)
+    labels = trainer.predict(trainer.eval_dataset).label_ids.tolist()
+    return {"seen": seen, "labels": labels, **vars(trainer.eval_dataset.stats())}
+
+
+def collated(folder):
+    """Give each collator the dataset's rows, and then the same values as Python's lists."""
+    tokenizer, results = recipe["make_tokenizer"](), {}
+    table = pd.DataFrame({"input_ids": TOKENS, "labels": TOKENS, "label": range(ROWS)})
+    for collator, columns in [
+        (transformers.DefaultDataCollator(), ["label"]),
+        (transformers.DataCollatorWithPadding(tokenizer), ["input_ids", "label"]),
+        (transformers.DataCollatorForLanguageModeling(tokenizer), ["input_ids"]),
+        (transformers.DataCollatorForSeq2Seq(tokenizer), ["input_ids", "labels"]),
+        (transformers.DataCollatorForTokenClassification(tokenizer), ["input_ids", "labels"]),
+        (transformers.DataCollatorWithFlattening(), ["input_ids", "labels"]),
+    ]:
+        dataset, pair = dtd.DaskDataset.from_table(table, columns), []
+        for rows in (dataset.__getitems__(range(12)), table[columns][:12].to_dict("records")):
+            torch.manual_seed(0)
+            pair.append({key: [str(it.dtype), it.tolist()] for key, it in collator(rows).items()})
+        results[type(collator).__name__] = pair
+    return results
+
+
+def example(name, *args):
+    # The next scenario needs the process group.
+    with mock.patch.multiple(
+        dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+    ):
+        return ranks.example(name, *args)
+
+
+def finetuned(folder, *runs):
+    """Train from the start. The text and the tokenizer of an earlier scenario are used again."""
+    shared = folder.parent / "finetuned"
+    printed = [example("text_finetune.py", shared, "--steps=30", *arguments) for arguments in runs]
+    weights = torch.load(shared / "checkpoint.pt")["model"].values()
+    accelerator.wait_for_everyone()
+    if accelerator.is_main_process:
+        (shared / "checkpoint.pt").unlink()
+    digest = hashlib.sha256(b"".join(one.numpy().tobytes() for one in weights))
+    return {"printed": printed, "weights": digest.hexdigest()}
+
+
+ranks.run(
+    {
+        "shuffled": trained,
+        "shuffled resumed": partial(trained, resume="shuffled/checkpoint-20"),
+        "grouped": partial(trained, **GROUPED),
+        "grouped resumed": partial(
+            trained, resume="grouped/checkpoint-20", lengths=list(map(len, TOKENS)), **GROUPED
+        ),
+        "too few lengths": partial(trained, lengths=[3] * 100, **GROUPED),
+        "sequential": partial(trained, train_sampling_strategy="sequential", max_steps=3),
+        "data seed": partial(trained, data_seed=0, max_steps=3),
+        "rebalanced": partial(trained, train_sampling_strategy="batch_rebalance"),
+        "as it is": partial(trained, sampler=transformers.Trainer._get_train_sampler),
+        "split twice": partial(trained, sampler=lambda _, rows: dtd.DaskDistributedSampler(rows)),
+        "predicted": predicted,
+        "collated": collated,
+        "trainer example": partial(example, "transformers_trainer.py"),
+        "finetuned": lambda folder: finetuned(folder, []),
+        "finetuned resumed": lambda folder: finetuned(folder, ["--stop-at=23"], [], []),
+        "finetuned padded": lambda folder: finetuned(folder, ["--no-packing"]),
+    }
+)
+if accelerator.is_main_process:
+    dtd.unpublish("table")
+accelerator.end_training()
