@@ -162,6 +162,12 @@ class WriteService:
             "row": write.row,
         }
 
+    async def examine(self, write: Write, member: str) -> dict[str, Any]:
+        """Return the status as of now, rather than as of the last regular check."""
+        write.members[member].heard = time.monotonic()
+        self._stop_if_in_trouble(write)
+        return await self.status(write, member)
+
     async def finish(self, write: Write, member: str) -> dict[str, Any]:
         """Note that a rank's rows have all arrived. Unless it is the last, wait a moment."""
         this = write.members[member]
@@ -206,10 +212,13 @@ class WriteService:
     async def _watch(self, write: Write) -> None:
         while not await _wait(write.ended, TICK / 2):
             self.tasks.stay_awake()
-            if cause := write.trouble(self.sessions, set(self.tasks.capacity()["workers"])):
-                self._stop(write, cause)
+            self._stop_if_in_trouble(write)
         while not self._forget_if_over(write):
             await asyncio.sleep(TICK)
+
+    def _stop_if_in_trouble(self, write: Write) -> None:
+        if cause := write.trouble(self.sessions, set(self.tasks.capacity()["workers"])):
+            self._stop(write, cause)
 
     def _stop(self, write: Write, cause: str) -> None:
         self._end(write, (UNAVAILABLE, f"The result was discarded, because {cause}."))

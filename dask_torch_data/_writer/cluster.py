@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from dask.tokenize import tokenize
-from distributed import Client
+from distributed import Client, Future
 
 from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._backends.cluster_on_demand import ClusterOnDemandBackend
@@ -49,6 +49,7 @@ class ClusterDestination(Destination):
         self._member: Membership
         self._leads = False
         self._buffers = BufferPool()
+        self._futures: list[Future] = []
 
     def join(self, ranks: int) -> None:
         """Meet the other ranks, without waiting for them."""
@@ -114,7 +115,7 @@ class ClusterDestination(Destination):
             self._complete(self._complete_on_workers)
             self._compute()
             whole = self._claim()
-            self._member.ask("status")
+            self._member.ask("examine")
             if self._name is not None:
                 put_name(self._name, whole, self._client, self._overwrite)
             self._member.end()
@@ -122,6 +123,8 @@ class ClusterDestination(Destination):
 
     def close(self, error: BaseException | None) -> None:
         try:
+            for future in self._futures if error else ():  # or its traceback would hold the rows
+                future.release()
             if hasattr(self, "_member"):
                 self._member.leave(error, is_everyones=self._leads)
         finally:
@@ -154,7 +157,7 @@ class ClusterDestination(Destination):
             try:
                 backend.compute(Recipe({}, {}, recipe.outputs), lambda _: self.check())
             except DataUnavailableError:
-                self._member.ask("status")  # which knows the cause, if a worker was lost
+                self._member.ask("examine")  # which knows the cause, if a worker was lost
                 raise
 
     def _recipe(self) -> Recipe:
@@ -180,11 +183,12 @@ class ClusterDestination(Destination):
         with connect.reaching(self._client):
             futures = publishing.claim(self._client, result.keys_of(name, self.layout, self.row))
         if futures is None:
-            self._member.ask("status")
+            self._member.ask("examine")
             raise DataUnavailableError(
                 "The result was lost as soon as it was whole, because the cluster was restarted. "
                 "Write it again."
             )
+        self._futures = futures
         return result.collection(name, self.layout, self.row, futures)
 
     def _send(self, step: str, requests: dict[str, dict[str, Any]]) -> list[Any]:
@@ -198,13 +202,13 @@ class ClusterDestination(Destination):
                 break
             except ConnectionFailed as error:
                 self._connections.close_idle(error.worker)
-                self._member.ask("status")
+                self._member.ask("examine")
                 if time.monotonic() > deadline:
                     raise self._worker_error(error.worker, error.cause) from error
                 time.sleep(TICK / 4)
         for worker, (status, answer) in replies.items():
             if status != "ok":
-                self._member.ask("status")
+                self._member.ask("examine")
                 raise self._worker_error(worker, answer or "it has lost its scheduler")
         return [answer for _, answer in replies.values()]
 
@@ -219,6 +223,8 @@ class ClusterDestination(Destination):
                     opened[worker].send(message, watch(worker))
                 for worker, connection in opened.items():
                     replies[worker] = connection.receive(watch(worker))
+                    if replies[worker][0] == "missing":
+                        raise ConnectionError("the scheduler was too slow to pass on its answer")
             except OSError as error:
                 raise ConnectionFailed(worker, error) from error
         return replies

@@ -39,3 +39,8 @@ def written_keys(client):
 def assert_nothing_stays(client):
     assert dtd.list_published(client=client) == []
     wait_until(lambda: not written_keys(client))
+
+
+def has_parts(client):
+    """Tell whether the workers hold rows of a result that is not whole yet."""
+    return any("-part-" in key for key in written_keys(client))
