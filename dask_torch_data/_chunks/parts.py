@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_torch_data._chunks.buffers import raw
-
 
 class Parts:
     """Some chunks of one result, kept in ``store`` under their `key`.
@@ -25,13 +23,15 @@ class Parts:
         self, name: str, sizes: dict[int, int], row: np.ndarray, store: MutableMapping[Any, Any]
     ) -> None:
         self.name, self.sizes, self._row, self._store = name, sizes, row, store
+        self._in_memory = getattr(store, "fast", ())  # as Dask calls it in a store that spills
         self._written: dict[int, np.ndarray] = {}
 
     def put(self, chunk: int, offsets: np.ndarray, values: np.ndarray) -> None:
         array = self._array(chunk)
-        whole_rows(array)[offsets] = whole_rows(values)
+        array[offsets] = values
         self._written[chunk][offsets] = True
-        self._store[key(self.name, chunk)] = array  # the store may have lent a copy from disk
+        if key(self.name, chunk) not in self._in_memory:  # it is new, or a copy of what is on disk
+            self._store[key(self.name, chunk)] = array
 
     def complete(self, chunk: int, fill: np.ndarray | None) -> Missing:
         """Put the row ``fill`` wherever none was written, or else count those places."""
@@ -70,10 +70,3 @@ class Missing(NamedTuple):
 
 def key(name: str, chunk: int) -> str:
     return f"{name}-part-{chunk}"
-
-
-def whole_rows(array: np.ndarray) -> np.ndarray:
-    """Return a view with one element for each row, which NumPy moves in one piece."""
-    if array.dtype.hasobject or not array.nbytes:
-        return array
-    return np.frombuffer(raw(array), f"V{array.nbytes // len(array)}")

@@ -16,11 +16,18 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from dask_torch_data._chunks.buffers import ExpiringBufferPool
 from dask_torch_data._chunks.system_calls import move
 
 TICK = 0.5  # seconds between the checks that a waiting thread makes
 
-_HEAD = 8  # bytes that give a message's length
+# A message is a head, the size of each large array, a pickle of the rest, and then those arrays.
+_HEAD = struct.Struct("!QI")  # the pickle's length, or 0 for a heartbeat, and the number of arrays
+_LARGE = 1 << 18  # bytes, from which an array is not copied into the pickle and out again
+
+_buffers = ExpiringBufferPool()
 
 # Called on each TICK of silence with the seconds waited so far, and with 0 on a heartbeat.
 # It raises to give up.
@@ -45,24 +52,35 @@ class MessageSocket:
         self, message: Any, on_silence: OnSilence | None = None, *, bulk: Sequence[memoryview] = ()
     ) -> None:
         """Send a message, followed by bytes for which the peer will call `receive_bulk`."""
-        body = pickle.dumps(message, protocol=5)
-        head = [memoryview(len(body).to_bytes(_HEAD, "big")), memoryview(body)]
-        self._move(self._write, [*head, *bulk], on_silence)
+        large: list[memoryview] = []
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            if len(view := buffer.raw()) >= _LARGE:
+                large.append(view)
+            return len(view) < _LARGE
+
+        body = pickle.dumps(message, protocol=5, buffer_callback=is_small)
+        head = _HEAD.pack(len(body), len(large)) + struct.pack(f"!{len(large)}Q", *map(len, large))
+        self._move(self._write, [memoryview(head), memoryview(body), *large, *bulk], on_silence)
 
     def send_heartbeat(self) -> None:
         """Tell the peer that its answer is being worked on."""
-        self._move(self._write, [memoryview(bytes(_HEAD))], None)
+        self._move(self._write, [memoryview(bytes(_HEAD.size))], None)
 
     def receive(self, on_silence: OnSilence | None = None) -> Any:
-        length = bytearray(_HEAD)
-        self._fill([memoryview(length)], on_silence)
-        while not any(length):  # a heartbeat
+        head = bytearray(_HEAD.size)
+        self._fill([memoryview(head)], on_silence)
+        while not any(head):  # a heartbeat
             if on_silence:
                 on_silence(0.0)
-            self._fill([memoryview(length)], on_silence)
-        body = bytearray(int.from_bytes(length, "big"))
-        self._fill([memoryview(body)], on_silence)
-        return pickle.loads(body)
+            self._fill([memoryview(head)], on_silence)
+        length, count = _HEAD.unpack(head)
+        body = memoryview(bytearray(8 * count + length))
+        self._fill([body], on_silence)
+        sizes = struct.unpack_from(f"!{count}Q", body)
+        large = [_buffers.empty((size,), np.dtype(np.uint8)).data for size in sizes]
+        self._fill(large, on_silence)
+        return pickle.loads(body[8 * count :], buffers=large)
 
     def receive_bulk(
         self, views: Sequence[memoryview], on_silence: OnSilence | None = None

@@ -42,6 +42,20 @@ def small_calls():
     return mock.patch.multiple(system_calls, MOST_BYTES=7, MOST_VIEWS=3)
 
 
+def test_large_arrays_in_a_message_arrive_whole_and_before_its_bulk_bytes():
+    large = np.arange(2**17).reshape(4, -1)
+    message = [large, large.T, large[:, ::2], large[:, :3].copy(), large.astype("M8[s]"), "text"]
+    bulk = bytearray(4)
+    ends = socket.socketpair()
+    with ThreadPoolExecutor(1) as thread, ends[0], ends[1]:
+        sending, receiving = (MessageSocket(end, ticking=False) for end in ends)
+        sending.send_heartbeat()
+        thread.submit(sending.send, message, bulk=[memoryview(b"rows")])
+        np.testing.assert_equal(received := receiving.receive(), message)
+        receiving.receive_bulk([memoryview(bulk)])
+    assert bulk == b"rows" and received[0].flags.writeable and received[0].flags.aligned
+
+
 @pytest.mark.parametrize("count", [1, 3, 300])
 def test_3_gib_go_through_a_socket_of_macos(count):
     views = [np.empty(3 * 2**30 // count, np.uint8).data] * count  # never touched, so never mapped

@@ -1,3 +1,5 @@
+import gc
+
 import dask.array as da
 import numpy as np
 
@@ -38,6 +40,7 @@ def written_keys(client):
 
 def assert_nothing_stays(client):
     assert dtd.list_published(client=client) == []
+    gc.collect()  # for the collections that the test itself has dropped
     wait_until(lambda: not written_keys(client))
 
 

@@ -1,4 +1,3 @@
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,7 +36,6 @@ def test_a_shuffled_epoch_gives_the_rows_in_order_under_a_name(client, num_worke
         assert scores[[59, 3]][0].tolist() == [[59, -118], [3, -6]]
     dtd.unpublish("scores")
     del writer, result
-    gc.collect()
     assert_nothing_stays(client)
 
 

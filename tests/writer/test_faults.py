@@ -67,7 +67,7 @@ def test_a_frozen_worker_is_given_up_and_frees_its_rows_when_it_wakes(harmed):
         write_all(writer, values=np.negative)
     assert_whole(dtd.named_array("scores", client=harmed.client))  # which was not overwritten
     dtd.unpublish("scores", client=harmed.client)
-    del first
+    del first, writer
     assert_nothing_stays(harmed.client)
 
 

@@ -71,7 +71,7 @@ def test_the_name_appears_when_the_last_rank_leaves_even_one_with_no_rows(client
     for result in (ranks[1].do("leave"), ranks[0].wait(), dtd.named_array("scores").compute()):
         np.testing.assert_array_equal(result, expected)
     dtd.unpublish("scores")
-    wait_until(lambda: not has_parts(client))
+    assert_nothing_stays(client)
 
 
 def test_a_missing_row_is_counted_on_every_rank(client, ranks):
