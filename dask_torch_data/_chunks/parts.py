@@ -17,6 +17,11 @@ class Parts:
         The number of rows in each of these chunks.
     row : array
         An array of no rows, with the dtype and the trailing shape of the result.
+
+    Attributes
+    ----------
+    reloads : int
+        How often a chunk had to be read back from disk to take more rows.
     """
 
     def __init__(
@@ -24,14 +29,19 @@ class Parts:
     ) -> None:
         self.name, self.sizes, self._row, self._store = name, sizes, row, store
         self._in_memory = getattr(store, "fast", ())  # as Dask calls it in a store that spills
+        self._spills = hasattr(store, "fast")
+        self.reloads = 0
         self._written: dict[int, np.ndarray] = {}
 
     def put(self, chunk: int, offsets: np.ndarray, values: np.ndarray) -> None:
+        name = key(self.name, chunk)
+        is_stored = name in self._in_memory
+        self.reloads += self._spills and not is_stored and chunk in self._written
         array = self._array(chunk)
         array[offsets] = values
         self._written[chunk][offsets] = True
-        if key(self.name, chunk) not in self._in_memory:  # it is new, or a copy of what is on disk
-            self._store[key(self.name, chunk)] = array
+        if not is_stored:  # it is new, or may be a copy of what is on disk
+            self._store[name] = array
 
     def complete(self, chunk: int, fill: np.ndarray | None) -> Missing:
         """Put the row ``fill`` wherever none was written, or else count those places."""

@@ -34,7 +34,10 @@ class PartService:
         self.watching: set[asyncio.Task[None]] = set()
 
     def respond(self, request: dict[str, Any], heartbeat: Heartbeat) -> tuple[str, Any]:
-        """Answer ``"ok"`` with the result, ``"ended"``, or ``"failed"`` with the cause."""
+        """Answer ``"ok"`` with the result, ``"ended"``, or ``"failed"`` with the cause.
+
+        The result of a put is how often each chunk has been read back from disk, on average.
+        """
         try:
             return _on_loop(self.worker, self._respond(**request), heartbeat)
         except Exception as error:
@@ -51,7 +54,7 @@ class PartService:
                 task.add_done_callback(self.watching.discard)
         if step == "put":
             self._put(write, **arguments)
-            return "ok", None
+            return "ok", self.writes[write].reloads / len(self.writes[write].sizes)
         return await self._complete(write, **arguments)
 
     def _put(

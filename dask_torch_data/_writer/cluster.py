@@ -7,7 +7,7 @@ import functools
 import pickle
 import time
 import uuid
-from collections.abc import Callable
+import warnings
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ from dask_torch_data._writer.destination import Destination
 from dask_torch_data._writer.layout import Layout
 from dask_torch_data._writer.membership import Membership
 
+_MOST_RELOADS = 3  # of each chunk from disk, before a warning
+
 
 class ClusterDestination(Destination):
     """Each chunk of the result is filled on one worker, by every rank."""
@@ -47,7 +49,7 @@ class ClusterDestination(Destination):
         self._client, self._name, self._overwrite = client, name, overwrite
         self._endpoint, self._owner = Endpoint.of(client), uuid.uuid4().hex
         self._member: Membership
-        self._leads = False
+        self._leads = self._has_warned = False
         self._buffers = BufferPool()
         self._futures: list[Future] = []
 
@@ -99,7 +101,14 @@ class ClusterDestination(Destination):
                 run = slice(start, start := start + int(counts[own].sum()))
                 runs = list(zip(self._chunks[own].tolist(), counts[own].tolist(), strict=True))
                 requests[worker] = {"runs": runs, "offsets": offsets[run], "values": rows[run]}
-        self._send("put", requests)
+        if max(self._send("put", requests)) > _MOST_RELOADS and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "The result does not fit in the Dask workers' memory, and its chunks are read back "
+                "from disk over and over, which is slow. Write the rows in order or with "
+                "shuffle='block', or give the workers more memory.",
+                stacklevel=1,
+            )
 
     def check(self) -> None:
         self._member.check()
@@ -214,15 +223,15 @@ class ClusterDestination(Destination):
 
     def _exchange(self, messages: dict[str, Any]) -> dict[str, tuple[str, Any]]:
         """Send all messages before receiving any reply, so that the workers work together."""
-        watch: Callable[[str], Any] = lambda worker: functools.partial(self._on_silence, worker)  # noqa: E731
+        watch = {worker: functools.partial(self._on_silence, worker) for worker in messages}
         with self._connections.borrowed(messages) as opening:
             opened, replies = {}, {}
             try:
                 for worker, message in messages.items():
-                    opened[worker] = self._connections.wait(worker, opening[worker], watch(worker))
-                    opened[worker].send(message, watch(worker))
+                    opened[worker] = self._connections.wait(worker, opening[worker], watch[worker])
+                    opened[worker].send(message, watch[worker])
                 for worker, connection in opened.items():
-                    replies[worker] = connection.receive(watch(worker))
+                    replies[worker] = connection.receive(watch[worker])
                     if replies[worker][0] == "missing":
                         raise ConnectionError("the scheduler was too slow to pass on its answer")
             except OSError as error:

@@ -213,11 +213,11 @@ def test_rows_go_through_the_scheduler_where_workers_are_not_reached(cluster):
         assert_whole(writer.result)
 
 
-def test_chunks_that_spill_to_disk_keep_their_rows():
+def test_chunks_that_spill_to_disk_keep_their_rows_and_give_a_warning():
     with local_cluster(1, processes=False) as cluster, Client(cluster):
         [worker] = cluster.workers.values()
         worker.data.fast.n = 1  # no chunk fits in memory
-        with dtd.Writer(like=numbers()) as writer:
+        with pytest.warns(match="read back from disk"), dtd.Writer(like=numbers()) as writer:
             write_all(writer)
             wait_until(lambda: any("written-" in str(key) for key in list(worker.data.slow)))
         assert_whole(writer.result)
