@@ -71,6 +71,7 @@ nav:
       - guides/transforms.md
       - guides/sampling.md
       - guides/evaluate.md
+      - guides/predictions.md
       - guides/resume.md
       - Lightning, Accelerate, Trainer: guides/frameworks.md
       - Large embedding tables: guides/embedding.md
@@ -87,6 +88,7 @@ nav:
       - reference/datasets.md
       - reference/sources.md
       - reference/loader.md
+      - reference/writer.md
       - reference/launch.md
       - reference/training.md
       - reference/embedding.md
