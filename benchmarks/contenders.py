@@ -128,6 +128,15 @@ CONTENDERS = {
         )
         for kind in ("zarr", "parquet")
     },
+    **{
+        name: Contender(
+            f"{OURS}, Writer",
+            "feeds.writing.shuffled",
+            cluster=Cluster(memory_limit=2**32),
+            timed=name == "writer",
+        )
+        for name in ("writer", "writer-once")
+    },
     "order-exact": Contender("exact shuffle", "quality.train", {"shuffle": True}),
     "order-block": Contender(
         "block shuffle, pool of a tenth", "quality.train", {"shuffle": "block"}

@@ -199,6 +199,10 @@ def _jpeg_cpu(median: Median) -> float:
     return 100 * median("jpeg/map-rows", "cpu_us_per_row") / median("jpeg/files", "cpu_us_per_row")
 
 
+def _writer_mb(median: Median) -> float:
+    return median("10x-rows/writer-once", "writer_mb") / median("tabular/writer", "writer_mb")
+
+
 def _accuracy_lost(median: Median) -> float:
     return median("sorted/order-exact", "accuracy") - median("sorted/order-block", "accuracy")
 
@@ -423,6 +427,18 @@ SECTIONS = {
         _on("store", "ours-parquet scan-parquet litdata-store litdata-store-workers"),
         _out_of_core("parquet"),
         (SPEED, _HEALTH),
+    ),
+    "write": Section(
+        [*_on("tabular", "writer loader loader-sockets ours"), "10x-rows/writer-once"],
+        [
+            _speed("tabular/writer", "loader", "at least", 0.5),
+            _speed("tabular/writer", "loader-sockets", "at least", 0.5),
+            _speed("tabular/writer", "ours", "at least", 0.5),
+            Target("the writer's memory at ten times the rows ÷ at one", _writer_mb, "under", 1.1),
+        ],
+        ({RATE: "rows/s", "cpu_us_per_row": "CPU, µs/row", "writer_mb": "memory growth, MB"},),
+        "A write is timed until its result is whole. CPU and memory are those of the process that "
+        "writes or reads.",
     ),
     "quality": Section(
         _on("sorted", "order-exact order-block order-none"),
