@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import dask
@@ -17,6 +18,7 @@ from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table import Table
+from dask_torch_data._sources.windowed import Windowed
 from dask_torch_data._transport import bounded
 
 
@@ -113,7 +115,14 @@ def numbered_dataset(like: Any) -> Any:
 
 
 def _sizes(source: Source) -> list[int]:
-    sizes = source.axes[0].sizes if isinstance(source, Chunked) else np.diff(source.borders())
+    if isinstance(source, Chunked):
+        return source.axes[0].sizes.tolist()
+    sizes = np.diff(source.borders())
+    if isinstance(source, Windowed):
+        # The windows of a whole slab may not fit on a worker, so make a part for each chunk.
+        slides = (source.borders_from or source).slides[1:]
+        parts = math.prod(len(slide.borders()) - 1 for slide in slides)
+        sizes = np.diff(sizes[:, None] * np.arange(parts + 1) // parts).ravel()
     return sizes.tolist()
 
 

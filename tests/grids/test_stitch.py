@@ -99,6 +99,18 @@ def test_a_chunk_of_the_result_needs_only_the_windows_near_it():
         assert 0 < sum(one[0] == values.name for one in recipe.only([key]).graph) <= 2
 
 
+@pytest.mark.parametrize("first", ["heat", "height"])
+def test_a_writers_result_has_a_chunk_for_each_chunk_in_which_windows_begin(first):
+    source = weather(time=4, lat=12, lon=13)[[first, "heat"]].chunk(time=2, lat=4, lon=6)
+    windows = dtd.windows(source, SIZE, stride={"lat": 2, "lon": 2}, edge="shift")
+    dataset = dtd.DaskDataset(windows, persist=False, with_index=True)
+    with dataset, dtd.Writer(like=dataset) as writer:
+        for batch in dtd.DaskDataLoader(dataset, 16, shuffle="block"):
+            writer.write(batch["index"], batch["heat"])
+    assert writer.result.chunks[0] == (12,) * (2 * 3 * 2)  # of 4 x 6 x 6 windows
+    xr.testing.assert_equal(windows.stitch(writer.result), source.heat)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 def test_a_stitched_forecast_ends_in_zarr(client, tmp_path):
