@@ -15,6 +15,8 @@ from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._transport.session import SchedulerLost, SchedulerSession
 
+_SPREAD_SECONDS = 5.0  # after which reading starts, and follows the chunks that are still moving
+
 
 class PersistedBackend(ClusterBackend):
     def compute(self, recipe: Recipe, report: Callable[[int], None] = lambda done: None) -> None:
@@ -37,6 +39,12 @@ class PersistedBackend(ClusterBackend):
                 raise
             cause.add_note(str(error).partition(" cannot be computed")[0] + " failed.")
             raise cause from None
+
+    def spread(self, chunks: range) -> None:
+        """Have these chunks moved, so that each of the cluster's threads has an equal share."""
+        keys = self.keys[chunks.start : chunks.stop]
+        self.connections.session.call_while_alive("spread", keys=keys, wait=_SPREAD_SECONDS)
+        self.locate(np.asarray(chunks), FetchContext())
 
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
         keys = [self.keys[chunk] for chunk in chunks]

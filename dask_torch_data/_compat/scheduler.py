@@ -147,7 +147,7 @@ class Tasks:
         working = functools.cache(_working)
         for task in self._unfinished(keys):
             worker = task.processing_on
-            if worker and (working(worker) or (task in worker.long_running and _running(worker))):
+            if worker and (working(worker) or (task in worker.long_running and is_running(worker))):
                 return True
             if task.state == "queued":
                 return any(map(working, self.scheduler.workers.values()))
@@ -192,13 +192,13 @@ def _computable(task: Any) -> bool:
 
 def _working(worker: Any) -> bool:
     """A task that has seceded, or whose input is on a frozen worker, may wait for ever."""
-    return _running(worker) and any(
+    return is_running(worker) and any(
         task not in worker.long_running and all(map(_on_live_worker, task.dependencies))
         for task in worker.processing
     )
 
 
-def _running(worker: Any) -> bool:
+def is_running(worker: Any) -> bool:
     return _alive(worker) and worker.status.name == "running"
 
 

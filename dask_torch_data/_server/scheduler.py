@@ -16,6 +16,7 @@ from dask_torch_data._chunks.lineage import shuffles_behind
 from dask_torch_data._compat.comm import NO_REPLY, add_handlers
 from dask_torch_data._compat.scheduler import Tasks, unpacked
 from dask_torch_data._server import CALL, PROTOCOL
+from dask_torch_data._server.spreading import Spreader
 from dask_torch_data._server.writes import WriteService
 
 ATTACH = f"{PROTOCOL}_attach"
@@ -55,6 +56,7 @@ class ChunkService:
         self.tasks = tasks
         self.holds: dict[str, set[str]] = {}  # by session
         self.pools: dict[str, Pool] = {}
+        self.spreader = Spreader(tasks)
         self.writes = WriteService(tasks, self.holds, self.pools)
 
     async def attach(self, comm: Any, session: str) -> Any:
@@ -162,6 +164,9 @@ class ChunkService:
             kept.setdefault(key, meta) if meta else kept.get(key)
             for key, meta in zip(keys, metas, strict=True)
         ]
+
+    async def spread(self, keys: list[Any], wait: float) -> None:
+        await self.spreader.spread(tuple(keys), wait)
 
     async def write(self, step: str, arguments: dict[str, Any]) -> Any:
         return await self.writes.call(step, arguments)

@@ -55,6 +55,8 @@ def map_rows(source: Any, function: Callable[..., Any]) -> MappedRows:
     worker has, and only its result travels. So the cluster can keep compressed bytes, and decode
     and augment them for the trainer. If the rows are not on a cluster, local threads run it.
 
+    Opening a dataset has Dask move the source's chunks, so that all threads get an equal share.
+
     If it raises, the read raises a `DaskTorchDataError` with the row's number and the traceback.
     It may run more than once for a read, or for rows that are read ahead and never used.
 

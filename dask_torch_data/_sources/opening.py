@@ -55,6 +55,7 @@ class Input:
     data: Any
     on_demand: bool = False
     publication_id: str = ""
+    is_mapped: bool = False
 
 
 def open_sources(
@@ -157,6 +158,7 @@ class _Argument:
             identity = graph_compat.name_of(data) if dask.is_dask_collection(data) else id(data)
             one = Input(label, data, on_demand, self._publication_id)
             found[key] = one = unique.setdefault((self.name, identity), one)
+            one.is_mapped |= self.function is not None
             if is_table:
                 one.data = self.innermost.to_open(one.data, one.label)
         return found
@@ -262,7 +264,7 @@ class _Opener:
         ]
         if to_compute:
             recipe = _with_publication_keys(recipe, to_compute)
-        chunks = range(len(recipe.keys))
+        chunks, counts = range(len(recipe.keys)), list(map(len, recipe.outputs))
         backend: ChunkBackend
         if self._endpoint is None:
             self._refuse_futures(recipe, labels)
@@ -274,8 +276,11 @@ class _Opener:
             backend = PersistedBackend(recipe.keys, _chunk_labels(recipe, labels), self._endpoint)
             self._undo.callback(backend.close)
             backend.compute(recipe)
+            for one, own in zip(wanted, _ranges(counts), strict=True):
+                if one.is_mapped:
+                    backend.spread(own)
             backend.connections.probe(backend.locations.workers)
-        self._finish(backend, wanted, list(map(len, recipe.outputs)), backend.describe(chunks))
+        self._finish(backend, wanted, counts, backend.describe(chunks))
 
     def _open_on_demand(self, wanted: list[Input], recipe: Recipe) -> None:
         labels = [one.label for one in wanted]
