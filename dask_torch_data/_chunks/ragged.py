@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from dask_torch_data._chunks.buffers import BufferPool
+
 _HAS_ARROW = find_spec("pyarrow") is not None  # tables need it, but arrays of lists do not
+_MOST_GUESSED = 1 << 25  # bytes
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -156,6 +159,35 @@ class InPieces:
         places = zip(self.pieces, self._starts, parts, strict=False)
         taken = [piece[part - start] for piece, start, part in places if len(part)]
         return join(taken or [self.pieces[0][:0]])[order.argsort()]
+
+
+class Room:
+    """One array for the values of rows that arrive in runs, which saves joining the runs.
+
+    Its size is guessed from the first run. A run that does not fit gets an array of its own.
+    """
+
+    def __init__(self, first: np.ndarray, rows: int, dtype: np.dtype, buffers: BufferPool) -> None:
+        """``first`` has the lengths of the first run, and there will be ``rows`` in all."""
+        later = min(1.25 * first.mean() * (rows - len(first)), _MOST_GUESSED / dtype.itemsize)
+        self._array = buffers.empty((int(first.sum()) + int(later),), dtype)
+        self._buffers, self._rows, self._used = buffers, 0, 0
+
+    def for_run(self, run: slice, size: int, dtype: np.dtype) -> np.ndarray:
+        """Return the place for a run's values."""
+        is_next = run.start == self._rows and dtype == self._array.dtype
+        if not is_next or self._used + size > len(self._array):
+            return self._buffers.empty((size,), dtype)
+        self._rows, self._used = run.stop, self._used + size
+        return self._array[self._used - size : self._used]
+
+    def joined(self, parts: Sequence[Ragged]) -> Ragged:
+        """Return the rows of all runs, which are given in their order."""
+        lengths = np.concatenate([part.lengths for part in parts])
+        if len(lengths) > self._rows:
+            return join(parts, self._buffers.empty((int(lengths.sum()),), parts[0].values.dtype))
+        values = self._array[: self._used]
+        return Ragged.of_lengths(values, lengths, parts[0].row_type, missing_in(parts))
 
 
 def can_join(columns: Sequence[Any]) -> bool:

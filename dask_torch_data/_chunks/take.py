@@ -127,7 +127,8 @@ def _packed(rows: Any, column: Column) -> Ragged | None:
         return rows.packed() if fits(rows, column) else None
     if (ragged := as_ragged(rows)) is None or not fits(ragged, column):
         return None
-    return dataclasses.replace(ragged.packed(), row_type=np.ndarray)
+    ragged = ragged.packed()
+    return dataclasses.replace(ragged, row_type=np.ndarray) if ragged.row_type is list else ragged
 
 
 def _head_of(parts: list[Ragged]) -> RaggedHead:

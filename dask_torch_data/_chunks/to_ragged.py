@@ -5,6 +5,7 @@ Any other column, such as lists of lists or with gaps inside a list, is read obj
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from types import NoneType
@@ -70,10 +71,14 @@ def _joined(rows: list[Any], row_type: type) -> np.ndarray | None:
             return None
         return np.fromiter(itertools.chain.from_iterable(rows), types.pop(), sum(map(len, rows)))
     if row_type is np.ndarray:
-        codes = {dtype.str[1:] for dtype in set(map(_DTYPE, rows))}  # without the byte order
-        if len(codes) > 1 or rows[0].dtype.char not in "?bBhHiIlLqQefd":
+        dtypes, first = set(map(_DTYPE, rows)), rows[0].dtype
+        codes = {dtype.str[1:] for dtype in dtypes}  # without the byte order
+        if len(codes) > 1 or first.char not in "?bBhHiIlLqQefd" or set(map(_NDIM, rows)) != {1}:
             return None
-        return np.concatenate(rows) if set(map(_NDIM, rows)) == {1} else None
+        if len(dtypes) == 1 and first.isnative:
+            with contextlib.suppress(TypeError):  # from an array that is not contiguous
+                return np.frombuffer(b"".join(rows), first)  # which takes half the time
+        return np.concatenate(rows)
     return np.frombuffer(b"".join(rows), np.uint8)
 
 

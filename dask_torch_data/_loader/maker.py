@@ -125,6 +125,8 @@ class BatchMaker:
         columns = itertools.chain(*map(_batches.columns, itertools.chain(*rows.values())))
         if len(set(draw.sizes)) > 1 or not all(map(is_plain, columns)):
             return None
+        if any(member._padding for member in self.nested.members):
+            return None
         assert draw.indices is not None
         if (
             joined := stages.NestedBatch(self.nested, draw.indices, flat, rows).as_stored()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,7 @@ def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
                 pass
         return _from_array(batch, name, sequence)
     if type(batch) is Ragged:
-        values = _from_array(batch.packed(copy=True).values, name, list)
-        # The parts then do not count as views, which only matters to autograd, and is quicker.
-        return sequence(values.unsafe_split_with_sizes(batch.lengths.tolist()))
+        return next(_from_ragged(batch, 1, sequence))
     if isinstance(batch, tuple):
         fields = [collate_batch(field, number, tuple) for number, field in enumerate(batch)]
         return _batches.like(batch, fields) if hasattr(batch, "_fields") else fields
@@ -58,18 +57,24 @@ def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
 
 
 def is_plain(column: Any) -> bool:
-    """Tell whether a column is an array that is a tensor as it is."""
+    """Tell whether a column's values are a tensor as they are."""
+    column = column.values if type(column) is Ragged else column
     return type(column) is np.ndarray and column.dtype in _NATIVE and column.dtype.char != "Q"
 
 
-def collate_several(batch: Any, count: int) -> Iterable[Any]:
-    """Collate ``count`` equal parts of a plain batch, which is quicker than one by one."""
+def collate_several(batch: Any, count: int, sequence: type = list) -> Iterable[Any]:
+    """Collate ``count`` equal parts of a plain batch, which is quicker than one by one.
+
+    Each is made when it is asked for, with no Python code in which Ctrl-C could lose a column.
+    """
     if isinstance(batch, np.ndarray):
         return map(torch.from_numpy, batch.reshape(count, len(batch) // count, *batch.shape[1:]))
-    fields = batch.values() if isinstance(batch, dict) else batch
-    parts = zip(*(collate_several(field, count) for field in fields), strict=True)
+    if isinstance(batch, Ragged):
+        return _from_ragged(batch, count, sequence)
+    fields, sequence = (batch.values(), list) if isinstance(batch, dict) else (batch, tuple)
+    parts = zip(*(collate_several(field, count, sequence) for field in fields), strict=True)
     if isinstance(batch, dict):
-        return (dict(zip(batch, part, strict=True)) for part in parts)
+        return map(dict, map(zip, itertools.repeat(list(batch)), parts))
     return map(list, parts)
 
 
@@ -159,6 +164,19 @@ def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
         array = _doubles(array, name)
     native = array.dtype.newbyteorder("=").str
     return torch.from_numpy(np.require(array, native, ["C", "A", "W"]).view(native))
+
+
+def _from_ragged(rows: Ragged, count: int, sequence: type) -> Iterator[Any]:
+    """Gather the values now, and make the tensors of each of ``count`` equal parts when asked.
+
+    Rows that need no gathering were joined for this read, so their memory is nobody else's.
+    """
+    lengths = rows.lengths.reshape(count, -1)
+    stops = lengths.sum(axis=1).cumsum().tolist()
+    values = _from_array(rows.packed().values, None, list).numpy()
+    parts = map(torch.from_numpy, map(values.__getitem__, map(slice, [0, *stops], stops)))
+    # An "unsafe" split is quicker, since autograd is not told that its results are views.
+    return map(sequence, map(torch.Tensor.unsafe_split_with_sizes, parts, lengths.tolist()))
 
 
 def _tensors_if_numeric(values: Iterable[Any], name: Any) -> list[Any]:

@@ -16,6 +16,7 @@ import io
 import os
 import pickle
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from dask_torch_data._chunks.handles import Handle, MemoryFile, can_open, open_h
 
 _TINY = 3000  # bytes, which a pipe takes in one piece
 _FULL, _EMPTY = b"\1", b"\0"  # a file's first byte, which the parent clears when it has read
+_FORM = attrgetter("dtype", "ndim", "layout", "is_cpu", "is_quantized", "requires_grad")
 
 _files: list[MemoryFile] = []  # as many as this process has had batches on their way at once
 os.register_at_fork(after_in_child=_files.clear)
@@ -55,7 +57,7 @@ class _Pickler(pickle.Pickler):
 def pack(batch: Any) -> Any:
     """Return what unpickles as ``batch`` in the parent. It must be unpickled once."""
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(stream, 5, buffer_callback=buffers.append).dump(batch)
+    _Pickler(stream, 5, buffer_callback=buffers.append).dump(_with_lists_joined(batch))
     views = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
     sizes = np.array(list(map(len, views)), np.int64)
     if sizes.sum() + 32 * len(views) <= _TINY:
@@ -69,6 +71,28 @@ def pack(batch: Any) -> Any:
     return _Call(
         _from_tensor, torch.from_numpy(np.concatenate([sizes.view(np.uint8), *views])), len(views)
     )
+
+
+def _with_lists_joined(value: Any, depth: int = 3) -> Any:
+    """Let the tensors of a ragged column travel as one, which is several times quicker."""
+    kind = type(value)
+    if kind is dict and depth:
+        return {key: _with_lists_joined(one, depth - 1) for key, one in value.items()}
+    if kind not in (list, tuple) or not depth:
+        return value
+    if (kinds := set(map(type, value))) == {torch.Tensor}:
+        form = value[0].dtype, 1, torch.strided, True, False, False
+        if set(map(_FORM, value)) == {form}:
+            lengths = list(map(torch.Tensor.numel, value))
+            if len(set(lengths)) > 1:  # or they may be the columns of a batch
+                return _Call(_split, kind, torch.cat(value), lengths)
+    if kinds.isdisjoint((dict, list, tuple)):
+        return value
+    return kind(_with_lists_joined(one, depth - 1) for one in value)
+
+
+def _split(kind: type, values: torch.Tensor, lengths: list[int]) -> Any:
+    return kind(values.unsafe_split_with_sizes(lengths))
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
@@ -95,7 +95,7 @@ class Prefetcher:
         self._confirmed = 0  # rows that were guessed right since the last wrong guess
         self._wasted = 0  # rows that were fetched for nothing
         self._underestimate = 1.0  # by which factor the last fetch was larger than expected
-        self._ready: list[Any] = []  # the next batches, already collated; the very next is last
+        self._ready: list[Iterator[Any]] = []  # for each coming batch, the iterator that gives it
         self._ready_size = self._repeats = 0
         self._seeds: RowSeeds | None = None  # of the buffer's positions
 
@@ -107,7 +107,7 @@ class Prefetcher:
                 fetch = pending[0]
                 if fetch.index_bytes.startswith(index_bytes, 8 * fetch.used):
                     fetch.used += self._ready_size
-                    return ready.pop()
+                    return next(ready.pop())
         return None
 
     def make_ready(self, size: int, most: int, make: Callable[..., Iterable[Any]]) -> None:
@@ -125,7 +125,7 @@ class Prefetcher:
                 start = pending[0].used
                 # The last batch is left for `claim`, so that `advance` follows it.
                 if count := min(self._repeats, (len(pending[0].positions) - start - 1) // size):
-                    self._ready = list(make(rows, start, start + count * size, count))[::-1]
+                    self._ready = [iter(make(rows, start, start + count * size, count))] * count
 
     def claim(self, index_bytes: bytes, seeds: RowSeeds | None = None) -> list[Claim] | None:
         """Return where the rows are if these are the very next indices, and move past them."""

@@ -12,7 +12,7 @@ from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._backends.request import ChunkRequest
 from dask_torch_data._chunks.buffers import BufferPool, raw
 from dask_torch_data._chunks.columns import Column, layout
-from dask_torch_data._chunks.ragged import Ragged, can_join, join
+from dask_torch_data._chunks.ragged import Ragged, Room, can_join
 from dask_torch_data._chunks.sizes import EVEN
 from dask_torch_data._indexing import inverse
 from dask_torch_data._sources.axis import Axis
@@ -109,6 +109,7 @@ class RowRequest(ChunkRequest):
             for dtype, shape in map(layout, self._columns)
         ]
         self._ragged: dict[int, dict[int, Ragged]] = {}  # by column, and by the start of a run
+        self._rooms: dict[int, Room] = {}
 
     def arguments(self, run: slice) -> tuple[Any, ...]:
         is_whole = run.stop - run.start == len(self._order) and not self._wide
@@ -126,7 +127,9 @@ class RowRequest(ChunkRequest):
                 array[run] = objects
             else:
                 dtype, lengths, *details = objects
-                values = self._buffers.empty((int(lengths.sum()),), dtype)
+                if number not in self._rooms:
+                    self._rooms[number] = Room(lengths, len(array), dtype, self._buffers)
+                values = self._rooms[number].for_run(run, int(lengths.sum()), dtype)
                 rows = Ragged.of_lengths(values, lengths, *details)
                 self._ragged.setdefault(number, {})[run.start] = rows
                 destinations.append(raw(values))
@@ -139,15 +142,11 @@ class RowRequest(ChunkRequest):
             parts = [by_start[start] for start in sorted(by_start)]
             is_whole = sum(map(len, parts)) == len(self._order) and can_join(parts)
             if is_whole and not parts[0].is_text:
-                columns[number] = parts[0] if len(parts) == 1 else self._joined(parts)
+                columns[number] = self._rooms[number].joined(parts)
                 continue
             for start, part in by_start.items():
                 columns[number][start : start + len(part)] = np.asarray(part)
         return columns
-
-    def _joined(self, parts: list[Ragged]) -> Ragged:
-        size = sum(len(part.values) for part in parts)
-        return join(parts, self._buffers.empty((size,), parts[0].values.dtype))
 
     def where(self) -> np.ndarray | None:
         """Return where each row is in `result`, unless they are in the order asked."""

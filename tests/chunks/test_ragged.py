@@ -1,5 +1,6 @@
 """Columns of lists, strings and bytes give the same rows in whichever form they are held."""
 
+import itertools
 import pickle
 import sys
 
@@ -7,13 +8,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 from dask_torch_data._chunks import ragged
+from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.meta import describe_chunk
+from dask_torch_data._pipeline.packing import pack
+from dask_torch_data._sources.chunked import RowRequest
 from tests.support.oracle import assert_same, collated, frame_of, objects
 
 LISTS = st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=9), min_size=2, max_size=12)
@@ -147,3 +152,63 @@ def test_no_python_runs_for_each_row(padding):
     open_and_read(table[:9])  # which imports what it needs
     half, whole = (python_calls(open_and_read, part) for part in (table[:10_000], table))
     assert whole - half < 10_000
+
+
+@given(st.data(), st.lists(LISTS, min_size=1, max_size=3))
+def test_runs_are_joined_however_they_arrive_and_whatever_their_sizes(data, runs):
+    rows = [row for run in runs for row in run]
+    column, order = ("lists", np.dtype("int64"), None), np.arange(len(rows))
+    request = RowRequest(order * 0, order, [column], ["x"], BufferPool(), from_array=False)
+    request.begin(order)
+    bounds = itertools.pairwise([0, *itertools.accumulate(map(len, runs))])
+    for start, stop in data.draw(st.permutations(list(bounds))):
+        head = column[1], np.array(list(map(len, rows[start:stop]))), np.ndarray, None
+        (place,) = request.receive(slice(start, stop), [head])
+        if values := [one for row in rows[start:stop] for one in row]:
+            place[:] = np.array(values, "int64").tobytes()
+    assert [row.tolist() for row in np.asarray(request.result()[0])] == rows
+
+
+@pytest.mark.parametrize("dtype", ["<i2", ">i2", "Q", "?"])
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_arrays_may_have_any_stride_and_byte_order(dtype, step):
+    rows = objects(*(np.arange(length).astype(dtype)[::step] for length in (5, 0, 3)))
+    ((batch,),) = DataLoader(dtd.DaskDataset(rows), 3)
+    assert [row.tolist() for row in batch] == [row.tolist() for row in rows]
+
+
+@pytest.mark.parametrize("loader", [DataLoader, dtd.DaskDataLoader])
+def test_lists_that_are_collated_ahead_belong_to_their_batch_alone(anywhere, loader):
+    rows = objects(*(np.full(row % 4, row, "int32") for row in range(900)))
+    lists = arrow(rows.tolist(), pa.list_(pa.int32()))
+    table = pd.DataFrame({"lists": lists, "row": range(900)})
+    with dtd.DaskDataset(frame_of(table[:500], table[500:]), rows) as dataset:
+        sampler = dtd.DaskDistributedSampler(dataset)
+        for epoch in range(2):
+            sampler.set_epoch(epoch)
+            order = np.reshape(sampler.generate_indices(), (-1, 6))
+            for batch, picks in zip(loader(dataset, 6, sampler=sampler), order, strict=True):
+                assert_same(batch, collated(({"lists": rows[picks], "row": picks}, rows[picks])))
+                for tensors in batch[0]["lists"], batch[1]:
+                    assert tensors[0].untyped_storage().nbytes() == 4 * (picks % 4).sum()
+                    for tensor in tensors:
+                        tensor.fill_(-1)
+
+
+def sent(batch):
+    return pickle.loads(pickle.dumps(pack(batch)))
+
+
+def test_lists_leave_a_loader_worker_with_no_python_for_each_row():
+    few, many = ([{"x": [torch.arange(row % 3) for row in range(n)]}] for n in (1000, 2000))
+    assert_same(sent(many), many)
+    assert python_calls(sent, many) - python_calls(sent, few) < 100
+
+
+@pytest.mark.parametrize(
+    "other",
+    [torch.ones(3), torch.arange(3), torch.ones(1, 3), torch.ones(3, requires_grad=True), None],
+)
+def test_unlike_tensors_leave_a_loader_worker_as_they_are(other):
+    batch = (torch.ones(2), other)
+    assert repr(sent(batch)) == repr(batch)
