@@ -90,6 +90,10 @@ CONTENDERS = {
         f"memory-{name}": dataclasses.replace(_ON_DEMAND[name], timed=False)
         for name in ("local", "zarr")
     },
+    "loader-padded": _ours("DaskDataLoader, padded", "padded"),
+    "ours-padded": _ours("stock loader, padded", "padded", stock=True),
+    "publish": Contender(f"{OURS}, publish", "publishing.speed", {"ours": True}, "", _USUAL),
+    "persist": Contender("Dask's persist", "publishing.speed", {"ours": False}, "", _USUAL),
     "ours-relay": _ours("through the scheduler", "relayed"),
     "ours-beside": _ours("beside a LocalCluster", "beside_local_cluster", None),
     "ours-subset": _ours("a Subset from random_split", "subset"),
@@ -180,6 +184,9 @@ CONTENDERS = {
     "huggingface": Contender(
         "Hugging Face datasets", "feeds.huggingface.arrow", peer="datasets", cap=1.5
     ),
+    "huggingface-padded": Contender(
+        "Hugging Face datasets, padding collator", "feeds.text.padded", peer="datasets", cap=1
+    ),
     "litdata": Contender(
         "LitData",
         "feeds.lit.streaming",
@@ -232,6 +239,7 @@ CONTENDERS |= {
         "ours",
         "tensor",
         "huggingface",
+        "huggingface-padded",
         "litdata",
         "litdata-store",
         "xbatcher",

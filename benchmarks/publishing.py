@@ -1,20 +1,26 @@
-"""The scheduler's CPU time for ``publish``, beside that for Dask's own ``persist``.
+"""``publish`` beside Dask's own ``persist``. As a program, this gives the scheduler's CPU time.
 
 python -m benchmarks.publishing --chunks 10000 100000
 """
 
 import argparse
+import dataclasses
+import gc
 import tempfile
 import time
+import uuid
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import dask.array as da
-from distributed import Client, wait
+import numpy as np
+from distributed import Client, futures_of, wait
 
 import dask_torch_data as dtd
 from benchmarks.cluster import Cluster, running
-from benchmarks.workloads import WORKLOADS
+from benchmarks.timing import Figures, Setting
+from benchmarks.workloads import WORKLOADS, Checker
 
 TARGET = 1.3
 
@@ -26,6 +32,32 @@ def persist(data: da.Array, client: Client) -> da.Array:
 
 def publish(data: da.Array, client: Client) -> da.Array:
     return dtd.publish("x", data, client=client)
+
+
+def speed(setting: Setting, ours: bool) -> Figures:
+    """Time computing a workload and keeping it on the cluster, once in each turn."""
+    work, rates = setting.work, []
+    with Client(setting.address) as client:
+        for _ in range(setting.repeats):
+            setting.wait_for_turn()
+            data = dataclasses.replace(work, title=uuid.uuid4().hex).lazy()  # under new keys
+            start = time.perf_counter()
+            kept = (publish if ours else persist)(data, client)
+            rates.append(work.rows / (time.perf_counter() - start))
+            with dtd.DaskDataset(kept, client=client) as dataset:
+                ids = np.arange(0, work.rows, 50)
+                Checker(work).check(*dataset[ids], ids)
+            keys = {future.key for future in futures_of(kept)}
+            client.unpublish_dataset("x")
+            del kept, dataset
+            gc.collect()
+            while any(client.run(_has_any, keys).values()):  # freeing is no part of the next turn
+                time.sleep(0.05)
+    return {"rows": work.rows, "rows_per_second": rates}
+
+
+def _has_any(keys: set[Any], dask_worker: Any) -> bool:
+    return not keys.isdisjoint(dask_worker.data)
 
 
 def scheduler_seconds(contender, chunks: int) -> float:

@@ -63,6 +63,12 @@ def _speed(trial: str, other: str, relation: str | None = "at least", bound: flo
     return Target(label, lambda median: median(trial, RATE) / median(other, RATE), relation, bound)
 
 
+def _slowdown(trial: str, other: str, bound: float) -> Target:
+    """Compare a trial's time for a row with that of another."""
+    names = [f"{one.partition('/')[0]}: {_label(one)}" for one in (trial, other)]
+    return _speed(other, trial, "at most", bound)._replace(label=f"time of {' ÷ '.join(names)}")
+
+
 def _figure(trial: str, figure: str, what: str, relation: str, bound: float) -> Target:
     label = f"{trial.partition('/')[0]}: {_label(trial)}: {what}"
     return Target(label, lambda median: median(trial, figure), relation, bound)
@@ -415,6 +421,28 @@ SECTIONS = {
             _speed("weather/ours", "xbatcher", "at least", 20),
             _speed("weather/ours", "xbatcher-workers", "at least", 20),
         ],
+    ),
+    "text": Section(
+        _on("text", "loader ours") + _on("text-dense", "loader ours"),
+        [_slowdown(f"text/{name}", f"text-dense/{name}", 2) for name in ("loader", "ours")],
+        note="A batch of lists has one tensor for each row.",
+    ),
+    "text-padded": Section(
+        _on("text", "loader-padded ours-padded huggingface-padded huggingface-padded-workers"),
+        [
+            _speed(f"text/{name}-padded", peer, "at least", 5)
+            for name in ("loader", "ours")
+            for peer in ("huggingface-padded", "huggingface-padded-workers")
+        ],
+        note="The collator gives int64, and `padding` keeps int32.",
+    ),
+    "text-objects": Section(
+        ["text-arrays/loader", "text-dense/loader", *_on("text-lists", "publish persist")],
+        [
+            _slowdown("text-arrays/loader", "text-dense/loader", 2),
+            _slowdown("text-lists/publish", "text-lists/persist", 5),
+        ],
+        note="Both `publish` and `persist` make the lists, from arrays with `tolist`.",
     ),
     "zarr": Section(
         _on("store", "ours-zarr scan-zarr annbatch litdata-store litdata-store-workers"),

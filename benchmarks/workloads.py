@@ -10,6 +10,7 @@ import io
 import math
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 
@@ -241,6 +242,52 @@ def _photo(number: int) -> bytes:
     return file.getvalue()
 
 
+@dataclasses.dataclass(frozen=True)
+class Tokens(Dense):
+    """A Series of lists of positive integers, whose lengths are spread evenly around ``shape``.
+
+    The ``form`` in which it holds them is "arrow", "arrays" or "lists".
+    """
+
+    dtype: str = "int32"
+    form: str = "arrow"
+
+    def features(self, ids: np.ndarray) -> Any:
+        import pyarrow as pa
+
+        lengths, padded = self._padded(ids)
+        offsets = np.append(0, lengths.cumsum()).astype("int32")
+        return pa.ListArray.from_arrays(offsets, padded[padded > 0])
+
+    def matches(self, features: Any, ids: np.ndarray) -> bool:
+        lengths, padded = self._padded(ids)
+        if getattr(features, "ndim", 1) == 2:
+            return np.array_equal(features, padded)
+        are_as_long = list(map(len, features)) == lengths.tolist()
+        return are_as_long and np.array_equal(np.concatenate(features), padded[padded > 0])
+
+    def lazy(self) -> Any:
+        import dask.dataframe as dd
+
+        with dask.config.set({"dataframe.convert-string": False}):
+            return dd.from_map(self._series, self.blocks(), meta=self._series(range(1))[:0])
+
+    def _series(self, ids: range) -> Any:
+        import pandas as pd
+
+        lists = self.features(np.asarray(ids))
+        if self.form == "arrow":
+            return pd.Series(pd.arrays.ArrowExtensionArray(lists))
+        arrays = lists.to_pandas()
+        return arrays if self.form == "arrays" else arrays.map(np.ndarray.tolist)
+
+    def _padded(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        most = 2 * self.shape[0] - 1
+        lengths = ids * 7919 % most + 1
+        values = _values(ids, (most,), self.dtype)[:, : lengths.max()] * 100 + 1
+        return lengths, values * (np.arange(lengths.max()) < lengths[:, None])
+
+
 def _same(found: Any, wanted: np.ndarray) -> bool:
     found = np.asarray(found)
     return found.dtype == wanted.dtype and np.array_equal(found, wanted)
@@ -288,6 +335,10 @@ WORKLOADS = {
         "205k x 20k CSR at 2% density in 50 chunks", 204_800, 4_096, 4096, (20_000,)
     ),
     "forecast": Forecast("2,048 x 192 x 384 float32 in 128 chunks", 2_048, 16, 16, (192, 384)),
+    "text": Tokens("200k Arrow lists of 1 to 511 int32 in 50 chunks", 200_000, 4_000, 64, (256,)),
+    "text-arrays": Tokens("the same as NumPy arrays", 200_000, 4_000, 64, (256,), form="arrays"),
+    "text-lists": Tokens("40k of them as Python lists", 40_000, 4_000, 64, (256,), form="lists"),
+    "text-dense": Dense("200k x 256 int32 in 50 chunks", 200_000, 4_000, 64, (256,), "int32"),
     # Only its sizes are used: the rows must be learnable, so the quality benchmark makes its own.
     "sorted": Dense("50k x 32 float32 in 500 chunks, sorted by label", 50_000, 100, 64, (32,)),
 }

@@ -56,6 +56,10 @@ def dask_loader(setting: Setting, shared: bool = True, split: bool = False) -> F
     return _dask_loader(setting, _split(dataset) if split else dataset)
 
 
+def padded(setting: Setting, stock: bool = False) -> Feed:
+    return (_shuffled if stock else _dask_loader)(setting, _open(setting, padding=0))
+
+
 def in_order(setting: Setting, sampler: bool, shared: bool = True) -> Feed:
     dataset = _open(setting, shared=shared)
     if sampler:
