@@ -3,8 +3,8 @@
     python examples/tabular_parquet.py [--epochs 20]
 
 It predicts respondents' votes in the American National Election Studies survey of 1996, a public
-domain data set that ships in statsmodels. With DASK_SCHEDULER_ADDRESS set it uses that cluster,
-whose workers must be able to read --output.
+domain data set that ships in statsmodels, and writes its scores back as a column. With
+DASK_SCHEDULER_ADDRESS set it uses that cluster, whose workers must be able to read --output.
 """
 
 import argparse
@@ -35,9 +35,10 @@ def write_table(folder):
 
 
 def encode(batch):
-    """Turn a batch of columns into three arrays. Categories arrive as values."""
+    """Turn a batch of columns into four arrays. Categories arrive as values."""
     numbers = np.stack(list(batch["numbers"].values()), axis=1).astype("float32")
-    return numbers, PARTIES.get_indexer(batch["party"]), (batch["vote"] == "Dole").astype("float32")
+    votes = (batch["vote"] == "Dole").astype("float32")
+    return numbers, PARTIES.get_indexer(batch["party"]), votes, batch["index"]
 
 
 class Model(nn.Module):
@@ -51,28 +52,44 @@ class Model(nn.Module):
         return self.head(self.numbers(numbers) + self.party(party))
 
 
-def train(folder, epochs):
+def train(dataset, epochs):
+    held_out = np.arange(len(dataset)) % 5 == 0
+    training, test = dataset.subset(~held_out), dataset.subset(held_out)
+    sampler = dtd.DaskDistributedSampler(training)
+    loader = DataLoader(training, batch_size=32, sampler=sampler)
+    model = Model()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for epoch in range(epochs):
+        sampler.set_epoch(epoch)
+        for *features, votes, _ in loader:
+            loss = nn.functional.binary_cross_entropy_with_logits(model(*features), votes)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    [(*features, votes, _)] = DataLoader(test, batch_size=len(test))
+    print(f"always guessing Clinton: accuracy {1 - votes.mean():.3f}")
+    print(f"model: accuracy {((model(*features) > 0) == votes).float().mean():.3f}")
+    return model
+
+
+@torch.no_grad()
+def score(dataset, model):
+    """Return each row's chance of a vote for Dole, as a Dask Series with the table's index."""
+    with dtd.Writer(like=dataset) as writer:
+        for *features, _, index in DataLoader(dataset, batch_size=256):
+            writer.write(index, model(*features).sigmoid())
+    return writer.result
+
+
+def analyse(folder, epochs):
     table = dd.read_parquet(folder)
     table = table[table["age"] >= 21]  # the partitions' lengths are now unknown
     numbers = table[NUMBERS]
-    sources = {"numbers": numbers / numbers.max(), "party": table["party"], "vote": table["vote"]}
-    with dtd.DaskDataset(sources, batch_transform=encode) as dataset:
-        held_out = np.arange(len(dataset)) % 5 == 0
-        training, test = dataset.subset(~held_out), dataset.subset(held_out)
-        sampler = dtd.DaskDistributedSampler(training)
-        loader = DataLoader(training, batch_size=32, sampler=sampler)
-        model = Model()
-        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-        for epoch in range(epochs):
-            sampler.set_epoch(epoch)
-            for *features, votes in loader:
-                loss = nn.functional.binary_cross_entropy_with_logits(model(*features), votes)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-        [(*features, votes)] = DataLoader(test, batch_size=len(test))
-    print(f"always guessing Clinton: accuracy {1 - votes.mean():.3f}")
-    print(f"model: accuracy {((model(*features) > 0) == votes).float().mean():.3f}")
+    sources = {"party": table["party"], "numbers": numbers / numbers.max(), "vote": table["vote"]}
+    with dtd.DaskDataset(sources, batch_transform=encode, with_index=True) as dataset:
+        table = table.assign(score=score(dataset, train(dataset, epochs)))
+    for vote, mean in table.groupby("vote")["score"].mean().compute().sort_index().items():
+        print(f"voted for {vote}: mean score {mean:.3f}")
 
 
 def main():
@@ -89,7 +106,7 @@ def main():
         stack.enter_context(Client(cluster))
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=options.output))
         write_table(folder)
-        train(folder, options.epochs)
+        analyse(folder, options.epochs)
 
 
 if __name__ == "__main__":

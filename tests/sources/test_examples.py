@@ -12,6 +12,8 @@ def test_tabular_parquet(cluster, tmp_path):
     run = run_python("examples/tabular_parquet.py", "--epochs=5", "--output", tmp_path, env=env)
     guess, model = map(float, re.findall(r"accuracy (\S+)", run.stdout))
     assert model > 0.8 > guess
+    clinton, dole = map(float, re.findall(r"mean score (\S+)", run.stdout))
+    assert clinton < 0.3 < 0.7 < dole
 
 
 def test_forecast_windows(cluster):
