@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from dask.dataframe.dask_expr import new_collection
-from dask.dataframe.dask_expr._expr import Blockwise, are_co_aligned
+from dask.dataframe.dask_expr._expr import Blockwise, Expr, are_co_aligned
 from dask.dataframe.dask_expr.io import IO
+from dask.dataframe.dask_expr.io.parquet import ReadParquet
 
 
 def root_of(frame: Any) -> Any:
@@ -48,7 +49,39 @@ class Aligned(Blockwise):
         return [self.operand("root")]
 
     def _simplify_down(self) -> Any:
+        reads_files = any(isinstance(step, ReadParquet) for step in self.operand("root").walk())
+        return Untuned(self.frame) if reads_files else self.frame
+
+    def _lower(self) -> Any:
         return self.frame
+
+    def __reduce__(self) -> Any:
+        return self.frame.__reduce__()
+
+
+class Untuned(Expr):
+    """Moves to the top of a query, and there keeps Dask from tuning it.
+
+    Tuning joins Parquet files of which few columns are needed. The table would then have fewer
+    partitions than the result.
+    """
+
+    _parameters = ["frame"]  # noqa: RUF012
+
+    @property
+    def _meta(self) -> Any:
+        return self.frame._meta
+
+    def _divisions(self) -> Any:
+        return self.frame.divisions
+
+    def _simplify_up(self, parent: Any, dependents: Any) -> Any:
+        if isinstance(parent, Untuned):
+            return self
+        return Untuned(parent.substitute(self, self.frame)) if isinstance(parent, Expr) else None
+
+    def rewrite(self, *arguments: Any, **options: Any) -> Any:
+        return self
 
     def _lower(self) -> Any:
         return self.frame

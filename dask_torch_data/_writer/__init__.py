@@ -65,7 +65,7 @@ class Writer:
     >>> with Writer("scores", like=dataset) as writer:
     ...     for batch, index in DaskDataLoader(dataset, batch_size=256):
     ...         writer.write(index, model(batch))
-    >>> writer.result.to_zarr("scores.zarr")
+    >>> writer.result.to_zarr("/shared/scores.zarr")
     """
 
     def __init__(

@@ -1,9 +1,11 @@
 import pickle
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from dask.dataframe.dask_expr.io.parquet import ReadParquet
 
 import dask_torch_data as dtd
 from dask_torch_data._compat.alignment import Aligned
@@ -49,6 +51,32 @@ def test_scores_become_a_column_of_filtered_files_with_no_shuffle(anywhere, file
     table = table[table["a"] % 5 > 0]
     dataset = dtd.DaskDataset.from_table(table, ["x"], with_index=True, persist=persist)
     assert_lines_up(table, doubled(dataset))
+
+
+@pytest.mark.parametrize("filesystem", ["fsspec", "arrow"])
+def test_a_query_for_few_columns_lines_up_and_reads_only_those(files, tmp_path, filesystem):
+    table = dd.read_parquet(files, filesystem=filesystem)
+    assert (table["a"] + 1).optimize().npartitions < table.npartitions  # Dask joins the files
+    result = doubled(dtd.DaskDataset.from_table(table, ["x"], with_index=True))
+    whole = table.compute()
+    for query in [
+        lambda table, score: table.assign(score=score)[["a", "score"]],
+        lambda table, score: table.assign(s=score + 1).groupby("a", sort=True)["s"].mean(),
+        lambda table, score: table.assign(score=score.cumsum())["score"] + table["a"],
+        lambda table, score: table["a"] - (table["a"] * score).mean(),
+        lambda table, score: table[score > 9]["a"],
+        lambda table, score: (one := table.assign(score=score))[one["a"] > 20]["score"],
+    ]:
+        lazy, expected = query(table, result), query(whole, whole["x"] * 2)
+        reads = [step for step in lazy.simplify().expr.walk() if isinstance(step, ReadParquet)]
+        assert {column for read in reads for column in read.columns} == {"a"}
+        assert np.array_equal(lazy.compute(), expected)
+    few = table.assign(score=result)[["a", "score"]]
+    few.to_parquet(tmp_path)
+    together, _ = dask.compute(few, table["a"].sum())
+    for got in (together, few.persist().compute(), dd.read_parquet(tmp_path).compute()):
+        assert got["score"].tolist() == (2 * got["a"]).tolist() == (2 * whole["x"]).tolist()
+    assert len(few) == ROWS and few.head(2).equals(together.head(2))
 
 
 def test_a_published_table_lines_up_however_it_is_used(client, files):
