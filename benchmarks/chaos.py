@@ -3,10 +3,15 @@
     python -m benchmarks.chaos [--faults 100] [--seed 0]
 
 Four ranks share each epoch: the stock loader and DaskDataLoader, each with and without loader
-workers. Every value is a function of its row's number, so a rank checks each batch against the
-indices that its sampler defines, and the ranks' rows together must be each row once. The seed
-decides the faults and their victims; their timing is the machine's. A fault strikes once every
-rank has read on after the one before.
+workers. Each rank reads three datasets in step, so that every fault meets them all: one that is
+persisted, one that is loaded on demand from Zarr, and one that map_rows makes on the Dask workers.
+
+Every value is a function of its row's number, so a rank checks each batch against the indices that
+its sampler defines, and the ranks' rows together must be each row once. Under DaskDataLoader, the
+random numbers of map_rows must also be those of a run with no cluster.
+
+The seed decides the faults and their victims; their timing is the machine's. A fault strikes once
+every rank has read on after the one before.
 
 The targets: no wrong, lost or repeated row, no hang, and flat memory.
 """
@@ -23,21 +28,29 @@ import random
 import signal
 import statistics
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import dask
 import dask.array as da
 import numpy as np
 import psutil
 from distributed import Client, Scheduler, Worker
+from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 
-ROWS, WIDTH, BATCH = 24_000, 1100, 250  # a batch is large enough to be put in shared memory
+ROWS, WIDTH = 24_000, 1100  # a batch is large enough to be put in shared memory
+FEWER = 5  # map_rows has this many times fewer rows, and they are as many times wider
+BATCHES = 96  # in an epoch of each dataset, over all ranks
 LOADER_WORKERS = [0, 1, 0, 2]  # of each rank
 IS_STOCK_LOADER = [True, True, False, False]
 SHARED_MEMORY = [True, False, False, True]
+RANKS = len(LOADER_WORKERS)
 FEWEST, MOST = 2, 4  # Dask workers
+READ_ON = 20  # batches of each dataset after a fault, which is more than were fetched before it
 HANG = 120  # seconds in which a rank must read on
 GROWTH = 1.1  # the most that counts as flat
 SETTINGS = {
@@ -64,35 +77,109 @@ def serve(addresses, scheduler=None):
         asyncio.run(run())
 
 
-def read(rank, scheduler, batches_read, last_epoch, epoch_of, results):
-    """Be a rank. Report each epoch's labels, its wrong rows and the retries so far."""
-    from torch.utils.data import DataLoader
+def features_of(rows, width=WIDTH):
+    return rows.astype(np.int32) * np.int32(width) + np.arange(width, dtype=np.int32)
 
-    dask.config.set({**SETTINGS, "torch-data.shared-memory": SHARED_MEMORY[rank]})
-    dataset = dtd.DaskDataset("features", "labels", client=scheduler)
-    sampler = dtd.DaskDistributedSampler(dataset, len(LOADER_WORKERS), rank)
-    options = {"multiprocessing_context": "fork", "persistent_workers": True}
-    options = {"num_workers": LOADER_WORKERS[rank], **options} if LOADER_WORKERS[rank] else {}
-    kind = DataLoader if IS_STOCK_LOADER[rank] else dtd.DaskDataLoader
-    loader = kind(dataset, BATCH, sampler=sampler, **options)
-    while epoch_of[rank] <= last_epoch.value:
-        sampler.set_epoch(epoch_of[rank])
-        seen, wrong = [], 0
-        expected = sampler.generate_indices().reshape(-1, BATCH)
-        for (features, labels), indices in zip(loader, expected, strict=True):
-            right = (features.numpy() == features_of(indices[:, None])).all(axis=1)
-            wrong += int((~right | (labels.numpy() != indices)).sum())
+
+def stored_features_of(rows):
+    return ~features_of(rows)
+
+
+def mapped_features_of(rows):
+    return features_of(rows, WIDTH * FEWER)
+
+
+def draw(row, rng):
+    return rng.integers(2**62, size=1)
+
+
+def expand(row, rng):
+    """Be the function of map_rows. Like a decoder, it returns much more than it is given."""
+    return mapped_features_of(row), draw(row, rng)
+
+
+class Workload(NamedTuple):
+    rows: int
+    features_of: Callable
+    sources: Callable  # returns the features and the rows' numbers
+    order: dict  # the sampler's options
+
+
+WORKLOADS = {
+    "persisted": Workload(ROWS, features_of, lambda: ("features", "labels"), {}),
+    "on demand": Workload(
+        ROWS,
+        stored_features_of,
+        lambda: ("stored", "labels"),
+        {"shuffle": "block", "pool_bytes": "18MB"},  # 8 of the 48 chunks
+    ),
+    "map_rows": Workload(
+        ROWS // FEWER, mapped_features_of, lambda: (dtd.map_rows("numbers", expand), "numbers"), {}
+    ),
+}
+
+
+def publish(folder):
+    rows = da.arange(ROWS, chunks=1000)[:, None]
+    shape = {"chunks": (1000, WIDTH), "dtype": np.int32}
+    rows.map_blocks(stored_features_of, **shape).rechunk((500, WIDTH)).to_zarr(folder)
+    dtd.publish("stored", da.from_zarr(folder), persist=False)
+    dtd.publish("features", rows.map_blocks(features_of, **shape))
+    dtd.publish("labels", da.arange(ROWS, chunks=1400))
+    dtd.publish("numbers", da.arange(ROWS // FEWER, chunks=200))
+
+
+class Reader:
+    """One rank's loader of one workload, and the check of what it gives."""
+
+    def __init__(self, name, rank, scheduler):
+        self.name, self.rank, self.workload = name, rank, WORKLOADS[name]
+        self.dataset = dtd.DaskDataset(*self.workload.sources(), client=scheduler)
+        options = {"multiprocessing_context": "fork", "persistent_workers": True}
+        options = {"num_workers": LOADER_WORKERS[rank], **options} if LOADER_WORKERS[rank] else {}
+        kind = DataLoader if IS_STOCK_LOADER[rank] else dtd.DaskDataLoader
+        self.loader = self.make_loader(kind, self.dataset, **options)
+        self.reference = None
+        if name == "map_rows" and kind is dtd.DaskDataLoader:
+            local = dtd.DaskDataset(dtd.map_rows(np.arange(len(self.dataset)), draw))
+            self.reference = self.make_loader(kind, local)
+
+    def make_loader(self, kind, dataset, **options):
+        sampler = dtd.DaskDistributedSampler(dataset, RANKS, self.rank, **self.workload.order)
+        return kind(dataset, len(dataset) // BATCHES, sampler=sampler, **options)
+
+    def read(self, epoch, results):
+        """Yield after each batch. Then report the labels, the wrong rows and the retries so far."""
+        self.loader.sampler.set_epoch(epoch)
+        expected = self.loader.sampler.generate_indices().reshape(BATCHES // RANKS, -1)
+        seen, right, drawn = [], [], []
+        for (features, labels), indices in zip(self.loader, expected, strict=True):
+            if self.name == "map_rows":
+                features, draws = features
+                drawn.append(draws.numpy().copy())
+            same = features.numpy() == self.workload.features_of(indices[:, None])
+            right.append(same.all(axis=1) & (labels.numpy() == indices))
             seen.append(labels.numpy().copy())
+            yield
+        right = np.concatenate(right)
+        if self.reference:
+            self.reference.set_epoch(epoch)
+            promised = np.concatenate([draws for (draws,) in self.reference])
+            right &= (np.concatenate(drawn) == promised).all(axis=1)
+        retries = self.dataset.stats(workers=True).retries
+        results.put((self.name, epoch, self.rank, np.concatenate(seen), (~right).sum(), retries))
+
+
+def read(rank, scheduler, batches_read, last_epoch, epoch_of, results):
+    """Be a rank."""
+    dask.config.set({**SETTINGS, "torch-data.shared-memory": SHARED_MEMORY[rank]})
+    readers = [Reader(name, rank, scheduler) for name in WORKLOADS]
+    while epoch_of[rank] <= last_epoch.value:
+        for _ in zip(*(one.read(epoch_of[rank], results) for one in readers), strict=True):
             batches_read[rank] += 1
-        retries = dataset.stats(workers=True).retries
-        results.put((epoch_of[rank], rank, np.concatenate(seen), wrong, retries))
         epoch_of[rank] += 1
         while min(epoch_of) < epoch_of[rank] <= last_epoch.value:  # as an all-reduce would
             time.sleep(0.01)
-
-
-def features_of(rows, width=WIDTH):
-    return (rows * width + np.arange(width)).astype(np.int32)
 
 
 class Cluster:
@@ -173,19 +260,18 @@ def family(process):
 
 
 class Ledger:
-    """Checks that the ranks' rows of each epoch are every row, once."""
+    """Checks that the ranks' rows of each epoch of a workload are every row, once."""
 
-    def __init__(self):
-        self.totals = collections.Counter()
-        self.retries = {}
+    def __init__(self, rows):
+        self.rows, self.totals, self.retries = rows, collections.Counter(), {}
         self._open = collections.defaultdict(list)
 
     def enter(self, epoch, rank, labels, wrong, retries):
         self.totals.update(rows=len(labels), wrong=wrong)
         self.retries[rank] = retries
         self._open[epoch].append(labels)
-        if len(self._open[epoch]) == len(LOADER_WORKERS):
-            counts = np.bincount(np.concatenate(self._open.pop(epoch)), minlength=ROWS)
+        if len(self._open[epoch]) == RANKS:
+            counts = np.bincount(np.concatenate(self._open.pop(epoch)), minlength=self.rows)
             self.totals.update(epochs=1, lost=(counts == 0).sum(), repeated=(counts > 1).sum())
 
 
@@ -199,21 +285,22 @@ def usage(ranks, scheduler):
 
 
 def run(faults, seed, stack):
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
     cluster = Cluster(stack, random.Random(seed))
-    rows = da.arange(ROWS, chunks=1000)[:, None]
-    dtd.publish("features", rows.map_blocks(features_of, chunks=(1000, WIDTH), dtype=np.int32))
-    dtd.publish("labels", da.arange(ROWS, chunks=1400))
+    publish(folder)
 
-    batches_read, epoch_of = (PROCESSES.RawArray("q", len(LOADER_WORKERS)) for _ in range(2))
-    last_epoch, results, ledger = PROCESSES.RawValue("q", 2**62), PROCESSES.Queue(), Ledger()
+    batches_read, epoch_of = (PROCESSES.RawArray("q", RANKS) for _ in range(2))
+    last_epoch, results = PROCESSES.RawValue("q", 2**62), PROCESSES.Queue()
+    ledgers = {name: Ledger(workload.rows) for name, workload in WORKLOADS.items()}
     shared = cluster.address, batches_read, last_epoch, epoch_of, results
-    ranks = [cluster.start(read, rank, *shared) for rank in range(len(LOADER_WORKERS))]
+    ranks = [cluster.start(read, rank, *shared) for rank in range(RANKS)]
 
     def wait_for(condition):
         began = time.monotonic()
         while not condition():
             while not results.empty():
-                ledger.enter(*results.get())
+                name, *entry = results.get()
+                ledgers[name].enter(*entry)
             if any(rank.exitcode for rank in ranks):
                 sys.exit("A rank failed.")
             if time.monotonic() - began > HANG:
@@ -221,35 +308,41 @@ def run(faults, seed, stack):
             time.sleep(0.01)
         return time.monotonic() - began
 
-    def read_on():  # by more than can have been fetched before
-        goal = np.array(batches_read) + 30
+    def read_on():
+        goal = np.array(batches_read) + READ_ON
         return wait_for(lambda: (np.array(batches_read) >= goal).all())
 
     read_on()
     struck, waits, samples = collections.Counter(), [], []
-    for _ in range(faults):
-        struck[cluster.strike()] += 1
+    for number in range(1, faults + 1):
+        struck[fault := cluster.strike()] += 1
+        print(f"fault {number}: {fault}", end="", file=sys.stderr, flush=True)
         waits.append(read_on())
+        print(f", read on after {waits[-1]:.1f} s", file=sys.stderr)
         samples.append(usage(ranks, cluster.scheduler))
     last_epoch.value = max(epoch_of) + 1
-    wait_for(lambda: ledger.totals["epochs"] > last_epoch.value)
+    wait_for(lambda: all(one.totals["epochs"] > last_epoch.value for one in ledgers.values()))
     wait_for(lambda: all(rank.exitcode == 0 for rank in ranks))
-    return struck, waits, samples, ledger
+    return struck, waits, samples, ledgers
 
 
-def report(struck, waits, samples, ledger):
+def report(struck, waits, samples, ledgers):
     """Print the summary, and tell whether the targets were met."""
-    totals = ledger.totals
     kinds = ", ".join(f"{count} {kind}" for kind, count in struck.most_common())
-    lines = {
-        "faults": f"{struck.total()}: {kinds}",
-        "rows verified": f"{totals['rows']:,} in {totals['epochs']} epochs",
-        "wrong, lost, repeated": f"{totals['wrong']}, {totals['lost']}, {totals['repeated']}",
-        "fetches retried": f"{sum(ledger.retries.values()):,}",
-        "until every rank had read 30 more batches": (
-            f"median {statistics.median(waits):.1f} s, longest {max(waits):.1f} s"
-        ),
-    }
+    lines = {"faults": f"{struck.total()}: {kinds}"}
+    for name, ledger in ledgers.items():
+        lines[f"{name}: rows verified; fetches retried"] = (
+            f"{ledger.totals['rows']:,} in {ledger.totals['epochs']} epochs; "
+            f"{sum(ledger.retries.values()):,}"
+        )
+    mistakes = [
+        sum(ledger.totals[kind] for ledger in ledgers.values())
+        for kind in ("wrong", "lost", "repeated")
+    ]
+    lines["wrong, lost, repeated"] = ", ".join(map(str, mistakes))
+    lines[f"until every rank had read {READ_ON} more batches of each"] = (
+        f"median {statistics.median(waits):.1f} s, longest {max(waits):.1f} s"
+    )
     flat, quarter = True, max(len(samples) // 4, 1)
     for name in samples[0]:
         early, late = (
@@ -260,7 +353,7 @@ def report(struck, waits, samples, ledger):
         flat &= "memory" not in name or late <= GROWTH * early
     print("| measure | result |\n|---|---|")
     print("\n".join(itertools.starmap("| {} | {} |".format, lines.items())))
-    return flat and not totals["wrong"] + totals["lost"] + totals["repeated"]
+    return flat and not any(mistakes)
 
 
 def main():
@@ -271,7 +364,7 @@ def main():
     if arguments.faults < 1:
         parser.error(f"--faults must be 1 or more, but it is {arguments.faults}")
     os.environ["OMP_NUM_THREADS"] = "1"
-    PROCESSES.set_forkserver_preload(["distributed", "dask.array", "torch"])
+    PROCESSES.set_forkserver_preload(["distributed", "dask.array", "torch", "zarr"])
     with contextlib.ExitStack() as stack:
         met = report(*run(arguments.faults, arguments.seed, stack))
     sys.exit(0 if met else "A target was missed.")
