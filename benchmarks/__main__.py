@@ -24,7 +24,8 @@ from benchmarks.runner import Runner
 from benchmarks.sections import SECTIONS
 
 GROUPS = {
-    group: [name for name in SECTIONS if name.startswith(f"{group}-")] for group in ("loop", "disk")
+    group: [name for name in SECTIONS if name.startswith(f"{group}-")]
+    for group in ("loop", "disk", "jpeg")
 }
 PROGRAMS = ["orders", "embedding", "stitch"]  # these print their own tables, at one size
 
@@ -36,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
         "sections",
         nargs="*",
         metavar="SECTION",
-        help=f"default all: {', '.join(names)}; loop and disk stand for all that begin so",
+        help=f"default all: {', '.join(names)}; loop, disk or jpeg is all that begin so",
     )
     add("--scale", type=float, default=1.0, help="multiplies the number of rows")
     add("--repeats", type=int, default=3, help="rounds of timed epochs: fewer if they are long")

@@ -292,11 +292,14 @@ SECTIONS = {
         [_speed("jpeg/map-rows", "files-workers", "at least", 0.9)],
         note="The stock loader's CPU includes its workers'. Files come from the page cache.",
     ),
-    "jpeg-ray": Section(
-        _on("jpeg", "map-rows ray-jpeg-exact ray-jpeg-blocks"),
-        [_speed("jpeg/map-rows", f"ray-jpeg-{kind}", "over", 1) for kind in ("exact", "blocks")],
-        note="Ray holds the JPEGs in its object store, and decodes them in `map_batches`.",
-    ),
+    **{
+        f"jpeg-ray-{kind}": Section(
+            _on("jpeg", f"map-rows ray-jpeg-{kind}"),
+            [_speed("jpeg/map-rows", f"ray-jpeg-{kind}", "over", 1)],
+            note="Ray holds the JPEGs in its object store, and decodes them in `map_batches`.",
+        )
+        for kind in ("exact", "blocks")
+    },
     "jpeg-scaling": Section(
         _on("jpeg", "sleep-on-2 sleep-on-8"),
         [_speed("jpeg/sleep-on-8", "sleep-on-2", "at least", 3.6)],

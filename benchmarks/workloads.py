@@ -231,14 +231,14 @@ class Photos(Dense):
 
 def _photo(number: int) -> bytes:
     """Return smooth colours with some grain, which compress about as well as a photograph."""
-    from PIL import Image
+    from PIL import Image, ImageChops
 
     rng = np.random.default_rng(number)
     width, height = rng.integers((460, 345), (541, 406)).tolist()
     colours = Image.fromarray(rng.integers(0, 232, (24, 32, 3), np.uint8))
-    pixels = np.asarray(colours.resize((width, height), Image.Resampling.BILINEAR))
-    pixels = pixels + rng.integers(0, 24, (height, width, 1), np.uint8)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
+    smooth = colours.resize((width, height), Image.Resampling.BILINEAR)
+    grain = Image.fromarray(rng.integers(0, 24, (height, width), np.uint8)).convert("RGB")
+    ImageChops.add_modulo(smooth, grain).save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()
 
 
