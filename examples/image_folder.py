@@ -5,7 +5,7 @@
 
 The folder has a subfolder for each class, and is filled with drawings if it does not exist. The
 second job goes on from the last checkpoint, after step 12. Its steps 13 to 15 print the same
-checksums as the first job's, since they get the same pixels. They do on any number of ranks.
+checksums as the first job's, since they get the same pixels. They do on 1, 3 or 4 ranks too.
 
 With DASK_SCHEDULER_ADDRESS set, that cluster holds the files' bytes and decodes them. Its workers
 need Pillow, and must see the folder at the same path. Otherwise each rank does so itself.

@@ -18,13 +18,13 @@ def wide(row):
     return np.full((100, 100), row, np.int32)
 
 
-def held(folder, at, result=lambda row: row):
+def held(folder, at, result=lambda row: row, pause=lambda: time.sleep(0.01)):
     """Return a function that leaves a file for each call, and at one row waits for ``go``."""
 
     def function(row, rng):
         (folder / f"row-{row}-{os.getpid()}-{time.monotonic_ns()}").touch()
         while row == at and not (folder / "go").exists():
-            time.sleep(0.01)
+            pause()
         return result(row), rng.random()
 
     return function

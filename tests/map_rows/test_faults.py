@@ -116,7 +116,8 @@ def test_a_function_that_crashes_its_worker_does_not_take_the_whole_cluster(shel
 
 
 def test_tasks_heartbeats_and_plain_reads_go_on_meanwhile(shell, reader, background, tmp_path):
-    dataset, plain = opened(held(tmp_path, at=7), reader), dtd.DaskDataset(NUMBERS, client=reader)
+    busy = held(tmp_path, at=7, pause=lambda: [None for _ in range(1_000_000)])  # with the GIL
+    dataset, plain = opened(busy, reader), dtd.DaskDataset(NUMBERS, client=reader)
     readings = [background.submit(dataset.__getitem__, 7) for _ in range(3)]
     (pid,) = wait_until(lambda: calls(tmp_path, 7))
     worker = worker_with(shell, pid)
