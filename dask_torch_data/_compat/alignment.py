@@ -25,6 +25,11 @@ def untuned_divisions(frame: Any) -> tuple[Any, ...]:
     return tuple(frame.expr.simplify().lower_completely().divisions)
 
 
+def untuned(frame: Any) -> Any:
+    """Return ``frame`` such that small files are not joined when it is computed."""
+    return new_collection(Untuned(frame.expr))
+
+
 def aligned(frame: Any, root: Any, divisions: tuple[Any, ...]) -> Any:
     """Return ``frame`` as if it descended from ``root``, with these divisions until optimised."""
     return new_collection(Aligned(frame.expr, root, divisions))

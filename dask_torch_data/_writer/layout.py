@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import dask
 import numpy as np
 from distributed import Client
 from torch.utils.data import ConcatDataset, Subset
@@ -80,8 +79,10 @@ class Layout:
         """Give the result the table's own partitions, where Dask joined them to read it."""
         if not self.table or (frame := self.table.origin.unjoined) is None:
             return
-        with dask.config.set({"optimization.tune.active": False}), bounded.computing(client):
-            parts = Axis(frame.map_partitions(len).compute().tolist())
+        from dask_torch_data._compat.alignment import untuned  # which imports dask.dataframe
+
+        with bounded.computing(client):
+            parts = Axis(untuned(frame.map_partitions(len)).compute().tolist())
         joined = self.table.axes[0]
         if parts.length != joined.length or not np.isin(joined.stops, [0, *parts.stops]).all():
             return  # it has other rows each time that it is computed
