@@ -38,8 +38,9 @@ def speed(setting: Setting, ours: bool) -> Figures:
     """Time computing a workload and keeping it on the cluster, once in each turn."""
     work, rates = setting.work, []
     with Client(setting.address) as client:
-        for _ in range(setting.repeats):
-            setting.wait_for_turn()
+        for turn in range(1 + setting.repeats):
+            if turn:
+                setting.wait_for_turn()
             data = dataclasses.replace(work, title=uuid.uuid4().hex).lazy()  # under new keys
             start = time.perf_counter()
             kept = (publish if ours else persist)(data, client)
@@ -53,7 +54,7 @@ def speed(setting: Setting, ours: bool) -> Figures:
             gc.collect()
             while any(client.run(_has_any, keys).values()):  # freeing is no part of the next turn
                 time.sleep(0.05)
-    return {"rows": work.rows, "rows_per_second": rates}
+    return {"rows": work.rows, "rows_per_second": rates[1:]}  # the first imports pandas
 
 
 def _has_any(keys: set[Any], dask_worker: Any) -> bool:
