@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from dask_torch_data import _batches, _config
 from dask_torch_data._loader.order import Draw
 from dask_torch_data._pipeline import rng, stages
-from dask_torch_data._pipeline.collate import collate_several, is_plain
+from dask_torch_data._pipeline.collate import collate_several, is_plain, is_text
 from dask_torch_data._pipeline.group import Batches
 from dask_torch_data._pipeline.nested import Nested
 from dask_torch_data._pipeline.read import Read
@@ -120,10 +120,10 @@ class BatchMaker:
         return self._each(draw, stopping, make, flat)
 
     def _all_at_once(self, draw: Draw, flat: np.ndarray, read: Read, rows: Batches) -> Made | None:
-        """Collate equal batches of plain numbers together, which is quicker than one by one."""
+        """Collate equal batches of numbers and text together, which is quicker than one by one."""
         came, count = time.monotonic(), len(draw.sizes)
         columns = itertools.chain(*map(_batches.columns, itertools.chain(*rows.values())))
-        if len(set(draw.sizes)) > 1 or not all(map(is_plain, columns)):
+        if len(set(draw.sizes)) > 1 or not all(is_plain(one) or is_text(one) for one in columns):
             return None
         if any(member._padding for member in self.nested.members):
             return None

@@ -62,13 +62,24 @@ def is_plain(column: Any) -> bool:
     return type(column) is np.ndarray and column.dtype in _NATIVE and column.dtype.char != "Q"
 
 
+def is_text(column: Any) -> bool:
+    """Tell whether a column has only strings, bytes and ``None``, which are collated unchanged."""
+    is_objects = type(column) is np.ndarray and column.dtype == object and column.ndim == 1
+    return is_objects and set(map(type, column)) <= {str, bytes, type(None)}
+
+
 def collate_several(batch: Any, count: int, sequence: type = list) -> Iterable[Any]:
-    """Collate ``count`` equal parts of a plain batch, which is quicker than one by one.
+    """Collate ``count`` equal parts of plain or text columns, which is quicker than one by one.
 
     Each is made when it is asked for, with no Python code in which Ctrl-C could lose a column.
     """
     if isinstance(batch, np.ndarray):
-        return map(torch.from_numpy, batch.reshape(count, len(batch) // count, *batch.shape[1:]))
+        split = batch.reshape(count, len(batch) // count, *batch.shape[1:])
+        if is_text(batch):
+            return map(sequence, map(np.ndarray.tolist, split))
+        if batch.dtype.hasobject:  # lists whose chunks or datasets hold different types
+            return [collate_batch(part, None, sequence) for part in split]
+        return map(torch.from_numpy, split)
     if isinstance(batch, Ragged):
         return _from_ragged(batch, count, sequence)
     fields, sequence = (batch.values(), list) if isinstance(batch, dict) else (batch, tuple)

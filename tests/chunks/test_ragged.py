@@ -195,6 +195,13 @@ def test_lists_that_are_collated_ahead_belong_to_their_batch_alone(anywhere, loa
                         tensor.fill_(-1)
 
 
+def test_text_that_is_collated_ahead_is_as_the_stock_loader_gives_it(anywhere):
+    words = arrow([str(row) if row % 7 else None for row in range(900)], pa.string())
+    table = frame_of(pd.DataFrame({"word": words, "row": range(900)}))
+    with dtd.DaskDataset(table, objects(*map(bytes, range(900)))) as dataset:
+        assert_same(list(dtd.DaskDataLoader(dataset, 6)), list(DataLoader(dataset, 6)))
+
+
 def sent(batch):
     return pickle.loads(pickle.dumps(pack(batch)))
 
@@ -212,3 +219,14 @@ def test_lists_leave_a_loader_worker_with_no_python_for_each_row():
 def test_unlike_tensors_leave_a_loader_worker_as_they_are(other):
     batch = (torch.ones(2), other)
     assert repr(sent(batch)) == repr(batch)
+
+
+@pytest.mark.parametrize("loader", [DataLoader, dtd.DaskDataLoader])
+def test_lists_of_different_types_are_collated_ahead_too(anywhere, loader):
+    rows = objects(*(np.full(row % 4, row, "int64") for row in range(3000)))
+    wide, narrow = (arrow(rows.tolist(), pa.list_(kind)) for kind in (pa.int64(), pa.int16()))
+    with dtd.DaskDataset(frame_of(wide[:1500], narrow[1500:])) as dataset:
+        assert_same(list(loader(dataset, 6)), [collated((one,)) for one in np.split(rows, 500)])
+    with dtd.concat(dtd.DaskDataset(frame_of(one[:99])) for one in (wide, narrow)) as both:
+        batches = list(loader(both, 6, sampler=dtd.DaskDistributedSampler(both)))
+        assert {row.dtype for (batch,) in batches for row in batch} == {torch.int64, torch.int16}
