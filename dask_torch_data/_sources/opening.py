@@ -21,6 +21,7 @@ from dask_torch_data._backends.memory import MemoryBackend
 from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._compat.tuning import without_tuning
 from dask_torch_data._errors import DataUnavailableError, TooLargeError
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.direct_reads import with_direct_reads
@@ -245,7 +246,7 @@ class _Opener:
         kept = pairing.paired_recipe([one.data for one in persisted], labels, self._shuffles)
         if on_demand:
             # Tuning would join small files, by a rule that depends on the columns selected.
-            with dask.config.set({"optimization.tune.active": False}):
+            with without_tuning():
                 loaded = Recipe.of(metadata.narrow_ones_copied([one.data for one in on_demand]))
             pairing.refuse_if_not_repeatable(loaded, labels[len(persisted) :])
             pairing.refuse_if_unpaired([kept, loaded], labels, self._shuffles)

@@ -6,6 +6,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import dask_torch_data as dtd
+from dask_torch_data._compat.tuning import without_tuning
 
 
 @pytest.fixture
@@ -30,3 +31,12 @@ def test_the_users_own_way_is_kept(file):
         pytest.raises(dtd.DataUnavailableError, match="opened by the user"),
     ):
         dataset[[0]]
+
+
+def test_small_files_stay_a_chunk_each_and_dask_still_joins_them_for_others(tmp_path):
+    for part in range(6):
+        pd.DataFrame(dict.fromkeys("abcd", (part, part))).to_parquet(tmp_path / f"{part}.parquet")
+    column = dd.read_parquet(tmp_path)["a"]
+    with without_tuning():
+        assert column.optimize().npartitions == 6
+    assert column.optimize().npartitions < 6
