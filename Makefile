@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Modules are compiled when first imported, and once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint docs bench
+.PHONY: demo test test-slow test-oldest lint docs bench
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -19,6 +19,26 @@ test: .venv/.installed
 
 test-slow: .venv/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+# The lower bounds of pyproject.toml are installed in front of .venv, which supplies torch and the
+# test tools. Packages there that need newer versions are not used, so pip need not warn of them.
+.venv-oldest/.installed: .venv/.installed scripts/oldest.py
+	$(BIN)/python -m venv --clear .venv-oldest
+	$(BIN)/python -c 'import sys; print(*sys.path, sep="\n")' \
+		> "$$(echo .venv-oldest/lib/*/site-packages)/venv.pth"
+	$(BIN)/python scripts/oldest.py > .venv-oldest/pins.txt
+	.venv-oldest/bin/pip install --quiet --no-compile --no-warn-conflicts -r .venv-oldest/pins.txt
+	touch $@
+
+# What depends most on the versions of Dask, NumPy, pandas, PyArrow, xarray and Zarr.
+CORE_TESTS := $(addprefix tests/, \
+	backends/cluster/test_lost_chunks.py backends/cluster/test_names.py backends/on_demand \
+	catalog chunks/test_ragged.py compat/test_dask_internals.py compat/test_graph_internals.py \
+	dataset/test_from_table.py dataset/test_padding.py embedding/test_saving.py graph grids \
+	map_rows order/test_frozen.py sources test_released_interface.py writer)
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow' $(CORE_TESTS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

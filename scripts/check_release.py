@@ -37,7 +37,7 @@ def check(way: str, folder: Path, oldest_torch: bool) -> None:
         python("-m", "pip", "wheel", "--quiet", "--no-deps", package)
         (package,) = folder.glob("*.whl")
     pins = oldest.pins(oldest_torch) if way == "oldest" else [oldest.tested_torch()]
-    python("-m", "pip", "install", "--quiet", package, *pins)
+    python("-m", "pip", "install", "--quiet", "--no-compile", package, *pins)
     (folder / "example.py").write_text(readme_example())
     python("example.py")
     python("-m", "dask", "torch-data", "--help")

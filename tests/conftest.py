@@ -36,6 +36,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+# The default of Linux before Python 3.14. Tests of the other start methods ask for them.
+multiprocessing.set_start_method("fork", force=True)
 multiprocessing.set_forkserver_preload(["tests.support.shell", "dask.dataframe", "torch"])
 
 

@@ -125,7 +125,8 @@ def test_a_netcdf_file_with_another_calendar(tmp_path, chunks, persist):
     with xr.open_dataset(tmp_path / "w.nc", chunks=chunks) as opened:
         windows = dtd.windows(opened, SIZE)
         cuts, _ = slices(source.sizes, SIZE, {}, {}, {}, {}, "drop")
-        assert_same(dtd.DaskDataset(windows, persist=persist)[:], values_of(source, cuts))
+        expected = values_of(source[list(opened)], cuts)  # older xarray reorders the variables
+        assert_same(dtd.DaskDataset(windows, persist=persist)[:], expected)
         assert str(windows.coords(-1)["time"][0]) == "2001-02-30 00:00:00"
 
 

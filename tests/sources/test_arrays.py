@@ -29,6 +29,7 @@ def test_every_dtype_in_both_byte_orders(dtype):
 
 
 @persists
+@pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="needs NumPy 2")
 def test_variable_width_strings(persist):
     values = np.array(["a" * 40, None, ""], np.dtypes.StringDType(na_object=None))
     dataset = dtd.DaskDataset(da.from_array(values, 2), persist=persist)

@@ -45,7 +45,8 @@ def opening(kind, home, client):
         ) as dataset:
             yield dataset
     finally:
-        client.unpublish_dataset(name)
+        if home == "name":
+            dtd.unpublish(name, client=client)
 
 
 @pytest.fixture(

@@ -62,7 +62,8 @@ def test_unknown_chunk_sizes(data, kept):
         [
             scipy.sparse.csr_array,
             scipy.sparse.csc_matrix,
-            scipy.sparse.coo_array,
+            # Dask declares chunks to be dense if they cannot be sliced, as in older SciPy.
+            *([scipy.sparse.coo_array] if hasattr(scipy.sparse.coo_array, "__getitem__") else []),
             sparse.COO.from_numpy,
         ]
     ),

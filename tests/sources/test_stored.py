@@ -30,7 +30,10 @@ def path(tmp_path):
 def source(request, path, tmp_path):
     if request.param in ("zarr", "sharded"):
         shards = (100, 8, 16) if request.param == "sharded" else None
-        yield zarr.create_array(tmp_path / "zarr", data=VALUES, chunks=(10, 8, 16), shards=shards)
+        layout = {"shape": VALUES.shape, "chunks": (10, 8, 16), "shards": shards}
+        array = zarr.create_array(tmp_path / "zarr", dtype=VALUES.dtype, **layout)
+        array[:] = VALUES  # with data=, zarr 3.0.8 corrupts the shards
+        yield array
     elif request.param == "netcdf":
         xr.DataArray(VALUES).to_netcdf(tmp_path / "values.nc", engine="h5netcdf")
         with xr.open_dataarray(tmp_path / "values.nc", engine="h5netcdf") as variable:

@@ -84,9 +84,10 @@ def test_they_are_computed_again_after_the_scheduler_has_dropped_them(client, st
     async def wait_until_empty(dask_scheduler):
         import asyncio
 
-        while dask_scheduler.tasks:
+        while dask_scheduler.tasks.keys() - of_other_tests:
             await asyncio.sleep(0.01)
 
+    of_other_tests = set(client.cluster.scheduler.tasks)
     with dtd.DaskDataset(standardised(storage.array()), persist=False) as dataset:
         client.run_on_scheduler(drop_sessions)
         client.run_on_scheduler(wait_until_empty)

@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 from numcodecs import Blosc, Delta, Zstd
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, ShardingCodec, TransposeCodec
 
+pytest.importorskip("zarr", "3.1", reason="zarr decodes everything before 3.1")
+
 import dask_torch_data as dtd
 from dask_torch_data._chunks.zarr_array import DirectArray, unpickled
 from dask_torch_data._graph.direct_reads import with_direct_reads
