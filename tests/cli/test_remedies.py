@@ -11,6 +11,8 @@ import zarr
 import dask_torch_data as dtd
 from tests.support.oracle import assert_same
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = """it's "a" {0} [1] \\ overwrite=True, persist=False\n\x1b  é"""
 BIG = 2**53 + 1
 X = np.arange(6.0).reshape(3, 2)

@@ -90,13 +90,17 @@ def check_against_stock(dataset, drawn):
             assert_same(ours, data.DataLoader(dataset, sampler=sampler, **options))
 
 
-@pytest.mark.parametrize("kind", DATASETS)
+@pytest.mark.parametrize(
+    "kind",
+    [kind if kind == "arrays" else pytest.param(kind, marks=pytest.mark.slow) for kind in DATASETS],
+)
 @settings(max_examples=6)
 @given(drawn=st.data())
 def test_with_no_cluster(kind, drawn):
     check_against_stock(DATASETS[kind](), drawn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["arrays", "on demand", "windows", "wide", "joined"])
 @settings(max_examples=3)
 @given(drawn=st.data())

@@ -32,9 +32,9 @@ def asked_for(monkeypatch):
     """The indices of every fetch. Counting rows does not depend on the estimates under test."""
     fetches, read = [], RowReader.read
 
-    def noting(self, indices, context):
+    def noting(self, indices, *arguments):
         fetches.append(indices.copy())
-        return read(self, indices, context)
+        return read(self, indices, *arguments)
 
     monkeypatch.setattr(RowReader, "read", noting)
     return fetches

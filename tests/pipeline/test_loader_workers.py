@@ -38,9 +38,9 @@ def epoch_of(loader):
         ("fork", 1, True),
         ("fork", 3, False),
         ("fork", 2, True),
-        ("spawn", 1, False),
+        pytest.param("spawn", 1, False, marks=pytest.mark.slow),
         pytest.param("spawn", 2, True, marks=pytest.mark.slow),
-        ("forkserver", 2, False),
+        pytest.param("forkserver", 2, False, marks=pytest.mark.slow),
         ("forkserver", 1, True),
     ],
 )

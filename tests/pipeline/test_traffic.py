@@ -179,10 +179,10 @@ def test_the_work_of_prefetch_does_not_grow_with_the_calls(monkeypatch):
 
 @pytest.mark.parametrize("way", ["sampler", "prefetch"])
 def test_a_failed_read_ahead_is_logged_and_the_rows_come_even_so(monkeypatch, caplog, way):
-    def fail_once(self, indices, context, read=RowReader.read):
+    def fail_once(self, *arguments, read=RowReader.read):
         if failures:
             raise failures.pop()
-        return read(self, indices, context)
+        return read(self, *arguments)
 
     dataset, failures = dtd.DaskDataset(np.arange(ROWS)), [OSError("bad checksum")]
     monkeypatch.setattr(RowReader, "read", fail_once)

@@ -11,7 +11,10 @@ from torch.utils.data import BatchSampler, DistributedSampler
 import dask_torch_data as dtd
 
 lightning = pytest.importorskip("lightning")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
+]
 
 ROWS, BATCH, EPOCHS = 48, 2, 3
 QUIET = ["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"]
