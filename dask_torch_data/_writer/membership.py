@@ -101,10 +101,10 @@ class Membership:
         )
 
     def _join(self, **arguments: Any) -> dict[str, Any]:
-        deadline, started = time.monotonic() + self.timeout, psutil.Process().create_time()
+        deadline = time.monotonic() + self.timeout
         arguments.update(member=self._id, session=self._session.id, timeout=self.timeout)
         while time.monotonic() < deadline:
-            arguments["age"] = time.time() - started
+            arguments["age"] = process_age()
             if joined := self._session.call("write", step="join", arguments=arguments):
                 return joined
             time.sleep(TICK / 4)
@@ -121,6 +121,15 @@ class Membership:
                 status = {"failure": (UNAVAILABLE, str(error))}
             if not self._left.is_set():
                 self._failure = self._failure or (status["failure"] if status else _FORGOTTEN)
+
+
+def process_age() -> float:
+    """Return the seconds since this process started."""
+    started = psutil.Process().create_time()
+    if not hasattr(time, "CLOCK_BOOTTIME"):
+        return time.time() - started
+    # On Linux, that counts from a time of boot which is rounded down to a whole second.
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - (started - psutil.boot_time())
 
 
 def _job_id(name: str | None, timeout: float) -> str:

@@ -65,6 +65,7 @@ def shell(tmp_path_factory):
 @pytest.fixture
 def on_the_first(shell):
     """Twelve chunks that one worker computed before a second one, with two threads, joined."""
+    shell.keep_workers(0)  # or the one that stays might be the last test's second
     shell.keep_workers(1)
     numbers = shell.client.persist(da.arange(ROWS, chunks=10))
     shell.client.gather(futures_of(numbers))

@@ -1,9 +1,13 @@
 """Two ranks end in the same way: both with the whole result, or both with the cause."""
 
+import multiprocessing
+import time
+
 import numpy as np
 import pytest
 
 import dask_torch_data as dtd
+from dask_torch_data._writer.membership import process_age
 from tests.support import wait_until
 from tests.support.shell import frozen
 from tests.writer.ranks import Rank
@@ -121,6 +125,13 @@ def test_a_rank_that_comes_after_the_other_has_failed_learns_why(client, ranks):
     with pytest.raises(dtd.DataUnavailableError, match="rank 0 raised KeyError: 'weights'"):
         ranks[1].do("enter")
     assert_nothing_stays(client)
+
+
+def test_a_new_process_does_not_seem_older_than_a_write_that_failed_before_it():
+    before = time.monotonic()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        age = pool.apply(process_age)
+        assert 0 <= age <= time.monotonic() - before + 0.01  # the kernel counts in hundredths
 
 
 def test_a_frozen_rank_is_given_up_and_cannot_publish_when_it_wakes(client, ranks):

@@ -1,5 +1,6 @@
 """Dask workers fail in mid-epoch, and the loader's batches stay the same."""
 
+import multiprocessing
 import time
 
 import dask
@@ -52,7 +53,7 @@ def test_the_epoch_goes_on(shell, dataset, options, fault):
 
 @pytest.mark.slow
 def test_a_frozen_worker_costs_one_time_out_and_no_row(shell, dataset, options):
-    worker = shell.busiest()
+    worker, others = shell.busiest(), set(multiprocessing.active_children())
     with dask.config.set({"torch-data.timeout": 3}):  # before the loader workers start
         loader, batches, expected = begin(dataset, options)
     with frozen(shell.process(worker)):
@@ -61,7 +62,10 @@ def test_a_frozen_worker_costs_one_time_out_and_no_row(shell, dataset, options):
                 check(batch, next(expected))
         began = time.monotonic()
         del batches
-        assert time.monotonic() - began < 3, "leaving the loop waited for the frozen worker"
+        if options:  # torch gives a loader worker five seconds to finish its batch, then ends it
+            wait_until(lambda: set(multiprocessing.active_children()) <= others)
+        else:
+            assert time.monotonic() - began < 3, "leaving the loop waited for the frozen worker"
         wait_until(lambda: not loader_threads())
     loader.load_state_dict(loader.state_dict())
     finish(loader, expected)
