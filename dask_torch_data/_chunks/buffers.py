@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import weakref
 from collections import deque
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from dask_torch_data._threads import call_when_idle
 
 _WORTH_KEEPING = range(1 << 17, (1 << 26) + 1)  # bytes
-_MOST_MISSES = 16  # after which a buffer is taken to be of a size that is no longer needed
+_MOST_MISSES = 64  # after which a buffer is taken to be of a size that is no longer needed
 
 
 class Buffer:
@@ -55,7 +56,11 @@ class BufferPool:
         self._free.clear()
 
     def _allocate(self, nbytes: int) -> Buffer:
-        return Buffer(np.empty(nbytes + nbytes // 8, np.uint8))
+        # Not from malloc, which keeps what is freed, separately for each thread that allocated it.
+        memory = mmap.mmap(-1, nbytes + nbytes // 8, mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # only some Linux kernels have them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return Buffer(memory)
 
     def _take_back(self, buffer: Buffer, generation: int) -> None:
         if generation == self._generation:

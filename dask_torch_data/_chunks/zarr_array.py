@@ -14,7 +14,7 @@ from zarr.buffer.cpu import NDBuffer
 from dask_torch_data._chunks.buffers import ExpiringBufferPool
 from dask_torch_data._chunks.zarr_files import Unsupported, ZarrFiles
 
-_chunks = ExpiringBufferPool()
+_chunks = ExpiringBufferPool(keep=16)  # chunks leave the pool several at a time
 # An array comes with every task, and unpickling it takes as long as reading a chunk.
 _loads = functools.lru_cache(64)(cloudpickle.loads)
 

@@ -269,6 +269,7 @@ class Prefetcher:
         """Start fetches for the next ``needed`` rows, and then as many as the limits allow."""
         cursor, limits = self.cursor, self.buffer.limits
         if self._reservation:
+            share_of_budget /= 2  # the reservation hides the slow part, which is loading chunks
             position = min([self.position, *(int(one.positions[0]) for one in self._claimed)])
             self._reservation.move(position, 2 * cursor.stride)
         ahead, budget = self._rows_ahead(), share_of_budget * limits.read_ahead / cursor.workers

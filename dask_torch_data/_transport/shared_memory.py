@@ -26,7 +26,9 @@ _forks = 0
 
 
 class Segment(Buffer):
-    """An anonymous file that is mapped here.
+    """An anonymous file that is mapped here, for arrays of about ``nbytes``.
+
+    Pages that were once written stay in memory, so it is not used for much larger or smaller ones.
 
     Attributes
     ----------
@@ -36,8 +38,8 @@ class Segment(Buffer):
         The requests that a Dask worker has been told to answer here, and has not answered.
     """
 
-    def __init__(self) -> None:
-        self._file = MemoryFile()
+    def __init__(self, nbytes: int) -> None:
+        self._file, self._nbytes = MemoryFile(), nbytes
         os.ftruncate(self._file.descriptor, _SIZE)
         super().__init__(mmap.mmap(self._file.descriptor, _SIZE))
         self.address, self.handle = _address(self.memory), self._file.handle
@@ -51,24 +53,24 @@ class Segment(Buffer):
         return not self.writers and self._forks == _forks
 
     def fits(self, nbytes: int) -> bool:
-        return nbytes >= _WORTH_SHARING
+        return nbytes >= _WORTH_SHARING and self._nbytes / 3 <= nbytes <= 3 * self._nbytes
 
 
 class _SharedPool(ExpiringBufferPool):
     def _allocate(self, nbytes: int) -> Buffer:
         shares = nbytes >= _WORTH_SHARING and len(_alive) < _MOST_SEGMENTS
-        return (shares and new_segment()) or super()._allocate(nbytes)
+        return (shares and new_segment(nbytes)) or super()._allocate(nbytes)
 
 
 private_buffers: BufferPool = ExpiringBufferPool(_KEEP)
 shared_buffers: BufferPool = _SharedPool(_KEEP)
 
 
-def new_segment() -> Segment | None:
+def new_segment(nbytes: int = 0) -> Segment | None:
     """Return a segment, unless the configuration or the system forbids it."""
     if _config.flag("shared-memory"):
         with contextlib.suppress(OSError):
-            return Segment()
+            return Segment(nbytes)
     return None
 
 
