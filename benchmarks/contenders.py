@@ -63,6 +63,9 @@ _ON_DEMAND = {
     "local": _on_demand("Zarr with no cluster", "local"),
     "zarr": _on_workers("zarr"),
     "parquet": _on_workers("parquet"),
+    "parquet-1gb": _on_demand(
+        "Parquet on two workers of 1 GB", "on_cluster", Cluster(memory_limit=10**9), kind="parquet"
+    ),
     "anndata": dataclasses.replace(_on_demand("AnnData with no cluster", "sparse"), peer="anndata"),
     "forecast": _on_demand("Zarr with no cluster", "forecast"),
     "http": _on_demand("HTTP", "served", delay=0),

@@ -274,7 +274,11 @@ SECTIONS = {
     ),
     "disk-http": _either_loader("store-tenth", ("*-http-delay", "*-http", 0.8)),
     "disk-parquet": _either_loader(
-        "store-fifth", ("*-parquet", "litdata-store", 2), ("*-parquet", "litdata-store-workers", 2)
+        "store-fifth",
+        ("*-parquet", "litdata-store", 2),
+        ("*-parquet", "litdata-store-workers", 2),
+        ("*-parquet-1gb", "litdata-store", 0),
+        note="Workers have 600 MB unless it says otherwise, which is too little not to spill.",
     ),
     "disk-memory": Section(
         _on("store-tenth", "memory-local memory-zarr") + _on("store", "memory-local memory-zarr"),
