@@ -1,0 +1,34 @@
+"""Pools use their memory again, and only for arrays of about the size that it was made for."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._transport import shared_memory
+
+BYTE, MIB = np.dtype(np.uint8), 2**20
+
+
+def test_memory_is_used_again_only_when_no_view_of_it_is_left():
+    pool = BufferPool()
+    first = pool.empty((MIB,), BYTE)
+    first[:] = 1
+    address, view = first.ctypes.data, first[5:]
+    del first
+    second = pool.empty((MIB,), BYTE)
+    second[:] = 2
+    assert (view == 1).all()
+    del view
+    assert pool.empty((MIB,), BYTE).ctypes.data == address
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="segments need Linux")
+def test_labels_do_not_take_the_segment_of_their_features():
+    pool = shared_memory._SharedPool()
+    features = pool.empty((32 * MIB,), BYTE).ctypes.data
+    labels = pool.empty((MIB,), BYTE).ctypes.data
+    assert labels != features
+    assert pool.empty((30 * MIB,), BYTE).ctypes.data == features
+    assert pool.empty((MIB,), BYTE).ctypes.data == labels
