@@ -5,6 +5,7 @@ import gc
 import itertools
 import sys
 import tracemalloc
+import weakref
 
 import dask.array as da
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader
 
 import dask_torch_data as dtd
+from dask_torch_data._chunks.buffers import BufferPool
 from tests.support import wait_until
 from tests.support.processes import (
     bytes_in_memory_files,
@@ -26,12 +28,24 @@ MIB = 1 << 20
 
 
 @pytest.fixture
-def memory():
+def memory(monkeypatch):
     """A function that tells how many more bytes are held than when the test began."""
+    mapped, allocate = [], BufferPool._allocate  # tracemalloc does not see these
+
+    def noting(pool, nbytes):
+        buffer = allocate(pool, nbytes)
+        mapped.append((weakref.ref(buffer.memory), nbytes))
+        return buffer
+
+    def held():
+        in_buffers = sum(nbytes for memory, nbytes in mapped.copy() if memory() is not None)
+        return tracemalloc.get_traced_memory()[0] + bytes_in_memory_files() + in_buffers
+
+    monkeypatch.setattr(BufferPool, "_allocate", noting)
     gc.collect()
     wait_until(lambda: bytes_in_memory_files() < MIB)  # of earlier tests
     tracemalloc.start()
-    yield lambda: tracemalloc.get_traced_memory()[0] + bytes_in_memory_files()
+    yield held
     tracemalloc.stop()
 
 
