@@ -19,7 +19,6 @@ from dask_torch_data._pipeline.rng import RowSeeds
 from dask_torch_data._threads import DaemonExecutor
 
 _FETCHES = 4  # that share the budget
-_SMALL_FETCH = 1 << 20  # bytes, below which fewer and larger fetches are quicker
 _GROWTH = 16  # rows to be ahead by for each row read, so that a false start wastes little
 # As shares of the rows that this process is expected to read: the most to be ahead by, and the
 # most that wrong guesses may waste in all.
@@ -276,8 +275,9 @@ class Prefetcher:
         while not self.stopped:
             held = sum(len(fetch.positions) - fetch.used for fetch in self._pending)
             held_bytes = sum(fetch.nbytes for fetch in self._pending) * self._underestimate
-            # Each fetch of on-demand chunks costs three calls to the scheduler.
-            few = self._reservation or ahead * self.reader.row_bytes < _FETCHES * _SMALL_FETCH
+            # Fewer fetches of small rows are quicker, since a fetch may visit every chunk. And each
+            # fetch of on-demand chunks costs three calls to the scheduler.
+            few = self._reservation or ahead * self.reader.row_bytes < budget
             parts = _FETCHES // 2 if few and not self.reader.has_functions else _FETCHES
             batches = ahead // cursor.batch // (parts if self._confirmed else 1)
             # End where a read will end, since a read across two fetches costs a copy.
