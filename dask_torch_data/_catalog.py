@@ -180,6 +180,7 @@ def _persisted(name: str, wanted: list[Input], client: Client) -> list[Any]:
         return []
     # Optimising a frame settles its divisions.
     collections = [one.data if is_array(one.data) else one.data.optimize() for one in wanted]
+    connect.wait_until_submitted(collections)
     recipe = Recipe.of(collections)
     if recipe.graph:
         versions.require_cluster(client, recipe.graph)  # optimising may have added functions

@@ -36,7 +36,7 @@ async def put(client: Client, name: Any, value: Any, overwrite: bool) -> None:
 async def delete(client: Client, name: Any) -> None:
     """Unpublish a name, once the scheduler knows which of its keys this client still wants."""
     if _BEFORE_2026_6:
-        await _flush(client)
+        await flush(client)
     await client.unpublish_dataset(name)
 
 
@@ -61,12 +61,12 @@ def claim(client: Client, keys: list[Any]) -> list[Future] | None:
     """Return new futures that keep ``keys`` alive, unless the scheduler has let go of one."""
     futures = [_OwnFuture(key, client) for key in keys]
     client._send_to_scheduler({"op": "client-desires-keys", "keys": keys})
-    client.sync(_flush, client, **time_limit())
+    client.sync(flush, client, **time_limit())
     states = call_scheduler(client, "get_task_status", keys=keys)
     return None if {None, "released"} & set(states.values()) else futures
 
 
-async def _flush(client: Client) -> None:
+async def flush(client: Client) -> None:
     """Wait until the scheduler has handled the messages that the client sends in batches."""
     unique = uuid.uuid4().hex
     if _BEFORE_2026_6:

@@ -236,6 +236,8 @@ class _Opener:
             if self._endpoint:
                 self._session = stack.enter_context(self._endpoint.joined()).session
             stack.enter_context(bounded.computing(self._client))
+            if self._client:
+                connect.wait_until_submitted([one.data for one in wanted])
             self._open_collections(wanted)
 
     def _open_collections(self, wanted: list[Input]) -> None:

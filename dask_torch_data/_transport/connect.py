@@ -7,19 +7,19 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import dask
 import distributed
-from distributed import Client, Security
+from distributed import Client, Security, futures_of
 from distributed.comm import connect
 
 from dask_torch_data import _config
 from dask_torch_data._compat import client as client_compat
-from dask_torch_data._compat import gateway
+from dask_torch_data._compat import gateway, publishing
 from dask_torch_data._errors import DataUnavailableError
 
 HOW_TO_CONNECT = (
@@ -84,6 +84,18 @@ def reaching(client: Client) -> Iterator[None]:
             f"Cannot reach the Dask scheduler at {address} ({cause}). "
             "Check that it is running, and connect a new Client."
         ) from error
+
+
+def wait_until_submitted(collections: Sequence[Any]) -> None:
+    """Wait until the scheduler has the tasks behind these collections' futures.
+
+    Dask's ``persist`` returns before it has sent them.
+    """
+    futures = futures_of(list(collections))
+    for client in {one.client for one in futures if one.client and not one.done()}:
+        if client.status == "running" and not client.asynchronous and client not in _inherited:
+            with reaching(client):
+                client.sync(publishing.flush, client, **client_compat.time_limit())
 
 
 @contextlib.contextmanager
