@@ -217,7 +217,7 @@ _READ_AHEAD_BYTES = 2**27  # the package's default
 _OURS = "loader loader-sockets ours ours-sockets"
 _PEERS = (
     "by-hand tensor tensor-workers compute memmap huggingface huggingface-workers litdata "
-    "litdata-workers ray-exact ray-buffer take loopback-1 loopback-2"
+    "litdata-workers ray-buffer take loopback-1 loopback-2"
 )
 _TRANSFORMS = ["tabular/loader-step-2", "images/loader-step-20"]
 _WITH_WORKERS = (
@@ -311,7 +311,7 @@ SECTIONS = {
         "The function sleeps for 4 ms in place of decoding. Exact proportion would be 4.",
     ),
     "tabular": Section(
-        _on("tabular", f"{_OURS} {_PEERS}"),
+        _on("tabular", f"{_OURS} {_PEERS} ray-exact"),
         [
             _speed("tabular/ours", "tensor", "at least", 15),
             _speed("tabular/ours-sockets", "tensor", "at least", 15),
@@ -338,9 +338,12 @@ SECTIONS = {
                 for trial in _on("images", "ours ours-sockets")
                 for loopback in ("loopback-1", "loopback-2")
             ),
-            _speed("images/ours", "ray-exact", "over", 1),
             _speed("images/ours", "ray-buffer", "over", 1),
         ],
+    ),
+    # A section's contenders all hold their data at once, and this one would not fit in 24 GB.
+    "images-ray-exact": Section(
+        _on("images", "ours ray-exact"), [_speed("images/ours", "ray-exact", "over", 1)]
     ),
     "loader-workers": Section(
         _on("tabular", _WITH_WORKERS) + _on("images", _WITH_WORKERS),
