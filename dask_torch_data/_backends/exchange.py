@@ -5,6 +5,7 @@ Every backend fetches through `exchange`. See `_chunks.protocol` for the message
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> None:
         raise RetryableError(address, "it does not have a chunk that the scheduler lists there")
     if status != "ok":
         raise backend.error_for(parts, status, *details)
-    answers, chunk_loads = details
+    answers, chunk_loads, from_disk = details
     destinations = [
         view
         for part, answer in zip(parts, answers, strict=True)
@@ -72,3 +73,10 @@ def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> None:
     ]
     connection.receive_bulk(destinations, on_silence)
     context.counters.add(bytes_fetched=connection.received - before, chunk_loads=chunk_loads)
+    if from_disk:
+        warnings.warn(
+            "A Dask worker is short of memory and has spilled chunks to disk. Reading them back "
+            "is several times slower. Give the workers more memory, or read with persist=False, "
+            "shuffle='block' and a smaller pool_bytes.",
+            stacklevel=1,
+        )

@@ -1,8 +1,8 @@
 """Answers requests for rows, wherever the chunks are.
 
 A message holds a list of operations, each ``(name, chunk ids, counts, arguments)``. The reply is
-``("ok", one answer for each, chunk loads)`` followed by the bulk bytes, or else
-``(reason, number of the operation, *details)``.
+``("ok", one answer for each, chunk loads, whether chunks had been spilled)`` followed by the bulk
+bytes, or else ``(reason, number of the operation, *details)``.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ def answer(
     find: Callable[[str, np.ndarray], Iterable[Any]],
     buffers: BufferPool,
     chunk_loads: int = 0,
+    from_disk: bool = False,
     map_rows: Callable[[Iterable[Any], np.ndarray, Any], Result] | None = None,
 ) -> Result:
     """Answer a message. ``find`` gives each `ChunkMeta` for ``"describe"``, else opened chunks.
@@ -55,7 +56,7 @@ def answer(
             return ("failed", number, f"{type(error).__name__}: {error}"), []
         answers.append(small)
         bulk += large
-    return ("ok", answers, chunk_loads), bulk
+    return ("ok", answers, chunk_loads, from_disk), bulk
 
 
 def _with_columns(tables: Iterable[list[Any]], places: list[int]) -> Iterable[list[Any]]:

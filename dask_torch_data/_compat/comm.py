@@ -42,5 +42,10 @@ def threads_of(worker: Any) -> int:
     return worker.state.nthreads
 
 
+def is_spilled(worker: Any, key: Any) -> bool:
+    """Whether the worker has this key only on disk."""
+    return key in worker.data and key not in getattr(worker.data, "fast", worker.data)
+
+
 def has_stopped(worker: Any) -> bool:
     return worker.status in (Status.closed, Status.failed)

@@ -22,7 +22,14 @@ from dask_torch_data._chunks.meta import READABLE, ChunkMeta, chunk_id, describe
 from dask_torch_data._chunks.protocol import Heartbeat, answer, serve
 from dask_torch_data._chunks.sockets import TICK, MessageSocket
 from dask_torch_data._chunks.take import Refused, Result
-from dask_torch_data._compat.comm import NO_REPLY, add_handlers, detach, has_stopped, threads_of
+from dask_torch_data._compat.comm import (
+    NO_REPLY,
+    add_handlers,
+    detach,
+    has_stopped,
+    is_spilled,
+    threads_of,
+)
 from dask_torch_data._server import PROTOCOL
 from dask_torch_data._server.mapping import MapService
 from dask_torch_data._server.parts import PartService
@@ -98,7 +105,9 @@ class RowService:
             return self._verify_each(ids.tolist(), specs, heartbeat)
 
         map_rows = functools.partial(self.mapping.perform, heartbeat)
-        return answer(operations, find, self.buffers, map_rows=map_rows)
+        # A chunk that was spilled must be verified again, so it is among the specs.
+        from_disk = bool(specs) and any(is_spilled(self.worker, spec[0]) for spec in specs.values())
+        return answer(operations, find, self.buffers, from_disk=from_disk, map_rows=map_rows)
 
     def _serve(self, connection: MessageSocket, same_host: bool) -> None:
         try:

@@ -67,7 +67,7 @@ def test_worker_is_added_and_chunks_move_to_it(shell, dataset):
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
-def test_chunks_are_spilled_to_disk(shell, dataset, num_workers):
+def test_chunks_are_spilled_to_disk(shell, dataset, num_workers, recwarn):
     def spill(dask_worker, limit):
         fast = dask_worker.data.fast
         before, fast.n = fast.n, limit
@@ -78,12 +78,18 @@ def test_chunks_are_spilled_to_disk(shell, dataset, num_workers):
         metrics = shell.client.run(lambda dask_worker: dask_worker.data.cumulative_metrics)
         return sum(one.get(("disk-read", "count"), 0) for one in metrics.values())
 
+    def has_warned():
+        return any("spilled chunks to disk" in str(warning.message) for warning in recwarn)
+
+    def strike():
+        assert not has_warned()
+        limits.update(shell.client.run(spill, limit=0))
+
     before, limits = reads_from_disk(), {}
-    read_epoch(
-        dataset, lambda: limits.update(shell.client.run(spill, limit=0)), num_workers=num_workers
-    )
+    read_epoch(dataset, strike, num_workers=num_workers)
     shell.client.run(spill, limit=max(limits.values()))
     assert reads_from_disk() > before
+    assert has_warned() or num_workers  # loader workers warn in their own processes
 
 
 @pytest.mark.slow
