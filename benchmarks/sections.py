@@ -278,7 +278,7 @@ SECTIONS = {
         ("*-parquet", "litdata-store", 2),
         ("*-parquet", "litdata-store-workers", 2),
         ("*-parquet-1gb", "litdata-store", 0),
-        note="Workers have 600 MB unless it says otherwise, which is too little not to spill.",
+        note="Workers have 600 MB unless it says otherwise.",
     ),
     "disk-memory": Section(
         _on("store-tenth", "memory-local memory-zarr") + _on("store", "memory-local memory-zarr"),

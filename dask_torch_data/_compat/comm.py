@@ -42,6 +42,12 @@ def threads_of(worker: Any) -> int:
     return worker.state.nthreads
 
 
+def memory_share(worker: Any) -> float:
+    """The share of its memory limit that the worker's process takes, or 0 if it has no limit."""
+    limit = worker.memory_manager.memory_limit
+    return worker.monitor.get_process_memory() / limit if limit else 0
+
+
 def is_spilled(worker: Any, key: Any) -> bool:
     """Whether the worker has this key only on disk."""
     return key in worker.data and key not in getattr(worker.data, "fast", worker.data)

@@ -13,15 +13,13 @@ from fsspec.implementations.local import LocalFileSystem
 _XARRAY_LAYERS = ("xarray.core.indexing", "xarray.coding.", "xarray.backends.")
 
 
-def with_arrow_files(value: Any) -> Any:
-    """Make Dask's reader of local Parquet files open them with Arrow, which reuses its memory."""
+def with_parquet_opener(value: Any, open_file: Callable[[str], Any]) -> Any:
+    """Make Dask's reader of local Parquet files use ``open_file``, unless the user gave options."""
     if type(value).__name__ != "ParquetFunctionWrapper" or type(value.fs) is not LocalFileSystem:
         return value
     if (options := value.common_kwargs.get("read", {})).get("open_file_options"):
         return value
-    import pyarrow
-
-    ours = {"open_file_options": {"open_file_func": pyarrow.OSFile}}
+    ours = {"open_file_options": {"open_file_func": open_file}}
     reader = copy.copy(value)
     reader.common_kwargs = {**value.common_kwargs, "read": {"pre_buffer": False} | options | ours}
     return reader

@@ -8,8 +8,9 @@ import sys
 from typing import Any
 
 from dask_torch_data._compat.graph import inlined, with_objects_replaced
-from dask_torch_data._compat.readers import with_arrays_replaced, with_arrow_files
+from dask_torch_data._compat.readers import with_arrays_replaced, with_parquet_opener
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._server.parquet_files import open_file
 from dask_torch_data._shipping import ByValue
 
 logger = logging.getLogger(__name__)
@@ -39,8 +40,9 @@ def with_direct_reads(recipe: Recipe) -> tuple[Recipe, bool]:
             is_remote = True
         return DirectArray.of(array, ByValue(unpickled))
 
+    opener = ByValue(open_file)
     graph = with_objects_replaced(
-        recipe.graph, lambda value: with_arrow_files(with_arrays_replaced(value, direct))
+        recipe.graph, lambda value: with_parquet_opener(with_arrays_replaced(value, direct), opener)
     )
     # As a task of its own, an array is scheduled, and sent between workers, again and again. But a
     # remote store can be too large to send with each task, since it may list all of its chunks.

@@ -1,5 +1,7 @@
 """Arrow opens local Parquet files itself, unless the user has said how to open them."""
 
+from unittest import mock
+
 import dask.dataframe as dd
 import pandas as pd
 import pytest
@@ -19,6 +21,30 @@ def test_no_python_file_is_opened_for_a_chunk(file, monkeypatch):
     with dtd.DaskDataset(dd.read_parquet(file)["a"] + 1, persist=False) as dataset:
         monkeypatch.setattr(LocalFileSystem, "_open", None)
         assert dataset[[4, 0]][0].tolist() == [5, 1]
+
+
+@pytest.mark.parametrize(("gigabytes", "is_released"), [(18, True), (22, False), (0, False)])
+def test_a_worker_over_half_its_limit_frees_what_arrow_keeps(client, file, gigabytes, is_released):
+    def begin(dask_worker):
+        dask_worker.patches = [
+            mock.patch("pyarrow.default_memory_pool"),
+            mock.patch.object(dask_worker.memory_manager, "memory_limit", gigabytes * 10**9),
+            mock.patch.object(dask_worker.monitor, "get_process_memory", lambda: 10**10),
+        ]
+        dask_worker.arrow_pool, *_ = [patch.start() for patch in dask_worker.patches]
+
+    def end(dask_worker):
+        for patch in reversed(dask_worker.patches):
+            patch.stop()
+        return dask_worker.arrow_pool().release_unused.called
+
+    with dtd.DaskDataset(dd.read_parquet(file)["a"], client=client, persist=False) as dataset:
+        client.run(begin)
+        try:
+            assert dataset[[4, 0]][0].tolist() == [4, 0]
+        finally:
+            released = client.run(end)
+    assert any(released.values()) == is_released
 
 
 def test_the_users_own_way_is_kept(file):
