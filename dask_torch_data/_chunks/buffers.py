@@ -43,7 +43,9 @@ class BufferPool:
         nbytes = int(math.prod(shape)) * dtype.itemsize
         if nbytes not in _WORTH_KEEPING or dtype.hasobject:
             return np.empty(shape, dtype)
-        buffer = self._find(nbytes) or self._allocate(nbytes)
+        if (buffer := self._find(nbytes)) is None:
+            self._free_one_just_under(nbytes)
+            buffer = self._allocate(nbytes)
         # Through a memoryview, so that views keep `array` alive rather than the memory under it.
         # Not as bytes, since SciPy copies a view that has far fewer elements than its base.
         array = np.frombuffer(memoryview(buffer.memory), dtype, nbytes // dtype.itemsize)
@@ -76,6 +78,14 @@ class BufferPool:
                 if buffer.is_reusable and buffer.misses < _MOST_MISSES:
                     self._free.appendleft(buffer)
         return None
+
+    def _free_one_just_under(self, nbytes: int) -> None:
+        """Let a new buffer replace it, or growing fetches would leave one of each size behind."""
+        for buffer in self._free.copy():
+            if nbytes // 2 < len(buffer.memory) < nbytes:
+                with contextlib.suppress(ValueError):  # another thread took it
+                    self._free.remove(buffer)
+                return
 
 
 class ExpiringBufferPool(BufferPool):

@@ -24,6 +24,13 @@ def test_memory_is_used_again_only_when_no_view_of_it_is_left():
     assert pool.empty((MIB,), BYTE).ctypes.data == address
 
 
+def test_growing_arrays_do_not_leave_a_buffer_of_each_size():
+    pool = BufferPool(keep=8)
+    for size in (1, 8, 10, 12, 15):
+        pool.empty((size * MIB,), BYTE)
+    assert sorted(len(buffer.memory) // MIB for buffer in pool._free) == [1, 16]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="segments need Linux")
 def test_labels_do_not_take_the_segment_of_their_features():
     pool = shared_memory._SharedPool()
