@@ -10,7 +10,6 @@ private package, so its results and errors must be of built-in and NumPy types.
 
 from __future__ import annotations
 
-import ast
 import functools
 import json
 import pickle
@@ -22,6 +21,7 @@ from typing import Any
 from dask_torch_data._shipping import importer, release
 
 _FROM_PACKAGE = re.compile(rf"^( *from ){release.PACKAGE}\b", re.MULTILINE)
+_IMPORT = re.compile(rf"^ *from ({release.PACKAGE}[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 class ByValue(importer.SourceFunction):
@@ -62,9 +62,11 @@ def _bundle(module: str) -> dict[str, Any]:
 
 
 def _imports(source: str) -> Iterator[str]:
-    """Yield the modules of this package that ``source`` imports, or imports names from."""
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom) and node.module in release.sources():
-            for alias in node.names:
-                submodule = f"{node.module}.{alias.name}"
-                yield submodule if submodule in release.sources() else node.module
+    """Yield the modules of this package that ``source`` imports, or imports names from.
+
+    This does not use `ast.parse`, which can fail on Python 3.11 if two threads call it at once.
+    """
+    for module, names in _IMPORT.findall(source):
+        for name in re.findall(r"(?:^|[(,])\s*(\w+)", names):
+            submodule = f"{module}.{name}"
+            yield submodule if submodule in release.sources() else module

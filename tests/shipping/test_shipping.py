@@ -12,13 +12,14 @@ from dask_torch_data import _shipping, testing
 from dask_torch_data._chunks import zarr_array
 from dask_torch_data._cli import on_workers
 from dask_torch_data._launch import task, worker_info
-from dask_torch_data._server import PROTOCOL, scheduler, worker
+from dask_torch_data._server import PROTOCOL, parquet_files, scheduler, worker
 from dask_torch_data._shipping import ByValue, release
 from dask_torch_data.embedding import _shard
 
 SENT = [
     scheduler.install,
     worker.install,
+    parquet_files.open_file,
     zarr_array.unpickled,
     task.run_process,
     worker_info.describe,
@@ -73,3 +74,15 @@ def test_a_traceback_shows_the_source(tmp_path):
     with pytest.raises(TypeError) as caught:
         passed_on(ByValue(testing._numeric), tmp_path)("text")
     assert "raise TypeError(" in traceback.format_tb(caught.tb)[-1]
+
+
+def test_imports_are_found_as_pythons_parser_finds_them():
+    sources = _shipping.release.sources()
+    for module, source in sources.items():
+        expected = {
+            name if (name := f"{node.module}.{alias.name}") in sources else node.module
+            for node in ast.walk(ast.parse(source))
+            if isinstance(node, ast.ImportFrom) and node.module in sources
+            for alias in node.names
+        }
+        assert set(_shipping._imports(source)) == expected, module
