@@ -54,18 +54,19 @@ def test_the_epoch_goes_on(shell, dataset, options, fault):
 @pytest.mark.slow
 def test_a_frozen_worker_costs_one_time_out_and_no_row(shell, dataset, options):
     worker, others = shell.busiest(), set(multiprocessing.active_children())
-    with dask.config.set({"torch-data.timeout": 3}):  # before the loader workers start
+    # With no gap, since a fetch may start in the background at any time, and keeps its time-out.
+    with dask.config.set({"torch-data.timeout": 3}):
         loader, batches, expected = begin(dataset, options)
-    with frozen(shell.process(worker)):
-        with gives_up(f"{worker} for 3 s.*frozen"):
-            for batch in batches:
-                check(batch, next(expected))
-        began = time.monotonic()
-        del batches
-        if options:  # torch gives a loader worker five seconds to finish its batch, then ends it
-            wait_until(lambda: set(multiprocessing.active_children()) <= others)
-        else:
-            assert time.monotonic() - began < 3, "leaving the loop waited for the frozen worker"
-        wait_until(lambda: not loader_threads())
+        with frozen(shell.process(worker)):
+            with gives_up(f"{worker} for 3 s.*frozen"):
+                for batch in batches:
+                    check(batch, next(expected))
+            began = time.monotonic()
+            del batches
+            if options:  # torch gives a loader worker five seconds to finish, then ends it
+                wait_until(lambda: set(multiprocessing.active_children()) <= others)
+            else:
+                assert time.monotonic() - began < 3, "leaving the loop waited for the frozen worker"
+            wait_until(lambda: not loader_threads())
     loader.load_state_dict(loader.state_dict())
     finish(loader, expected)
