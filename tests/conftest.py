@@ -74,3 +74,15 @@ def _close_the_packages_clients():
         connect._ours.popitem()[1].close()
     if not connect.current_client():  # Dask leaves this set when clients close out of order
         dask.config.config.pop("scheduler", None)
+
+
+@pytest.fixture(autouse=True)
+def _end_loader_workers():
+    """An error from a loader worker leaves torch's iterator in a reference cycle.
+
+    Collecting it blocks for five seconds, which a later test would meet in some background thread.
+    """
+    before = set(multiprocessing.active_children())
+    yield
+    if set(multiprocessing.active_children()) - before:
+        gc.collect()
