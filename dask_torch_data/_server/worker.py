@@ -106,7 +106,7 @@ class RowService:
 
         map_rows = functools.partial(self.mapping.perform, heartbeat)
         # A chunk that was spilled must be verified again, so it is among the specs.
-        from_disk = bool(specs) and any(is_spilled(self.worker, spec[0]) for spec in specs.values())
+        from_disk = any(is_spilled(self.worker, spec[0]) for spec in specs.values())
         return answer(operations, find, self.buffers, from_disk=from_disk, map_rows=map_rows)
 
     def _serve(self, connection: MessageSocket, same_host: bool) -> None:
