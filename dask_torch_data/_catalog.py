@@ -167,11 +167,21 @@ def _as_collection(data: Any, client: Client) -> Any:
 def _lazy(label: str, collection: Any) -> Any:
     recipe = Recipe.of([collection])
     pairing.refuse_if_not_repeatable(recipe, [label])
-    if not is_array(collection) or not recipe.graph:
-        return collection
-    # New keys, or what was derived before an overwrite would stand in for what is derived after it.
-    key = f"{key_split(collection.name)}-{uuid.uuid4().hex}"
-    return collection.map_blocks(identity, name=key, meta=graph_compat.meta_of(collection))
+    return _with_new_keys(collection) if recipe.graph else collection
+
+
+def _with_new_keys(collection: Any) -> Any:
+    """Add a step that changes no value, but gives new keys to all that is derived from it.
+
+    Otherwise what was derived before an overwrite would stand in for what is derived after it.
+    """
+    token = uuid.uuid4().hex
+    if is_array(collection):
+        key = f"{key_split(collection.name)}-{token}"
+        return collection.map_blocks(identity, name=key, meta=graph_compat.meta_of(collection))
+    # No index has this name. Unlike `map_partitions`, this step lets Dask pass the choice of
+    # columns and rows on to the reader.
+    return collection.rename_axis(index={token: token})
 
 
 def _persisted(name: str, wanted: list[Input], client: Client) -> list[Any]:

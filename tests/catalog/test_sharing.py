@@ -83,20 +83,73 @@ def test_what_is_derived_after_an_overwrite_has_the_new_rows(client):
         assert dataset[:][0].tolist() == (clicks(seed).user * 2).compute().tolist()
 
 
-@pytest.mark.parametrize("kind", ["array", "frame"])
-def test_what_is_derived_from_an_overwritten_recipe_reads_the_files_again(client, tmp_path, kind):
+def read_tables(paths):
+    return pd.concat(map(pd.read_parquet, paths))
+
+
+META = pd.DataFrame({"x": [0]}).iloc[:0]
+FRAME_READERS = {
+    "read_parquet": dd.read_parquet,
+    "from_map": lambda path: dd.from_map(pd.read_parquet, [path], meta=META),
+    "from_delayed": lambda path: dd.from_delayed(
+        [dask.delayed(pd.read_parquet, pure=True)(path)], meta=META
+    ),
+    "map_partitions": lambda path: dd.from_pandas(pd.Series([path]), 1).map_partitions(
+        read_tables, meta=META
+    ),
+}
+
+
+def test_what_is_derived_from_an_overwritten_array_reads_the_files_again(client, tmp_path):
     datasets = []
     for value in (1, 2):
-        if kind == "array":
-            np.save(tmp_path / "x.npy", np.full(4, value))
-            data = da.from_delayed(dask.delayed(np.load, pure=True)(tmp_path / "x.npy"), (4,), int)
-        else:
-            pd.DataFrame({"x": [value] * 4}).to_parquet(tmp_path / "x.parquet")
-            data = dd.read_parquet(tmp_path / "x.parquet").x
+        np.save(tmp_path / "x.npy", np.full(4, value))
+        data = da.from_delayed(dask.delayed(np.load, pure=True)(tmp_path / "x.npy"), (4,), int)
         dtd.publish("x", data, overwrite=True, persist=False)
-        named = dtd.named_array("x") if kind == "array" else dtd.named_series("x")
+        datasets.append(dtd.DaskDataset(dtd.named_array("x") * 10))
+    assert [dataset[0] for dataset in datasets] == [(10,), (20,)]
+
+
+@pytest.mark.parametrize("kind", ["dataframe", "series"])
+@pytest.mark.parametrize("reader", FRAME_READERS)
+def test_what_is_derived_from_an_overwritten_frame_reads_the_files_again(
+    client, tmp_path, reader, kind
+):
+    datasets, path = [], str(tmp_path / "x.parquet")
+    for value in (1, 2):
+        pd.DataFrame({"x": [value] * 4}).to_parquet(path)
+        frame = FRAME_READERS[reader](path)
+        dtd.publish("x", frame if kind == "dataframe" else frame.x, overwrite=True, persist=False)
+        named = dtd.named_dataframe("x").x if kind == "dataframe" else dtd.named_series("x")
         datasets.append(dtd.DaskDataset(named * 10))
     assert [dataset[0] for dataset in datasets] == [(10,), (20,)]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(4),
+        pd.date_range("2020", periods=4, name="day"),
+        pd.MultiIndex.from_product([[1, 2], [3, 4]], names=["a", None]),
+    ],
+)
+def test_a_frame_published_as_a_recipe_keeps_its_labels(client, index):
+    table = pd.DataFrame(np.arange(8).reshape(4, 2), index)
+    frame = dd.from_map(lambda _: table, [0], meta=table.iloc[:0])
+    dtd.publish("t", frame, persist=False)
+    dtd.publish("s", frame[1], persist=False)
+    pd.testing.assert_frame_equal(dtd.named_dataframe("t").compute(), table)
+    pd.testing.assert_series_equal(dtd.named_series("s").compute(), table[1])
+
+
+def test_a_recipe_over_parquet_reads_only_the_columns_in_use(client, tmp_path):
+    pd.DataFrame({"x": range(9), "y": range(9), "z": range(9)}).to_parquet(tmp_path / "t.parquet")
+    dtd.publish("t", dd.read_parquet(tmp_path / "t.parquet"), persist=False)
+    named = dtd.named_dataframe("t")
+    chosen = named[named.y > 6].x
+    reads = [step for step in chosen.simplify().expr.walk() if not step.dependencies()]
+    assert [read.columns for read in reads] == [["x", "y"]]
+    assert chosen.compute().tolist() == [7, 8]
 
 
 def test_get_dataset_gives_the_same_frame_and_leaves_its_futures_alone(client, other):
