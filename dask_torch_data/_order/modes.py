@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from dask_torch_data._order.hashing import Permutations, derive_key, shuffled
+from dask_torch_data._threads import DaemonExecutor
 
 Order = Callable[[np.ndarray], np.ndarray]
 """One epoch's global order: given ascending positions, it returns their rows. Both are int64."""
@@ -45,6 +46,8 @@ class TorchShuffle(Mode):
 
     name = "shuffled"
 
+    _LARGEST_SERIAL = 2**14  # torch uses no OpenMP threads for so few rows
+
     @property
     def dtype(self) -> torch.dtype:
         return torch.int32 if self.size < 2**31 else torch.int64
@@ -55,11 +58,18 @@ class TorchShuffle(Mode):
                 f"shuffle=True seeds torch with seed + epoch, which must fit in 64 bits, but it is "
                 f"{seed + epoch}. Pass a smaller seed or epoch."
             )
-        generator = torch.Generator().manual_seed(seed + epoch)
-        rows = torch.randperm(
-            self.size, generator=generator, dtype=self.dtype, device="cpu"
-        ).numpy()
+        if self.size <= self._LARGEST_SERIAL:
+            rows = self._permutation(seed + epoch)
+        else:
+            # OpenMP keeps a pool for each thread that has used it, and a forked child waits for
+            # ever for that pool. A new thread has none, and leaves none behind.
+            with DaemonExecutor(1, "shuffle", runs_torch=True) as thread:
+                rows = thread.submit(self._permutation, seed + epoch).result()
         return lambda positions: rows[positions].astype(np.int64, copy=False)
+
+    def _permutation(self, seed: int) -> np.ndarray:
+        seeded = torch.Generator().manual_seed(seed)
+        return torch.randperm(self.size, generator=seeded, dtype=self.dtype, device="cpu").numpy()
 
 
 class Stateless(Mode):
