@@ -28,7 +28,7 @@ from dask_torch_data._graph.chunking import as_collection
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
 from dask_torch_data._sources import inputs, labelled, metadata
-from dask_torch_data._sources.opening import Input, refuse_if_too_large
+from dask_torch_data._sources.opener import Input, refuse_if_too_large
 from dask_torch_data._transport import bounded, connect, names, versions
 from dask_torch_data._transport.endpoint import Endpoint
 

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 import dask_torch_data as dtd
 from dask_torch_data import _config
 from dask_torch_data._sampling import options
-from dask_torch_data._sources import opening
+from dask_torch_data._sources import opener
 
 X = np.arange(12.0).reshape(6, 2)
 ROWS = np.arange(6)
@@ -128,7 +128,7 @@ def test_repeated_column_labels():
 
 
 def test_data_larger_than_memory(monkeypatch):
-    monkeypatch.setattr(opening, "MEMORY_LIMIT", 10)
+    monkeypatch.setattr(opener, "MEMORY_LIMIT", 10)
     array = da.arange(6, chunks=2)
     assert re.search("persist=False.*shuffle='block'", advice(read, array))
     dataset = dtd.DaskDataset(array, persist=False)

@@ -22,7 +22,7 @@ from dask_torch_data._errors import NameExistsError, TooLargeError
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
 from dask_torch_data._shipping import ByValue
-from dask_torch_data._sources.opening import Input, refuse_if_too_large
+from dask_torch_data._sources.opener import Input, refuse_if_too_large
 from dask_torch_data._transport import bounded, names
 
 
