@@ -1,0 +1,73 @@
+"""Which dtypes hold which values, against Python's own exact comparison of numbers."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+from dask_torch_data._chunks.kinds import common_dtype, exactly_as
+
+NUMBERS = list(map(np.dtype, "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16 >i4 >f8".split()))
+
+
+def extremes(dtype):
+    if dtype.kind in "iu":
+        return np.array([np.iinfo(dtype).min, 1, np.iinfo(dtype).max], dtype)
+    return np.array([1, 0.1, np.inf, 0.1j][: 3 + (dtype.kind == "c")]).astype(dtype)
+
+
+def test_a_common_dtype_holds_the_extremes_of_both():
+    for pair in itertools.product(NUMBERS, repeat=2):
+        common = common_dtype(pair)
+        held = [extremes(one).astype(np.result_type(*pair)).tolist() for one in pair]
+        assert (common is not None) == (held == [extremes(one).tolist() for one in pair])
+        assert common is None or common == (
+            pair[0] if pair[0] == pair[1] else np.result_type(*pair)
+        )
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "expected"),
+    [("U1 U3", "U3"), ("U1 S1", None), ("U1 i1", None), ("M8[s] M8[ns]", None), ("O i8", None)],
+)
+def test_common_dtypes_of_other_values(dtypes, expected):
+    found = common_dtype(dtypes.split())
+    assert found is None if expected is None else found == expected
+
+
+def test_extremes_are_converted_only_if_they_stay_equal():
+    for source, target in itertools.product(NUMBERS, repeat=2):
+        for value in extremes(source)[:, None].astype(source):
+            for given_as in (value, np.array([value[0]], object)):
+                converted = exactly_as(given_as, target)
+                assert converted is None or converted.tolist() == value.tolist()
+                assert converted is None or converted.dtype == target
+                assert converted is not None or value[0] != 1
+
+
+@given(npst.arrays(st.sampled_from(NUMBERS), 3), st.sampled_from(NUMBERS))
+def test_a_conversion_can_be_undone(values, dtype):
+    if (converted := exactly_as(values, dtype)) is not None:
+        np.testing.assert_array_equal(exactly_as(converted, values.dtype), values)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "is_exact"),
+    [
+        (np.array([np.nan]), "f4", True),
+        (np.array([np.nan]), "i8", False),
+        (np.array([2.0**63]), "i8", False),
+        (np.array(["1"]), "i8", False),
+        (np.array([1]), "m8[s]", False),
+        (np.array(["ab"]), "U1", False),
+        (np.array(["2020", "NaT"], "M8[s]"), "M8[ns]", True),
+        (np.array(["2500"], "M8[s]"), "M8[ns]", False),
+        (np.array([(2**53 + 1, 1)], "i8,i8"), "f8,i8", False),
+        (np.array([(2**53, 1)], "i8,i8"), "f8,i1", True),
+    ],
+)
+def test_other_conversions(values, dtype, is_exact):
+    assert (exactly_as(values, dtype) is not None) == is_exact
