@@ -104,8 +104,8 @@ def exactly_as(array: np.ndarray, dtype: Any) -> np.ndarray | None:
             out[name] = field
         return out
     if array.dtype.kind == "O" and _family(dtype) == "number":  # Python compares them exactly
-        items = (one.item() if isinstance(one, np.number) else one for one in array.flat)
-        array = np.fromiter(items, object, array.size).reshape(array.shape)
+        numbers = (one.item() if isinstance(one, np.number) else one for one in array.flat)
+        array = np.fromiter(numbers, object, array.size).reshape(array.shape)
     try:
         with np.errstate(all="ignore"):
             cast = _cast(array, dtype)
@@ -131,12 +131,10 @@ def _holds(dtype: np.dtype, other: np.dtype) -> bool:
 def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind == "c" and dtype.kind not in "cO":
         array = array.real
-    if (
-        array.dtype.kind == "f"
-        and dtype.kind in "iu"
-        and array.max().item() >= np.iinfo(dtype).max + 1
-    ):
-        raise OverflowError  # some processors would give the highest integer, which looks equal
+    if array.dtype.kind in "fO" and dtype.kind in "iu":
+        low, high = array.ravel()[[array.argmin(), array.argmax()]].tolist()
+        if not np.iinfo(dtype).min <= low <= high <= np.iinfo(dtype).max:
+            raise OverflowError  # some processors would give the nearest integer, which looks equal
     return array.astype(dtype)
 
 

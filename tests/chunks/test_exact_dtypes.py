@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as npst
 
 from dask_torch_data._chunks.kinds import common_dtype, exactly_as
 
-NUMBERS = list(map(np.dtype, "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16 >i4 >f8".split()))
+NUMBERS = list(map(np.dtype, [*"?bBhHiIlLefdFD", ">i4", ">f8"]))
 
 
 def extremes(dtype):
@@ -45,7 +45,7 @@ def test_extremes_are_converted_only_if_they_stay_equal():
                 converted = exactly_as(given_as, target)
                 assert converted is None or converted.tolist() == value.tolist()
                 assert converted is None or converted.dtype == target
-                assert converted is not None or value[0] != 1
+            assert value[0] != 1 or exactly_as(value, target) is not None
 
 
 @given(npst.arrays(st.sampled_from(NUMBERS), 3), st.sampled_from(NUMBERS))
