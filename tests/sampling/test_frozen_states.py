@@ -1,15 +1,136 @@
-"""Users have checkpoints like these. If a test here fails, fix the code, never the file."""
+"""Users have checkpoints like these. If a test here fails, fix the code, never the file.
+
+The release that wrote version 1 saved each state in epoch 3, and gave the rows that follow it.
+"""
 
 import json
 from pathlib import Path
 
+import dask.array as da
+import numpy as np
 import pytest
-from torch.utils.data import DistributedSampler
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 import dask_torch_data as dtd
-from tests.sampling.helpers import MODES, samplers
+from tests.sampling.helpers import MODES, rows_of, samplers
 
 FROZEN = json.loads(Path(__file__).with_name("states_v1.json").read_text())
+
+
+def on_demand(*sources):
+    return dtd.DaskDataset(*sources, persist=False)
+
+
+def rows(count=120):
+    return on_demand(da.arange(count, chunks=3, dtype="int64"))
+
+
+def series():
+    """Windows that cross into the next of many small chunks."""
+    return on_demand(dtd.windows(da.arange(160, chunks=4, dtype="int64"), 3))
+
+
+def field(height, width):
+    """Windows that cross chunks on both axes."""
+    values = da.zeros((height, width), chunks=4, dtype="int64")
+    return on_demand(dtd.windows(values, (3, 3), stride=2))
+
+
+def block(dataset, pool_bytes, **options):
+    options.update(shuffle="block", seed=7, pool_bytes=pool_bytes)
+    return dtd.DaskDistributedSampler(dataset, **options)
+
+
+def weighted_block(dataset, pool_bytes, **options):
+    return block(dataset, pool_bytes, weights=np.arange(len(dataset)) % 3, **options)
+
+
+def mixture(**options):
+    dataset = dtd.concat([dtd.DaskDataset(np.arange(count)) for count in (30, 7, 12)])
+    return dtd.DaskDistributedSampler(dataset, seed=7, proportions=[3, 2, 1], **options)
+
+
+MIXTURES = {
+    "mixture": mixture,
+    "mixture, in order": lambda: mixture(shuffle=False),
+    "mixture, epoch_size": lambda: mixture(shuffle="stateless", epoch_size=70),
+}
+BLOCK_ORDERS = {
+    "block, rows": lambda: block(rows(), 200),
+    "block, rows, default pool": lambda: block(rows(), None),
+    "block, rows, epoch_size": lambda: block(rows(), 200, epoch_size=70),
+    "block, rows, weights": lambda: weighted_block(rows(), 200),
+    "block, rows, subset": lambda: block(rows().subset(np.arange(120) * 7 % 120), 200),
+    "block, series": lambda: block(series(), 800),
+    "block, series, slice": lambda: block(series().subset(slice(9, 130)), 800),
+    "block, series, epoch_size": lambda: block(series(), 800, epoch_size=158),
+    "block, series, weights": lambda: weighted_block(series(), 800, epoch_size=90),
+    "block, field whose slabs fit": lambda: block(field(128, 8), 5000),
+    "block, field whose slabs do not fit": lambda: block(field(16, 48), 5000),
+    "block, field, epoch_size": lambda: block(field(128, 8), 5000, epoch_size=189),
+    "block, field, weights": lambda: weighted_block(field(16, 48), 5000),
+    "block, joined rows": lambda: block(rows(60) + rows(45).subset(np.arange(45)[::-2]), 200),
+    "block, joined series": lambda: block(series().subset(slice(70)) + series(), 800),
+    "block, joined fields": lambda: block(field(32, 12) + field(16, 48), 5000),
+    "block, joined series, weights": lambda: weighted_block(series() + series(), 800),
+    "block, mixture": lambda: block(series() + rows(), 1600, proportions=[2, 1], epoch_size=90),
+}
+
+
+def loader(batch_size=4, **options):
+    return dtd.DaskDataLoader(dtd.DaskDataset(np.arange(22)), batch_size, **options)
+
+
+def shuffled():
+    return loader(shuffle=True, seed=7)
+
+
+def on_rank(rank, ranks):
+    return loader(2, sampler=dtd.DaskDistributedSampler(range(22), ranks, rank, seed=7))
+
+
+def seeded():
+    return RandomSampler(range(22), generator=torch.Generator().manual_seed(7))
+
+
+def torchs(rank=0, ranks=1):
+    return DistributedSampler(range(22), ranks, rank, seed=7)
+
+
+class Uneven:
+    """A batch sampler with no length, whose batches differ in size."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        order = (np.arange(22) * 5 + self.epoch) % 22
+        return (batch.tolist() for batch in np.split(order, [3, 4, 9, 11, 18]))
+
+
+LOADERS = {
+    "loader, not begun": shuffled,
+    "loader, mid-epoch": shuffled,
+    "loader, at the last batch": shuffled,
+    "loader, after the epoch": shuffled,
+    "loader, in order": loader,
+    "loader, drop_last": lambda: loader(shuffle=True, seed=7, drop_last=True),
+    "loader, rank 0 of 3": lambda: on_rank(0, 3),
+    "loader, rank 2 of 3": lambda: on_rank(2, 3),
+    "loader, from 3 ranks to rank 1 of 2": lambda: on_rank(1, 2),
+    "loader, torch's sampler": lambda: loader(sampler=torchs()),
+    "loader, torch's sampler, after the epoch": lambda: loader(sampler=torchs()),
+    "loader, torch's sampler on rank 1 of 2": lambda: loader(2, sampler=torchs(1, 2)),
+    "loader, sampler with a generator": lambda: loader(sampler=seeded()),
+    "loader, torch's batch sampler": lambda: loader(
+        1, batch_sampler=BatchSampler(torchs(), 5, True)
+    ),
+    "loader, own batch sampler": lambda: loader(1, batch_sampler=Uneven()),
+    "loader, own batch sampler, after the epoch": lambda: loader(1, batch_sampler=Uneven()),
+}
 
 
 @pytest.mark.parametrize("name", [*MODES, "prefetch"])
@@ -21,3 +142,36 @@ def test_a_version_1_state_resumes(name):
     sampler.load_state_dict(FROZEN[name]["state"])
     assert sampler.state_dict() == FROZEN[name]["state"]
     assert (sampler.epoch, list(sampler)) == (3, FROZEN[name]["rest"])
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_mixture_resumes_and_its_members_go_on_in_the_next_epoch(name):
+    sampler = MIXTURES[name]()
+    sampler.load_state_dict(FROZEN[name]["state"])
+    assert (sampler.epoch, list(sampler)) == (3, FROZEN[name]["rest"])
+    sampler.set_epoch(4)
+    assert list(sampler) == FROZEN[name]["next"]
+
+
+@pytest.mark.parametrize("name", BLOCK_ORDERS)
+def test_a_block_order_finishes_its_epoch_as_it_began_it(name):
+    sampler, saved_again = BLOCK_ORDERS[name](), BLOCK_ORDERS[name]()
+    sampler.load_state_dict(FROZEN[name]["state"])
+    assert (sampler.epoch, list(sampler)) == (3, FROZEN[name]["rest"])
+    saved_again.load_state_dict(sampler.state_dict(consumed=5))
+    assert list(saved_again) == FROZEN[name]["rest"][5:]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_resumes_and_goes_on_to_the_next_epoch(name):
+    """After the epoch, the rest is all of epoch 4."""
+    resumed = LOADERS[name]()
+    resumed.load_state_dict(FROZEN[name]["state"])
+    assert [rows_of([batch]) for batch in resumed] == FROZEN[name]["rest"]
+    assert [rows_of([batch]) for batch in resumed] == FROZEN[name]["next"]
+
+
+def test_a_loader_resumes_a_sampler_that_drew_from_the_global_generator():
+    resumed = loader(sampler=RandomSampler(range(22)))
+    resumed.load_state_dict(FROZEN["loader, global generator"]["state"])
+    assert [rows_of([batch]) for batch in resumed] == FROZEN["loader, global generator"]["rest"]
