@@ -1,4 +1,4 @@
-"""The package's own errors.
+"""The package's own errors, and how secrets are kept out of all that it raises, logs or prints.
 
 ``DataLoader`` re-raises an error from a loader worker as ``cls(message)``, so each of them can be
 built from a message alone.
@@ -6,9 +6,28 @@ built from a message alone.
 
 from __future__ import annotations
 
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+_SECRET = re.compile(
+    r"""
+      (?<=://) (?: [^\s/]+ | [^\s/:@]* : (?!:|\d+\b) [^\s@]* ) (?=@)   # a user and a password
+    | (?<=\S\?) [\w.%-]+ = [^\s'"]* [^\s'".,:;)]                      # a query
+    | (?<=headers=<) .+? (?=\)>|$)                                    # as aiohttp shows a request
+    """,
+    re.VERBOSE,
+)
+_SHORTEST_SECRET = 4
+
 
 class DaskTorchDataError(Exception):
     """The base of every error that is not plain misuse."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(one) if isinstance(one, str) else one for one in args))
 
 
 class NameNotFoundError(DaskTorchDataError, KeyError):
@@ -40,8 +59,84 @@ class LaunchError(DaskTorchDataError):
     def __init__(self, message: str, rank: int | None = None, traceback: str = "") -> None:
         super().__init__(message)
         self.rank = rank
-        self.traceback = traceback
+        self.traceback = redacted(traceback)
 
 
 class TooLargeError(ValueError, MemoryError):
     """Misuse: data that cannot fit in memory. Callers may expect either built-in type."""
+
+
+def redacted(text: object, url: str = "", options: Mapping[str, Any] | None = None) -> str:
+    """Return text with ``***`` for the passwords and queries of URLs, and for a request's headers.
+
+    The secrets of ``url``, and the values of its storage ``options``, are found in any place.
+    """
+    shown = _SECRET.sub("***", str(text))
+    for secret in sorted({*_secrets_of(url), *_values_of(options)}, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            shown = shown.replace(secret, "***")
+    return shown
+
+
+def without_secrets(
+    error: BaseException, url: str = "", options: Mapping[str, Any] | None = None
+) -> BaseException:
+    """Return ``error`` itself if neither it nor a cause shows a secret, and else a redacted copy.
+
+    A library's error cannot be built from a message, so its copy is of its nearest built-in type.
+    """
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    shown = "\n".join(f"{one}\n{one!r}\n{getattr(one, '__notes__', '')}" for one in chain)
+    if redacted(shown, url, options) == shown:
+        return error
+    copies = [_with_message(one, redacted(one, url, options)) for one in chain]
+    for one, copy, cause in zip(chain, copies, [*copies[1:], None], strict=True):
+        for note in getattr(one, "__notes__", ()):
+            copy.add_note(redacted(note, url, options))
+        copy.__traceback__ = one.__traceback__
+        copy.__cause__ = cause if one.__cause__ or not one.__suppress_context__ else None
+    return copies[0]
+
+
+@contextlib.contextmanager
+def hiding_secrets(url: str = "", options: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Raise what the block raises, but `without_secrets`."""
+    try:
+        yield
+    except Exception as error:
+        if (copy := without_secrets(error, url, options)) is error:
+            raise
+        try:
+            raise copy from copy.__cause__
+        finally:
+            copy.__context__ = None
+
+
+def _with_message(error: BaseException, message: str) -> BaseException:
+    for kind in type(error).__mro__:
+        if kind.__module__ in ("builtins", __name__):
+            with contextlib.suppress(TypeError):  # a few, such as UnicodeDecodeError, need more
+                return kind(
+                    message if kind is type(error) else f"{type(error).__name__}: {message}"
+                )
+    return BaseException(message)
+
+
+def _secrets_of(url: str) -> Iterator[str]:
+    for found in _SECRET.findall(url):
+        password = found.partition(":")[2] or found
+        yield from (found, password, unquote(password))
+
+
+def _values_of(option: Any) -> Iterator[str]:
+    """Yield all text in storage options, but for URLs and the path of an archive."""
+    if isinstance(option, Mapping):
+        option = [value for key, value in option.items() if key != "fo" or "://" in str(value)]
+    if isinstance(option, list | tuple):
+        for value in option:
+            yield from _values_of(value)
+    elif isinstance(option, str):
+        last_word = option.rpartition(" ")[2]  # as in "Bearer TOKEN"
+        yield from _secrets_of(option) if "://" in option else (option, last_word)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dask_torch_data import _batches
+from dask_torch_data._errors import redacted
 from dask_torch_data._html.markup import Content, tag
 
 _LONGEST = 60
@@ -20,7 +21,7 @@ _CHANNELS = (1, 3, 4)
 
 
 def brief(value: Any) -> str:
-    text = str(value)
+    text = redacted(value)
     return text if len(text) <= _LONGEST else text[: _LONGEST - 1] + "…"
 
 

@@ -14,6 +14,7 @@ from dask_torch_data import _batches, _indexing
 from dask_torch_data._backends.base import OnDemandBackend
 from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._context import FetchContext
+from dask_torch_data._errors import redacted
 from dask_torch_data._pipeline.reader import DatasetReader
 from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
@@ -92,4 +93,4 @@ def _fill(preview: Preview, first: np.ndarray, context: FetchContext) -> None:
             preview.rows = _batches.with_objects(fetched.cut(0, len(first)))
         preview.note = ""
     except Exception as error:
-        preview.note = f"Rows cannot be shown. {error}"
+        preview.note = f"Rows cannot be shown. {redacted(error)}"
