@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -48,7 +49,23 @@ class PersistedBackend(ClusterBackend):
 
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
         keys = [self.keys[chunk] for chunk in chunks]
-        return self._shared_metas(None, keys, chunks, super().describe)
+        return self._shared_metas(None, keys, chunks, self._describe_anew)
+
+    def _describe_anew(self, chunks: Sequence[int]) -> list[ChunkMeta]:
+        """Describe chunks as they are now, but with any fingerprint that another version took.
+
+        So a chunk that has changed since then is refused when it is read. All versions keep a
+        pickled dict, whose ``"fingerprint"`` is computed in the same way.
+        """
+        metas = super().describe(chunks)
+        keys = [self.keys[chunk] for chunk in chunks]
+        recorded = self.connections.session.call("other_metas", keys=keys)
+        for meta, others in zip(metas, recorded, strict=True):
+            for other in map(pickle.loads, others):
+                if other["fingerprint"] != meta["fingerprint"]:
+                    meta["fingerprint"] = other["fingerprint"]
+                    break
+        return metas
 
     def _hold(self, session: SchedulerSession) -> None:
         session.call("hold", session=session.id, owner=self._owner.name, keys=self.keys)

@@ -16,9 +16,10 @@ from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import register_serialization_family
 
 from dask_torch_data._compat import gateway
-from dask_torch_data._shipping import release
 
 _HEARTBEAT_TIMEOUT = 10.0  # twice Dask's longest interval between heartbeats
+_AS_IT_IS = "torch-data-as-it-is"  # a kind of serialization that does nothing
+_OURS = "torch_data_"  # how the version of every release begins
 
 
 def packed(value: Any) -> Serialized:
@@ -43,7 +44,7 @@ class Tasks:
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         # A graph must come serialized, and unpickling a Zarr array takes as long as a chunk.
-        register_serialization_family(release.NAME, None, lambda header, frames: header["value"])
+        register_serialization_family(_AS_IT_IS, None, lambda header, frames: header["value"])
 
     async def submit(
         self, owner: str, keys: list[Any], graph: dict[Any, Any], annotations: dict[str, Any]
@@ -52,7 +53,7 @@ class Tasks:
         expression = LLGExpr(graph, _determ_token=uuid.uuid4().hex)
         await self.scheduler.update_graph(
             client=owner,
-            expr_ser=Serialized({"serializer": release.NAME, "value": expression}, []),
+            expr_ser=Serialized({"serializer": _AS_IT_IS, "value": expression}, []),
             keys=set(keys),
             span_metadata={"collections": []},
             internal_priority=None,
@@ -81,8 +82,9 @@ class Tasks:
             del self.scheduler.clients[owner]
             self.scheduler._broker._topics.pop(owner, None)  # its log, which Dask never drops
         for task in filter(None, map(self.scheduler.tasks.get, released)):
-            if task.metadata and not task.who_wants:
-                task.metadata.pop(release.NAME, None)
+            if not task.who_wants:
+                for version in self.metas(task.key):
+                    del task.metadata[version]
 
     def retry(self, keys: Iterable[Any]) -> None:
         """Run those of ``keys`` again that have failed, from the step that is to blame."""
@@ -103,13 +105,17 @@ class Tasks:
         task = self.scheduler.tasks.get(key)
         return [other.key for other in task.dependencies] if task else []
 
-    def meta(self, key: Any, meta: bytes | None) -> bytes | None:
-        """Return the first metadata that was attached to a task, attaching this if none was."""
-        if (task := self.scheduler.tasks.get(key)) is None:
-            return meta
-        if meta is not None:
-            task.metadata = {release.NAME: meta, **(task.metadata or {})}
-        return (task.metadata or {}).get(release.NAME)
+    def metas(self, key: Any) -> dict[str, bytes]:
+        """Return the metadata that is attached to a task, by version."""
+        attached = getattr(self.scheduler.tasks.get(key), "metadata", None) or {}
+        return {name: meta for name, meta in attached.items() if str(name).startswith(_OURS)}
+
+    def meta(self, key: Any, version: str, meta: bytes | None) -> bytes | None:
+        """Return a task's first metadata of one version, attaching this if it has none."""
+        if meta is not None and (task := self.scheduler.tasks.get(key)):
+            task.metadata = task.metadata or {}
+            task.metadata.setdefault(version, meta)
+        return self.metas(key).get(version, meta)
 
     def workers_with(self, key: Any) -> list[str]:
         task = self.scheduler.tasks.get(key)

@@ -4,8 +4,9 @@ This code is sent as source, since the cluster does not have the package: see `_
 exchanges only built-in and NumPy types with readers.
 """
 
-from dask_torch_data._shipping import release
-
-# The name of our handlers. It follows the code, so several releases can share one cluster.
-PROTOCOL = release.NAME
+# The version of what readers share on a cluster: the handlers and their messages, each `ChunkMeta`,
+# and the holds, pools, leases and writes. It names all of those, so releases with the same version
+# share them, and others leave them alone. The code of the first reader serves all of its version,
+# so raise it in every release that changes what this package or `_chunks` does.
+PROTOCOL = "torch_data_v2"
 CALL = f"{PROTOCOL}_call"  # the scheduler's handler, which workers call too

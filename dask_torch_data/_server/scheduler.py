@@ -31,7 +31,7 @@ class Pool:
     """The chunks of one recipe that are in memory now, shared by all of its readers."""
 
     def __init__(self, tasks: Tasks, name: str, recipe: Any, timeout: float) -> None:
-        self.tasks, self.name = tasks, name
+        self.tasks, self.name = tasks, f"{name}-{PROTOCOL}"  # no other version frees its chunks
         self.keys, self.graph, self.annotations = recipe
         self.leases = Leases(timeout)
         self.owners: set[str] = set()
@@ -109,7 +109,7 @@ class ChunkService:
             pool.owners.discard(owner)
             if not pool.owners:
                 del self.pools[name]
-                self.tasks.release(name)
+                self.tasks.release(pool.name)
 
     async def lease(
         self, pool: str, owner: str, chunks: dict[int, int], spare: int | None
@@ -138,7 +138,7 @@ class ChunkService:
         """Like `locate`, with the metadata and sizes of ``keys`` at that same moment."""
         return {
             **await self.locate(keys, len(keys), wait=0),
-            "metas": [self.tasks.meta(key, None) for key in keys],
+            "metas": [self.tasks.meta(key, PROTOCOL, None) for key in keys],
             "nbytes": list(map(self.tasks.nbytes, keys)),
         }
 
@@ -158,12 +158,18 @@ class ChunkService:
     ) -> list[bytes | None]:
         """Record the first reader's pickled `ChunkMeta` of each chunk, and return that."""
         if pool is None:
-            return list(map(self.tasks.meta, keys, metas))
+            pairs = zip(keys, metas, strict=True)
+            return [self.tasks.meta(key, PROTOCOL, meta) for key, meta in pairs]
         kept = self.pools[pool].metas if pool in self.pools else {}
         return [
             kept.setdefault(key, meta) if meta else kept.get(key)
             for key, meta in zip(keys, metas, strict=True)
         ]
+
+    async def other_metas(self, keys: list[Any]) -> list[list[bytes]]:
+        """Return what readers of other versions have recorded of each chunk."""
+        found = map(self.tasks.metas, keys)
+        return [[meta for version, meta in own.items() if version != PROTOCOL] for own in found]
 
     async def spread(self, keys: list[Any], wait: float) -> None:
         await self.spreader.spread(tuple(keys), wait)

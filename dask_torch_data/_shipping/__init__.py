@@ -40,7 +40,7 @@ def dumps(function: Callable[..., Any]) -> bytes:
 @functools.cache
 def _bundle(module: str) -> dict[str, Any]:
     """Return what `importer.SourceFunction` needs to load ``module`` in another process."""
-    available = {**release.sources(), release.__name__: release.as_sent()}
+    available = release.sources()
     sources: dict[str, str] = {}
     pending = {module}
     while pending:

@@ -1,4 +1,4 @@
-"""The source of this package, and a name that changes whenever it does."""
+"""The source of this package."""
 
 from __future__ import annotations
 
@@ -22,11 +22,6 @@ def digest(texts: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def as_sent() -> str:
-    """Return the text that replaces this module on a cluster, which has no files to read."""
-    return f"PACKAGE = {PACKAGE!r}\nNAME = {NAME!r}\n"
-
-
 def _read(folder: Any, package: str) -> Iterator[tuple[str, str]]:
     for entry in folder.iterdir():
         stem = entry.name.removesuffix(".py")
@@ -37,4 +32,4 @@ def _read(folder: Any, package: str) -> Iterator[tuple[str, str]]:
             yield from _read(entry, f"{package}.{entry.name}")
 
 
-NAME = f"torch_data_{digest(sources())}"
+sources()  # now, while the files are those that were imported

@@ -21,7 +21,7 @@ from dask_torch_data._compat import client as client_compat
 from dask_torch_data._compat import publishing
 from dask_torch_data._compat.comm import detach
 from dask_torch_data._compat.scheduler import Tasks, packed, unpacked
-from dask_torch_data._server import scheduler, worker
+from dask_torch_data._server import PROTOCOL, scheduler, worker
 from tests.support import wait_until
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
@@ -123,7 +123,8 @@ def test_the_schedulers_tasks():
                 assert isinstance(pickle.loads(error), ZeroDivisionError)
                 sizes = {"workers": [one.address], "threads": 1}
                 assert tasks.capacity() == {**sizes, "memory": one.memory_manager.memory_limit}
-                assert [tasks.meta("b", meta) for meta in (None, b"1", b"2")] == [None, b"1", b"1"]
+                kept = [tasks.meta("b", PROTOCOL, meta) for meta in (None, b"1", b"2")]
+                assert kept == [None, b"1", b"1"] and tasks.metas("b") == {PROTOCOL: b"1"}
 
                 await until(lambda: "a" not in one.data)
                 tasks.hold("two", ["a", "unknown"])
