@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import itertools
 import os
+import uuid
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import cloudpickle
 import dask
 from dask.tokenize import tokenize
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data._chunks.files import read_partition
+from dask_torch_data._compat import archives
 from dask_torch_data._compat.graph import WITH_LENGTHS
+from dask_torch_data._errors import hiding_secrets
+from dask_torch_data._listing import Details, matching_files
 from dask_torch_data._shipping import ByValue
 
 # A worker runs `map_rows` on the rows that it holds, so there should be enough partitions to spread
 # evenly. Their number does not depend on the cluster, since the block order follows them.
 _PARTITIONS, _LEAST_BYTES, _MOST_BYTES = 128, 1 << 20, 1 << 26
 _COST_OF_A_FILE = 1 << 12  # as bytes, so that a partition does not have a great many tiny files
-_CHANGE_WITH_A_FILE = ("size", "mtime", "created", "updated", "ETag", "etag", "LastModified")
+_ASKED_AT_ONCE = 16
+_CHANGE_WITH_A_FILE = (
+    *("mtime", "created", "updated", "modify", "modificationTime", "LastModified", "Last-Modified"),
+    *("ETag", "etag", "CRC", "blob_id", "sha"),
+)
 
 
 def read_files(
@@ -34,8 +46,10 @@ def read_files(
     Parameters
     ----------
     pattern : str or path
-        A path or URL that fsspec can open, in which ``*`` stands for a part of a name and ``**``
-        for any number of folders. Local paths become absolute, and others keep their protocol.
+        A path or URL that fsspec can open, with the wildcards of ``glob.glob(recursive=True)``.
+        Links are followed, and a wildcard matches no hidden name. A broken link, or a folder that
+        cannot be listed, is an error. Local paths become absolute. Others keep their protocol,
+        with ``***`` for a password or a query.
     storage_options : dict, optional
         Passed to the file system, for credentials and the like.
 
@@ -51,23 +65,28 @@ def read_files(
             f"pattern must be a string or a path, but it is {pattern!r:.80}. Pass one pattern, "
             "such as 'photos/**/*.jpg', and join several tables with dask.dataframe.concat."
         )
-    filesystem, path = url_to_fs(os.fspath(pattern), **(storage_options or {}))
-    filesystem.invalidate_cache()
-    found = filesystem.glob(path, detail=True)
-    paths = sorted(name for name, one in found.items() if _is_file(filesystem, name, one))
-    if not paths:
-        raise FileNotFoundError(
-            f"read_files needs at least one file, but none matches {os.fspath(pattern)!r}. To read "
-            "all files in a folder and below it, end the pattern with '/**'."
-        )
-    starts = list(_starts([found[name].get("size") or 0 for name in paths]))
+    url = os.fspath(pattern)
+    with hiding_secrets(url, storage_options):
+        filesystem, path = url_to_fs(url, **(storage_options or {}))
+        filesystem.invalidate_cache()
+        if not (found := matching_files(filesystem, path, url)):
+            raise FileNotFoundError(
+                f"read_files needs at least one file, but none matches {url!r}. To read all files "
+                "in a folder and below it, end the pattern with '/**'. For brackets in a name, "
+                "use glob.escape."
+            )
+        paths = sorted(found)
+        details = _with_sizes(filesystem, [found[path] for path in paths])
+        if archive := archives.file_of(filesystem):
+            archive.fs.invalidate_cache()
+        versions = [archive.fs.info(archive.path)] if archive else details
+    starts = list(_starts([one.get("size") or 0 for one in details]))
     bounds = list(itertools.pairwise([*starts, len(paths)]))
     is_local = isinstance(filesystem, LocalFileSystem)
-    stamps = repr([[found[name].get(key) for key in _CHANGE_WITH_A_FILE] for name in paths])
-    options = {
-        "filesystem": filesystem,
+    options: dict[str, Any] = {
+        "storage": _packed(filesystem, archive, url, storage_options),
         "prefix": "" if is_local else filesystem.unstrip_protocol(paths[0]).removesuffix(paths[0]),
-        "stamp": tokenize(stamps),
+        "stamp": _stamp(versions),
     }
     with dask.config.set({"dataframe.convert-string": False}):  # the types are final
         return dd.from_map(
@@ -82,10 +101,32 @@ def read_files(
         )
 
 
-def _is_file(filesystem: Any, name: str, details: Mapping[str, Any]) -> bool:
-    """Links to files count, which a listing calls neither files nor folders."""
-    kind = details["type"]
-    return kind == "file" or (kind != "directory" and filesystem.isfile(name))
+def _with_sizes(filesystem: Any, listed: list[Details]) -> list[Details]:
+    """Ask about each file if the listing has only names, as that of a web server has."""
+    if not filesystem.async_impl or all(one.get("size") is not None for one in listed):
+        return listed
+    with ThreadPoolExecutor(_ASKED_AT_ONCE) as threads:
+        return list(threads.map(filesystem.info, [one["name"] for one in listed]))
+
+
+def _stamp(details: list[Details]) -> str:
+    """Return what changes when a file does. If nothing tells that, it changes every time."""
+    versions = [[one[key] for key in _CHANGE_WITH_A_FILE if one.get(key)] for one in details]
+    sizes = [one.get("size") for one in details]
+    return tokenize(repr((sizes, versions))) if all(versions) else uuid.uuid4().hex
+
+
+def _packed(filesystem: Any, archive: Any, url: str, options: Any) -> io.BytesIO:
+    """Return the ``storage`` of `read_partition`.
+
+    Unlike a file system, it has the same token in every process. Unlike bytes, it prints no secret.
+    """
+    arguments, keywords = filesystem.storage_args, filesystem.storage_options
+    if archive and isinstance(archive.fs, LocalFileSystem):  # workers have their own directory
+        keywords = {**keywords, "fo": archive.path}
+    opener = cloudpickle.dumps(functools.partial(filesystem.__class__, *arguments, **keywords))
+    outer = archive and (archive.fs, archive.path)
+    return io.BytesIO(cloudpickle.dumps((opener, outer, url, dict(options or {}))))
 
 
 def _starts(sizes: list[int]) -> Iterator[int]:

@@ -18,7 +18,7 @@ LAYERS = """
     _sampling
     _dataset
     _concat _html _catalog _files
-    _pipeline
+    _listing _pipeline
     _sources
     _backends
     _graph _order _progress

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import io
+import os
+import pickle
+import threading
 from typing import Any
+
+from dask_torch_data._errors import hiding_secrets, redacted
 
 
 def read_partition(
@@ -10,14 +17,16 @@ def read_partition(
     length: int,
     first: int,
     *,
-    filesystem: Any,
+    storage: io.BytesIO,
     prefix: str,
     stamp: str,
     columns: list[str] | None = None,
 ) -> Any:
     """Return the rows from ``first`` on. No file is opened unless ``columns`` has the content.
 
-    ``stamp`` changes when a file does, so that Dask does not take an old partition for this one.
+    ``storage`` is a pickle of how to open the file system, where its archive is if it has one, and
+    the pattern and options that the user gave. ``stamp`` changes when a file does, so that Dask
+    does not take an old partition for this one.
     """
     import pandas as pd
     import pyarrow as pa
@@ -26,19 +35,43 @@ def read_partition(
     for column in ["path", "content"] if columns is None else columns:
         if column == "path":
             names = [(prefix + path).encode(errors="replace").decode() for path in paths]
+            names = [redacted(name) if name.startswith("http") else name for name in names]
             table[column] = pd.array(names, "string[pyarrow]")
         else:
-            contents = pa.array(_contents(filesystem, paths), pa.large_binary())
+            contents = pa.array(_contents(storage, paths), pa.large_binary())
             table[column] = pd.arrays.ArrowExtensionArray(contents)
     return table
 
 
-def _contents(filesystem: Any, paths: list[str]) -> list[bytes]:
+def _contents(storage: io.BytesIO, paths: list[str]) -> list[bytes]:
+    if not paths:
+        return []
+    opener, archive, url, options = pickle.loads(storage.getvalue())
+    with hiding_secrets(url, options):
+        try:
+            if not archive:
+                return _read(pickle.loads(opener)(), paths)
+            outer, path = archive
+            filesystem, lock = _opened_archive(opener, outer.ukey(path), os.getpid())
+            with lock:  # all members are read through one open file
+                return _read(filesystem, paths)
+        except Exception as error:
+            error.add_note(f"Every worker needs access to the files of read_files({url!r}).")
+            raise
+
+
+@functools.lru_cache(maxsize=2)
+def _opened_archive(opener: bytes, version: str, process: int) -> tuple[Any, Any]:
+    """Opening an archive reads its whole index, which is too slow to do for each partition."""
+    return pickle.loads(opener)(), threading.Lock()
+
+
+def _read(filesystem: Any, paths: list[str]) -> list[bytes]:
     # Unlike `cat`, this takes no name for a pattern. It too asks a server for many files at once.
     whole = [None] * len(paths)
-    contents = filesystem.cat_ranges(paths, whole, whole) if paths else []
+    contents = filesystem.cat_ranges(paths, whole, whole)
     for path, content in zip(paths, contents, strict=True):
         if isinstance(content, Exception):
-            content.add_note(f"read_files could not read {path!r}. Every worker needs access.")
+            content.add_note(f"read_files could not read {path!r}.")
             raise content
     return contents
