@@ -1,6 +1,7 @@
 """Embed the cells of an .h5ad file: filter them, train on balanced types, and add the embedding.
 
 The cells are made up: six types, of which some are rare, among droplets that hold almost nothing.
+A few have no type.
 The counts stay in the file and are read a chunk at a time. With DASK_SCHEDULER_ADDRESS set, this
 uses that cluster, whose workers must see the folder. Otherwise it runs on local threads.
 
@@ -22,7 +23,7 @@ from torch import nn
 import dask_torch_data as dtd
 
 TYPES = {"T": 6000, "B": 2400, "monocyte": 1200, "NK": 280, "dendritic": 80, "plasma": 40}
-GENES, CHUNK_CELLS, EMBEDDING = 400, 250, 8
+UNTYPED, GENES, CHUNK_CELLS, EMBEDDING = 100, 400, 250, 8
 FEWEST_GENES, FEWEST_CELLS = 30, 20  # that a cell must express, and that must express a gene
 
 
@@ -38,6 +39,9 @@ def write_cells(path):
     """Write the cells sorted by type, which is the hardest order to shuffle from disk."""
     rng = np.random.default_rng(0)
     types = np.repeat(np.arange(len(TYPES)), list(TYPES.values()))
+    categories = sorted(TYPES)  # as AnnData lists them
+    codes = np.r_[np.searchsorted(categories, list(TYPES))[types], np.full(UNTYPED, -1)]
+    types = np.r_[types, rng.choice(types, UNTYPED)]
     rates = rng.lognormal(-2, 1, GENES) * rng.lognormal(0, 0.8, (len(TYPES), GENES))
     rates[:, rng.random(GENES) < 0.1] /= 1000
     depth = rng.uniform(0.6, 1.4, len(types)) * np.where(rng.random(len(types)) < 0.1, 0.05, 1)
@@ -51,8 +55,8 @@ def write_cells(path):
             frame = add(file, name, "dataframe", _index="_index", **{"column-order": columns})
             add(frame, "_index", "string-array", [f"{name}{n}" for n in range(length)])
         column = add(file["obs"], "cell_type", "categorical", ordered=False)
-        add(column, "codes", "array", types)
-        add(column, "categories", "string-array", list(TYPES))
+        add(column, "codes", "array", codes)
+        add(column, "categories", "string-array", categories)
         add(file, "obsm", "dict")
 
 
@@ -76,6 +80,15 @@ def open_counts(path):
         chunk = read_cells(path, start, stop)
         chunks.append(da.from_delayed(chunk, (stop - start, genes), meta=meta))
     return da.concatenate(chunks)
+
+
+def read_types(path):
+    """Return each cell's place in TYPES, or -1 if it has no type. Each file has its own codes."""
+    with h5py.File(path, "r") as file:
+        names, codes = file["obs/cell_type/categories"].asstr()[:], file["obs/cell_type/codes"][:]
+    if unknown := sorted(set(names) - set(TYPES)):
+        raise ValueError(f"{path} has the cell types {unknown}. Add them to TYPES.")
+    return np.array([*map(list(TYPES).index, names), -1])[codes]
 
 
 def filters(counts):
@@ -129,16 +142,15 @@ def nearest_centre_recall(embedding, types, known, unknown):
 
 def main(path, steps):
     write_cells(path)
-    counts = open_counts(path)
-    with h5py.File(path, "r") as file:
-        types = file["obs/cell_type/codes"][:].astype("int64")
+    counts, types = open_counts(path), read_types(path)
     is_cell, is_gene = filters(counts)
     print(f"kept {is_cell.sum():,} of {len(is_cell):,} cells and {is_gene.sum()} of {GENES} genes")
     empty = scipy.sparse.csr_matrix((0, 0), dtype="float32")
     expression = counts[:, is_gene].map_blocks(normalise, meta=empty)
 
     held_out = np.arange(len(types)) % 4 == 0
-    training, testing = is_cell & ~held_out, is_cell & held_out
+    is_typed = is_cell & (types >= 0)
+    training, testing = is_typed & ~held_out, is_typed & held_out
     with dtd.DaskDataset(expression, types, persist=False, with_index=True) as dataset:
         encoder = train(dataset.subset(training), types[training], expression.shape[1], steps)
         embedding = embed(encoder, dataset.subset(is_cell)).compute()
