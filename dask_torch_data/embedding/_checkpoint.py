@@ -7,8 +7,10 @@ the old save or the new one. Only the workers touch storage.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
+import operator
 import os
 import re
 import uuid
@@ -37,16 +39,29 @@ def store_at(path: str | os.PathLike[str], options: dict[str, Any] | None) -> St
     return url, dict(options or {})
 
 
+def stamp(actors: Actors) -> int:
+    """Return a number that stands for a table's present rows, and that a save keeps."""
+    stamps = actors.call({shard: {"method": "stamp"} for shard in range(len(actors.keys))})
+    return functools.reduce(operator.xor, stamps.values())
+
+
+def stamp_from(origin: Any) -> int:
+    """Return the stamp of rows that ``origin`` describes in full."""
+    return int(_checksum(origin)[:15], 16)
+
+
 def save(actors: Actors, settings: Settings, store: Store) -> None:
     folder = f"rows-{uuid.uuid4().hex}"
     jobs = [
         (shard, {"start": start, "stop": stop, "file": f"{folder}/{start:012}.npy"})
         for shard, start, stop in settings.pieces(len(actors.keys))
     ]
+    before = stamp(actors)
     try:
         written = actors.run_jobs(
             [(shard, {"method": "save", "store": store, **piece}) for shard, piece in jobs]
         )
+        is_one_moment = stamp(actors) == before
     except BaseException:
         _discard(actors, store, folder, CLEANUP_SECONDS)
         raise
@@ -56,6 +71,8 @@ def save(actors: Actors, settings: Settings, store: Store) -> None:
     ]
     body = {"format": _FORMAT, "version": _VERSION, "settings": asdict(settings)}
     body |= {"folder": folder, "pieces": pieces}
+    if is_one_moment:
+        body["stamp"] = before
     content = json.dumps({**body, "sha256": _checksum(body)}, indent=1).encode()
 
     # Only the folder that this save supersedes is removed: another may be a save in progress.
@@ -68,14 +85,16 @@ def save(actors: Actors, settings: Settings, store: Store) -> None:
         _discard(actors, store, superseded)
 
 
-def read_manifest(actors: Actors, store: Store) -> tuple[Settings, list[dict[str, Any]]]:
+def read_manifest(actors: Actors, store: Store) -> tuple[Settings, list[dict[str, Any]], int]:
+    """Return a save's settings, pieces and stamp."""
     try:
         manifest = _parse(_storage(actors, "read", store, file=_MANIFEST))
     except FileNotFoundError as error:
         raise _refusal(store, f"the workers find no {_MANIFEST} there") from error
     except (OSError, ValueError) as error:
         raise _refusal(store, error) from error
-    return Settings(**manifest["settings"]), manifest["pieces"]
+    pieces = manifest["pieces"]
+    return Settings(**manifest["settings"]), pieces, manifest.get("stamp", stamp_from(pieces))
 
 
 def restore(actors: Actors, settings: Settings, store: Store, pieces: list[dict[str, Any]]) -> None:
@@ -109,7 +128,7 @@ def _parse(content: bytes) -> dict[str, Any]:
     return manifest
 
 
-def _checksum(body: dict[str, Any]) -> str:
+def _checksum(body: Any) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
 
 

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from dask_torch_data._arguments import positive_number
+from dask_torch_data._compat import grad_scaler
+from dask_torch_data._errors import DaskTorchDataError
 from dask_torch_data.embedding._table import ShardedTable
+
+_NO_STAMP = -1  # which no table has
 
 
 class ShardedEmbedding(torch.nn.Module):
     """Like ``nn.Embedding``, with the weights and their optimiser in a `ShardedTable`.
 
     ``forward`` pulls rows, and ``backward`` pushes their gradients, once for all of this module's
-    lookups that it passes through. The module has no parameters, so DDP, the dense optimiser and
-    ``state_dict`` leave it alone. Ranks do not wait for each other: each push is a step of its own.
+    lookups that it passes through. A ``GradScaler``'s scale is taken out first. Ranks do not wait
+    for each other: each push is a step of its own.
+
+    The only parameter, ``stand_in``, is one unused number. Freezing it freezes the table for this
+    module. ``state_dict`` holds no rows, so ``load_state_dict`` raises unless the table has the
+    rows that it had when the state was made.
 
     Parameters
     ----------
@@ -38,6 +46,7 @@ class ShardedEmbedding(torch.nn.Module):
         self._table = table
         self._scale = positive_number("gradient_scale", gradient_scale)
         self._weight = _placeholder_weight(table, self._scale)
+        self.stand_in = torch.nn.Parameter(torch.zeros(1))
 
     @property
     def table(self) -> ShardedTable:
@@ -45,23 +54,37 @@ class ShardedEmbedding(torch.nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """Return float32 rows, shaped ``(*ids.shape, dim)``, on the device of ``ids``."""
-        return _Lookup.apply(self._weight, torch.as_tensor(ids), self._table)
+        if not self.stand_in.requires_grad:
+            return self._table.pull(torch.as_tensor(ids))
+        grad_scaler.watch()
+        return _Lookup.apply(self._weight, self.stand_in, torch.as_tensor(ids), self._table)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze the table for this module, or let it train again."""
-        self._weight.requires_grad_(requires_grad)
-        return self
+    def get_extra_state(self) -> torch.Tensor:
+        """Return the stamp of the table's present rows, for ``state_dict``."""
+        try:
+            return torch.tensor(self._table._stamp(), device="cpu")
+        except DaskTorchDataError:  # the rest of the model can still be saved
+            return torch.tensor(_NO_STAMP, device="cpu")
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """Refuse a state that was made when the table had other rows."""
+        if int(state) != self._table._stamp():
+            raise RuntimeError(
+                f"A state_dict does not hold a table's rows, and table {self._table.name!r} has "
+                "other rows than when this one was made. Build the model on ShardedTable.load of "
+                "the table.save from that moment, and let no rank push until all have loaded. To "
+                "keep the present rows, delete this module's '_extra_state' from the state and "
+                "pass strict=False."
+            )
 
     def extra_repr(self) -> str:
         return repr(self._table)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_weight": self._weight.requires_grad}
+        return {**super().__getstate__(), "_weight": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        weight = _placeholder_weight(state["_table"], state["_scale"]).requires_grad_(
-            state["_weight"]
-        )
+        weight = _placeholder_weight(state["_table"], state["_scale"])
         super().__setstate__({**state, "_weight": weight})
 
 
@@ -81,20 +104,36 @@ def _push(table: ShardedTable, scale: float, weight: torch.Tensor) -> None:
     gradient, weight.grad = weight.grad, None
     if gradient is not None:
         gradient = gradient.coalesce()
-        table.push(gradient.indices()[0], gradient.values() * scale)
+        if not _has_overflowed(gradient.values()):
+            table.push(gradient.indices()[0], gradient.values() * scale)
+
+
+def _has_overflowed(values: torch.Tensor) -> bool:
+    """Tell whether a ``GradScaler`` will skip this step. Without one, `push` refuses the values."""
+    return grad_scaler.running() is not None and not values.isfinite().all()
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: torch.Tensor, ids: torch.Tensor, table: ShardedTable) -> Any:
+    def forward(
+        ctx: Any,
+        weight: torch.Tensor,
+        stand_in: torch.Tensor,
+        ids: torch.Tensor,
+        table: ShardedTable,
+    ) -> Any:
         rows = table.pull(ids)
         ctx.ids = ids.to("cpu", torch.int64, copy=True).reshape(1, -1)
-        ctx.shape = weight.shape
+        ctx.shape, ctx.device = weight.shape, stand_in.device
         return rows
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         values = gradient.cpu().reshape(-1, ctx.shape[1]).contiguous()
+        if scaler := grad_scaler.running():
+            values = values / scaler.get_scale()
         sparse = torch.sparse_coo_tensor(ctx.ids, values, ctx.shape, check_invariants=False)
-        return sparse, None, None
+        # A scaler finds an overflow in the parameters' gradients, and then lowers its scale.
+        signal = torch.full((1,), torch.inf if _has_overflowed(values) else 0.0, device=ctx.device)
+        return sparse, signal, None, None

@@ -22,7 +22,7 @@ from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameN
 from dask_torch_data.embedding._actors import Actors, ask, started
 from dask_torch_data.embedding._layout import PLANES, Settings
 
-_NAMESPACE = "dask-torch-data-table-v1"  # the version covers the entry and the shards' methods
+_NAMESPACE = "dask-torch-data-table-v2"  # the version covers the entry and the shards' methods
 _USABLE_MEMORY = 0.8  # beyond this share of its limit, Dask pauses a worker by default
 
 
@@ -91,7 +91,7 @@ class Build:
     limits: dict[str, int]
     overwrite: bool
 
-    def allocate(self, settings: Settings) -> None:
+    def allocate(self, settings: Settings, stamp: int) -> None:
         """Give every shard its rows, as zeros, unless that would get a worker killed."""
         workers = self.actors.workers
         for worker, count in Counter(workers).items():
@@ -110,6 +110,7 @@ class Build:
                 "first": start,
                 "shape": shape,
                 "lr": settings.lr,
+                "stamp": 0 if shard else stamp,
             }
         self.actors.call(requests, repeatable=False)
 

@@ -9,6 +9,7 @@ import glob
 import hashlib
 import io
 import os
+import secrets
 import types
 import uuid
 from typing import Any
@@ -43,12 +44,19 @@ class Shard:
     async def ping(self) -> None:
         """Show that the actor can be reached."""
 
-    async def allocate(self, first: int, shape: tuple[int, int, int], lr: float) -> None:
-        self._first, self._lr = first, lr
+    async def allocate(
+        self, first: int, shape: tuple[int, int, int], lr: float, stamp: int
+    ) -> None:
+        self._first, self._lr, self._stamp = first, lr, stamp
         self._state = np.zeros(shape, np.float32)
 
     async def free(self) -> None:
         self._state = None
+
+    async def stamp(self) -> int:
+        """Return a number that every push changes."""
+        self._planes()
+        return self._stamp
 
     async def read(self, start: int, stop: int) -> np.ndarray:
         return self._rows(start, stop)[0].copy()
@@ -68,6 +76,7 @@ class Shard:
             step /= np.sqrt(total, out=total) + np.float32(ADAGRAD_EPSILON)
         step += weights.take(at, axis=0)
         weights[at] = step
+        self._stamp = secrets.randbits(63)
 
     async def draw(self, start: int, stop: int, seed: int) -> None:
         await asyncio.to_thread(_draw_normal, self._rows(start, stop)[0], start, seed)

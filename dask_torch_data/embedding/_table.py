@@ -7,6 +7,7 @@ import os
 import sys
 import uuid
 from collections.abc import Iterator
+from dataclasses import astuple
 from typing import Any
 
 import dask.array as da
@@ -84,7 +85,7 @@ class ShardedTable:
         one_of("init", init, ("normal", "zeros"))
         draw = {"method": "draw", "seed": whole_number("seed", seed, 0)}
         with _registry.building(_client_for(name, client), name, shards, overwrite) as build:
-            build.allocate(settings)
+            build.allocate(settings, _checkpoint.stamp_from([*astuple(settings), init, draw]))
             if init == "normal":
                 pieces = settings.pieces(len(build.actors.keys))
                 jobs = [(i, {**draw, "start": start, "stop": stop}) for i, start, stop in pieces]
@@ -124,8 +125,8 @@ class ShardedTable:
         """
         store = _checkpoint.store_at(path, storage_options)
         with _registry.building(_client_for(name, client), name, shards, overwrite) as build:
-            settings, pieces = _checkpoint.read_manifest(build.actors, store)
-            build.allocate(settings)
+            settings, pieces, stamp = _checkpoint.read_manifest(build.actors, store)
+            build.allocate(settings, stamp)
             _checkpoint.restore(build.actors, settings, store, pieces)
             return cls(build.publish(settings), build.actors.client)
 
@@ -235,6 +236,10 @@ class ShardedTable:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_actors": None}
+
+    def _stamp(self) -> int:
+        with self._connected() as actors:
+            return _checkpoint.stamp(actors)
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Actors]:
