@@ -17,7 +17,7 @@ from distributed import Client
 
 from dask_torch_data import _config, _shipping
 from dask_torch_data._arguments import one_of, positive_number, whole_number
-from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
+from dask_torch_data._errors import DataUnavailableError, NameNotFoundError, hiding_secrets
 from dask_torch_data._transport import connect, versions
 from dask_torch_data.embedding import _actors, _batch, _checkpoint, _registry
 from dask_torch_data.embedding._actors import Actors
@@ -124,7 +124,10 @@ class ShardedTable:
             Options for fsspec's filesystem, such as credentials.
         """
         store = _checkpoint.store_at(path, storage_options)
-        with _registry.building(_client_for(name, client), name, shards, overwrite) as build:
+        with (
+            hiding_secrets(*store),
+            _registry.building(_client_for(name, client), name, shards, overwrite) as build,
+        ):
             settings, pieces, stamp = _checkpoint.read_manifest(build.actors, store)
             build.allocate(settings, stamp)
             _checkpoint.restore(build.actors, settings, store, pieces)
@@ -203,7 +206,7 @@ class ShardedTable:
         fsspec's filesystem.
         """
         store = _checkpoint.store_at(path, storage_options)
-        with self._connected() as actors:
+        with hiding_secrets(*store), self._connected() as actors:
             _checkpoint.save(actors, self._entry.settings, store)
 
     def to_dask_array(self) -> da.Array:
