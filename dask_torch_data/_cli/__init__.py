@@ -5,6 +5,7 @@ Every ``dask`` command loads this module, so each of ours imports what it needs 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,15 @@ scheduler_option: Decorator = click.option(
 json_option: Decorator = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-@click.group("torch-data", context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:  # which repeats an argument, and that may be a URL
+            raise click.UsageError(printable(error.format_message()), error.ctx) from None
+
+
+@click.group("torch-data", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 def main() -> None:
     """Publish, inspect and train on data in a Dask cluster.
 
@@ -113,8 +122,9 @@ def publish(
     sent from this machine. The name outlives this command.
     """
     from dask_torch_data._cli import facts, publishing
+    from dask_torch_data._errors import hiding_secrets
 
-    with connected(scheduler) as client:
+    with connected(scheduler) as client, hiding_secrets(path):
         publishing.publish_file(client, name, path, overwrite, persist, chunk_rows, columns)
         click.echo(f"Published {facts.headline(facts.of(client, name))}")
 
@@ -209,6 +219,10 @@ def run(script: str, args: tuple[str, ...], scheduler: str | None, **options: An
     from dask_torch_data._launch import launch
 
     with connected(scheduler) as client:
+        if not os.path.isfile(os.path.expanduser(script)):
+            raise ValueError(
+                f"SCRIPT must be a file on this machine, but {script!r} is not. Correct the path."
+            )
         try:
             launch(script, args=args, client=client, **options)
         except LaunchError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,7 +19,7 @@ from dask_torch_data._shipping import ByValue
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
-_CF_ENCODINGS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "dtype")
+_CF_ENCODINGS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _NANS = ("nan", "NaN", "AAAAAAAA+H8=")  # the last is how xarray writes NaN in Zarr 3
 _LARGEST_SLAB = 1 << 28  # beyond this, a Zarr array keeps its own chunks along the other axes
 
@@ -33,6 +32,7 @@ class Format(NamedTuple):
 
 NPY = Format(".npy", ("numpy",), "numpy")
 ZARR = Format("Zarr", ("zarr",), "zarr")
+PACKED_ZARR = Format("packed Zarr", ("zarr", "xarray"), "zarr xarray")
 PARQUET = Format("Parquet", ("pyarrow", "pandas"), "'dask[dataframe]'")
 
 
@@ -66,10 +66,15 @@ def open_npy(path: Path, chunk_rows: int | None) -> da.Array:
         ) from None
     _refuse_if_rowless(stored, path)
     rows = chunk_rows or rows_per_chunk(len(stored), stored.nbytes)
-    return _array(on_workers.read_npy, path, stored, (rows, *stored.shape[1:]))
+    sizes = normalize_chunks((rows, *stored.shape[1:]), stored.shape)
+    name, read = f"read_npy-{uuid.uuid4().hex}", ByValue(on_workers.read_npy)
+    places = zip(np.ndindex(*map(len, sizes)), slices_from_chunks(sizes), strict=True)
+    graph = {(name, *place): (partial(read, str(path), region),) for place, region in places}
+    return da.Array(graph, name, sizes, meta=np.empty((0,) * len(sizes), stored.dtype))
 
 
-def open_zarr(path: Path, chunk_rows: int | None) -> da.Array:
+def open_zarr(path: Path, chunk_rows: int | None) -> tuple[da.Array, Format]:
+    """Return the values that an array stands for, and what it takes to read them."""
     import zarr
 
     stored = zarr.open(path, mode="r")
@@ -80,46 +85,55 @@ def open_zarr(path: Path, chunk_rows: int | None) -> da.Array:
             "Add an array's name to the path."
         )
     _refuse_if_rowless(stored, path)
-    row_bytes = stored.dtype.itemsize * math.prod(stored.shape[1:])
+    encoding = _encoding(stored)
+    values: Any = _decoded(path, encoding) if encoding else stored
+    row_bytes = values.dtype.itemsize * math.prod(stored.shape[1:])
     # Whole stored chunks, so that none is decompressed twice.
     unit, wanted = stored.chunks[0], rows_per_chunk(stored.shape[0], stored.shape[0] * row_bytes)
     rows = chunk_rows or unit * max(wanted // unit, 1)
     whole_rows = min(rows, stored.shape[0]) * row_bytes <= _LARGEST_SLAB
-    others = stored.shape[1:] if whole_rows else stored.chunks[1:]
-    return _array(on_workers.read_zarr, path, stored, (rows, *others))
+    chunks = (rows, *(stored.shape[1:] if whole_rows else stored.chunks[1:]))
+    name = f"from-zarr-{uuid.uuid4().hex}"
+    if not encoding:
+        return da.from_zarr(stored, chunks=chunks, name=name), ZARR
+    return values.chunk(dict(zip(values.dims, chunks, strict=False)), name).data, PACKED_ZARR
 
 
-def zarr_encoding(path: Path) -> tuple[dict[str, Any], bool]:
-    """Return the CF attributes by which stored values differ from those that they stand for.
-
-    Also tell whether xarray can decode them, which takes a group and named dimensions.
-    """
-    import zarr
-
-    stored = zarr.open_array(path, mode="r")
+def _encoding(stored: Any) -> dict[str, Any]:
+    """Return the CF attributes by which stored values differ from those that they stand for."""
     attributes = dict(stored.attrs)
-    dimensions = getattr(stored.metadata, "dimension_names", None)
-    if "_ARRAY_DIMENSIONS" in attributes:  # xarray in Zarr 2, where the fill value marks gaps
-        dimensions = attributes["_ARRAY_DIMENSIONS"]
-        if stored.fill_value is not None:
-            attributes.setdefault("_FillValue", np.asarray(stored.fill_value).item())
+    in_zarr_2 = "_ARRAY_DIMENSIONS" in attributes  # where xarray marks gaps with the fill value
+    if in_zarr_2 and stored.fill_value is not None:
+        attributes["_FillValue"] = np.asarray(stored.fill_value).item()
     found = {name: attributes[name] for name in _CF_ENCODINGS if name in attributes}
     if " since " in str(attributes.get("units")):
         found["units"] = attributes["units"]
-    found = {name: value for name, value in found.items() if str(value) not in _NANS}
-    return found, bool(dimensions) and _is_zarr(path.parent)
+    if "dtype" in attributes and (in_zarr_2 or getattr(stored.metadata, "dimension_names", None)):
+        found["dtype"] = attributes["dtype"]
+    return {name: value for name, value in found.items() if str(value) not in _NANS}
+
+
+def _decoded(path: Path, encoding: dict[str, Any]) -> Any:
+    """Return the lazy ``xarray.Variable`` of a packed array."""
+    require_libraries(PACKED_ZARR)
+    import xarray
+    from zarr.storage import LocalStore
+
+    store = LocalStore(path.parent, read_only=True)
+    others = [one.name for one in path.parent.iterdir() if one != path]
+    try:
+        group = xarray.open_zarr(store, chunks=None, consolidated=False, drop_variables=others)
+        return group[path.name].variable.to_base_variable()
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"Packed values are decoded by xarray, which needs a group of arrays with named "
+            f"dimensions, but {str(path)!r} has {encoding} and xarray cannot open it ({error}). "
+            "In Python, open it with dask.array.from_zarr, apply those, and call publish."
+        ) from None
 
 
 def _is_zarr(folder: Path) -> bool:
     return any((folder / mark).exists() for mark in _ZARR_MARKS)
-
-
-def _array(read: Callable[..., Any], path: Path, stored: Any, chunks: Sequence[int]) -> da.Array:
-    sizes = normalize_chunks(tuple(chunks), stored.shape)
-    name, shipped = f"{read.__name__}-{uuid.uuid4().hex}", ByValue(read)
-    places = zip(np.ndindex(*map(len, sizes)), slices_from_chunks(sizes), strict=True)
-    graph = {(name, *place): (partial(shipped, str(path), region),) for place, region in places}
-    return da.Array(graph, name, sizes, meta=np.empty((0,) * len(sizes), stored.dtype))
 
 
 def _refuse_if_rowless(stored: Any, path: Path) -> None:

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
-from itertools import chain, islice
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 UNNAMED_INDEXES = ("__null_dask_index__", *(f"__index_level_{level}__" for level in range(32)))
 
-_FILES_COMPARED = 256
-
 
 def read_npy(path: str, region: tuple[slice, ...]) -> np.ndarray:
     return np.array(np.load(path, mmap_mode="r")[region], order="C")
-
-
-def read_zarr(path: str, region: tuple[slice, ...]) -> np.ndarray:
-    import zarr
-
-    return np.ascontiguousarray(zarr.open_array(Path(path), mode="r")[region])
 
 
 def read_parquet(
@@ -74,10 +66,14 @@ def to_pandas(table: Any, index: list[str], dtypes: dict[str, Any]) -> Any:
 
 def stamp(paths: Sequence[str], libraries: Sequence[str]) -> str | None:
     """Return what tells these files from others at the same path, if they can be read here."""
-    files = list(islice(chain.from_iterable(map(files_in, paths)), _FILES_COMPARED))
-    if not all(map(find_spec, libraries)) or not all(os.access(file, os.R_OK) for file in files):
+    if not all(map(find_spec, libraries)):
         return None
-    return ascii([(file, os.path.getsize(file), int(os.path.getmtime(file))) for file in files])
+    digest = hashlib.sha256()
+    for file in chain.from_iterable(map(files_in, paths)):
+        if not os.access(file, os.R_OK):
+            return None
+        digest.update(ascii((file, os.path.getsize(file), int(os.path.getmtime(file)))).encode())
+    return digest.hexdigest()
 
 
 def files_in(path: str) -> Iterator[str]:

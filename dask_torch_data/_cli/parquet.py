@@ -6,6 +6,7 @@ range indexes. Here pyarrow lists the files, and each chunk is a run of row grou
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -14,27 +15,36 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
 import dask
 import dask.dataframe as dd
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.dataset as ds
 from dask.dataframe.utils import clear_known_categories
 from dask.utils import natural_sort_key
 from pyarrow.fs import LocalFileSystem
 
 from dask_torch_data._cli import files, on_workers
-from dask_torch_data._cli.shell import warn
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.chunking import rows_per_chunk
 from dask_torch_data._shipping import ByValue
 
 _CHUNK_BYTES = 1 << 25
+_TRANSACTION_LOGS = ("_delta_log", ".hoodie", "metadata/*.metadata.json")
+_HOLDS_NO_ROWS = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?|.*\.(md|crc)", re.IGNORECASE)
 _UNNAMED_INDEX = "__index_level_0__"
 
 
 def find(path: Path) -> list[str]:
     """Return the files that hold the table, with ``part.2`` before ``part.10``."""
+    folders = [path, *path.parents] if path.is_dir() else []
+    if logs := [log for one in folders for name in _TRANSACTION_LOGS for log in one.glob(name)]:
+        raise ValueError(
+            f"Every Parquet file in a folder is read, but the log {str(logs[0])!r} tells which "
+            f"files in {str(path)!r} are current. Export the table to plain Parquet first."
+        )
     listed = ds.dataset(path, schema=pa.schema([]), format="parquet").files
     # pyarrow's exclude_invalid_files would skip a damaged file as silently as a README.
     found = [
@@ -42,8 +52,14 @@ def find(path: Path) -> list[str]:
         for file in listed
         if file.lower().endswith(files.PARQUET_SUFFIXES) or files.sniff(file) is files.PARQUET
     ]
-    if found and (others := sorted(set(listed) - set(found))):
-        warn(f"Left out {len(others)} file(s) that are not Parquet, such as {others[0]!r}.")
+    others = sorted(set(listed) - set(found))
+    others = [file for file in others if not _HOLDS_NO_ROWS.fullmatch(os.path.basename(file))]
+    if found and others:
+        raise ValueError(
+            f"A table's folder must hold only Parquet files, but it has {len(others)} of other "
+            f"kinds, such as {others[0]!r}. Convert those that hold rows. Move the rest, or begin "
+            "their names with _."
+        )
     return sorted(found, key=natural_sort_key)
 
 
@@ -57,12 +73,10 @@ def open_table(
         )
     parts = list(map(_with_footer, found))
     key_schema, keys = _hive_partitions(path, parts)
-    schema = _schema(parts, key_schema)
-    index = _index(parts[0])
-    first = [*parts[0].physical_schema.names, *key_schema.names]
-    columns = _chosen(path, columns, schema.names, [one for one in first if one not in index])
+    types, index = _types(parts, key_schema), _index(parts[0])
+    columns = _chosen(path, columns, list(types), index)
     index = [name for name in index if name not in columns]
-    schema = pa.schema(map(schema.field, columns + index), schema.metadata)
+    schema = _schema(parts[0], {name: types[name] for name in columns + index})
 
     dtypes = _dtypes(parts, schema, key_schema, keys)
     meta = on_workers.to_pandas(pa.Table.from_batches([], schema), index, dtypes)
@@ -120,9 +134,9 @@ def _hive_partitions(path: Path, parts: list[Any]) -> tuple[pa.Schema, list[dict
     return pa.schema(field for field in schema if field.name in keys[0]), keys
 
 
-def _schema(parts: list[Any], key_schema: pa.Schema) -> pa.Schema:
-    """Return every column, each with a type that holds its values from all the files."""
-    types: dict[str, dict[pa.DataType, None]] = {}
+def _types(parts: list[Any], key_schema: pa.Schema) -> dict[str, dict[pa.DataType, str]]:
+    """Return each column's types, with the first file in which it has each."""
+    types: dict[str, dict[pa.DataType, str]] = {}
     for part in parts:
         names = part.physical_schema.names
         if len(set(names)) < len(names):
@@ -132,9 +146,14 @@ def _schema(parts: list[Any], key_schema: pa.Schema) -> pa.Schema:
             )
         ranges = [pa.field(name, pa.int64()) for name in _ranges(part)]
         for field in [*part.physical_schema, *key_schema, *ranges]:
-            types.setdefault(field.name, {})[field.type] = None
-    schema = pa.schema((name, _common_type(list(found))) for name, found in types.items())
-    if pandas := parts[0].physical_schema.pandas_metadata:
+            types.setdefault(field.name, {}).setdefault(field.type, part.path)
+    return types
+
+
+def _schema(first: Any, types: dict[str, dict[pa.DataType, str]]) -> pa.Schema:
+    """Give each column a type that holds its values from all the files."""
+    schema = pa.schema((name, _common_type(name, found)) for name, found in types.items())
+    if pandas := first.physical_schema.pandas_metadata:
         # pyarrow restores an index only for a whole file, and cannot parse some of Arrow's dtypes.
         kept = [
             column
@@ -147,12 +166,17 @@ def _schema(parts: list[Any], key_schema: pa.Schema) -> pa.Schema:
     return schema
 
 
-def _common_type(types: list[pa.DataType]) -> pa.DataType:
-    schemas = [pa.schema({"column": one}) for one in types]
-    try:
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except (pa.ArrowTypeError, pa.ArrowInvalid):  # pyarrow casts such a column to its first type
-        return next(one for one in types if not pa.types.is_null(one))
+def _common_type(name: str, types: dict[pa.DataType, str]) -> pa.DataType:
+    decoded = [one.value_type if pa.types.is_dictionary(one) else one for one in types]
+    for candidates in (types, decoded):
+        schemas = [pa.schema({name: one}) for one in candidates]
+        with contextlib.suppress(pa.ArrowTypeError, pa.ArrowInvalid):
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    found = ", and ".join(f"{one} in {file!r}" for one, file in types.items())
+    raise ValueError(
+        f"One type must hold all values of a column, but {name!r} is {found}. Write those files "
+        "again with one type, or choose other columns with --column."
+    )
 
 
 def _index(part: Any) -> list[str]:
@@ -179,19 +203,14 @@ def _index_entries(part: Any) -> list[Any]:
     return (part.physical_schema.pandas_metadata or {}).get("index_columns", [])
 
 
-def _chosen(path: Path, given: Sequence[str], known: list[str], usual: list[str]) -> list[str]:
+def _chosen(path: Path, given: Sequence[str], known: list[str], index: list[str]) -> list[str]:
     named = [name for name in known if name not in on_workers.UNNAMED_INDEXES]
     if unknown := [name for name in given if name not in known]:
         raise ValueError(
             f"--column must name a column of {str(path)!r}, but it is {unknown[0]!r}. "
             f"Choose from {named[:50]}."
         )
-    if not given and (left_out := [name for name in named if name not in usual]):
-        warn(
-            f"Left out {left_out[:50]}, since by default the columns are those of the first file, "
-            "without its pandas index. To choose others, name each column with --column."
-        )
-    return list(dict.fromkeys(given or usual))
+    return list(dict.fromkeys(given)) or [name for name in named if name not in index]
 
 
 def _dtypes(
@@ -212,19 +231,36 @@ def _dtypes(
 
 
 def _large_integers_with_nulls(parts: list[Any], schema: pa.Schema) -> set[str]:
-    """Return the columns that float64 would round, as far as the files' statistics tell."""
+    """Return the columns that float64 would round."""
     integers = {field.name for field in schema if field.type in (pa.int64(), pa.uint64())}
-    large, with_nulls = set(), set()
+    large, with_nulls, unknown = set(), set(), []
+
+    def note(name: str, nulls: int, *ends: Any) -> None:
+        if nulls:
+            with_nulls.add(name)
+        if any(isinstance(end, int) and abs(end) >= 2**53 for end in ends):
+            large.add(name)
+
     for part in parts:
-        with_nulls |= integers - set(part.physical_schema.names)
-        for group in map(part.metadata.row_group, range(part.num_row_groups)):
-            for column in _stored_columns(group):
-                if (name := column.path_in_schema) in integers and (stats := column.statistics):
-                    if stats.null_count:
-                        with_nulls.add(name)
-                    ends = [end for end in (stats.min, stats.max) if isinstance(end, int)]
-                    if any(abs(end) >= 2**53 for end in ends):
-                        large.add(name)
+        stored = {one.name: one for one in part.physical_schema if not pa.types.is_null(one.type)}
+        with_nulls |= integers - stored.keys()
+        wanted = integers & stored.keys()
+        for number in range(part.num_row_groups):
+            for column in _stored_columns(part.metadata.row_group(number)):
+                if (name := column.path_in_schema) not in wanted or not column.num_values:
+                    continue
+                stats = column.statistics
+                if stats and stats.has_null_count and (stats.has_min_max or not stats.num_values):
+                    note(name, stats.null_count, stats.min, stats.max)
+                else:
+                    unknown.append((part, number, stored[name]))
+    nullable = with_nulls | {field.name for _, _, field in unknown if field.nullable}
+    if names := sorted(nullable & {field.name for _, _, field in unknown}):
+        click.echo(f"Reading {names} to choose their types, for lack of statistics.", err=True)
+    for part, number, field in unknown:
+        if field.name in nullable - (large & with_nulls):
+            (values,) = part.subset(row_group_ids=[number]).to_table(columns=[field.name]).columns
+            note(field.name, values.null_count, *pc.min_max(values).as_py().values())
     return large & with_nulls
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,8 +15,7 @@ import numpy as np
 from distributed import Client
 
 from dask_torch_data import _catalog, _config
-from dask_torch_data._cli import files, in_python, on_workers
-from dask_torch_data._cli.shell import warn
+from dask_torch_data._cli import files, on_workers
 from dask_torch_data._cli.workers import ask_each, worker_info
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import NameExistsError, TooLargeError
@@ -24,6 +24,8 @@ from dask_torch_data._progress import progress_bar
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources.opener import Input, refuse_if_too_large
 from dask_torch_data._transport import bounded, names
+
+_IN_PYTHON = "Open it in Python, and pass it to dask_torch_data.publish(name, data)."
 
 
 def publish_file(
@@ -36,9 +38,8 @@ def publish_file(
     columns: Sequence[str],
 ) -> None:
     names.check(name)
-    request = in_python.Request(name, client.scheduler.address, overwrite, persist)
     path = Path(os.path.realpath(given))  # workers have a working directory of their own
-    form = _format(request, given, path)
+    form = _format(given, path)
     paths = [str(path)]
     if form is files.PARQUET:
         from dask_torch_data._cli import parquet
@@ -46,16 +47,17 @@ def publish_file(
         if not (paths := parquet.find(path)):
             raise ValueError(
                 f"A folder must be a Zarr array or hold Parquet files whose paths have no part "
-                f"that starts with _ or a dot, but {given!r} is none of these. "
-                + in_python.for_other_format(request, given)
+                f"that starts with _ or a dot, but {given!r} is none of these. {_IN_PYTHON}"
             )
         data = parquet.open_table(path, paths, chunk_rows, columns, persist)
     elif columns:
         raise ValueError(
             f"--column applies only to Parquet, but {str(path)!r} is {form.title}. Leave it out."
         )
+    elif form is files.NPY:
+        data = files.open_npy(path, chunk_rows)
     else:
-        data = (files.open_npy if form is files.NPY else files.open_zarr)(path, chunk_rows)
+        data, form = files.open_zarr(path, chunk_rows)
     if not overwrite and name in names.listed(client):  # before anything is sent
         raise NameExistsError(
             f"The name {name!r} is already published. Pass --overwrite to replace its data, or "
@@ -77,43 +79,32 @@ def publish_file(
             err=True,
         )
         data = _sent(client, name, data)
-    _catalog.publish(name, data, client=client, overwrite=overwrite, persist=persist)
-    if form is files.ZARR:
-        _warn_if_encoded(request, path)
+    try:
+        _catalog.publish(name, data, client=client, overwrite=overwrite, persist=persist)
+    except TooLargeError as error:
+        error.add_note("For this command, persist=False is --no-persist.")
+        raise
 
 
-def _format(request: in_python.Request, given: str, path: Path) -> files.Format:
+def _format(given: str, path: Path) -> files.Format:
     if not path.exists():
         raise ValueError(
             f"PATH must be a file or folder on this machine, but {given!r} "
-            + (
-                f"is a URL. {in_python.for_other_format(request, given)}"
-                if "://" in given
-                else "does not exist. Correct it."
-            )
+            + (f"is a URL. {_IN_PYTHON}" if "://" in given else "does not exist. Correct it.")
         )
     if (form := files.recognise(path)) is None:
         raise ValueError(
             f"PATH must be a .npy file, a Zarr array, or a Parquet file or folder, but {given!r} "
-            f"is none of these. {in_python.for_other_format(request, given)}"
+            f"is none of these. {_IN_PYTHON}"
         )
     files.require_libraries(form)
     return form
 
 
-def _warn_if_encoded(request: in_python.Request, path: Path) -> None:
-    encoding, for_xarray = files.zarr_encoding(path)
-    if encoding:
-        remedy = in_python.for_encoded_zarr(request, path)
-        warn(
-            f"The values are published as they are stored, without applying {encoding}. "
-            + (remedy if for_xarray else "Apply that in batch_transform.")
-        )
-
-
 def _workers_without(client: Client, paths: list[str], libraries: Sequence[str]) -> list[str]:
+    began = time.monotonic()
     here = on_workers.stamp(paths, libraries)
-    within = _config.seconds("timeout")
+    within = _config.seconds("timeout") + 10 * (time.monotonic() - began)  # for many files
     there = ask_each(client, within, ByValue(on_workers.stamp), paths, libraries)
     return [worker for worker, stamp in there.items() if not here or stamp != here]
 
@@ -124,7 +115,10 @@ def _refuse_if_too_large_to_send(client: Client, name: str, data: Any) -> None:
     try:
         refuse_if_too_large([Input(repr(name), data)], total, "the cluster")
     except TooLargeError as error:
-        error.add_note("For --no-persist, first put the data on storage that all workers share.")
+        error.add_note(
+            "For this command, persist=False is --no-persist, and the data must first be put on "
+            "storage that all workers share."
+        )
         raise
 
 

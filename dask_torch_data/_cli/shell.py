@@ -10,23 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dask_torch_data._errors import DaskTorchDataError
+from dask_torch_data._errors import DaskTorchDataError, hiding_secrets, redacted
 
 if TYPE_CHECKING:
     from distributed import Client
-
-# The library's remedies name keyword arguments.
-_AS_OPTIONS = {
-    "overwrite=True": "--overwrite",
-    "persist=False": "--no-persist",
-    "max_restarts=": "--max-restarts",
-    ", and pass the script's arguments as args=": "",
-}
-# Users' paths and names are quoted in messages, and a line of Python ends one. Both are matched
-# too, so that a keyword inside them stays as it is.
-_KEYWORDS = re.compile(
-    "|".join([*map(re.escape, _AS_OPTIONS), r"(?<!\w)(['\"])(?:\\.|[^\\])*?\1", r": import .*"])
-)
 
 
 @contextlib.contextmanager
@@ -35,7 +22,9 @@ def connected(scheduler: str | None) -> Iterator[Client]:
     from dask_torch_data._transport.connect import find_client
 
     try:
-        if (client := find_client(scheduler)) is None:
+        with hiding_secrets(scheduler or ""):
+            client = find_client(scheduler)
+        if client is None:
             raise click.ClickException(
                 "This command needs a Dask cluster, but none is known. Pass --scheduler with an "
                 "address or a scheduler file, or set DASK_SCHEDULER_ADDRESS."
@@ -44,12 +33,7 @@ def connected(scheduler: str | None) -> Iterator[Client]:
     except (click.ClickException, BrokenPipeError):
         raise
     except Exception as error:
-        message = _KEYWORDS.sub(lambda found: _AS_OPTIONS.get(found[0], found[0]), one_line(error))
-        raise click.ClickException(message) from error
-
-
-def warn(message: str) -> None:
-    click.echo(f"Warning: {printable(message)}", err=True)
+        raise click.ClickException(one_line(error)) from None
 
 
 def one_line(error: BaseException) -> str:
@@ -60,8 +44,8 @@ def one_line(error: BaseException) -> str:
 
 
 def printable(text: object) -> str:
-    """Escape what a terminal would obey or break a line at. Others may have chosen this text."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in str(text))
+    """Hide secrets, and escape what a terminal would obey. Others may have chosen this text."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in redacted(text))
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

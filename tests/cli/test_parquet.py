@@ -43,17 +43,39 @@ def values_of(path, *columns, persist=True):
     return {name: values.tolist() for name, values in rows.items()}
 
 
-def test_a_folder_has_the_files_that_pyarrow_reads(tmp_path, capsys):
+def test_a_folder_has_the_files_that_pyarrow_reads(tmp_path):
     names = ["000000_0", "a.snappy.parquet", "more/b.pq", "_temporary/0/c.parquet", "_d.parquet"]
     names += [".ipynb_checkpoints/e.parquet", "more/.hive-staging/f.parquet", ".g.parquet"]
     folder = write(tmp_path / "_k=1", {name: {"v": [name]} for name in names})
     (folder / "_SUCCESS").touch()
     (folder / ".a.snappy.parquet.crc").write_text("crc")
     assert values_of(folder) == pq.read_table(folder).to_pydict() == {"v": names[:3]}
-    assert capsys.readouterr().err == ""
     (folder / "README.md").write_text("Clicks")
     assert values_of(folder) == {"v": names[:3]}
-    assert "README.md" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "content"), [("1.csv", "v\n2"), ("000001_0", "")])
+def test_another_file_that_may_hold_rows_is_refused(tmp_path, name, content):
+    (write(tmp_path, {"0.parquet": {"v": [1]}}) / name).write_text(content)
+    with pytest.raises(ValueError, match=name):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("log", ["_delta_log/0.json", "metadata/v1.metadata.json"])
+def test_a_table_with_a_transaction_log_is_refused(tmp_path, log):
+    write(tmp_path, {"data/0.parquet": {"v": [1]}})
+    (tmp_path / log).parent.mkdir()
+    (tmp_path / log).write_text("{}")
+    for path in (tmp_path, tmp_path / "data"):
+        with pytest.raises(ValueError, match="Export the table"):
+            opened(path)
+    assert values_of(tmp_path / "data/0.parquet") == {"v": [1]}
+
+
+def test_a_linked_partition_is_read(tmp_path):
+    write(tmp_path, {"t/k=1/0.parquet": {"v": [1]}, "elsewhere/0.parquet": {"v": [2]}})
+    (tmp_path / "t/k=2").symlink_to(tmp_path / "elsewhere")
+    assert values_of(tmp_path / "t") == {"v": [1, 2], "k": [1, 2]}
 
 
 @pytest.mark.parametrize(("name", "size"), [("b.parquet", 0), ("b.parquet", 50), ("b", 50)])
@@ -120,15 +142,30 @@ def test_the_dtypes_of_pandas_are_kept(tmp_path):
     "column",
     [[BIG, None], pa.array([2**64 - 1, None], pa.uint64()), [[BIG], [None]], [[[BIG]], [[None]]]],
 )
-def test_a_large_integer_beside_a_null_is_exact(tmp_path, column, persist):
-    dataset = dataset_of(write(tmp_path, {"t.parquet": {"id": column}}), persist=persist)
+@pytest.mark.parametrize("statistics", [True, False])
+def test_a_large_integer_beside_a_null_is_exact(tmp_path, column, persist, statistics):
+    write(tmp_path, {"t.parquet": {"id": column}}, write_statistics=statistics)
+    dataset = dataset_of(tmp_path, persist=persist)
     assert dataset[0][0]["id"].tolist() == pq.read_table(tmp_path)["id"][0].as_py()
     with pytest.raises(ValueError, match=r"Column 'id' .* missing value"):
         dataset[1]
 
 
-def test_small_integers_beside_a_null_are_floats(tmp_path):
-    write(tmp_path, {"t.parquet": {"age": [31, None]}})
+@pytest.mark.parametrize("other", [{"id": [None]}, {"v": [0]}])
+def test_a_large_integer_is_exact_if_another_file_has_none(tmp_path, other):
+    write(tmp_path, {"0.parquet": other, "1.parquet": {"id": [BIG]}}, write_statistics=False)
+    assert dataset_of(tmp_path)[1][0]["id"].tolist() == BIG
+
+
+def test_text_that_only_some_files_have_as_categories(tmp_path):
+    coded = pa.array(["a"]).dictionary_encode()
+    write(tmp_path, {"0.parquet": {"v": coded}, "1.parquet": {"v": ["b"]}})
+    assert values_of(tmp_path) == {"v": ["a", "b"]}
+
+
+@pytest.mark.parametrize("statistics", [True, False])
+def test_small_integers_beside_a_null_are_floats(tmp_path, statistics):
+    write(tmp_path, {"t.parquet": {"age": [31, None]}}, write_statistics=statistics)
     assert_same(dataset_of(tmp_path)[:], ({"age": np.array([31, np.nan])},))
 
 
@@ -151,14 +188,13 @@ def test_a_partition_that_is_also_in_the_files_keeps_its_type(tmp_path):
 
 
 @persists
-def test_a_named_index_whether_or_not_it_is_a_range(tmp_path, monkeypatch, capsys, persist):
+def test_a_named_index_whether_or_not_it_is_a_range(tmp_path, monkeypatch, persist):
     monkeypatch.setattr(parquet, "_CHUNK_BYTES", 1)
     for number, index in enumerate([pd.RangeIndex(10, 16, 2), pd.Index([3, 1, 7])]):
         frame = pd.DataFrame({"v": [0, 1, 2]}, index.rename("id"))
         frame.to_parquet(tmp_path / f"{number}.parquet", row_group_size=2)
     ids = [10, 12, 14, 3, 1, 7]
     assert values_of(tmp_path, persist=persist) == {"v": [0, 1, 2] * 2}
-    assert "Left out ['id']" in capsys.readouterr().err
     assert values_of(tmp_path, "id", "v", persist=persist) == {"id": ids, "v": [0, 1, 2] * 2}
     assert opened(tmp_path).reset_index()["id"].compute(scheduler="sync").tolist() == ids
 
@@ -169,17 +205,16 @@ def test_labels_that_are_not_text(tmp_path):
 
 
 @persists
-def test_files_with_different_schemas(tmp_path, capsys, persist):
+def test_files_with_different_schemas(tmp_path, persist):
     first = {"note": [None], "size": [1], "id": pa.array([1], pa.int32()), "old": ["x"]}
     second = {"new": ["y"], "id": [BIG], "size": [0.5], "note": ["hi"]}
     write(tmp_path, {"0.parquet": first, "1.parquet": second})
     expected = {"note": [None, "hi"], "size": [1, 0.5], "id": [1, BIG], "old": ["x", None]}
-    assert values_of(tmp_path, persist=persist) == expected
-    assert "Left out ['new']" in capsys.readouterr().err
+    assert values_of(tmp_path, persist=persist) == expected | {"new": [None, "y"]}
     assert values_of(tmp_path, "new", persist=persist) == {"new": [None, "y"]}
 
 
-@pytest.mark.parametrize("values", [(1, "x"), (0.5, BIG)])
+@pytest.mark.parametrize("values", [(1, "007"), (True, 5), (0.5, BIG)])
 def test_a_file_that_does_not_fit_is_named(shell, tmp_path, values):
     write(tmp_path, {f"{n}.parquet": {"a": [one], "b": [n]} for n, one in enumerate(values)})
     error = shell.error("publish", "t", tmp_path)

@@ -5,10 +5,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xarray as xr
 import zarr
 
 import dask_torch_data as dtd
+from dask_torch_data._cli import on_workers
 from tests.support import wait_until
+from tests.support.oracle import assert_same
 
 X = np.arange(6000, dtype="float32").reshape(500, 3, 4)
 TABLE = {"n": list(range(500)), "word": [f"é{n}" for n in range(500)], "pair": [[7, 8]] * 500}
@@ -150,15 +153,73 @@ def test_bad_files_and_options_publish_nothing(shell, tmp_path):
 
     assert "does not exist" in error("absent.npy")
     assert "none of these" in error("text.npy")
+    assert "Open it in Python" in shell.error("publish", "x", f"file://{tmp_path}/x.npy")
     assert "must be complete" in error("cut.npy")
     assert "cut.parquet" in error("cut.parquet")
     assert "no Python objects" in error("objects.npy")
     assert "0-d" in error("scalar.npy")
     assert "['images']" in error("group.zarr")
-    assert "Pass --no-persist" in error("huge.zarr")
+    assert "is --no-persist" in error("huge.zarr")
     assert "of 'x' failed" in error("broken.zarr")
     assert "only to Parquet" in error("x.npy", "--column=a")
     assert "['n', 'word', 'pair']" in error("x.parquet", "--column=a")
     assert "row groups" in error("x.parquet", "--no-persist", "--chunk-rows=7")
     assert dtd.list_published() == []
     shell("publish", "x", tmp_path / "huge.zarr", "--no-persist")
+
+
+def test_a_copy_that_lacks_only_its_last_file_is_another(tmp_path):
+    for number in range(300):
+        (tmp_path / f"{number:03}").touch()
+    whole = on_workers.stamp([str(tmp_path)], [])
+    (tmp_path / "299").unlink()
+    assert on_workers.stamp([str(tmp_path)], []) != whole
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize(("version", "persist"), [(2, "--persist"), (3, "--no-persist")])
+def test_packed_zarr_values_are_decoded(shell, tmp_path, version, persist):
+    variables = {
+        "scaled": ([1.5, np.nan], {"dtype": "i2", "scale_factor": 0.25, "_FillValue": -9}),
+        "shifted": ([1.0, 2.0], {"add_offset": 273.0}),
+        "gaps": ([1.0, np.nan], {"_FillValue": -9.0}),
+        "time": (np.array(["2020-01-01", "2020-01-03"], "M8[ns]"), {}),
+        "spans": (np.array([1, 2], "m8[s]"), {}),
+        "flags": ([True, False], {}),
+        "plain": ([1.0, np.nan], {}),
+        "whole": ([0, 1], {}),
+    }
+    group = xr.Dataset({name: ("time", values) for name, (values, _) in variables.items()})
+    encoding = {name: how for name, (_, how) in variables.items()}
+    group.to_zarr(tmp_path / "made", encoding=encoding, zarr_format=version)
+    path = (tmp_path / "made").rename(tmp_path / "it's *:: [1]")
+    for name, (values, _) in variables.items():
+        assert shell("publish", name, path / name, persist, "--chunk-rows=1").stderr == ""
+        assert dtd.named_array(name).chunks == ((1, 1),)
+        with dtd.DaskDataset(name) as dataset:
+            assert_same(dataset[:], (np.array(values),))
+
+
+def test_packed_values_are_decoded_before_they_are_sent(shell, tmp_path, stale_copies):
+    packing = {"x": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}}
+    data = xr.Dataset({"x": (("a", "b", "c"), X / 2)})
+    data.to_zarr(tmp_path / "g", encoding=packing, consolidated=False)
+    assert "from this machine" in shell("publish", "x", tmp_path / "g/x").stderr
+    assert_holds("x", X.astype(float) / 2)
+
+
+@pytest.mark.parametrize("in_a_group", [True, False])
+def test_a_packed_array_that_xarray_cannot_open_is_refused(shell, tmp_path, in_a_group):
+    if in_a_group:
+        zarr.open_group(tmp_path)
+    zarr.create_array(tmp_path / "x", data=X, attributes={"scale_factor": 2})
+    error = shell.error("publish", "x", tmp_path / "x")
+    assert "{'scale_factor': 2}" in error and "from_zarr" in error
+    assert dtd.list_published() == []
+
+
+def test_an_array_of_a_group(shell, tmp_path):
+    zarr.open_group(tmp_path).create_array("train/images", data=X, attributes={"dtype": "f4"})
+    assert "['train/images']" in shell.error("publish", "x", tmp_path)
+    shell("publish", "x", tmp_path / "train/images")
+    assert_holds("x")
