@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import dask
@@ -33,78 +33,109 @@ from dask_torch_data._transport import bounded, connect, names, versions
 from dask_torch_data._transport.endpoint import Endpoint
 
 _ATTEMPTS = 5
+_NO_DATA: Any = ...
 
 
 def publish(
-    name: str, data: Any, *, client: Any = None, overwrite: bool = False, persist: bool = True
+    name: str | Mapping[str, Any],
+    data: Any = _NO_DATA,
+    *,
+    client: Any = None,
+    overwrite: bool = False,
+    persist: bool = True,
 ) -> Any:
-    """Put data in the cluster's memory under a name that outlives this process.
+    """Put data in the cluster's memory under names that outlive this process.
 
-    If computing the data fails, this raises the cause, and the name stays as it was.
+    Names that are published in one call are computed together, and appear or change together. If
+    computing any of them fails, this raises the cause, and all of them stay as they were.
 
     Parameters
     ----------
-    name : str
-        The name that other processes open it by.
+    name : str or mapping
+        The name that other processes open ``data`` by, or a mapping of names to their data.
     data
         A Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, or an
         ``xarray.DataArray`` or ``Dataset``. Coordinates are loaded, and kept on the scheduler.
     client : Client, cluster, address or scheduler file, optional
         By default the current client, then ``DASK_SCHEDULER_ADDRESS``.
     overwrite : bool
-        Replace what has this name. Datasets that are open keep their rows.
+        Replace what has these names. Datasets that are open keep their rows.
     persist : bool
         ``False`` publishes only the recipe, for data larger than the cluster's memory.
 
     Returns
     -------
-    The published Dask collection, which for a ``DataArray`` is its array.
+    The published Dask collection, which for a ``DataArray`` is its array. For a mapping, a dict of
+    those.
+
+    Examples
+    --------
+    >>> publish({"data": images / 255, "labels": labels})
+    >>> dataset = DaskDataset("data", "labels")
     """
-    names.check(name)
-    labels = {key: labelled.label_of(key, repr(name)) for key in labelled.variables(data)}
-    values = {
-        key: inputs.as_data(value, labels[key], on_demand=not persist)
-        for key, value in labelled.variables(data).items()
-    }
-    client = connect.require_client(client, f"Publishing {name!r}")
-    if not overwrite:
-        refuse_if_taken(name, client)
-    versions.require_cluster(client, list(values.values()))
-    wanted = {
-        key: Input(labels[key], _as_collection(value, client))
-        for key, value in values.items()
-        if key is None or value.ndim or dask.is_dask_collection(value)  # scalars stay as they are
-    }
+    given = _by_name(name, data)
+    values: dict[str, dict[Hashable, Any]] = {own: {} for own in given}
+    wanted: dict[tuple[str, Hashable], Input] = {}
+    for own, whole in given.items():
+        for key, variable in labelled.variables(whole).items():
+            label = labelled.label_of(key, repr(own))
+            values[own][key] = value = inputs.as_data(variable, label, on_demand=not persist)
+            if key is None or value.ndim or dask.is_dask_collection(value):  # not a plain scalar
+                wanted[own, key] = Input(label, value)
+    title = " and ".join(map(repr, given))
+    client = connect.require_client(client, f"Publishing {title}")
+    for own in () if overwrite else given:
+        refuse_if_taken(own, client)
+    versions.require_cluster(client, values)
+    for one in wanted.values():
+        one.data = _as_collection(one.data, client)
     with bounded.computing(client):
         if persist:
-            collections = _persisted(name, list(wanted.values()), client)
+            collections = _persisted(title, list(wanted.values()), client)
         else:
             collections = [_lazy(one.label, one.data) for one in wanted.values()]
-        values |= dict(zip(wanted, collections, strict=True))
-        published = labelled.to_publish(data, values)
-    put_name(name, published, client, overwrite, "" if persist else uuid.uuid4().hex[:12])
-    return values.get(None, published)
+        for (own, key), collection in zip(wanted, collections, strict=True):
+            values[own][key] = collection
+        published = {own: labelled.to_publish(given[own], values[own]) for own in given}
+    _put(published, client, overwrite, "" if persist else uuid.uuid4().hex[:12])
+    results = {own: values[own].get(None, published[own]) for own in given}
+    return results[name] if isinstance(name, str) else results
+
+
+def _by_name(name: Any, data: Any) -> dict[str, Any]:
+    """Return the arguments of `publish` as one mapping."""
+    is_mapping = isinstance(name, Mapping) and not labelled.is_dataset(name)
+    for own in name if is_mapping else [name]:
+        names.check(own)
+    if is_mapping != (data is _NO_DATA):
+        got = "a mapping and more data" if is_mapping else f"only the name {name!r}"
+        raise TypeError(
+            f"publish takes a name and its data, or one mapping of names to data, but got {got}. "
+            "Call publish('data', x) or publish({'data': x, 'labels': y})."
+        )
+    if not name:
+        raise ValueError("publish needs a name, but the mapping is empty. Pass {'data': x}.")
+    return dict(name) if is_mapping else {name: data}
 
 
 def refuse_if_taken(name: str, client: Client) -> None:
-    """Raise before any work is done. Only `put_name` has the last word."""
+    """Raise before any work is done. Only the scheduler has the last word."""
     if name in names.listed(client):
         raise _taken(name)
 
 
-def put_name(
-    name: str, published: Any, client: Client, overwrite: bool, publication_id: str = ""
-) -> None:
-    """Publish a collection as it is, in one step."""
+def put_name(name: str, published: Any, client: Client, overwrite: bool) -> None:
+    """Publish a collection that is in the cluster's memory as it is."""
+    _put({name: published}, client, overwrite, "")
+
+
+def _put(values: dict[str, Any], client: Client, overwrite: bool, publication_id: str) -> None:
+    arguments = client, values, overwrite, publication_id
     with names.reaching(client):
-        if overwrite and publication_id:
-            # Readers get the name and then the id, so none can see the new recipe with the old id.
-            names.set_publication_id(client, name, publication_id)
         try:
-            client.sync(publishing.put, client, name, published, overwrite, **time_limit())
-        except KeyError:
-            raise _taken(name) from None
-        names.set_publication_id(client, name, publication_id)
+            client.sync(publishing.put_all, *arguments, **time_limit())
+        except KeyError as error:
+            raise _taken(error.args[0]) from None
 
 
 def unpublish(name: str, *, client: Any = None) -> None:
@@ -184,12 +215,13 @@ def _with_new_keys(collection: Any) -> Any:
     return collection.rename_axis(index={token: token})
 
 
-def _persisted(name: str, wanted: list[Input], client: Client) -> list[Any]:
+def _persisted(title: str, wanted: list[Input], client: Client) -> list[Any]:
     """Compute collections together, and return equal ones that keep their chunks in memory."""
     if not wanted:
         return []
-    # Optimising a frame settles its divisions.
-    collections = [one.data if is_array(one.data) else one.data.optimize() for one in wanted]
+    collections = pairing.with_shared_shuffles([one.data for one in wanted])
+    frames = iter(publishing.optimised([one for one in collections if not is_array(one)]))
+    collections = [one if is_array(one) else next(frames) for one in collections]
     connect.wait_until_submitted(collections)
     recipe = Recipe.of(collections)
     if recipe.graph:
@@ -201,7 +233,7 @@ def _persisted(name: str, wanted: list[Input], client: Client) -> list[Any]:
         if recipe.graph:
             memory = backend.connections.session.call("capacity")["memory"]
             refuse_if_too_large(wanted, memory, "the cluster")
-        with progress_bar(f"Publishing {name!r}", len(labels)) as report:
+        with progress_bar(f"Publishing {title}", len(labels)) as report:
             backend.compute(recipe, report)
             # So that a chunk that changes from now on is noticed.
             metas = iter(backend.describe(range(len(labels))))
@@ -211,7 +243,7 @@ def _persisted(name: str, wanted: list[Input], client: Client) -> list[Any]:
             held.append(_held(collection, keys, client, sizes))
     if any(one is None for one in held):
         raise DataUnavailableError(
-            f"The data of {name!r} was lost before it could be published: the cluster was "
+            f"The data of {title} was lost before it could be published: the cluster was "
             "restarted, or scattered data died with its worker. Publish it again."
         )
     return held

@@ -20,7 +20,7 @@ from dask_torch_data._backends.request import ChunkRequest, WorkerRequest, divid
 from dask_torch_data._chunks.meta import ChunkMeta, chunk_id
 from dask_torch_data._chunks.sockets import TICK, OnSilence
 from dask_torch_data._context import FetchContext
-from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._errors import DataUnavailableError, without_secrets
 from dask_torch_data._transport import no_workers
 from dask_torch_data._transport.connect import seceded
 from dask_torch_data._transport.connection import ConnectionFailed, RetryableError
@@ -276,7 +276,7 @@ class ClusterBackend(ChunkBackend):
                 "it. Give them more memory or use smaller chunks; if they die for other reasons, "
                 "raise distributed.scheduler.allowed-failures. Then publish and open it again."
             )
-        error.__cause__ = raised
+        error.__cause__ = raised and without_secrets(raised)
         return error
 
     def _timeout_error(self, context: FetchContext, worker: str, cause: str) -> Exception:

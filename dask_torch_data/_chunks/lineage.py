@@ -1,6 +1,6 @@
 """Finds the steps that a chunk depends on and that can order its rows differently on each run.
 
-They are recognised by the names of Dask's tasks. ``_graph.probes`` warns if those names change.
+They are recognised by the names of Dask's tasks, which are not public.
 """
 
 from __future__ import annotations

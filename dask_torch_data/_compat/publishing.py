@@ -6,31 +6,45 @@ Publish and unpublish only through this module. Its coroutines run on the client
 from __future__ import annotations
 
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
 import distributed
-from distributed import Client, Future
+from dask.base import collections_to_expr
+from distributed import Client, Future, futures_of
+from distributed.protocol import to_serialize
 from packaging.version import Version
 
 from dask_torch_data import _shipping
-from dask_torch_data._compat.client import call_scheduler, time_limit
-from dask_torch_data._compat.scheduler import release_overwritten
+from dask_torch_data._compat import published
+from dask_torch_data._compat.client import call_scheduler, scheduler_id, time_limit
+from dask_torch_data._errors import DataUnavailableError
 
 # The scheduler has this process's version, since any other is refused.
 _BEFORE_2026_6 = Version(distributed.__version__).release < (2026, 6)
 
+_have_handlers: set[str] = set()  # the ids of schedulers
+
+
+async def put_all(
+    client: Client, values: Mapping[Any, Any], overwrite: bool, publication_id: str = ""
+) -> None:
+    """Publish all ``values`` or none, and free what they replace.
+
+    A name that is taken raises ``KeyError``, with the name as its argument.
+    """
+    entries = [
+        [name, to_serialize(value), [future.key for future in futures_of(value)]]
+        for name, value in values.items()
+    ]
+    await flush(client)
+    options = {"overwrite": overwrite, "publication_id": publication_id}
+    if taken := await _call(client, published.PUT, entries=entries, **options):
+        raise KeyError(taken[0])
+
 
 async def put(client: Client, name: Any, value: Any, overwrite: bool) -> None:
-    """Publish ``value``, and free what it replaces. A name that is taken raises ``KeyError``."""
-    try:
-        await client.publish_dataset(value, name=name, override=overwrite)
-    except TypeError:
-        # Older schedulers fail to format the KeyError's message if the name is a tuple.
-        if _BEFORE_2026_6 and not overwrite and name in await client.list_datasets():
-            raise KeyError(name) from None
-        raise
-    if overwrite and _BEFORE_2026_6:
-        await client.run_on_scheduler(_shipping.ByValue(release_overwritten), name)
+    await put_all(client, {name: value}, overwrite)
 
 
 async def delete(client: Client, name: Any) -> None:
@@ -40,16 +54,34 @@ async def delete(client: Client, name: Any) -> None:
     await client.unpublish_dataset(name)
 
 
-def published(client: Client, name: str) -> list[Any]:
-    """Return a list of the value published as ``name``, if any, without binding its futures.
+async def get_all(client: Client, names: list[str]) -> dict[str, tuple[Any, str]]:
+    """Return the value and the publication id that each name has at one moment, if it exists.
 
-    ``Client.get_dataset`` would take them from another client of this process that has the frame.
+    ``Client.get_dataset`` would take the futures from another client that has the same frame.
     """
-    if _BEFORE_2026_6:
-        entry = call_scheduler(client, "publish_get", name=name)
-    else:
-        (entry,) = call_scheduler(client, "publish_get", names=[name])
-    return [] if entry is None else [entry["data"]]
+    return await _call(client, published.GET, names=names)
+
+
+async def _call(client: Client, handler: str, **arguments: Any) -> Any:
+    if (scheduler := scheduler_id(client)) not in _have_handlers:
+        try:
+            await client.run_on_scheduler(_shipping.ByValue(published.add_name_handlers))
+        except ValueError as error:  # the handler is blocked
+            raise DataUnavailableError(
+                f"The scheduler at {client.scheduler.address} could not load the code that keeps "
+                f"names: {error!r}. It needs Client.run allowed."
+            ) from error
+        _have_handlers.add(scheduler)
+    return await getattr(client.scheduler, handler)(**arguments)
+
+
+def optimised(frames: list[Any]) -> list[Any]:
+    """Optimise frames together, which keeps their common steps and settles their divisions."""
+    if len(frames) < 2:
+        return [frame.optimize() for frame in frames]
+    from dask.dataframe.dask_expr import new_collection
+
+    return list(map(new_collection, collections_to_expr(frames).optimize().operands))
 
 
 class _OwnFuture(Future):

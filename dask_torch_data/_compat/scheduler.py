@@ -10,7 +10,6 @@ from typing import Any
 
 from dask._expr import LLGExpr
 from dask._task_spec import cull
-from dask.utils import stringify
 from distributed.protocol import Serialized, deserialize, serialize
 from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import register_serialization_family
@@ -29,13 +28,6 @@ def packed(value: Any) -> Serialized:
 
 def unpacked(value: Serialized) -> Any:
     return deserialize(value.header, value.frames)
-
-
-def release_overwritten(name: Any, dask_scheduler: Any) -> None:
-    """Let go of the keys that were published as ``name`` before, but are not now."""
-    entry = dask_scheduler.extensions["publish"].datasets.get(name, {"keys": ()})
-    tasks, owner = Tasks(dask_scheduler), f"published-{stringify(name)}"
-    tasks.release(owner, tasks.held(owner) - set(entry["keys"]))
 
 
 class Tasks:

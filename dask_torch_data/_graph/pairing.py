@@ -10,7 +10,6 @@ from typing import Any
 
 from dask_torch_data._chunks.lineage import is_shuffle, reorders, shuffles_behind
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._graph import probes
 from dask_torch_data._graph.recipe import Recipe, is_array
 
 # Given keys that the scheduler holds, returns the names of the shuffles that they depend on.
@@ -22,12 +21,18 @@ def paired_recipe(collections: Sequence[Any], labels: Sequence[str], lineage: Li
     recipe = Recipe.of(collections)
     if len(collections) < 2 or not _unpaired(recipe, lineage):
         return recipe
-    frames = [one for one in collections if not is_array(one)]
-    if len(frames) > 1:
-        shared = iter(graph_compat.share_steps(frames, lambda graph: any(map(reorders, graph))))
-        recipe = Recipe.of([one if is_array(one) else next(shared) for one in collections])
+    recipe = Recipe.of(with_shared_shuffles(collections))
     refuse_if_unpaired([recipe], labels, lineage)
     return recipe
+
+
+def with_shared_shuffles(collections: Sequence[Any]) -> list[Any]:
+    """Return equal collections, in which a shuffle that several frames come from runs once."""
+    frames = [one for one in collections if not is_array(one)]
+    if len(frames) < 2:
+        return list(collections)
+    shared = iter(graph_compat.share_steps(frames, lambda graph: any(map(reorders, graph))))
+    return [one if is_array(one) else next(shared) for one in collections]
 
 
 def refuse_if_unpaired(recipes: Sequence[Recipe], labels: Sequence[str], lineage: Lineage) -> None:
@@ -45,8 +50,6 @@ def refuse_if_unpaired(recipes: Sequence[Recipe], labels: Sequence[str], lineage
 
 def refuse_if_not_repeatable(recipe: Recipe, labels: Sequence[str]) -> None:
     """Refuse to load on demand what cannot be computed a few chunks at a time."""
-    probes.warn_if_shuffles_are_hidden()
-    probes.warn_if_rechunks_are_hidden()
     for label, keys in zip(labels, recipe.outputs, strict=True):
         if any(map(is_shuffle, shuffles_behind(keys, recipe.dependencies))):
             raise ValueError(
@@ -62,21 +65,24 @@ def refuse_if_not_repeatable(recipe: Recipe, labels: Sequence[str]) -> None:
         )
 
 
+def shuffles_of(recipe: Recipe, keys: list[Any], lineage: Lineage) -> set[str]:
+    """Return `shuffles_behind` some keys, in the recipe and behind the futures that it uses."""
+    futures: list[Any] = []
+
+    def dependencies(key: Any) -> Any:
+        if key not in recipe.graph:
+            futures.append(key)
+        return recipe.dependencies(key)
+
+    shuffles = shuffles_behind(keys, dependencies)
+    return shuffles.union(lineage(futures)) if futures else shuffles
+
+
 def _unpaired(recipe: Recipe, lineage: Lineage) -> tuple[int, int] | None:
     """Return the positions of two sources that depend on different shuffles, if there are any."""
-    probes.warn_if_shuffles_are_hidden()
     first: tuple[int, set[str]] | None = None
     for number, keys in enumerate(recipe.outputs):
-        futures: list[Any] = []
-
-        def dependencies(key: Any, futures: list[Any] = futures) -> Any:
-            if key not in recipe.graph:
-                futures.append(key)
-            return recipe.dependencies(key)
-
-        shuffles = shuffles_behind(keys, dependencies)
-        if futures:
-            shuffles.update(lineage(futures))
+        shuffles = shuffles_of(recipe, keys, lineage)
         if shuffles and first and shuffles != first[1]:
             return first[0], number
         if shuffles:

@@ -11,7 +11,7 @@ from distributed import Client, futures_of
 
 from dask_torch_data._backends.cluster import DataGone
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._errors import DataUnavailableError, redacted
 from dask_torch_data._sources import (
     dimensions,
     inputs,
@@ -45,16 +45,17 @@ def open_sources(
 
 
 def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -> list[Opened]:
+    bases = [_unwrapped(value)[0] for _, value in given]
     published: dict[str, tuple[Any, str]] = {}
-    arguments = []
-    for label, value in given:
-        if not isinstance(base := _unwrapped(value)[0], str):
-            arguments.append(_Argument(label, value, base))
-            continue
-        client = connect.require_client(client, f"Reading the name {base!r}")
-        if base not in published:
-            published[base] = names.look_up(client, base), names.publication_id(client, base)
-        arguments.append(_Argument(repr(base), value, *published[base]))
+    if named := list(dict.fromkeys(base for base in bases if isinstance(base, str))):
+        client = connect.require_client(client, f"Reading the name {named[0]!r}")
+        published = names.look_up_all(client, named)
+    arguments = [
+        _Argument(repr(redacted(base)), value, *published[base])
+        if isinstance(base, str)
+        else _Argument(label, value, base)
+        for (label, value), base in zip(given, bases, strict=True)
+    ]
     # A published array is plain data, unless it stands beside a source that goes by dimensions.
     by_dimensions = any(one.goes_by_dimensions for one in arguments)
     dimensions.check_sources(

@@ -12,6 +12,7 @@ import numpy as np
 from dask_torch_data import _indexing
 from dask_torch_data._arguments import one_of
 from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._errors import redacted
 from dask_torch_data._sources import inputs, labelled, stitch
 from dask_torch_data._sources.window_rule import WindowRule
 from dask_torch_data._transport import connect, names
@@ -213,7 +214,8 @@ class Windows:
     def __repr__(self) -> str:
         rule = self._rule
         size = dict(zip(rule.dims, rule.size, strict=True)) if rule.dims else rule.size
-        what = repr(self.source) if isinstance(self.source, str) else type(self.source).__name__
+        source = self.source
+        what = repr(redacted(source)) if isinstance(source, str) else type(source).__name__
         return f"<Windows of {what}: size={size}, stride={rule.stride}, edge={rule.edge!r}>"
 
     def _describe(self, published: Any) -> None:

@@ -20,7 +20,7 @@ from distributed.comm import connect
 from dask_torch_data import _config
 from dask_torch_data._compat import client as client_compat
 from dask_torch_data._compat import gateway, publishing
-from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._errors import DataUnavailableError, hiding_secrets, redacted
 
 HOW_TO_CONNECT = (
     "Pass client= (a Client, a cluster, a scheduler address or a scheduler file), "
@@ -51,7 +51,7 @@ def find_client(client: Any = None) -> Client | None:
         return _connect(client.scheduler_address, getattr(client, "security", None))
     raise TypeError(
         "client must be a Client, a cluster, a scheduler address or a scheduler file's path, "
-        f"but it is {client!r}. Leave it out to use the current client."
+        f"but it is {redacted(repr(client))}. Leave it out to use the current client."
     )
 
 
@@ -80,10 +80,11 @@ def reaching(client: Client) -> Iterator[None]:
         yield
     except OSError as error:
         cause = "it does not answer" if isinstance(error, TimeoutError) else error
-        raise DataUnavailableError(
-            f"Cannot reach the Dask scheduler at {address} ({cause}). "
-            "Check that it is running, and connect a new Client."
-        ) from error
+        with hiding_secrets(address):
+            raise DataUnavailableError(
+                f"Cannot reach the Dask scheduler at {address} ({cause}). "
+                "Check that it is running, and connect a new Client."
+            ) from error
 
 
 def wait_until_submitted(collections: Sequence[Any]) -> None:
@@ -127,6 +128,7 @@ def _usable(client: Client) -> Client:
     return client
 
 
+@hiding_secrets()
 def _address(where: str | os.PathLike[str]) -> str:
     """Return the address that ``where`` is, or that the scheduler file at ``where`` holds."""
     if isinstance(where, str) and not os.path.isfile(where):
@@ -144,7 +146,7 @@ def _address(where: str | os.PathLike[str]) -> str:
 
 
 def _connect(address: str, security: Any) -> Client:
-    with _lock:
+    with _lock, hiding_secrets(address):
         current = current_client()
         if any(current is other for other in _inherited):
             current = None

@@ -14,8 +14,6 @@ from dask_torch_data._errors import NameNotFoundError
 from dask_torch_data._transport import versions
 from dask_torch_data._transport.connect import reaching
 
-_PUBLICATIONS = "torch-data-editions"  # released versions that share a cluster read this key too
-
 
 def check(name: Any) -> None:
     if not isinstance(name, str):
@@ -34,15 +32,26 @@ def listed(client: Client) -> list[str]:
 
 def look_up(client: Client, name: str, wait: float = 0) -> Any:
     """Return what is published as ``name``. Its futures are only keys, and hold nothing."""
-    check(name)
+    return look_up_all(client, [name], wait)[name][0]
+
+
+def look_up_all(client: Client, names: list[str], wait: float = 0) -> dict[str, tuple[Any, str]]:
+    """Return what is published under each name at one moment, as `look_up` would.
+
+    With each value comes an id, which tells this publication of a recipe from an earlier one.
+    """
+    for name in names:
+        check(name)
     deadline = time.monotonic() + wait
     with reaching(client):
         while True:
-            versions.require_loadable(client, name)
-            if found := publishing.published(client, name):
-                return found[0]
+            for name in names:
+                versions.require_loadable(client, name)
+            found = client.sync(publishing.get_all, client, names, **client_compat.time_limit())
+            if not (missing := [name for name in names if name not in found]):
+                return found
             if time.monotonic() >= deadline:
-                raise not_found(client, name, wait)
+                raise not_found(client, missing[0], wait)
             time.sleep(0.05)
 
 
@@ -54,18 +63,4 @@ def not_found(client: Client, name: str, waited: float = 0) -> NameNotFoundError
         f"The name {name!r} is not published on {client.scheduler.address}"
         f"{f' after {waited:g} s' if waited else ''}. {there} "
         "Correct the name, or publish it first."
-    )
-
-
-def publication_id(client: Client, name: str) -> str:
-    """Return what tells this publication of a recipe from an earlier one of the same recipe."""
-    with reaching(client):
-        return client_compat.call_scheduler(
-            client, "get_metadata", keys=[_PUBLICATIONS, name], default=""
-        )
-
-
-def set_publication_id(client: Client, name: str, publication_id: str) -> None:
-    client_compat.call_scheduler(
-        client, "set_metadata", keys=[_PUBLICATIONS, name], value=publication_id
     )

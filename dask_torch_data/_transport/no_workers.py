@@ -10,6 +10,7 @@ import math
 import time
 
 from dask_torch_data import _config
+from dask_torch_data._errors import redacted
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,6 @@ def report(address: str) -> None:
         logger.warning(
             "The Dask cluster at %s has no workers. Waiting up to %g s (torch-data.timeout) for "
             "one to join. If none is on its way, start workers or scale the cluster up.",
-            address,
+            redacted(address),
             _config.seconds("timeout"),
         )

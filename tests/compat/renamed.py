@@ -39,18 +39,6 @@ def load():
     return [[batch["x"].tolist() for batch in loader] for loader in loaders]
 
 
-def open_pairs():
-    import dask.array as da
-    import dask.dataframe as dd
-
-    import dask_torch_data as dtd
-
-    frame = dd.from_dict({"a": [1, 2], "b": [3, 4]}, npartitions=2)
-    datasets = [dtd.DaskDataset(frame.a, frame.b) for _ in range(2)]
-    datasets += [dtd.DaskDataset(da.arange(2), frame.b, persist=False) for _ in range(2)]
-    return [int(dataset[1][1]) for dataset in datasets]
-
-
 def use_frameworks():
     import accelerate
     import lightning
@@ -78,7 +66,7 @@ def use_frameworks():
 
 
 def everything():
-    return [load(), open_pairs(), use_frameworks()]
+    return [load(), use_frameworks()]
 
 
 if __name__ == "__main__":

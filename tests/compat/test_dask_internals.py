@@ -59,8 +59,8 @@ def test_published_values_are_read_and_their_keys_claimed(client):
     future = client.submit(operator.add, 1, 2, pure=False)
     key = future.key
     client.publish_dataset(future, name="three")
-    assert publishing.published(client, "four") == []
-    assert [one.key for one in publishing.published(client, "three")] == [key]
+    found = client.sync(publishing.get_all, client, ["three", "four"])
+    assert list(found) == ["three"] and found["three"][0].key == key
     with Client(client.scheduler.address, set_as_default=False) as other:
         (claimed,) = publishing.claim(other, [key])
         future.release()

@@ -73,13 +73,15 @@ def test_fused_steps_are_taken_apart_only_where_they_repeat():
     assert np.concatenate(chunks).tolist() == [*(TABLE.a + 1), *(TABLE.b + 1)]
 
 
-@pytest.mark.parametrize("method", ["disk", "tasks", "p2p"])
+def tasks_of(frame):
+    return Recipe.of([frame.to_dask_array()]).graph  # as an array, which fuses the frame's tasks
+
+
+@pytest.mark.parametrize("method", ["disk", "tasks", "simple", "p2p"])
 def test_shuffles_are_known_by_name(method):
-    for shuffled in (
-        frame().shuffle("a", shuffle_method=method),
-        frame().merge(frame(), on="a", shuffle_method=method, broadcast=False),
-    ):
-        assert any(map(is_shuffle, Recipe.of([shuffled.to_dask_array()]).graph))
+    assert any(map(is_shuffle, tasks_of(frame().shuffle("a", shuffle_method=method))))
+    merged = frame().merge(frame(), on="a", shuffle_method=method, broadcast=False)
+    assert any(map(is_shuffle, tasks_of(merged)))
 
 
 def test_steps_that_reorder_a_partition_are_known_by_name():
@@ -91,5 +93,11 @@ def test_steps_that_reorder_a_partition_are_known_by_name():
         frame(3).merge(frame(), on="a", broadcast=True, shuffle_method="tasks"),
         one.drop_duplicates(),
     ):
-        assert any(map(reorders, Recipe.of([reordered.to_dask_array()]).graph))
-    assert not any(map(reorders, Recipe.of([one.abs().to_dask_array()]).graph))
+        assert any(reorders(key) and not is_shuffle(key) for key in tasks_of(reordered))
+    assert not any(map(reorders, tasks_of(one.abs())))
+
+
+def test_a_rechunk_of_the_whole_array_is_known_by_name():
+    array = da.ones((2, 2), chunks=(1, 2))
+    assert Recipe.of([array.rechunk((2, 1), method="p2p")]).has_barrier
+    assert not Recipe.of([array.rechunk((2, 1), method="tasks")]).has_barrier

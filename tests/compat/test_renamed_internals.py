@@ -2,12 +2,10 @@
 
 import json
 import re
-import warnings
 
 import pytest
 
 from dask_torch_data._compat import torch_loader
-from dask_torch_data._graph import probes
 from tests.support import run_python
 
 pytestmark = pytest.mark.slow
@@ -25,10 +23,7 @@ def changed(warning):
     return re.search("has changed (.*?), so", warning)[1].split(", ")
 
 
-def test_the_installed_torch_and_dask_have_every_name():
-    with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        probes._check_shuffles.__wrapped__()
-        probes._check_rechunks.__wrapped__()
+def test_the_installed_torch_has_every_name():
     assert torch_loader._missing == []
 
 
@@ -42,15 +37,11 @@ def test_renames_in_every_library():
             "epoch_progress",
             "_load_combined_loader_states",
         ],
-        "dask": ["zpartd", "BlockwiseMerge", "SortValuesBlockwise"],
-        "distributed.shuffle": ["shuffle-barrier"],
     }
     changes = [f"{package}:{old}:new_{old}" for package in renames for old in renames[package]]
-    result, (torch, frames, arrays, accelerate, lightning, loop) = run("everything", *changes)
-    assert result == [BATCHES, [4] * 4, [[0, 1, 2, 3]] * 6]
+    result, (torch, accelerate, lightning, loop) = run("everything", *changes)
+    assert result == [BATCHES, [[0, 1, 2, 3]] * 6]
     assert "_MapDatasetFetcher" in torch and "more slowly" in torch
-    assert "recognise a shuffle on disk or a merge with one partition or sort_values in" in frames
-    assert "recognise a P2P rechunk in" in arrays
     assert changed(accelerate) == [
         "BatchSamplerShard._iter_with_no_split",
         "DataLoaderDispatcher.__iter__",
