@@ -1,7 +1,7 @@
 """The tasks that stitch windows together. They are sent to the workers as source.
 
 A window's weights are a product of one factor for each axis. So windows are added up one axis at a
-time, and the sum of the weights is a product too, which needs no array of its own.
+time. A window that is wholly NaN was skipped, and has no weight.
 """
 
 from __future__ import annotations
@@ -16,11 +16,13 @@ from dask_torch_data._chunks.slide import Slide
 
 # For one axis: its number in the result, a `Slide` as a plain tuple, and a range of positions.
 Along = tuple[int, tuple[int, ...], range]
+# Some windows added up, their steps along each axis, and which of them were not skipped.
+Sum = tuple[np.ndarray, list[np.ndarray], np.ndarray]
 
 
 def weighted_sum(
     values: np.ndarray, first: int, steps: Sequence[range], axes: Sequence[Along], blend: str
-) -> np.ndarray:
+) -> Sum:
     """Add up a box of windows over the positions in ``axes``.
 
     The windows are those at ``steps`` along each axis, and begin at row ``first`` of ``values``.
@@ -40,17 +42,21 @@ def weighted_sum(
         wanted.append(np.arange(low, high))
         picks.append(slice(low - own.start, high - own.start))
     total = total[tuple(picks)]
+    within = tuple(range(len(counts), total.ndim))
+    skipped = np.isnan(total).all(within)
+    if skipped.any():
+        total = np.where(np.expand_dims(skipped, within), 0, total)
 
     for number, (axis, _, positions) in enumerate(axes):
         later = len(axes) - number - 1  # the axes of steps that are still to be added up
         windows = np.moveaxis(total, 1 + later + axis, 1)
         added = _overlap_add(windows, slides[number], wanted[number], positions, blend)
         total = np.moveaxis(added, 0, later + axis)
-    return total
+    return total, wanted, ~skipped
 
 
 def weighted_mean(
-    sums: Sequence[np.ndarray],
+    sums: Sequence[Sum],
     places: Sequence[tuple[slice, ...]],
     shape: tuple[int, ...],
     dtype: np.dtype,
@@ -59,16 +65,22 @@ def weighted_mean(
 ) -> np.ndarray:
     """Return a chunk of the result, from the weighted sums that belong at ``places`` in it."""
     total = np.zeros(shape, _wide(dtype))
+    over = [Slide(*slide).steps_over(own.start, own.stop) for _, slide, own in axes]
+    weights = np.zeros(list(map(len, over)))  # of each window, and in the end of each position
     with np.errstate(invalid="ignore"):
-        for place, part in zip(places, sums, strict=True):
+        for place, (part, steps, counted) in zip(places, sums, strict=True):
             total[place] += part
-        for axis, fields, positions in axes:
+            box = (own - every.start for own, every in zip(steps, over, strict=True))
+            weights[np.ix_(*box)] = counted
+        for (_, fields, positions), every in zip(axes, over, strict=True):
             slide = Slide(*fields)
-            steps = np.array(slide.steps_over(positions.start, positions.stop), np.int64)
-            ones = np.broadcast_to(1.0, (len(steps), slide.size))
-            weights = _overlap_add(ones, slide, steps, positions, blend)
-            weights[weights == 0] = np.nan
-            total /= weights.reshape(-1, *[1] * (len(shape) - axis - 1))
+            windows = np.broadcast_to(
+                weights[:, None], (len(every), slide.size, *weights.shape[1:])
+            )
+            added = _overlap_add(windows, slide, np.array(every, np.int64), positions, blend)
+            weights = np.moveaxis(added, 0, -1)
+        moving = [axis for axis, _, _ in axes]
+        np.moveaxis(total, moving, range(-len(axes), 0))[...] /= weights  # 0 / 0 where none lies
     return total.astype(dtype, copy=False)
 
 

@@ -39,19 +39,21 @@ def test_an_identity_model_gives_back_the_source(data, options, blend):
 
 @settings(max_examples=25)
 @given(st.data(), options(HEAT.sizes), blends)
-def test_overlaps_are_blended_and_the_rest_is_nan(data, options, blend):
+def test_windows_that_were_not_skipped_are_blended_and_the_rest_is_nan(data, options, blend):
     windows, (cuts, _) = dtd.windows(HEAT, **options), slices(HEAT.sizes, **options)
     shape = HEAT.isel(cuts[0]).shape
     values = np.random.default_rng(0).normal(size=(len(cuts), 2, *shape))
+    skipped = data.draw(st.sets(st.integers(0, len(cuts) - 1)))
+    values[list(skipped)] = np.nan
     weight = np.ones(())
     for dim, size in zip(HEAT.dims, shape, strict=True):
         is_tapered = blend == "hann" and dim in options["size"]
         hann = np.hanning(2 * size + 1)[1::2]
         weight = np.multiply.outer(weight, hann if is_tapered else np.ones(size))
     sums, weights = np.zeros((2, *HEAT.shape)), np.zeros(HEAT.shape)
-    for cut, value in zip(cuts, values, strict=True):
-        place = tuple(cut.get(dim, slice(None)) for dim in HEAT.dims)
-        sums[:, *place] += value * weight
+    for row in set(range(len(cuts))) - skipped:
+        place = tuple(cuts[row].get(dim, slice(None)) for dim in HEAT.dims)
+        sums[:, *place] += values[row] * weight
         weights[place] += weight
     result = stitched(data, windows, values, blend=blend)
     assert result.dims == ("dim_0", *HEAT.dims)
@@ -76,6 +78,15 @@ def test_values_that_are_not_finite_stay_where_they_are():
     (values,) = dtd.DaskDataset(windows)[:]
     assert_array_equal(windows.stitch(values), source)
     assert_array_equal(windows.stitch(np.ma.masked_equal(values, 7))[6:], [6, np.nan, 8])
+
+
+def test_only_a_window_with_no_value_at_all_is_skipped():
+    windows, values = dtd.windows(np.zeros(4), 2), np.ones((3, 2, 2))
+    values[1, 0] = np.nan  # one of its two channels
+    assert_array_equal(windows.stitch(values), [[1, np.nan, np.nan, 1], [1] * 4])
+    values[1, 1] = np.nan
+    for skipped in (values, np.ma.masked_invalid(values)):
+        assert_array_equal(windows.stitch(skipped), np.ones((2, 4)))
 
 
 def test_the_axes_of_a_value_may_be_named():
