@@ -79,8 +79,9 @@ def weighted_mean(
             )
             added = _overlap_add(windows, slide, np.array(every, np.int64), positions, blend)
             weights = np.moveaxis(added, 0, -1)
+        weights[weights == 0] = np.nan
         moving = [axis for axis, _, _ in axes]
-        np.moveaxis(total, moving, range(-len(axes), 0))[...] /= weights  # 0 / 0 where none lies
+        np.moveaxis(total, moving, range(-len(axes), 0))[...] /= weights
     return total.astype(dtype, copy=False)
 
 
