@@ -43,18 +43,15 @@ class Parts:
         if not is_stored:  # it is new, or may be a copy of what is on disk
             self._store[name] = array
 
-    def complete(self, chunk: int, fill: np.ndarray | None) -> Missing:
-        """Put the row ``fill`` wherever none was written, or else count those places."""
-        if fill is None and self.sizes[chunk] and chunk not in self._written:
-            return Missing(self.sizes[chunk], 0)
+    def complete(self, chunk: int, fill: np.ndarray | None, needed: np.ndarray | bool) -> Missing:
+        """Count the ``needed`` rows that nobody wrote. If none is missing, fill the others."""
+        unwritten = ~self._written.get(chunk, np.zeros(self.sizes[chunk], bool))
+        if (missing := unwritten & needed).any():
+            return Missing(int(missing.sum()), int(missing.argmax()))
         if chunk not in self._written:
             self._store[key(self.name, chunk)] = self._array(chunk)
-        offsets = (~self._written[chunk]).nonzero()[0]
-        if not len(offsets):
-            return Missing(0, 0)
-        if fill is None:
-            return Missing(len(offsets), int(offsets[0]))
-        self.put(chunk, offsets, fill)
+        if fill is not None and unwritten.any():
+            self.put(chunk, unwritten.nonzero()[0], fill)
         return Missing(0, 0)
 
     def clear(self) -> None:

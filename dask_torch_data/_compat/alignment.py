@@ -6,12 +6,17 @@ descend from one expression by steps that keep partitions.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from dask.dataframe.dask_expr import new_collection
 from dask.dataframe.dask_expr._expr import Blockwise, Expr, are_co_aligned
-from dask.dataframe.dask_expr.io import IO
+from dask.dataframe.dask_expr._util import _tokenize_partial
+from dask.dataframe.dask_expr.io import IO, FromGraph
 from dask.dataframe.dask_expr.io.parquet import ReadParquet
+from dask.tokenize import tokenize
+
+LIKE = "-like-"  # in the name of a result's chunks, before that of its table's root
 
 
 def root_of(frame: Any) -> Any:
@@ -30,9 +35,38 @@ def untuned(frame: Any) -> Any:
     return new_collection(Untuned(frame.expr))
 
 
-def aligned(frame: Any, root: Any, divisions: tuple[Any, ...]) -> Any:
-    """Return ``frame`` as if it descended from ``root``, with these divisions until optimised."""
-    return new_collection(Aligned(frame.expr, root, divisions))
+def aligned(frame: Any, root_name: str, divisions: tuple[Any, ...]) -> Any:
+    """Return ``frame`` as if it descended from that root, with these divisions until optimised."""
+    return new_collection(Aligned(frame.expr, root_name, divisions))
+
+
+def as_written(frame: Any) -> Any:
+    """Return a published frame lined up with its table, if it is the whole result of a writer."""
+    if not isinstance(frame.expr, FromGraph):
+        return frame
+    keys = frame.expr.operand("keys")
+    name = keys[0][0] if isinstance(keys[0], tuple) else ""
+    written, _, root_name = name.partition(LIKE)
+    is_in_order = list(keys) == [(name, number) for number in range(len(keys))]
+    if root_name and written.startswith("written-") and is_in_order:
+        return aligned(frame, root_name, frame.divisions)
+    return frame
+
+
+def root_name_of(root: Any) -> str:
+    """Return a name that the same files have in every process, whichever columns are read."""
+    if not isinstance(root, ReadParquet):
+        return root._name
+    options = _tokenize_partial(root, ["columns", "_series", "_dataset_info_cache"])
+    return tokenize(options, root.checksum)
+
+
+def _roots(kind: Any = IO) -> Iterator[Any]:
+    """Yield the roots that the frames in this process are made from."""
+    if hasattr(kind, "_instances"):  # copying the references is safe from other threads
+        yield from (step for ref in kind._instances.valuerefs() if isinstance(step := ref(), IO))
+    for subclass in kind.__subclasses__():
+        yield from _roots(subclass)
 
 
 class Aligned(Blockwise):
@@ -41,7 +75,7 @@ class Aligned(Blockwise):
     So the table is never computed on its account, and the cluster needs no copy of this class.
     """
 
-    _parameters = ["frame", "root", "declared"]  # noqa: RUF012
+    _parameters = ["frame", "root_name", "declared"]  # noqa: RUF012
 
     @property
     def _meta(self) -> Any:
@@ -51,10 +85,14 @@ class Aligned(Blockwise):
         return self.operand("declared")
 
     def dependencies(self) -> list[Any]:
-        return [self.operand("root")]
+        if (root := vars(self).get("_root")) is None:  # the table may be opened after the result
+            name = self.operand("root_name")
+            root = next((one for one in _roots() if root_name_of(one) == name), None)
+            object.__setattr__(self, "_root", root)
+        return [self.frame if root is None else root]
 
     def _simplify_down(self) -> Any:
-        reads_files = any(isinstance(step, ReadParquet) for step in self.operand("root").walk())
+        reads_files = any(isinstance(step, ReadParquet) for step in self.dependencies()[0].walk())
         return Untuned(self.frame) if reads_files else self.frame
 
     def _lower(self) -> Any:

@@ -66,11 +66,13 @@ class PartService:
         for (chunk, count), stop in zip(runs, stops, strict=True):
             self.writes[write].put(chunk, offsets[stop - count : stop], values[stop - count : stop])
 
-    async def _complete(self, write: str, fill: np.ndarray | None) -> tuple[str, Any]:
+    async def _complete(
+        self, write: str, fill: np.ndarray | None, needed: dict[int, Any]
+    ) -> tuple[str, Any]:
         self.completed.add(write)
         parts, missing = self.writes[write], {}
         for chunk in parts.sizes:
-            missing[chunk] = tuple(parts.complete(chunk, fill))
+            missing[chunk] = tuple(parts.complete(chunk, fill, needed[chunk]))
             await asyncio.sleep(0)
             if write not in self.writes:
                 return "ended", None

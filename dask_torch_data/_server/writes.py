@@ -30,6 +30,7 @@ class Member:
     session: str
     rank: int | None
     heard: float
+    subset: bytes | None  # a bit for each row, unless it has them all
     finished: float | None = None
     has_left: bool = False
 
@@ -41,12 +42,12 @@ class Member:
 class Write:
     """One result. Its ``id`` owns its tasks, and ``workers`` has an address for each chunk."""
 
+    id: str
     meeting: str
     ranks: int
     sizes: list[int]
     workers: list[str]
     timeout: float
-    id: str = dataclasses.field(default_factory=lambda: f"written-{uuid.uuid4().hex}")
     members: dict[str, Member] = dataclasses.field(default_factory=dict)
     terms: dict[str, tuple[Any, Member]] = dataclasses.field(default_factory=dict)
     enlisted: set[str] = dataclasses.field(default_factory=set)
@@ -116,12 +117,14 @@ class WriteService:
         age: float,
         sizes: list[int],
         near: list[Any],
+        subset: bytes | None,
+        suffix: str,
         timeout: float,
     ) -> dict[str, Any] | None:
         """Join the oldest write of this ``meeting`` that waits for this rank, or begin one.
 
         ``age`` is that of the rank's process. Chunks go to the workers that have the keys ``near``.
-        With no worker to go to, this returns ``None``.
+        A new write's id ends with ``suffix``. With no worker to go to, this returns ``None``.
         """
         now = time.monotonic()
         waiting = (one for one in self.writes.values() if one.meeting == meeting)
@@ -130,11 +133,12 @@ class WriteService:
                 return None
             places = zip(near, itertools.cycle(workers))
             chosen = [(self.tasks.workers_with(key) or [other])[0] for key, other in places]
-            write = Write(meeting, ranks, list(sizes), chosen, timeout)
+            name = f"written-{uuid.uuid4().hex}{suffix}"
+            write = Write(name, meeting, ranks, list(sizes), chosen, timeout)
             self.writes[write.id] = write
             self.watching.add(task := asyncio.create_task(self._watch(write)))
             task.add_done_callback(self.watching.discard)
-        write.members[member] = Member(session, rank, now)
+        write.members[member] = Member(session, rank, now, subset)
         return {"write": write.id, "workers": write.workers}
 
     async def agree(
@@ -161,6 +165,12 @@ class WriteService:
             "leads": write.leader is write.members[member],
             "row": write.row,
         }
+
+    async def subsets(self, write: Write, member: str) -> dict[str, Any]:
+        """Return the status with the different subsets of the ranks, once they have all joined."""
+        subsets = {one.subset for one in write.members.values()}
+        is_full = len(write.members) == write.ranks
+        return {**await self.status(write, member), "subsets": list(subsets) if is_full else None}
 
     async def examine(self, write: Write, member: str) -> dict[str, Any]:
         """Return the status as of now, rather than as of the last regular check."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import dask
@@ -30,7 +29,6 @@ class Origin:
     declared: tuple[Any, ...] | None = None
     root_name: str | None = None
     unjoined: Any = None
-    _root: weakref.ref[Any] | None = None
 
     def __init__(self, data: Any, chunks: int) -> None:
         if not dask.is_dask_collection(data):
@@ -40,15 +38,10 @@ class Origin:
 
         self.index = graph_compat.meta_of(data).index
         if (root := alignment.root_of(data)) is not None:
-            self._root, self.root_name = weakref.ref(root), graph_compat.name_of(root)
+            self.root_name = alignment.root_name_of(root)
             self.divisions, self.declared = alignment.untuned_divisions(data), data.divisions
             if len(self.divisions) - 1 > chunks:
                 self.unjoined = data
 
-    @property
-    def root(self) -> Any:
-        """That step, for as long as any frame in this process is made from it."""
-        return self._root and self._root()
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_root": None, "unjoined": None}
+        return {**vars(self), "unjoined": None}

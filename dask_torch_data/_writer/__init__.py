@@ -7,20 +7,15 @@ import os
 import threading
 from typing import Any, Self
 
-from distributed import Client
-
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._errors import NameNotFoundError
 from dask_torch_data._sampling.agreement import rank_and_size
-from dask_torch_data._sources import inputs
 from dask_torch_data._transport import connect, names
 from dask_torch_data._writer import result
 from dask_torch_data._writer.cluster import ClusterDestination
 from dask_torch_data._writer.destination import Destination, LocalDestination
-from dask_torch_data._writer.layout import Layout, numbered_dataset
+from dask_torch_data._writer.layout import Layout, numbered_rows
 from dask_torch_data._writer.staging import Staging
-from dask_torch_data._writer.values import Values, as_batch, describe, filler, form_of, row_like
+from dask_torch_data._writer.values import Values, as_batch, describe, form_of, row_like
 
 
 class Writer:
@@ -37,8 +32,9 @@ class Writer:
     name : str, optional
         Publish the result under this name, once it is whole.
     like : DaskDataset, or a subset or concatenation of some
-        The result has the rows and the chunks of its first source, also if it is a subset. For a
-        concatenation it is an array with the rows of all members.
+        The result has the rows and the chunks of its first source, also if it is a subset, of
+        which only its own rows may be written. For a concatenation it is an array with the rows of
+        all members.
     client : Client, cluster, address or scheduler file, optional
         By default the current client, then ``DASK_SCHEDULER_ADDRESS``, then the cluster of
         ``like``. With no cluster and no name, the result stays in this process.
@@ -46,7 +42,8 @@ class Writer:
         Replace what has this name. It keeps its old data until the new result is whole.
     fill : scalar, array or dict, optional
         The value of rows that nobody wrote, or a dict with one for each key of the values.
-        Without it, a missing row is an error.
+        Without it, each row of ``like`` must be written, and those outside a subset are NaN, NaT
+        or ``None``. Integers and booleans have no such value, so a subset of them needs ``fill``.
     ranks : int, optional
         How many ranks write. By default all of the job's. Pass 1 where one rank predicts alone.
 
@@ -82,7 +79,7 @@ class Writer:
             names.check(name)
         if overwrite not in (True, False):
             raise TypeError(f"overwrite must be True or False, but it is {overwrite!r}.")
-        numbered_dataset(like)
+        numbered_rows(like)
         self._name, self._like, self._client = name, like, client
         self._overwrite, self._fill = bool(overwrite), fill
         self._ranks = None if ranks is None else whole_number("ranks", ranks, 1)
@@ -98,7 +95,7 @@ class Writer:
                 "A Writer makes one result, but this one was used before. Make another."
             )
         self._pid = os.getpid()
-        layout = Layout(self._like)
+        layout = Layout(self._like, self._name)
         try:
             self._destination = self._open(layout)
         except BaseException as error:
@@ -120,6 +117,11 @@ class Writer:
         values : tensor, array, or dict of them
             One value for each row, along axis 0. Tensors may be on any device, and bfloat16
             becomes float32. The keys, dtypes and other axes must be the same in every call.
+
+        Raises
+        ------
+        IndexError
+            A row is not one of ``like``.
         """
         if self._pid not in (None, os.getpid()):  # before the lock, which a fork may have copied
             raise ValueError(
@@ -133,7 +135,8 @@ class Writer:
                     "'with Writer(like=dataset) as writer:'."
                 )
             destination.check()
-            numbers, batch = as_batch(index, values, destination.layout.axis.length)
+            numbers, batch = as_batch(index, values)
+            destination.layout.check_rows(numbers)
             if len(numbers):
                 self._staging_for(batch, destination).add(numbers, batch)
 
@@ -146,7 +149,7 @@ class Writer:
                     if self._staging:
                         self._staging.flush()
                     whole = destination.finish()
-                self._result = result.for_the_user(whole, destination.layout, self._root)
+                self._result = result.for_the_user(whole, destination.layout)
         except BaseException as own:
             error = own
             raise
@@ -160,6 +163,7 @@ class Writer:
         It is an array, or a dict of arrays if dicts were written. Under the name, such a dict is
         one array with a field for each key. If the first source is a table, the result is a Series
         or a DataFrame with the table's index, in which a value with axes is an array in a cell.
+        A Series has the writer's name, or else ``"result"``.
         """
         if self._result is None:
             raise ValueError(
@@ -179,7 +183,6 @@ class Writer:
         if client is None and ranks > 1:
             connect.require_client(None, f"Writing from {ranks} ranks, rather than with ranks=1,")
         layout.split_joined_files(client)
-        self._root = _root_of(layout, client)
         if client is None:
             return LocalDestination(layout, self._fill)
         self._destination = ClusterDestination(
@@ -191,8 +194,6 @@ class Writer:
     def _staging_for(self, batch: Values, destination: Destination) -> Staging:
         if self._staging is None:
             row = row_like(batch)
-            if self._fill is not None:
-                filler(self._fill, row)  # to refuse it now, not after the last row
             destination.begin(row)
             self._form, self._described = form_of(batch), describe(batch)
             self._staging = Staging(row, destination.put)
@@ -205,27 +206,10 @@ class Writer:
 
     def _close(self, error: BaseException | None) -> None:
         destination, staging = self._destination, self._staging
-        self._destination = self._staging = self._like = self._root = None
+        self._destination = self._staging = self._like = None
         with contextlib.ExitStack() as stack:
             if staging:
                 stack.callback(staging.close)
             if destination:
                 stack.callback(destination.layout.close)
                 destination.close(error)
-
-
-def _root_of(layout: Layout, client: Client | None) -> Any:
-    """Return the step that the table's partitions come from, if a frame can still be made of it."""
-    if not layout.table or not layout.table.origin.root_name:
-        return None
-    origin, name = layout.table.origin, layout.table.name
-    if origin.root is not None or name is None or client is None:
-        return origin.root
-    from dask_torch_data._compat.alignment import root_of  # which imports dask.dataframe
-
-    with contextlib.suppress(NameNotFoundError):
-        table = names.look_up(client, name)
-        root = root_of(table) if inputs.is_dask_frame(table) else None
-        if root is not None and graph_compat.name_of(root) == origin.root_name:
-            return root
-    return None

@@ -56,9 +56,15 @@ class ClusterDestination(Destination):
     def join(self, ranks: int) -> None:
         """Meet the other ranks, without waiting for them."""
         self._connections = self._endpoint.join(self._owner)
-        sizes = self.layout.axis.sizes.tolist()
+        sizes, subset = self.layout.axis.sizes.tolist(), self.layout.subset
         self._member = Membership(
-            self._connections.session, self._name, ranks, sizes=sizes, near=self.layout.keys()
+            self._connections.session,
+            self._name,
+            ranks,
+            sizes=sizes,
+            near=self.layout.keys(),
+            subset=None if subset is None else np.packbits(subset).tobytes(),
+            suffix=result.suffix(self.layout),
         )
         chunks = f"{sum(sizes):,} rows in {len(sizes):,} chunks ({tokenize(sizes)[:8]})"
         terms = {
@@ -82,9 +88,9 @@ class ClusterDestination(Destination):
         self._first_places = np.append(0, np.bincount(worker_of).cumsum())
 
     def begin(self, row: np.ndarray) -> None:
+        super().begin(row)
         terms = {"their values": values.describe(values.fields_of(row))}
         self._member.ask("agree", terms=terms, row=pickle.dumps(row))
-        super().begin(row)
 
     def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
         chunks, offsets = self.layout.axis.locate(numbers)
@@ -121,7 +127,7 @@ class ClusterDestination(Destination):
             if status["done"]:
                 return self._claim()
             self._leads = True
-            self._complete(self._complete_on_workers)
+            self._complete()
             self._compute()
             whole = self._claim()
             self._member.ask("examine")
@@ -152,8 +158,20 @@ class ClusterDestination(Destination):
                 f"but client= is for {self._endpoint.address}. Leave client= out."
             )
 
-    def _complete_on_workers(self, fill: np.ndarray | None) -> dict[int, Any]:
-        answers = self._send("complete", {one: {"fill": fill} for one in self._workers.tolist()})
+    def _subset(self) -> np.ndarray | None:
+        subsets = self._member.ask("subsets")["subsets"]
+        if subsets is None or None in subsets:
+            return None
+        bits = functools.reduce(np.bitwise_or, (np.frombuffer(one, np.uint8) for one in subsets))
+        union = np.unpackbits(bits, count=self.layout.axis.length).view(bool)
+        return None if union.all() else union
+
+    def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> dict[int, Any]:
+        by_worker: dict[str, dict[int, Any]] = {}
+        for chunk, worker in enumerate(self._member.workers):
+            by_worker.setdefault(worker, {})[chunk] = needed[chunk]
+        requests = {worker: {"fill": fill, "needed": own} for worker, own in by_worker.items()}
+        answers = self._send("complete", requests)
         return {chunk: missing for answer in answers for chunk, missing in answer.items()}
 
     def _compute(self) -> None:
@@ -174,15 +192,15 @@ class ClusterDestination(Destination):
         name, take = self._member.write, ByValue(take_part)
         keys = result.keys_of(name, self.layout, self.row)
         graph: Graph = {key: Task(key, take, parts.key(name, key[1])) for key in keys}
-        label, read_index = ByValue(labelled), ByValue(index_of)
+        label, read_index, column = ByValue(labelled), ByValue(index_of), self.layout.column
         if (table := self._table_on_cluster()) is not None:
             for key, (chunk, start, stop) in zip(keys, self.layout.spans, strict=True):
                 index, partition = (f"{name}-index", chunk), TaskRef(table.keys[chunk])
                 graph[index] = Task(index, read_index, partition, table.fingerprints[chunk])
-                graph[key] = Task(key, label, graph[key], TaskRef(index), start, stop)
+                graph[key] = Task(key, label, graph[key], TaskRef(index), start, stop, column)
         elif self.layout.table:
             for key, own in zip(keys, result.local_indexes(self.layout), strict=True):
-                graph[key] = Task(key, label, graph[key], own, 0, len(own))
+                graph[key] = Task(key, label, graph[key], own, 0, len(own), column)
         workers = {key: [one] for key, one in zip(keys, self._member.workers, strict=True)}
         return Recipe(graph, {"workers": workers}, [keys])
 

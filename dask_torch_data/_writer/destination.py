@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,9 @@ class Destination(ABC):
 
     def begin(self, row: np.ndarray) -> None:
         """Learn the dtype and the trailing shape of the rows, before any is put."""
+        if self.fill is not None or self.layout.subset is not None:
+            self._filler(row)  # to refuse it now, not after the last row
+        result.check(row, self.layout)
         self.row = row
 
     @abstractmethod
@@ -43,24 +46,39 @@ class Destination(ABC):
     def _row_if_none_came(self) -> np.ndarray:
         """With no values to go by, the rows are like ``fill``."""
         fill = np.nan if self.fill is None else self.fill
-        return values.row_like(values.as_batch(0, fill, 1)[1])
+        return values.row_like(values.as_batch(0, fill)[1])
 
-    def _complete(self, complete: Callable[[np.ndarray | None], Mapping[int, Any]]) -> None:
-        """Fill or refuse the missing rows. ``complete`` gives each chunk's `parts.Missing`."""
+    @abstractmethod
+    def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> Mapping[int, Any]:
+        """Return what `parts.Parts.complete` gives for each chunk."""
+
+    def _subset(self) -> np.ndarray | None:
+        """Return a mask of the rows that any rank's dataset has, unless they may have all."""
+        return self.layout.subset
+
+    def _filler(self, row: np.ndarray) -> np.ndarray | None:
+        """Return the row for those that need not be written, if there are any."""
+        if self.fill is not None:
+            return values.filler(self.fill, row)
+        return None if self._subset() is None else values.missing_row(row)
+
+    def _complete(self) -> None:
+        """Fill or refuse the rows that nobody wrote."""
         assert self.row is not None
-        filler = None if self.fill is None else values.filler(self.fill, self.row)
-        missing = {chunk: found for chunk, found in complete(filler).items() if found[0]}
-        if not missing:
-            return
-        axis, count = self.layout.axis, sum(rows for rows, _ in missing.values())
-        first = axis.starts[min(missing)] + missing[min(missing)][1]
-        remedy = "Write every row, with no drop_last in the loader or its sampler, or pass fill=."
-        if self.layout.is_subset:
-            remedy = "A subset's result has all the rows of its source, so pass fill= for the rest."
-        raise ValueError(
-            f"Every row needs a value, but {count:,} of {axis.length:,} rows were not written, "
-            f"starting with row {first:,}. {remedy}"
-        )
+        axis = self.layout.axis
+        needed: list[Any] = [self.fill is None] * len(axis.sizes)
+        subset = self._subset() if self.fill is None else None
+        if subset is not None:
+            needed = np.split(subset, axis.stops[:-1])
+        found = self._complete_chunks(self._filler(self.row), needed)
+        if missing := {chunk: own for chunk, own in found.items() if own[0]}:
+            count = sum(rows for rows, _ in missing.values())
+            total = axis.length if subset is None else subset.sum()
+            raise ValueError(
+                f"Every row needs a value, but {count:,} of {total:,} rows were not written, "
+                f"starting with row {axis.starts[min(missing)] + missing[min(missing)][1]:,}. "
+                "Write every row, with no drop_last in the loader or its sampler, or pass fill=."
+            )
 
 
 class LocalDestination(Destination):
@@ -86,13 +104,18 @@ class LocalDestination(Destination):
             self.begin(self._row_if_none_came())
         assert self.row is not None
         name, numbers = self._parts.name, self._parts.sizes
-        self._complete(lambda fill: {chunk: self._parts.complete(chunk, fill) for chunk in numbers})
+        self._complete()
         chunks = [self._store.pop(parts.key(name, chunk)) for chunk in numbers]
         if self.layout.table:
             pairs = zip(chunks, result.local_indexes(self.layout), strict=True)
-            chunks = [labelled(rows, index, 0, len(rows)) for rows, index in pairs]
+            chunks = [
+                labelled(rows, index, 0, len(rows), self.layout.column) for rows, index in pairs
+            ]
         return result.collection(name, self.layout, self.row, chunks)
 
     def close(self, error: BaseException | None) -> None:
         if self.row is not None:
             self._parts.clear()
+
+    def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> Mapping[int, Any]:
+        return {chunk: self._parts.complete(chunk, fill, own) for chunk, own in enumerate(needed)}

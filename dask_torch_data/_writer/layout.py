@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._concat import BatchedConcatDataset
 from dask_torch_data._graph.chunking import rows_per_chunk
+from dask_torch_data._indexing import Selection, as_array, as_indices, compose
 from dask_torch_data._pipeline.nested import members_of, reader_of
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.chunked import Chunked
@@ -38,14 +39,17 @@ class Layout:
         The result's chunks.
     table : Table or None
         The first source, if the result is a Series or a DataFrame.
+    column : str
+        The name of a Series. Without one, Dask can neither save it nor join it by its index.
     spans : list of Span
         One for each chunk, if the first source is an array or a table.
-    is_subset : bool
-        Whether the dataset has fewer rows than the result.
+    subset : array of bool, or None
+        Which of the result's rows the dataset has, unless it has all.
     """
 
-    def __init__(self, like: Any) -> None:
-        whole = numbered_dataset(like)
+    def __init__(self, like: Any, name: str | None) -> None:
+        self.column = name or "result"
+        whole, rows = numbered_rows(like)
         self.table: Table | None = None
         self.source: Chunked | None = None
         self.spans: list[Span] = []
@@ -62,7 +66,7 @@ class Layout:
         else:
             sizes = [size for member in whole.datasets for size in _member_sizes(member)]
         self.axis = Axis(sizes or [0])
-        self.is_subset = len(like) < self.axis.length
+        self.subset = _as_mask(rows, self.axis.length)
         self._hold = reader.rows.subset(range(0)) if reader and self.table else None
         readers = filter(None, map(reader_of, members_of(whole)))
         self.scheduler_address = next(
@@ -74,6 +78,21 @@ class Layout:
         if self.source and isinstance(self.source.backend, ClusterBackend):
             return [self.source.backend.keys[span.chunk] for span in self.spans]
         return [None] * len(self.axis.sizes)
+
+    def check_rows(self, numbers: np.ndarray) -> None:
+        """Refuse the numbers of rows that the dataset does not have."""
+        if len(numbers) and numbers.view(np.uint64).max() >= self.axis.length:  # or is negative
+            raise IndexError(
+                f"index must be from 0 to below {self.axis.length:,}, the number of rows in the "
+                f"result, but it has {numbers[numbers.view(np.uint64).argmax()]:,}. Pass the "
+                "dataset that the index came from as like=."
+            )
+        if self.subset is not None and not (inside := self.subset[numbers]).all():
+            raise IndexError(
+                f"index must have only rows of the subset that is like=, but it has "
+                f"{numbers[inside.argmin()]:,}. A subset keeps the numbers of its source, so open "
+                "that with with_index=True, and pass each batch's index."
+            )
 
     def split_joined_files(self, client: Client | None) -> None:
         """Give the result the table's own partitions, where Dask joined them to read it."""
@@ -98,14 +117,16 @@ class Layout:
             self._hold = None
 
 
-def numbered_dataset(like: Any) -> Any:
-    """Return the dataset or concatenation whose row numbers ``like`` gives as its index."""
+def numbered_rows(like: Any) -> tuple[Any, Selection]:
+    """Return the dataset or concatenation that numbers the rows of ``like``, and their numbers."""
     if isinstance(like, Subset):
-        return numbered_dataset(like.dataset)
+        whole, rows = numbered_rows(like.dataset)
+        chosen = list(like.indices) if isinstance(like.indices, tuple) else like.indices
+        return whole, compose(rows, as_indices(chosen, len(rows)))
     if isinstance(like, BatchedConcatDataset):
-        return like if like._counts_rows else numbered_dataset(like.datasets[0])
-    if reader_of(like):
-        return like
+        return (like, range(len(like))) if like._counts_rows else numbered_rows(like.datasets[0])
+    if reader := reader_of(like):
+        return like, reader.rows.selection
     remedy = "Pass the dataset that the loader reads."
     if isinstance(like, ConcatDataset):
         remedy = "Join its members with dask_torch_data.concat, which numbers their rows."
@@ -113,6 +134,14 @@ def numbered_dataset(like: Any) -> Any:
         "like must be a DaskDataset, or a subset or a concatenation of some, but it is a "
         f"{type(like).__name__}. {remedy}"
     )
+
+
+def _as_mask(rows: Selection, length: int) -> np.ndarray | None:
+    if isinstance(rows, range) and len(rows) == length:
+        return None
+    mask = np.zeros(length, bool)
+    mask[as_array(rows)] = True
+    return None if mask.all() else mask
 
 
 def _sizes(source: Source) -> list[int]:

@@ -42,7 +42,7 @@ class Membership:
     """
 
     def __init__(
-        self, session: SchedulerSession, name: str | None, ranks: int, **layout: list[Any]
+        self, session: SchedulerSession, name: str | None, ranks: int, **layout: Any
     ) -> None:
         self._session, self._id = session, uuid.uuid4().hex
         self._failure: Failure | None = None

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from dask_torch_data._sources.inputs import is_sparse
+from dask_torch_data._chunks.kinds import exactly_as
+from dask_torch_data._chunks.labels import text_dtype, text_type
+from dask_torch_data._sources.inputs import is_pandas, is_sparse
 
 Values = np.ndarray | dict[str, np.ndarray]
 
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
 
-def as_batch(index: Any, values: Any, rows: int) -> tuple[np.ndarray, Values]:
+def as_batch(index: Any, values: Any) -> tuple[np.ndarray, Values]:
     """Return the rows' numbers as int64, and their values as an array or a dict of arrays."""
     numbers = _as_array(index, "index")
     if numbers.ndim > 1 or (numbers.dtype.kind not in "iu" and numbers.size):
@@ -25,12 +28,6 @@ def as_batch(index: Any, values: Any, rows: int) -> tuple[np.ndarray, Values]:
         )
     is_single = numbers.ndim == 0
     numbers = numbers.astype(np.int64, copy=False).reshape(-1)
-    if len(numbers) and numbers.view(np.uint64).max() >= rows:  # a negative one is huge
-        wrong = numbers[numbers.view(np.uint64).argmax()]
-        raise IndexError(
-            f"index must be from 0 to below {rows:,}, the number of rows in the result, but it "
-            f"has {wrong:,}. Pass the dataset that the index came from as like=."
-        )
 
     def checked(value: Any, subject: str) -> np.ndarray:
         array = _as_array(value, subject)[np.newaxis if is_single else ...]
@@ -56,20 +53,50 @@ def _as_array(value: Any, subject: str) -> np.ndarray:
         if value.is_floating_point() and value.dtype not in _IN_NUMPY:
             value = value.float()  # which holds every bfloat16 and float8
         return (value if value.layout == torch.strided else value.to_dense()).numpy(force=True)
-    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+    if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
         return value
     # A model's tuple of outputs would otherwise pass for a batch that has that many rows.
     has_arrays = isinstance(value, list | tuple) and any(getattr(x, "ndim", 0) for x in value)
     if not (has_arrays or is_sparse(value) or np.ma.isMaskedArray(value)):
         array = np.asarray(value)
         if array.dtype.kind in "biufcmM":
-            return array
-        if all(isinstance(one, str | bytes) for one in np.asarray(value, object).flat):
-            return np.asarray(value, object)  # or the dtype would depend on the longest
+            _refuse_if_changed(value, array, subject)
+            return array.astype(array.dtype.newbyteorder("="), copy=False)
+        texts = np.asarray(value, object)  # or the dtype would depend on the longest
+        for kind in (str, bytes):
+            if all(isinstance(one, kind) for one in texts.flat):
+                return texts.astype(text_dtype(kind))
     raise TypeError(
         f"{subject} must be a tensor or a dense array of numbers, times or strings, but it is "
         f"{value!r:.80}. Pass several outputs as a dict, such as {{'mean': mean, 'std': std}}."
     )
+
+
+def _refuse_if_changed(value: Any, array: np.ndarray, subject: str) -> None:
+    """NumPy gives one dtype to the items of a list or a table, even if that changes some."""
+    if array.dtype.kind in "biu" or isinstance(value, np.ndarray):
+        return
+    if isinstance(value, list | tuple):
+        given = np.asarray(value, object).ravel()
+    elif array.dtype.kind in "mM":
+        return
+    elif is_pandas(value):
+        given = value.astype(object).to_numpy().ravel()
+    elif hasattr(value, "to_pylist"):  # Arrow's integers become floats beside a null
+        given = np.asarray(value.to_pylist(), object).ravel()
+    else:
+        return
+    # Times may overflow a finer unit, and of numbers only large ones can have been rounded.
+    flat = array.ravel()
+    is_time = flat.dtype.kind in "mM"
+    doubtful = ~np.isnat(flat) if is_time else abs(flat) >= 2.0 ** np.finfo(flat.dtype).nmant
+    for place in np.flatnonzero(doubtful):
+        if exactly_as(np.asarray(given[place]), array.dtype) is None:
+            raise ValueError(
+                f"A batch needs one dtype that holds all its values, but {subject} would become "
+                f"{array.dtype}, which changes {given[place]!r}. Give its values one type, with "
+                "none missing, or pass its columns as a dict."
+            )
 
 
 def row_like(values: Values) -> np.ndarray:
@@ -88,14 +115,15 @@ def form_of(values: Values) -> Any:
     """Return what must stay the same from one batch to the next."""
     if isinstance(values, dict):
         return {key: form_of(one) for key, one in values.items()}
-    return values.dtype, values.shape[1:]
+    return values.dtype, text_type(values), values.shape[1:]
 
 
 def describe(values: Values) -> str:
     if isinstance(values, dict):
         fields = (f"{key!r}: {describe(one)}" for key, one in values.items())
         return f"{{{', '.join(fields)}}}"
-    return f"{values.dtype}{list(values.shape[1:]) or ''}"
+    kind = text_type(values)
+    return f"{kind.__name__ if kind else values.dtype}{list(values.shape[1:]) or ''}"
 
 
 def filler(fill: Any, row: np.ndarray) -> np.ndarray:
@@ -117,10 +145,38 @@ def filler(fill: Any, row: np.ndarray) -> np.ndarray:
     return result
 
 
+def missing_row(row: np.ndarray) -> np.ndarray:
+    """Return an array of one row like ``row`` that holds NaN, NaT or ``None``."""
+    result = np.empty((1, *row.shape[1:]), row.dtype)
+    fields = fields_of(result)
+    for field in fields.values() if isinstance(fields, dict) else [fields]:
+        if not _assign_unchanged(field, None):
+            raise ValueError(
+                f"A subset's result has all the rows of its source, but {describe(fields)} has no "
+                "NaN for the others. Pass fill=, such as -1 for integers."
+            )
+    return result
+
+
 def _assign_unchanged(field: np.ndarray, value: Any) -> bool:
+    """``None`` and NaN stand for the missing value of any type that has one."""
+    kind = field.dtype.kind
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        if kind not in "biu":
+            field[...] = None
+        return kind not in "biu"
     try:
+        if kind in "mM":  # which may be given as text, or by Python or pandas
+            given = np.asarray(getattr(value, "asm8", value), f"{kind}8")
+        else:
+            given = _as_array(value if np.ndim(value) < 2 else np.asarray(value), "fill")
+        is_rounded = kind in "fc" and given.dtype.kind in ("f", kind)  # 0.1 is the nearest float
+        if not is_rounded and exactly_as(given, field.dtype) is None:
+            return False
         with np.errstate(all="ignore"):
-            field[...] = value
+            field[...] = given
     except (TypeError, ValueError, OverflowError):
         return False
-    return field.dtype.kind not in "biu" or bool((field == np.asarray(value)).all())
+    if is_rounded:
+        return bool(((np.isinf(field) == np.isinf(given)) & ((field == 0) == (given == 0))).all())
+    return text_type(given) is text_type(field)

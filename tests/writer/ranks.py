@@ -53,9 +53,9 @@ class _Steps:
     def __init__(self, rank):
         self.half = np.arange(rank, ROWS, 2)
 
-    def enter(self, timeout="60s", **options):
+    def enter(self, timeout="60s", rows=slice(None), **options):
         with dask.config.set({"torch-data.timeout": timeout}), numbers() as dataset:
-            self.writer = dtd.Writer("scores", like=dataset, **options).__enter__()
+            self.writer = dtd.Writer("scores", like=dataset.subset(rows), **options).__enter__()
 
     def write(self, rows=slice(None), columns=2):
         try:

@@ -3,6 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from distributed import Client
@@ -55,7 +57,8 @@ def test_any_batches_give_what_assigning_them_to_an_array_gives(sizes, shape, dt
         for index in data.draw(st.lists(batch, min_size=1, max_size=5)):
             writer.write(index, values[index])
             expected[index] = values[index]
-    assert (writer.result.chunks[0], writer.result.dtype) == (tuple(sizes), dtype)
+    assert writer.result.chunks[0] == tuple(sizes)
+    assert writer.result.dtype == values.dtype.newbyteorder("=")
     np.testing.assert_array_equal(writer.result.compute(scheduler="sync"), expected)
 
 
@@ -115,11 +118,48 @@ def test_a_subset_writes_to_the_rows_of_its_source(anywhere):
         x, y = da.compute(*writer.result.values())
         assert x.tolist() == [row if row in (2, 40) else -1 for row in range(ROWS)]
         np.testing.assert_array_equal(y, np.where(x < 0, np.nan, x / 2))
-    with pytest.raises(ValueError, match=r"60 of 60 .* subset's"), dtd.Writer(like=subset):
+    with pytest.raises(ValueError, match=r"2 of 2 rows .* with row 2\."), dtd.Writer(like=subset):
         pass
     with dtd.Writer(like=subset, fill=7) as writer:
         pass
     assert writer.result.compute().tolist() == [7] * ROWS
+
+
+@pytest.mark.parametrize(
+    "subset",
+    [
+        lambda: numbers().subset(slice(40, 1, -38)),
+        lambda: numbers().subset(slice(2, None)).subset([38, 0, 0]),
+        lambda: Subset(numbers(), (-20, 2)),
+        lambda: Subset(
+            Subset(numbers().subset(slice(1, None)), range(1, 50)), torch.tensor([38, 0])
+        ),
+        lambda: (numbers().subset(slice(30, None)) + numbers().subset(slice(30))).subset([40, 2]),
+        lambda: Subset(dtd.concat([numbers()]).subset(slice(2, None)), [38, 0]),
+    ],
+)
+def test_a_subset_takes_only_its_own_rows_and_the_others_are_nan(subset):
+    like = subset()
+    with dtd.Writer(like=like) as writer:
+        for _, index in DataLoader(like):
+            writer.write(index, value_of(index))
+        with pytest.raises(IndexError, match=r"rows of the subset .* it has 1\."):
+            writer.write([2, 1], value_of([7, 7]))
+    expected = np.full((ROWS, 2), np.nan)
+    expected[[2, 40]] = value_of([2, 40])
+    np.testing.assert_array_equal(writer.result.compute(), expected)
+
+
+def test_a_subset_needs_its_own_rows_and_a_fill_for_integers(anywhere):
+    like, day = numbers().subset([40, 2]), np.datetime64("2020-01-01")
+    with dtd.Writer(like=like) as writer:
+        with pytest.raises(ValueError, match=r"'n': int64} has no NaN .* fill="):
+            writer.write([2], {"x": [0.5], "n": [1]})
+        writer.write([2, 40], {"x": [0.5, 1], "day": [day, day], "name": ["a", "b"]})
+    x, days, names = (one[1:3].compute().tolist() for one in writer.result.values())
+    assert np.isnan(x[0]) and (x[1], days, names) == (0.5, [None, day.item()], [None, "a"])
+    with pytest.raises(ValueError, match=r"1 of 2 .* row 40\."), dtd.Writer(like=like) as writer:
+        writer.write([2], [0.5])
 
 
 def test_a_concatenation_and_windows_have_their_own_rows():
@@ -151,6 +191,7 @@ def test_a_concatenation_and_windows_have_their_own_rows():
         ([0, 1], (torch.ones(2), torch.ones(2)), TypeError, "as a dict"),
         ([0], np.ma.masked_all((1, 2), "float32"), TypeError, "dense array"),
         ([0], [None], TypeError, "numbers, times or strings"),
+        ([0, 1], ["a", b"b"], TypeError, "numbers, times or strings"),
         ([0], {0: [1]}, TypeError, "names as its keys"),
     ],
 )
@@ -162,10 +203,79 @@ def test_a_call_that_is_refused_loses_nothing(index, values, error, match):
     assert_whole(writer.result)
 
 
-@pytest.mark.parametrize("fill", [np.nan, 0.5, 300, "none", [1, 2], {"x": 0}])
-def test_a_fill_that_does_not_fit_is_refused_at_the_first_row(fill):
+ODD = 2**53 + 1  # the first integer that float64 rounds
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [ODD, 0.5],
+        [[1, ODD], [0.5, 0.5]],
+        [np.int64(ODD), np.uint64(1)],
+        [torch.tensor(ODD), torch.tensor(0.5)],
+        [2**63 + 1, -1],
+        [np.datetime64("9999-01-01"), np.datetime64(1, "ns")],
+        pd.Series([ODD, None], dtype="Int64"),
+        pd.DataFrame({"id": [ODD, 1], "score": [0.5, 0.5]}),
+        pa.array([ODD, None]),
+    ],
+)
+def test_a_batch_that_no_dtype_holds_is_refused(values):
+    with dtd.Writer(like=numbers(), fill=np.nan) as writer:
+        with pytest.raises(ValueError, match="one dtype that holds all"):
+            writer.write([0, 1], values)
+        writer.write([0, 1, 2], [ODD - 1, 0.5, np.inf])
+    assert writer.result[:3].compute().tolist() == [ODD - 1, 0.5, np.inf]
+
+
+def test_later_batches_keep_their_byte_order_and_the_length_of_their_text(anywhere):
+    with dtd.Writer(like=dtd.DaskDataset(np.zeros(2))) as writer:
+        writer.write([0], {"n": np.array([1], ">i4"), "text": np.array(["a"])})
+        writer.write([1], {"n": np.array([2], "<i4"), "text": ["longer\0"]})
+        for wrong in ({"n": np.array([0.5], "f4")}, {"text": [b"a"]}):
+            with pytest.raises(ValueError, match="same keys, dtypes and shape"):
+                writer.write([0], {"n": np.array([1], "i4"), "text": ["a"], **wrong})
+    n, text = da.compute(*writer.result.values())
+    assert (n.dtype, n.tolist(), text.tolist()) == ("=i4", [1, 2], ["a", "longer\0"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [
+        *(("uint8", fill) for fill in [np.nan, 0.5, 300, -1, "none", [1, 2], {"x": 0}]),
+        *(("float16", fill) for fill in [-9999, 1e20, 1e-20, "5", np.complex64(1j)]),
+        ("float64", ODD),
+        ("int64", 2.0**63),
+        ("M8[D]", "2020-01-01T12"),
+        ("M8[ns]", np.datetime64("9999-01-01")),
+        ("U1", -1),
+        ("S1", "text"),
+    ],
+)
+def test_a_fill_that_does_not_fit_is_refused_at_the_first_row(dtype, fill):
     with dtd.Writer(like=numbers(), fill=fill) as writer, pytest.raises(ValueError, match="fill"):
-        writer.write([0], np.ones(1, "uint8"))
+        writer.write([0], np.ones(1, dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill", "expected"),
+    [
+        ("float32", 0.1, np.float32(0.1)),
+        ("float32", torch.tensor(-np.inf), -np.inf),
+        ("int8", -1.0, -1),
+        ("M8[s]", "2020-01-01", np.datetime64("2020-01-01")),
+        ("M8[ns]", pd.Timestamp(1), np.datetime64(1, "ns")),
+        ("M8[s]", "NaT", np.datetime64("NaT")),
+        ("M8[s]", pd.NaT, np.datetime64("NaT")),
+        ("m8[s]", 0, np.timedelta64(0)),
+        ("U1", "unknown", "unknown"),
+        ("U1", np.nan, None),
+    ],
+)
+def test_a_fill_keeps_its_value(dtype, fill, expected):
+    with dtd.Writer(like=numbers(), fill=fill) as writer:
+        writer.write([0], np.ones(1, dtype))
+    np.testing.assert_array_equal(writer.result[1:2].compute(), [expected])
 
 
 def test_misuse_is_named():

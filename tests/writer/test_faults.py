@@ -34,7 +34,7 @@ def writer_on(cluster, **options):
     return dtd.Writer("scores", like=like, client=cluster.client, **options)
 
 
-@pytest.mark.parametrize("step", ["put", "_complete_on_workers", "_compute", "_claim"])
+@pytest.mark.parametrize("step", ["put", "_complete_chunks", "_compute", "_claim"])
 def test_a_lost_worker_is_named_at_any_step(harmed, monkeypatch, step):
     worker, original = min(harmed.workers()), getattr(ClusterDestination, step)
 

@@ -86,6 +86,22 @@ def test_a_missing_row_is_counted_on_every_rank(client, ranks):
     assert_nothing_stays(client)
 
 
+def test_ranks_with_subsets_of_their_own_must_write_all_of_them(client, ranks):
+    def write(second):
+        for number, (rank, count) in enumerate(zip(ranks, (5, second), strict=True)):
+            rank.do("enter", rows=slice(number, 10, 2))
+            rank.do("write", slice(count))
+
+    write(4)
+    assert_all_raise_on_leaving(ranks, ValueError, r"1 of 10 rows .* starting with row 9\.")
+    write(5)
+    for result in on_all(ranks, "leave"):
+        np.testing.assert_array_equal(result[:10], value_of(range(10)))
+        assert np.isnan(result[10:]).all()
+    dtd.unpublish("scores")
+    assert_nothing_stays(client)
+
+
 def test_a_name_that_is_taken_meanwhile_keeps_its_data(client, ranks):
     on_all(ranks, "enter")
     on_all(ranks, "write")

@@ -115,10 +115,59 @@ def test_a_dict_gives_a_frame_and_a_row_with_axes_an_array(anywhere):
     assert np.stack(result["pair"]).tolist() == [[row, -row] for row in range(ROWS)]
 
 
+OUTPUTS = {
+    "text": [f"row {row}" for row in range(ROWS)],
+    "raw": [bytes([row, 0]) for row in range(ROWS)],
+    "vector": np.arange(3 * ROWS, dtype=">f4").reshape(ROWS, 3),
+    "best": np.array([[str(row), "other"] for row in range(ROWS)]),
+    "day": np.arange(ROWS).astype("M8[D]"),
+}
+
+
+def assert_saves(table, folder, columns):
+    table.to_parquet(folder)
+    for saved in (pd.read_parquet(folder), dd.read_parquet(folder).compute()):
+        for key in columns:
+            expected = np.asarray(OUTPUTS[key], object if key == "raw" else None)
+            assert (np.array(saved[key].tolist(), expected.dtype) == expected).all()
+    assert "vector" not in columns or saved["vector"].iloc[0].dtype == "float32"
+
+
+@pytest.mark.parametrize("key", OUTPUTS)
+def test_a_column_of_any_kind_is_saved_beside_its_table(files, tmp_path, key):
+    table = dd.read_parquet(files)
+    with dtd.Writer(like=dtd.DaskDataset.from_table(table)) as writer:
+        writer.write(np.arange(ROWS), OUTPUTS[key])
+    assert_saves(table.assign(**{key: writer.result}), tmp_path, [key])
+
+
+def test_text_and_vectors_are_saved_and_read_under_their_name(client, files, tmp_path):
+    like = dtd.DaskDataset.from_table(dd.read_parquet(files))
+    for name, values in {"outputs": OUTPUTS, **OUTPUTS}.items():
+        with dtd.Writer(name, like=like) as writer:
+            writer.write(np.arange(ROWS), values)
+    assert_saves(dtd.named_dataframe("outputs"), tmp_path / "whole", OUTPUTS)
+    for key in OUTPUTS:
+        assert_saves(dtd.named_series(key).to_frame(), tmp_path / key, [key])
+    row = dtd.DaskDataset.from_table("outputs")[4]
+    assert (row["text"], row["raw"], row["vector"].tolist()) == ("row 4", b"\4\0", [12, 13, 14])
+
+
+def test_a_chunk_with_no_text_in_it_is_saved_too(files, tmp_path):
+    table = dd.read_parquet(files)
+    with dtd.Writer(like=dtd.DaskDataset.from_table(table).subset([ROWS - 1])) as writer:
+        writer.write([ROWS - 1], {"text": ["last"], "raw": [b"last"], "best": [["a", "b"]]})
+    writer.result.to_parquet(tmp_path)
+    saved = pd.read_parquet(tmp_path).dropna()
+    assert (saved["text"].tolist(), saved["raw"].tolist()) == (["last"], [b"last"])
+
+
 def test_a_table_that_was_shuffled_gives_the_index_of_the_rows_as_they_were_read(client):
     table = dd.from_pandas(frame().reset_index(drop=True), 3).shuffle("a", shuffle_method="tasks")
-    result = doubled(dtd.DaskDataset.from_table(table, with_index=True)).compute()
-    assert sorted(result.items()) == [(row, 2 * row) for row in range(ROWS)]
+    result = doubled(dtd.DaskDataset.from_table(table, with_index=True))
+    assert sorted(result.compute().items()) == [(row, 2 * row) for row in range(ROWS)]
+    scored = table.assign(score=result).compute()
+    assert scored["score"].tolist() == (2 * scored["x"]).tolist()
 
 
 def test_the_dataset_may_close_before_the_block_ends(client):
