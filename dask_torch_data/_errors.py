@@ -84,6 +84,7 @@ def without_secrets(
     """Return ``error`` itself if neither it nor a cause shows a secret, and else a redacted copy.
 
     A library's error cannot be built from a message, so its copy is of its nearest built-in type.
+    If that is only ``Exception``, as for a refused request, the copy is an ``OSError``.
     """
     chain = [error]
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
@@ -115,13 +116,12 @@ def hiding_secrets(url: str = "", options: Mapping[str, Any] | None = None) -> I
 
 
 def _with_message(error: BaseException, message: str) -> BaseException:
+    named = f"{type(error).__name__}: {message}"
     for kind in type(error).__mro__:
-        if kind.__module__ in ("builtins", __name__):
+        if kind.__module__ in ("builtins", __name__) and kind not in Exception.__mro__:
             with contextlib.suppress(TypeError):  # a few, such as UnicodeDecodeError, need more
-                return kind(
-                    message if kind is type(error) else f"{type(error).__name__}: {message}"
-                )
-    return BaseException(message)
+                return kind(message if kind is type(error) else named)
+    return OSError(named)
 
 
 def _secrets_of(url: str) -> Iterator[str]:

@@ -215,7 +215,7 @@ def test_a_server_that_refuses_is_not_taken_for_an_empty_one(tree):
     with serving(tree) as server:
         server.forbidden.append("dog")
         for pattern in ("**/*.jpg", "dog/x/b.jpg"):
-            with pytest.raises(Exception, match="403"):
+            with pytest.raises(OSError, match="403"):
                 dtd.read_files(f"http://{server.host}/{pattern}")
 
 

@@ -34,7 +34,7 @@ def serving(folder):
 
 def all_shown(error):
     """Return what a traceback, a log or a debugger would show of an error and its causes."""
-    if error is None:
-        return ""
-    own = "".join(traceback.format_exception(error, chain=False)) + repr(error)
-    return own + all_shown(error.__cause__) + all_shown(error.__context__)
+    chain = [error]
+    for one in chain:
+        chain += {one.__cause__, one.__context__} - {None, *chain}
+    return "".join("".join(traceback.format_exception(one)) + repr(one) for one in chain)
