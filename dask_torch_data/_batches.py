@@ -11,6 +11,7 @@ import numpy as np
 
 from dask_torch_data._chunks import ragged
 from dask_torch_data._chunks.extension import objects
+from dask_torch_data._chunks.kinds import exactly_as, may_have_rounded, promoted
 
 _IMMUTABLE = frozenset({str, bytes, type(None), int, float, bool})
 
@@ -86,6 +87,33 @@ def join(batches: Sequence[Any]) -> Any:
     return batches[0] if len(batches) == 1 else apply(_concatenate, *batches)
 
 
+def stack_arrays(arrays: Sequence[Any]) -> np.ndarray:
+    """Stack NumPy values of one shape, and keep their byte order. No value is changed.
+
+    Numbers beside text or times give an array of objects.
+
+    Raises
+    ------
+    ValueError
+        If the dtype that NumPy would join them into does not hold one of them.
+    """
+    dtypes = _dtypes(arrays)
+    if (dtype := promoted(dtypes)) is None:
+        return objects(arrays)
+    if len(dtypes) > 1:
+        arrays = [_in_dtype(np.asanyarray(one), dtype) for one in arrays]
+    stack = np.ma.stack if any(map(np.ma.isMaskedArray, arrays)) else np.stack
+    return stack(arrays).astype(dtype, copy=False)
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    """Return ``np.asarray(value)``, or ``None`` if that changes an item, as 1 beside "a" is."""
+    array = np.asarray(value)
+    if hasattr(value, "dtype") or not (array.dtype.kind in "US" or may_have_rounded(array)):
+        return array
+    return exactly_as(np.array(value, object), array.dtype)
+
+
 def stack(rows: Sequence[Any]) -> Any:
     """Make a batch of rows. Values that form no array become an array of objects."""
     first = rows[0]
@@ -102,7 +130,11 @@ def stack(rows: Sequence[Any]) -> Any:
 
 def _concatenate(*parts: Any) -> Any:
     if is_sparse(parts[0]):
+        if len(dtypes := _dtypes(parts)) > 1:
+            for part in parts:
+                _in_dtype(part.tocsr().data, np.result_type(*dtypes))
         return sys.modules["scipy.sparse"].vstack(parts, format="csr")
+    parts = tuple(filter(len, parts)) or parts[:1]
     if ragged.can_join(parts):
         return ragged.join(parts)
     if len({(part.dtype, part.shape[1:]) for part in parts}) > 1:  # as results of `map_rows` may
@@ -111,19 +143,46 @@ def _concatenate(*parts: Any) -> Any:
 
 
 def _stack(*values: Any) -> Any:
-    first = values[0]
-    if is_sparse(first):
+    if all(map(is_sparse, values)):
         return _concatenate(*values)
-    if isinstance(first, bool | int | float | complex | np.number | np.bool_):
-        return np.array(values)
-    if hasattr(first, "shape") and not isinstance(first, str | bytes):
-        if any(getattr(value, "shape", None) != first.shape for value in values):
-            return objects(values)
-        torch = sys.modules.get("torch")
-        return (
-            torch.stack(values) if torch and all(map(torch.is_tensor, values)) else np.stack(values)
-        )
-    return objects(values)
+    torch = sys.modules.get("torch")
+    shapes = set(map(_shape_of, values))
+    if None in shapes or len(shapes) > 1:
+        return objects(values)
+    if not (torch and all(map(torch.is_tensor, values))):
+        arrays = list(map(np.asanyarray, values))
+        return stack_arrays(arrays) if promoted(_dtypes(arrays)) is not None else objects(values)
+    stacked = torch.stack(values)
+    for one, row in zip(values, stacked, strict=True) if len(_dtypes(values)) > 1 else ():
+        if not (one.is_floating_point() or one.is_complex() or row.tolist() == one.tolist()):
+            raise _would_change(one.dtype, stacked.dtype)
+    return stacked
+
+
+def _dtypes(values: Sequence[Any]) -> set[Any]:
+    return {one.dtype for one in values}
+
+
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    """Return ``None`` for a value that is no part of an array."""
+    if isinstance(value, bool | int | float | complex):
+        return ()
+    is_array = hasattr(value, "shape") and not (isinstance(value, str | bytes) or is_sparse(value))
+    return tuple(value.shape) if is_array else None
+
+
+def _in_dtype(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if (converted := exactly_as(array, dtype)) is None:
+        raise _would_change(array.dtype, dtype)
+    return converted
+
+
+def _would_change(dtype: Any, joined: Any) -> ValueError:
+    return ValueError(
+        f"A field has one dtype in a batch, but a row has a value of {dtype} that would be changed "
+        f"to join the others as {joined}. Make the transform, or the function of map_rows, return "
+        "one dtype for all rows."
+    )
 
 
 def _unshared(array: np.ndarray) -> np.ndarray:

@@ -117,6 +117,14 @@ def exactly_as(array: np.ndarray, dtype: Any) -> np.ndarray | None:
         return None
 
 
+def may_have_rounded(array: np.ndarray) -> bool:
+    """Tell whether these are floats so large that an integer among them may have been changed."""
+    if array.dtype.kind not in "fc" or array.real.itemsize < 8:
+        return False
+    sizes = abs(array.real)
+    return bool(((sizes >= 2.0**53) & (sizes <= 2.0**64)).any())
+
+
 def _family(dtype: np.dtype) -> Any:
     return "number" if dtype.kind in "biufc" else dtype.names or dtype.kind
 

@@ -7,17 +7,22 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from dask_torch_data._chunks.columns import Column, classify
-from dask_torch_data._chunks.extension import as_numpy, masks_missing
+from dask_torch_data._chunks.columns import Column, classify, unreadable
+from dask_torch_data._chunks.extension import ARROW_ERRORS, arrow_type, as_numpy, masks_missing
 from dask_torch_data._chunks.fingerprint import Fingerprint
 from dask_torch_data._chunks.kinds import columns_of, opened, schema_of
 from dask_torch_data._chunks.ragged import InPieces, Ragged, join
+from dask_torch_data._chunks.row_labels import Summary, summary_of
 from dask_torch_data._chunks.sizes import runs_by_size
 
 READABLE = ("array", "sparse", "series", "frame")
 
 
-class ChunkMeta(TypedDict):
+class _IfLoaded(TypedDict, total=False):
+    row_labels: Summary | None
+
+
+class ChunkMeta(_IfLoaded):
     schema: tuple[str, tuple[int, ...], tuple[Any, ...]]  # its kind, shape and column labels
     columns: list[Column]
     nbytes: int  # decides the block order, so it is always counted in the same way
@@ -43,7 +48,14 @@ def describe_chunk(chunk: Any, content: Any = None, *, fingerprinted: bool = Tru
         kept = content if isinstance(content, list) else [content]
         for values, held in zip(columns_of(chunk), kept, strict=True):
             held = join(held.pieces) if isinstance(held, InPieces) else held
-            arrays.append(held if isinstance(held, Ragged) else as_numpy(held))
+            try:
+                arrays.append(held if isinstance(held, Ragged) else as_numpy(held))
+            except ARROW_ERRORS as error:  # the table's other columns can still be read
+                if arrow_type(values) is None:
+                    raise
+                arrays.append(np.zeros(len(values), bool))
+                columns.append(unreadable(values, error))
+                continue
             columns.append(classify(values, arrays[-1]))
             fingerprint.add(arrays[-1], masks_missing=masks_missing(values))
     return {
@@ -52,6 +64,7 @@ def describe_chunk(chunk: Any, content: Any = None, *, fingerprinted: bool = Tru
         "nbytes": fingerprint.nbytes,
         "sizes": runs_by_size(content if schema[0] == "sparse" else arrays, fingerprint.nbytes),
         "fingerprint": fingerprint.checksum if fingerprinted else None,
+        "row_labels": summary_of(chunk),
     }
 
 

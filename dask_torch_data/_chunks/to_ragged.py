@@ -1,6 +1,6 @@
 """Recognises the columns that a `Ragged` can stand for exactly, and converts them.
 
-Any other column, such as lists of lists or with gaps inside a list, is read object by object.
+Any other column, such as uneven lists of lists or with gaps in a list, is read object by object.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._chunks.extension import is_arrow_list
+from dask_torch_data._chunks import arrow
+from dask_torch_data._chunks.extension import dtype_of, with_fixed_axes
 from dask_torch_data._chunks.ragged import InPieces, Ragged
 
 _DTYPE, _NDIM = operator.attrgetter("dtype"), operator.attrgetter("ndim")
@@ -29,7 +30,10 @@ def for_reading(column: Any) -> Any:
         is_candidate = column.dtype == object and column.ndim == 1
         return (is_candidate and _from_objects(column, (list,))) or column
     if getattr(column.dtype, "storage", "").startswith("pyarrow"):
-        pieces = [_from_arrow(piece) for piece in column.__arrow_array__().chunks if len(piece)]
+        arrays = [piece for piece in column.__arrow_array__().chunks if len(piece)]
+        if arrays and (tensors := _as_tensors(arrays)) is not None:
+            return tensors
+        pieces = list(map(_from_arrow, arrays))
         if pieces and all(pieces):
             return pieces[0] if len(pieces) == 1 else InPieces(list(filter(None, pieces)))
     return column
@@ -82,13 +86,24 @@ def _joined(rows: list[Any], row_type: type) -> np.ndarray | None:
     return np.frombuffer(b"".join(rows), np.uint8)
 
 
+def _as_tensors(pieces: list[Any]) -> np.ndarray | None:
+    """Return one array for Arrow's lists of several fixed sizes, unless one has a gap."""
+    sizes, leaf = arrow.list_axes(pieces[0].type)
+    if len(sizes) < 2 or None in sizes or dtype_of(leaf).hasobject:
+        return None
+    arrays = list(map(with_fixed_axes, pieces))
+    if any(map(np.ma.isMaskedArray, arrays)):
+        return None
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
 def _from_arrow(array: Any) -> Ragged | None:
     import pyarrow as pa
     import pyarrow.compute
 
     types, kind = pa.types, array.type
     missing = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
-    if is_arrow_list(kind):
+    if arrow.is_list(kind):
         is_number = (types.is_integer, types.is_floating, types.is_boolean)
         if not any(test(kind.value_type) for test in is_number):
             return None

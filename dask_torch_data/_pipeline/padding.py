@@ -24,6 +24,7 @@ class Padded(NamedTuple):
     label: Any
     path: Path
     fill: np.generic
+    nothing: np.ndarray  # a batch of no rows
 
     def among(self, batches: list[Any]) -> Any:
         batch = batches[self.source]
@@ -47,8 +48,11 @@ class Padding(tuple[Padded, ...]):
                     continue
                 value = padding[name] if by_name else padding
                 if (fill := _as_fill(value, dtype)) is not None:
-                    columns.append(Padded(number, label, path, fill))
-                elif by_name or shape is None:  # lists of one length can do without
+                    axes = [size or 0 for size in shape or [None]]
+                    columns.append(Padded(number, label, path, fill, np.empty((0, *axes), dtype)))
+                elif (
+                    by_name or shape is None or None in shape
+                ):  # lists of one length can do without
                     raise ValueError(
                         f"A fill value must fit its column, but {name!r} holds lists of {dtype}, "
                         f"which cannot show {value!r}. Give it a value of its own, as in "
@@ -66,7 +70,10 @@ class Padding(tuple[Padded, ...]):
             batches = [dict(one) if isinstance(one, dict) else one for one in batches]
         for column in self:
             width = widths[column.path] if widths else None
-            rows = padded(column.among(batches), column.fill, column.path[-1], width)
+            lists = column.among(batches)
+            rows = padded(
+                lists if len(lists) else column.nothing, column.fill, column.path[-1], width
+            )
             if isinstance(batches[column.source], dict):
                 batches[column.source][column.label] = rows
             else:
@@ -108,17 +115,24 @@ def padded(lists: Any, fill: np.generic, name: Any, width: int | None = None) ->
     width = _longest(lists) if width is None else width
     if lists.dtype != object and lists.shape[1] == width:
         return lists
+    if isinstance(lists, Ragged):
+        return lists.padded(width, fill)
     if ragged := as_ragged(lists):
-        return ragged.padded(width, fill)
-    rows = [row for row in np.asarray(lists) if len(row)]
-    if len(shapes := {row.shape[1:] for row in rows}) > 1:
+        return ragged.padded(width, fill).astype(lists[0].dtype, copy=False)  # for its byte order
+    if lists.dtype != object:
+        out = np.full((len(lists), width, *lists.shape[2:]), fill, lists.dtype)
+        if len(lists):
+            out[:, : lists.shape[1]] = lists
+        return out
+    rows = [row for row in lists if len(row)]
+    if len({row.shape[1:] for row in rows}) > 1:
         raise ValueError(
             f"padding lengthens only the first axis of each row, but column {name!r} has rows of "
             f"shapes {sorted({row.shape for row in rows})[:4]}. Leave it out of padding, and pad "
             "it in batch_transform."
         )
-    shape, dtype = (shapes.pop(), rows[0].dtype) if rows else ((), fill.dtype)
-    out = np.full((len(lists), width, *shape), fill, dtype)
+    model = (rows or lists)[0]
+    out = np.full((len(lists), width, *model.shape[1:]), fill, model.dtype)
     if rows:
         lengths = np.fromiter(map(len, lists), np.intp)
         out[np.arange(width) < lengths[:, None]] = np.concatenate(rows)

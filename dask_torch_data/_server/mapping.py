@@ -123,7 +123,7 @@ def structures_differ(found: Any, expected: Any) -> str:
 
 def as_column(*values: Any) -> np.ndarray:
     """Stack arrays of one shape and dtype. Any other values are kept as objects."""
-    return np.stack(values) if _are_alike(values) else objects(values)
+    return _batches.stack_arrays(values) if _are_alike(values) else objects(values)
 
 
 def _are_alike(values: tuple[Any, ...]) -> bool:
@@ -155,7 +155,12 @@ def _as_arrays(result: Any) -> Any:
         return tuple(map(_as_arrays, result))
     if isinstance(result, str | bytes):
         return str(result) if isinstance(result, str) else bytes(result)
-    if np.ma.isMaskedArray(result) or (array := np.asarray(result)).dtype.hasobject:
+    if (array := _batches.as_array(result)) is None:
+        raise ValueError(
+            f"The function returned {result!r:.80}, whose items would be changed to join one "
+            "array. Return them as fields of a tuple, or convert them to one type."
+        )
+    if np.ma.isMaskedArray(result) or array.dtype.hasobject:
         raise TypeError(
             "The function must return arrays, numbers or strings, alone or in a tuple or dict, "
             f"but it returned {result!r:.80}. Return a NumPy array that has no mask and no objects."

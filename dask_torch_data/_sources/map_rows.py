@@ -66,7 +66,8 @@ def map_rows(source: Any, function: Callable[..., Any]) -> MappedRows:
         Anything that a `DaskDataset` takes as a source, if each row lies in one chunk.
     function : callable
         Gets a row, and returns an array, or a tuple or dict of arrays. Numbers and strings count
-        as arrays. A field whose shapes differ within a batch comes as a list.
+        as arrays. A field whose shapes differ within a batch comes as a list. If its dtypes differ,
+        they are joined as in NumPy, unless that would change a value, which is an error.
 
         With a required parameter named ``rng``, it gets a ``numpy.random.Generator``. Under
         `DaskDataLoader`, that depends only on the seed, the epoch and the row's position in the
@@ -159,6 +160,11 @@ class Mapped(Source):
         )
         return Plan([request], lambda: self._noted(request.result(), rows))
 
+    @property
+    def has_results(self) -> bool:
+        """Whether any have come, which tells what a batch of none looks like."""
+        return self._empty is not None
+
     def sizes(self, rows: np.ndarray) -> float:
         return _UNKNOWN_SIZE if self._empty is None else max(self.row_bytes, _LEAST_SIZE)
 
@@ -212,7 +218,8 @@ def stacked(results: Any) -> Any:
     def stack(column: np.ndarray) -> np.ndarray:
         if not column.dtype.hasobject or any(type(row) in (str, bytes) for row in column):
             return column
-        return np.stack(list(column)) if len({row.shape for row in column}) == 1 else column
+        is_even = len({row.shape for row in column}) == 1
+        return _batches.stack_arrays(list(column)) if is_even else column
 
     return _batches.apply(stack, results)
 

@@ -55,6 +55,8 @@ class RowReader:
         self.row_bytes = max(sum(source.row_bytes for source in sources), _BOOKKEEPING)
         self._users = _Users() if users is None else users
         self._users.add(id(self))
+        if users is None:
+            self._refuse_if_unreadable()
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -73,6 +75,8 @@ class RowReader:
 
         If this reader `takes_rng`, ``seeds`` holds each row's key and position.
         """
+        if not len(indices) and len(self) and not all(one.has_results for one in self.mapped):
+            self.read(np.zeros(1, np.int64), context, np.zeros((1, 2), np.uint64))  # for its types
         rows = self._rows_at(indices)
         numbers = [Fetched(rows.astype(np.int64))] if self.with_index else []
         if plans := self._plan_unless_too_large(rows, seeds, context):
@@ -112,6 +116,20 @@ class RowReader:
             shared_buffers.clear()
             for backend in self.backends:
                 backend.close()
+
+    def _refuse_if_unreadable(self) -> None:
+        for source in self.sources:
+            for name, held in (
+                source.base if isinstance(source, Mapped) else source
+            ).dtypes.items():
+                if held.startswith("unreadable"):
+                    self.close()
+                    subject = "the series" if name is None else f"column {name!r} of"
+                    raise TypeError(
+                        f"A column's values must have an exact form in NumPy or Python, but "
+                        f"{subject} {source.label} has {held}. Convert it "
+                        "with astype, or leave it out."
+                    )
 
     def _rows_at(self, indices: np.ndarray) -> np.ndarray:
         if isinstance(self.selection, range) and self.selection == range(len(self)):
