@@ -13,6 +13,7 @@ from dask_torch_data._backends.request import ChunkRequest, MetaRequest, WorkerR
 from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._graph.stamps import without_stamps
 from dask_torch_data._stats import Counters
 
 
@@ -25,6 +26,8 @@ class ChunkBackend(ABC):
         self.nbytes = np.zeros(len(keys), np.int64)
         self.schemas: list[Any] = [None] * len(keys)
         self.fingerprints: list[int | None] = [None] * len(keys)
+        # A summary of each table chunk's index, if it was seen.
+        self.row_labels: list[Any] = [None] * len(keys)
 
     @abstractmethod
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
@@ -60,6 +63,7 @@ class ChunkBackend(ABC):
     def expect(self, metas: list[ChunkMeta]) -> None:
         """Record what every chunk must be like, before any row is read."""
         self.nbytes[:] = [meta["nbytes"] for meta in metas]
+        self.row_labels = [meta.get("row_labels") for meta in metas]
         labels: dict[str, tuple[Any, ...]] = {}  # one copy for each source, to keep pickles small
         for chunk, meta in enumerate(metas):
             kind, shape, columns = meta["schema"]
@@ -77,7 +81,7 @@ class ChunkBackend(ABC):
         ]
 
     def index_of(self, chunk: int) -> Any:
-        """Return the index of a table's chunk. Only backends without a cluster can."""
+        """Return the index of a table's chunk."""
         raise NotImplementedError
 
     def title(self, chunk: int) -> str:
@@ -136,7 +140,8 @@ class OnDemandBackend(ChunkBackend):
         return 2 * max(self.threads, 2)
 
     def digest(self, chunks: range) -> str:
-        return tokenize(repr(self.keys[chunks.start : chunks.stop]))  # the values are not known
+        # The values are not known. Ranks may have copies of the files, with other dates.
+        return tokenize(without_stamps(repr(self.keys[chunks.start : chunks.stop])))
 
     def sizes(self, chunks: Sequence[int]) -> dict[int, int]:
         return {chunk: int(self.nbytes[chunk]) for chunk in chunks}

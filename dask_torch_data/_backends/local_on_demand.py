@@ -30,7 +30,7 @@ from dask_torch_data._chunks.protocol import Heartbeat, answer
 from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._chunks.take import Refused, Result
 from dask_torch_data._context import Cancelled, FetchContext
-from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._errors import DataUnavailableError, without_secrets
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._stats import Counters
 from dask_torch_data._threads import DaemonExecutor, call_when_idle, cancel_call
@@ -96,7 +96,7 @@ class LocalOnDemandBackend(OnDemandBackend):
         try:
             return self._answer(message, heartbeat)
         except Exception as error:
-            return ("raised", 0, error), []
+            return ("raised", 0, without_secrets(error)), []
 
     def index_of(self, chunk: int) -> Any:
         return self._recipe.compute_here([chunk], threads=False)[0].index
@@ -201,7 +201,7 @@ class LocalOnDemandBackend(OnDemandBackend):
                     self._load({chunk: load})
                 else:
                     failure = self.failed_error(chunk, repr(error))
-                    failure.__cause__ = error
+                    failure.__cause__ = without_secrets(error)
                     with self._lock:
                         if self._loads.get(chunk) is load:
                             self._failed.add(chunk)

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 
-def reopen_and_read(path: str, options: dict[str, Any], name: str, box: tuple[slice, ...]) -> Any:
+Options = dict[str, Any]  # of h5py.File
+
+
+def reopen_and_read(path: str, options: Options, name: str, box: tuple[slice, ...]) -> Any:
+    with opened(path, options, name) as dataset:
+        return read(dataset, box)
+
+
+@contextlib.contextmanager
+def opened(path: str, options: Options, name: str) -> Iterator[Any]:
     import h5py
 
     with h5py.File(path, "r", **options) as file:
-        return read(file[name], box)
+        yield file[name]
 
 
 def read(dataset: Any, box: tuple[slice, ...]) -> Any:
@@ -17,4 +31,138 @@ def read(dataset: Any, box: tuple[slice, ...]) -> Any:
     import h5py
 
     is_text = dataset.dtype.kind == "O" and h5py.check_string_dtype(dataset.dtype)
-    return (dataset.asstr("utf-8") if is_text else dataset)[box]
+    readable = dataset.asstr("utf-8", "surrogateescape") if is_text else dataset
+    values = _with_filters(readable, box, dataset.name)
+    parts_of(dataset, box)
+    _mend_byte_order(values, dataset.dtype)
+    return values
+
+
+def _mend_byte_order(values: Any, declared: np.dtype[Any]) -> None:
+    """h5py gives a list of varying length with the stored bytes, but calls them native."""
+    import h5py
+
+    for name in declared.base.names or ():
+        _mend_byte_order(values[name], declared.base[name])
+    element = h5py.check_vlen_dtype(declared.base)
+    if isinstance(element, np.dtype) and not element.isnative and values.dtype == object:
+        for row in values.flat:
+            if row.dtype.isnative:
+                row.byteswap(inplace=True)
+
+
+def checked_dataset(dataset: Any) -> Any:
+    """Return an ``h5py.Dataset`` that raises where this one would fill in for a missing part."""
+    import h5py
+
+    class Checked(h5py.Dataset):
+        def __getitem__(self, key: Any, *args: Any, **kwargs: Any) -> Any:
+            values = super().__getitem__(key, *args, **kwargs)
+            parts_of(dataset, key if isinstance(key, tuple) else (key,))
+            return values
+
+    return Checked(dataset.id)
+
+
+def checked_variable(
+    variable: Any, path: str, options: Options, name: str, sent: Callable[..., Any]
+) -> Any:
+    """Like `checked_dataset`, for xarray's reader. ``sent`` is this function as `ByValue`."""
+    from xarray.backends import BackendArray
+
+    class Checked(BackendArray):
+        shape, dtype, array = variable.shape, variable.dtype, variable
+
+        def __getitem__(self, key: Any) -> Any:
+            values = _with_filters(variable, key, name)
+            with opened(path, options, name) as dataset:
+                parts_of(dataset, key.tuple)
+            return values
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return sent, (variable, path, options, name, sent)
+
+    return Checked()
+
+
+def parts_of(dataset: Any, box: Sequence[Any] = ()) -> list[str]:
+    """Return the files that a virtual dataset takes these values from, or raise if it lacks one.
+
+    HDF5 gives the fill value for a part that it cannot open, whatever the reason.
+    """
+    import h5py
+
+    if not dataset.is_virtual:
+        return []
+    file, paths = dataset.file, []
+    for space, given, name, _ in dataset.virtual_sources():
+        if "%b" in given + name or not _reaches(box, dataset.shape, space):
+            continue  # with a pattern for a name, the dataset ends where its files do
+        path = file.filename if given == "." else _path_of_part(dataset, given.replace("%%", "%"))
+        try:
+            with contextlib.ExitStack() as stack:
+                if given != ".":
+                    source = stack.enter_context(h5py.File(path, "r", **options_of(file)))
+                part = (file if given == "." else source)[name.replace("%%", "%")]
+                paths += [path, *parts_of(part)]
+        except (OSError, KeyError) as error:
+            raise FileNotFoundError(
+                f"A virtual HDF5 dataset needs all of its parts, but {dataset.name!r} in "
+                f"{file.filename!r} cannot open {name!r} in {given!r}: {error}. Put that file "
+                "back, or give every Dask worker access to it."
+            ) from error
+    return paths
+
+
+def options_of(file: Any) -> Options:
+    """HDF5 refuses to open a file that this process has open with other options."""
+    import h5py
+
+    options: Options = {"swmr": file.swmr_mode}
+    uses_locks, may_lack_them = locking = file.id.get_access_plist().get_file_locking()
+    if locking != h5py.h5p.create(h5py.h5p.FILE_ACCESS).get_file_locking():
+        options["locking"] = "best-effort" if uses_locks and may_lack_them else bool(uses_locks)
+    return options
+
+
+def _reaches(box: Sequence[Any], shape: tuple[int, ...], space: Any) -> bool:
+    """Whether a box may overlap a part's place. Only slices are known not to."""
+    try:
+        bounds = space.get_select_bounds()
+    except (RuntimeError, ValueError):  # the place has no end
+        return True
+    for part, size, low, high in zip(box, shape, *(bounds or ((), ())), strict=False):
+        if isinstance(part, int | np.integer):
+            part = slice(part % size, part % size + 1)
+        if not isinstance(part, slice):
+            break
+        start, stop, step = part.indices(size)
+        if step > 0 and (stop <= low or high < start):
+            return False
+    return bounds is not None
+
+
+def _path_of_part(dataset: Any, given: str) -> str:
+    """Look where HDF5 does, in its order."""
+    folder = os.path.dirname(os.path.abspath(dataset.file.filename))
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
+    prefixes.append(os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix()))
+    real_folder = os.path.dirname(os.path.realpath(dataset.file.filename))
+    first, name = ([given], os.path.basename(given)) if os.path.isabs(given) else ([], given)
+    folders = [*filter(None, prefixes), folder, "", real_folder]
+    return next(filter(os.path.exists, first + [os.path.join(one, name) for one in folders]), given)
+
+
+def _with_filters(readable: Any, key: Any, name: str) -> Any:
+    """Read, if need be with the filters that importing hdf5plugin adds to this process."""
+    try:
+        return readable[key]
+    except OSError as error:
+        try:
+            importlib.import_module("hdf5plugin")
+        except ImportError:
+            raise OSError(
+                f"HDF5 cannot read {name!r}: {error}. If it is compressed with a filter such as "
+                "Blosc or Zstandard, install hdf5plugin, also on the Dask workers."
+            ) from error
+    return readable[key]

@@ -52,6 +52,8 @@ class ZarrFiles:
             raise Unsupported("it is not in local files")
         metadata = array.metadata.to_dict()
         names = _codecs_v2(metadata) if metadata["zarr_format"] == 2 else _codecs_v3(metadata)
+        if metadata["zarr_format"] == 3 and not array.dtype.isnative:
+            raise Unsupported("its type has another byte order than its files")
         if len(names) > 1 or not set(names) <= set(_COMPRESSORS):
             raise Unsupported(f"it is encoded with {' and '.join(names)}")
         return cls(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import threading
 from collections import Counter
@@ -81,18 +82,25 @@ def with_objects_replaced(graph: Graph, replace: Callable[[Any], Any]) -> Graph:
         if isinstance(node, DataNode):
             value = visit(node.value)
             return node if value is node.value else DataNode(node.key, value)
-        if type(node) is Task:
-            func, args = visit(node.func), list(map(visit, node.args))
-            if func is _execute_subgraph:
-                steps = {key: visit(step) for key, step in args[0].items()}
-                if any(steps[key] is not step for key, step in args[0].items()):
-                    args[0] = steps
-            if func is node.func and all(map(operator.is_, args, node.args)):
+        if isinstance(node, Task):
+            old = [node.func, *node.args, *node.kwargs.values()]
+            new = list(map(visit_steps if node.func is _execute_subgraph else visit, old))
+            if all(map(operator.is_, new, old)):
                 return node
-            return Task(node.key, func, *args, _data_producer=node.data_producer, **node.kwargs)
+            task, end = copy.copy(node), 1 + len(node.args)
+            task.func, task.args = new[0], tuple(new[1:end])
+            task.kwargs = dict(zip(node.kwargs, new[end:], strict=True))
+            return task
         if id(node) not in replaced:
             replaced[id(node)] = replace(node)
         return replaced[id(node)]
+
+    def visit_steps(part: Any) -> Any:
+        """The parts of a fused task are its steps, then keys, and then its inputs."""
+        if type(part) is not dict:
+            return part if isinstance(part, str | tuple) else visit(part)
+        steps = {key: visit(step) for key, step in part.items()}
+        return part if all(map(operator.is_, steps.values(), part.values())) else steps
 
     return {key: visit(task) for key, task in graph.items()}
 
@@ -153,6 +161,34 @@ class _SharedFutures(Mapping[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self._shown(),)
+
+
+def with_lasting_tokens(frame: Any) -> Any:
+    """Return an equal frame, which has the same keys in every process that makes it.
+
+    The name of ``read_parquet`` depends on its file system's token, which holds the process id.
+    """
+    from dask.dataframe.dask_expr import new_collection
+    from dask.dataframe.dask_expr.io.parquet import ReadParquetFSSpec
+
+    expression = frame.expr
+    for step in list(expression.find_operations(ReadParquetFSSpec)):
+        old = step._dataset_info["fs"]
+        vars(new := object.__new__(type(old))).update(vars(old))
+        new._fs_token_ = _lasting_token(old)
+        changes = {"_dataset_info_cache": step._dataset_info | {"fs": new}}
+        if step.operand("filesystem") is old:
+            changes["filesystem"] = new
+        expression = expression.substitute(step, step.substitute_parameters(changes))
+    return frame if expression is frame.expr else new_collection(expression)
+
+
+def has_lasting_token(file_system: Any) -> bool:
+    return bool(file_system._fs_token == _lasting_token(file_system))
+
+
+def _lasting_token(file_system: Any) -> str:
+    return tokenize(type(file_system), file_system.storage_args, file_system.storage_options)
 
 
 def meta_of(collection: Any) -> Any:

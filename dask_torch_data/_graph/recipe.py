@@ -18,6 +18,7 @@ from dask_torch_data._chunks.lineage import PUBLICATION, name_of, reorders
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat.graph import Alias, Annotations, DataNode, Graph
 from dask_torch_data._compat.scheduler import packed
+from dask_torch_data._graph.stores import with_stores_checked
 
 
 def is_array(collection: Any) -> bool:
@@ -51,7 +52,7 @@ class Recipe:
         graph = graph_compat.unfused(graph, reorders)
         resolved = [_past_aliases(outputs[i], graph) for i in range(len(collections))]
         wanted = [key for keys in resolved for key in keys if key in graph]
-        return cls(_culled(graph, wanted), annotations, resolved)
+        return cls(with_stores_checked(_culled(graph, wanted)), annotations, resolved)
 
     @functools.cached_property
     def keys(self) -> list[Any]:
@@ -71,15 +72,21 @@ class Recipe:
     def dependencies(self, key: Any) -> Any:
         return self.graph[key].dependencies if key in self.graph else ()
 
-    def renewed(self, mark: str) -> Recipe:
-        """Return this recipe under new keys, which results now in memory cannot stand in for."""
+    def renewed(self, marks: str | Mapping[str, str]) -> Recipe:
+        """Return this recipe under new keys, which results now in memory cannot stand in for.
+
+        ``marks`` is one for all steps, or one for each name of a step that is to change.
+        """
 
         def renamed(key: Any) -> Any:
+            if not (mark := marks if isinstance(marks, str) else marks.get(name_of(key))):
+                return key
             name = f"{name_of(key)}{PUBLICATION}{mark}"
             return (name, *key[1:]) if isinstance(key, tuple) else name
 
         if self.has_barrier:
-            aliases = {renamed(key): Alias(renamed(key), key) for key in self.keys}
+            new = {key: renamed(key) for key in self.keys}
+            aliases = {new[key]: Alias(new[key], key) for key in new if new[key] != key}
             outputs = [list(map(renamed, keys)) for keys in self.outputs]
             return Recipe(self.graph | aliases, self.annotations, outputs)
         new = {key: renamed(key) for key in self.graph}

@@ -12,7 +12,8 @@ import dask
 import numpy as np
 
 from dask_torch_data import _batches
-from dask_torch_data._compat.lazy_variables import is_in_memory
+from dask_torch_data._compat.readers import is_in_memory
+from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._sources import stored
 
@@ -41,6 +42,7 @@ def is_dask_frame(value: Any) -> bool:
     return is_a(value, "dask.dataframe", "Series", "DataFrame")
 
 
+@hiding_secrets()
 def as_data(value: Any, label: str, on_demand: bool = False) -> Any:
     """Return the Dask collection, or the array or table in memory, that ``value`` is or wraps.
 
@@ -100,8 +102,8 @@ def _remedy(value: Any) -> str:
 def _from_xarray(variable: Any, on_demand: bool) -> Any:
     if dask.is_dask_collection(variable):
         return variable.data
-    if on_demand and variable.size and not is_in_memory(variable):
-        return stored.from_xarray(variable)
+    if not is_in_memory(variable):
+        return stored.from_xarray(getattr(variable, "variable", variable), on_demand)
     return variable.data if is_sparse(variable.data) else variable.to_numpy()
 
 

@@ -20,10 +20,11 @@ from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat.tuning import without_tuning
-from dask_torch_data._errors import DataUnavailableError, TooLargeError
+from dask_torch_data._errors import DataUnavailableError, TooLargeError, hiding_secrets
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.direct_reads import with_direct_reads
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._graph.stamps import named_alike_everywhere, stamped
 from dask_torch_data._sources import (
     metadata,
     precompute,
@@ -72,7 +73,7 @@ class Opener:
             self._finish(backend, wanted, [1] * len(wanted), backend.describe(range(len(wanted))))
 
     def open_collections(self, wanted: list[Input]) -> None:
-        with contextlib.ExitStack() as stack:
+        with hiding_secrets(), contextlib.ExitStack() as stack:
             if self._endpoint:
                 self._session = stack.enter_context(self._endpoint.joined()).session
             stack.enter_context(bounded.computing(self._client))
@@ -85,13 +86,18 @@ class Opener:
         on_demand = [one for one in wanted if one.on_demand and Recipe.of([one.data]).graph]
         persisted = [one for one in wanted if one not in on_demand]
         labels = [one.label for one in persisted + on_demand]
-        kept = pairing.paired_recipe([one.data for one in persisted], labels, self._shuffles)
+        data = named_alike_everywhere([one.data for one in persisted + on_demand])
+        kept = pairing.paired_recipe(data[: len(persisted)], labels, self._shuffles)
+        if self._client and (current := stamped(kept)) is not kept:
+            kept = current  # its shuffles run anew, and so differ from those already in memory
+            pairing.refuse_if_unpaired([kept], labels, self._shuffles)
         if on_demand:
             # Tuning would join small files, by a rule that depends on the columns selected.
             with without_tuning():
-                loaded = Recipe.of(metadata.narrow_ones_copied([one.data for one in on_demand]))
+                loaded = Recipe.of(metadata.narrow_ones_copied(data[len(persisted) :]))
             pairing.refuse_if_not_repeatable(loaded, labels[len(persisted) :])
             pairing.refuse_if_unpaired([kept, loaded], labels, self._shuffles)
+            loaded = stamped(loaded) if self._client else loaded
         if self._client:
             metas = [graph_compat.meta_of(one.data) for one in wanted]
             versions.require_cluster(self._client, [metas, kept.graph, on_demand and loaded.graph])

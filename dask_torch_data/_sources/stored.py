@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.array as da
@@ -15,23 +16,39 @@ from dask.array.core import normalize_chunks, slices_from_chunks
 from dask.tokenize import tokenize
 
 from dask_torch_data._chunks import hdf5
+from dask_torch_data._compat import readers
 from dask_torch_data._graph.chunking import LARGEST_CHUNK, chunk_bytes
+from dask_torch_data._graph.stores import checked
 from dask_torch_data._shipping import ByValue
 
 
 def from_zarr(array: Any) -> Any:
+    from dask_torch_data._chunks.zarr_array import is_regular
+
     if not (array.ndim and array.size):
-        return np.asarray(array[...])
-    shards = getattr(array, "shards", None) or ()
+        return np.asarray(checked(array)[...])
+    if not is_regular(array.metadata.to_dict()):
+        # Dask would ask the array for its one chunk shape, which it does not have.
+        name, chunks = f"from-zarr-{tokenize(array)}", array.write_chunk_sizes
+        return _in_chunks(functools.partial(operator.getitem, array), name, chunks, array.dtype)
+    shards = array.shards or ()
     fits = shards and math.prod(shards) * array.dtype.itemsize <= LARGEST_CHUNK
     return da.from_zarr(array, chunks=_chunk_shape(array, shards if fits else array.chunks))
 
 
-def from_xarray(variable: Any) -> Any:
-    """Chunk a variable that was opened lazily, but without ``chunks=``."""
+def from_xarray(variable: Any, on_demand: bool) -> Any:
+    """Chunk or read a variable that was opened lazily, but without ``chunks=``."""
+    if not (on_demand and variable.size):
+        return readers.with_data_replaced(variable, checked).to_numpy()
     stored = variable.encoding.get("preferred_chunks", {})
-    shape = _chunk_shape(variable, [stored.get(dim, 1) for dim in variable.dims])
-    return variable.chunk(dict(zip(variable.dims, shape, strict=True))).data
+    shape = _chunk_shape(variable, [np.max(stored.get(dim, 1)).item() for dim in variable.dims])
+    # xarray's own name would be another in each process, since it marks each opening of a file.
+    steps = readers.with_contents_replaced(
+        readers.lazy_data(variable), lambda one: readers.file_variable(one) or one
+    )
+    options = {"name": f"variable-{tokenize(steps, shape)}"}
+    chunks = dict(zip(variable.dims, shape, strict=True))
+    return variable.chunk(chunks, from_array_kwargs=options).data
 
 
 def from_hdf5(dataset: Any, label: str, on_demand: bool) -> Any:
@@ -40,6 +57,12 @@ def from_hdf5(dataset: Any, label: str, on_demand: bool) -> Any:
         raise ValueError(
             f"An HDF5 file must be open when its dataset is passed, but that of {label} is "
             "closed. Pass it inside the `with h5py.File(...)` block. It may be closed afterwards."
+        )
+    if _has_references(dataset.dtype):
+        raise TypeError(
+            f"An HDF5 reference means nothing outside its open file, but {label} "
+            f"({dataset.name!r}) holds references. Read what they point to, or pass their names: "
+            "[file[one].name for one in dataset]."
         )
     if not (dataset.ndim and dataset.size):
         return np.asarray(hdf5.read(dataset, ()))
@@ -51,19 +74,32 @@ def from_hdf5(dataset: Any, label: str, on_demand: bool) -> Any:
                 "persist=False to load the dataset now."
             )
         return hdf5.read(dataset, ())
-    file = dataset.file
-    path, options = os.path.abspath(file.filename), {"swmr": file.swmr_mode}
-    # HDF5 refuses to open a file that this process has open with other options.
-    use_locks, _ = file.id.get_access_plist().get_file_locking()
-    if not use_locks:
-        options["locking"] = False
+    path, options = os.path.abspath(dataset.file.filename), hdf5.options_of(dataset.file)
     read = functools.partial(ByValue(hdf5.reopen_and_read), path, options, dataset.name)
     sizes = _chunk_shape(dataset, dataset.chunks or (1,) * dataset.ndim)
     chunks = normalize_chunks(sizes, dataset.shape)
     name = f"hdf5-{tokenize(path, os.stat(path).st_mtime_ns, dataset.name, chunks)}"
-    keys = itertools.product([name], *(range(len(axis)) for axis in chunks))
+    empty = hdf5.read(dataset, (slice(0, 0),) * dataset.ndim)
+    return _in_chunks(read, name, chunks, empty.dtype, dataset.dtype.shape)
+
+
+def _in_chunks(
+    read: Callable[..., Any], name: str, chunks: Any, dtype: Any, inner: tuple[int, ...] = ()
+) -> Any:
+    """``read`` takes slices. ``inner`` is the shape of each element, which adds axes."""
+    whole = (*chunks, *((size,) for size in inner))
+    keys = itertools.product([name], *(range(len(axis)) for axis in whole))
     graph = {key: (read, box) for key, box in zip(keys, slices_from_chunks(chunks), strict=True)}
-    return da.Array(graph, name, chunks, meta=hdf5.read(dataset, (slice(0, 0),) * dataset.ndim))
+    return da.Array(graph, name, whole, meta=np.empty((0,) * len(whole), dtype))
+
+
+def _has_references(dtype: np.dtype[Any]) -> bool:
+    import h5py
+
+    inner = [dtype.base[name] for name in dtype.base.names or ()]
+    if isinstance(element := h5py.check_vlen_dtype(dtype.base), np.dtype):
+        inner.append(element)
+    return bool(h5py.check_ref_dtype(dtype.base)) or any(map(_has_references, inner))
 
 
 def _why_it_cannot_be_reopened(dataset: Any) -> str:

@@ -1,0 +1,185 @@
+"""Gives a recipe keys that change with the files that it reads.
+
+A cluster computes each key once. So ranks that see the same files share their chunks, and a dataset
+that opens after a file has changed is not given the chunks of an older one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import operator
+import os
+import re
+import stat
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from dask.tokenize import tokenize
+from dask.utils import funcname
+from fsspec.core import OpenFile
+from toolz import groupby
+
+from dask_torch_data._chunks import hdf5
+from dask_torch_data._chunks.lineage import PUBLICATION, name_of
+from dask_torch_data._compat import readers
+from dask_torch_data._compat.graph import (
+    has_lasting_token,
+    with_lasting_tokens,
+    with_objects_replaced,
+)
+from dask_torch_data._graph import stores
+from dask_torch_data._graph.recipe import Recipe, is_array
+
+logger = logging.getLogger(__name__)
+
+_STAMP = "files"
+_MOST_LISTED = 50_000  # files of one Zarr array, of which a dataset may use only a few
+_VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_UNKNOWN = "unknown"  # among the stamps of a store whose changes cannot all be seen
+
+_openings: Counter[str] = Counter()
+
+
+def stamped(recipe: Recipe) -> Recipe:
+    """Return the recipe with new keys for the steps that read files, and for all after them."""
+    steps = groupby(name_of, recipe.graph)
+    stamps = {}
+    for name, keys in steps.items():
+        if found := _stamps_in({key: recipe.graph[key] for key in keys}):
+            if _UNKNOWN in found:
+                # Each rank's first opening shares with the others' first, and so on.
+                _openings[name] += 1
+                found.add(str(_openings[name]))
+            stamps[name] = int(tokenize(sorted(found)), 16)
+    if not stamps:
+        return recipe
+    users = defaultdict(set)
+    for name, keys in steps.items():
+        for used in {name_of(one) for key in keys for one in recipe.dependencies(key)}:
+            users[used].add(name)
+    marks: Counter[str] = Counter()
+    for first, stamp in stamps.items():
+        reached, pending = set(), {first}
+        while pending:
+            reached.add(name := pending.pop())
+            marks[name] += stamp
+            pending |= users[name] - reached
+    return recipe.renewed({name: f"{_STAMP}{mark % 16**16:016x}" for name, mark in marks.items()})
+
+
+def named_alike_everywhere(collections: list[Any]) -> list[Any]:
+    """Return equal collections, whose keys do not depend on which process called read_parquet.
+
+    A frame that has become an array keeps its keys. Then all do, so that common steps stay common.
+    """
+    renamed = [one if is_array(one) else with_lasting_tokens(one) for one in collections]
+    if all(map(operator.is_, renamed, collections)):
+        return collections
+    left = []
+
+    def note(value: Any) -> Any:
+        if (system := readers.parquet_file_system(value)) and not has_lasting_token(system):
+            left.append(value)
+        return value
+
+    with_objects_replaced(Recipe.of(renamed).graph, note)
+    return collections if left else renamed
+
+
+def without_stamps(text: str) -> str:
+    return re.sub(f"{PUBLICATION}{_STAMP}[0-9a-f]{{16}}", "", text)
+
+
+def _stamps_in(tasks: dict[Any, Any]) -> set[str]:
+    found: set[str] = set()
+    seen: dict[Any, Any] = {}  # an array may be in every task
+
+    def note(value: Any) -> Any:
+        identity = id(value.metadata) if stores.is_zarr(value) else id(value)
+        if identity not in seen:
+            seen[identity] = value
+            found.update(_stamps_of(value))
+        return value
+
+    with_objects_replaced(tasks, lambda one: readers.with_contents_replaced(one, note))
+    return found
+
+
+def _stamps_of(value: Any) -> Iterator[str]:
+    if isinstance(value, OpenFile):
+        value = value.path
+    elif type(value).__module__ == hdf5.__name__:
+        value = getattr(value, "array", None)  # the reader that `checked_variable` wraps
+    if isinstance(value, str | os.PathLike):
+        yield from _of_file(value)
+    elif stores.is_zarr(value):
+        yield from _of_zarr(value)
+    elif variable := readers.file_variable(value):
+        yield from _of_file(variable.path) or [_UNKNOWN]
+        if place := stores.hdf5_place(variable):
+            yield from _of_parts(*place)
+    elif type(value) is functools.partial and funcname(value) == hdf5.reopen_and_read.__name__:
+        yield from _of_file(value.args[0]) or [_UNKNOWN]
+        yield from _of_parts(*value.args)
+
+
+def _of_file(path: Any) -> list[str]:
+    """Any text that names a file counts. If it is not meant as one, that only renames a step."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if stat.S_ISREG((found := os.stat(path)).st_mode):
+            return [f"{os.path.abspath(path)} {found.st_size} {found.st_mtime} {found.st_ctime}"]
+    return []
+
+
+def _of_parts(path: str, options: hdf5.Options, name: str) -> list[str]:
+    with contextlib.suppress(OSError, KeyError), hdf5.opened(path, options, name) as dataset:
+        try:
+            return [stamp for part in hdf5.parts_of(dataset) for stamp in _of_file(part)]
+        except FileNotFoundError:
+            return [_UNKNOWN]
+    return []
+
+
+def _of_zarr(array: Any) -> list[str]:
+    from zarr.storage import FsspecStore, MemoryStore, ZipStore
+
+    from dask_torch_data._chunks.zarr_array import metadata_key
+    from dask_torch_data._chunks.zarr_files import local_root
+
+    store, key = readers.innermost_store(array.store), metadata_key(array)
+    if isinstance(store, MemoryStore):
+        return []
+    if isinstance(store, ZipStore):
+        return _of_file(store.path) or [_UNKNOWN]
+    found, is_small = [], _files_in(array) <= _MOST_LISTED
+    if root := local_root(store):
+        if (found := _of_file(os.path.join(root, key))) and is_small:
+            folders = os.walk(os.path.join(root, array.path), followlinks=True)
+            paths = (os.path.join(folder, name) for folder, _, names in folders for name in names)
+            return [stamp for path in paths for stamp in _of_file(path)]
+    elif isinstance(store, FsspecStore):
+        with contextlib.suppress(Exception):  # only the workers need to reach a published store
+            folder = f"{store.path}/{array.path}".rstrip("/")
+            store.fs.invalidate_cache()
+            found = [_of_object(readers.call_file_system(store, "info", f"{store.path}/{key}"))]
+            if is_small and found != [_UNKNOWN] and "http" not in store.fs.protocol:
+                listed = readers.call_file_system(store, "find", folder, detail=True)
+                return list(map(_of_object, listed.values())) or [_UNKNOWN]
+    logger.info("The files of a Zarr array are not listed, so each opening reads it anew.")
+    return [*found, _UNKNOWN]
+
+
+def _files_in(array: Any) -> int:
+    if hasattr(array, "write_chunk_sizes"):  # since zarr 3.2, whose chunks may differ in size
+        return math.prod(map(len, array.write_chunk_sizes))
+    pairs = zip(array.shape, array.shards or array.chunks, strict=True)
+    return math.prod(-(-length // max(size, 1)) for length, size in pairs)
+
+
+def _of_object(details: dict[str, Any]) -> str:
+    versions = [details[key] for key in _VERSIONS if details.get(key)]
+    return f"{details['name']} {details['size']} {versions[0]}" if versions else _UNKNOWN
