@@ -1,4 +1,4 @@
-"""Chooses the columns of a table that `DaskDataset.from_table` reads."""
+"""Chooses the columns of a table that are read, and checks that Dask keeps their values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from collections.abc import Iterable, Set
 from typing import Any
 
 import dask
+import numpy as np
 
+from dask_torch_data._chunks.extension import ARROW_ERRORS, arrow_type, unwrapped
+from dask_torch_data._compat import frame_sources
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._sources import inputs
 from dask_torch_data._sources.source import Source
@@ -56,3 +59,46 @@ class TableColumns:
     def view(self, table: Source) -> Source:
         assert isinstance(table, Table)
         return table if self.labels is None else table.select(self.labels)
+
+
+def refuse_if_changed(data: Any, label: str) -> None:
+    """Raise if this is a Dask frame that would not have the values that it is made from."""
+    if inputs.is_dask_frame(data):
+        frame_sources.refuse_if_changed(data, label)
+
+
+def to_publish(data: Any, label: str) -> Any:
+    """Return equal data that Dask can hold. It fails on Arrow's views and runs, for example."""
+    refuse_if_changed(data, label)
+    if not inputs.is_pandas(data):
+        return data
+    if data.ndim == 1:
+        return _held_by_dask(data, label)
+    table = data.copy(deep=False)
+    for number, (name, column) in enumerate(data.items()):
+        if (held := _held_by_dask(column, f"column {name!r} of {label}")) is not column:
+            table.isetitem(number, held.array)
+    return table
+
+
+def _held_by_dask(column: Any, label: str) -> Any:
+    if _dask_can_hold(column):
+        return column
+    plain = type(column)(unwrapped(column), index=column.index, name=column.name)
+    if not _dask_can_hold(plain):
+        raise TypeError(
+            f"Dask can hold only types that pandas supports, but {label} has {column.dtype}. "
+            "Convert it to objects, or leave it out."
+        )
+    return plain
+
+
+def _dask_can_hold(column: Any) -> bool:
+    if arrow_type(column) is None:
+        return True
+    try:  # Dask does both
+        column.memory_usage(deep=True)
+        column.array.__arrow_array__()[:1].take(np.arange(0))
+    except ARROW_ERRORS:
+        return False
+    return True
