@@ -38,8 +38,7 @@ def main():
     images, labels = load_digits(return_X_y=True)
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster):
-        dtd.publish("data", (images / 16).astype("float32"))
-        dtd.publish("labels", labels)
+        dtd.publish({"data": (images / 16).astype("float32"), "labels": labels})
         print(f"published {dtd.list_published()} on {cluster.scheduler_address}", flush=True)
         try:
             return torchrun(Path(__file__).with_name("train_ddp.py"), cluster.scheduler_address)

@@ -34,8 +34,8 @@ def publish_digits():
     images, labels = load_digits(return_X_y=True)
     rows = np.random.default_rng(0).permutation(len(labels))
     for name, part in {"test": rows[:TEST_ROWS], "train": rows[TEST_ROWS:]}.items():
-        dtd.publish(f"{name}-images", (images[part] / 16).astype("float32"))
-        dtd.publish(f"{name}-labels", labels[part])
+        pixels = (images[part] / 16).astype("float32")
+        dtd.publish({f"{name}-images": pixels, f"{name}-labels": labels[part]})
 
 
 def train(split, rounds):

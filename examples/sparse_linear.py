@@ -33,8 +33,7 @@ def publish_documents(features):
     )
     documents = counts.sign()
     scores = documents @ generator.standard_normal(features)
-    dtd.publish("documents", documents)
-    dtd.publish("labels", (scores > np.median(scores)).astype("float32"))
+    dtd.publish({"documents": documents, "labels": (scores > np.median(scores)).astype("float32")})
 
 
 class SparseLinear(nn.Module):

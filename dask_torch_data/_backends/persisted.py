@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._backends.locations import NOWHERE
+from dask_torch_data._backends.request import MetaRequest
 from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError
@@ -17,6 +19,10 @@ from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._transport.session import SchedulerLost, SchedulerSession
 
 _SPREAD_SECONDS = 5.0  # after which reading starts, and follows the chunks that are still moving
+
+
+class _IndexRequest(MetaRequest):
+    operation = "index"
 
 
 class PersistedBackend(ClusterBackend):
@@ -66,6 +72,11 @@ class PersistedBackend(ClusterBackend):
                     meta["fingerprint"] = other["fingerprint"]
                     break
         return metas
+
+    def index_of(self, chunk: int) -> Any:
+        request = _IndexRequest(np.array([chunk], np.intp))
+        self.fetch([request], FetchContext())
+        return request.metas[chunk]
 
     def _hold(self, session: SchedulerSession) -> None:
         session.call("hold", session=session.id, owner=self._owner.name, keys=self.keys)

@@ -42,6 +42,11 @@ def reorders(key: Any) -> bool:
     return name_of(key).startswith(_SHUFFLES + _BY_PARTITION)
 
 
+def mixes_rows(step: str) -> bool:
+    """Tell whether one of `shuffles_behind` always moves rows. The others may not."""
+    return step.startswith((*_SHUFFLES, "broadcastjoin", "split-broadcastjoin"))
+
+
 def shuffles_behind(keys: Iterable[Any], dependencies: Callable[[Any], Iterable[Any]]) -> set[str]:
     """Return names for what decides the row order of ``keys``. Equal sets mean an equal order.
 

@@ -32,13 +32,14 @@ def answer(
 ) -> Result:
     """Answer a message. ``find`` gives each `ChunkMeta` for ``"describe"``, else opened chunks.
 
-    ``map_rows`` performs ``"map"``, which only Dask workers are asked for.
+    Only Dask workers are asked for ``"map"``, which ``map_rows`` performs, and for ``"index"``,
+    for which ``find`` gives the index of each table.
     """
     answers, bulk = [], []
     for number, (operation, ids, counts, args) in enumerate(operations):
         try:
             chunks = find(operation, ids)
-            if operation == "describe":
+            if operation in ("describe", "index"):
                 answers.append(list(chunks))
                 continue
             if operation == "some columns":

@@ -78,6 +78,11 @@ def shuffles_of(recipe: Recipe, keys: list[Any], lineage: Lineage) -> set[str]:
     return shuffles.union(lineage(futures)) if futures else shuffles
 
 
+def starts_of(frame: Any) -> set[str]:
+    """Return the names of the steps that a frame begins with, such as reading its files."""
+    return {graph_compat.name_of(step) for step in frame.expr.walk() if not step.dependencies()}
+
+
 def _unpaired(recipe: Recipe, lineage: Lineage) -> tuple[int, int] | None:
     """Return the positions of two sources that depend on different shuffles, if there are any."""
     first: tuple[int, set[str]] | None = None

@@ -97,6 +97,10 @@ class RowService:
         def find(operation: str, ids: np.ndarray) -> Iterable[Any]:
             if operation == "describe":
                 return (self._describe(specs[id_][0], heartbeat) for id_ in ids.tolist())
+            if operation == "index":
+                if not specs:
+                    raise Refused("send specs")
+                return (self._look_up(specs[id_][0], heartbeat).index for id_ in ids.tolist())
             chunks = [self.verified.get(id_, _nothing)() for id_ in ids.tolist()]
             if NoneType not in map(type, chunks):
                 return chunks

@@ -1,17 +1,19 @@
 """Compares the dimensions and coordinates of xarray inputs, which are paired by position.
 
-A pair that cannot be meant is an error, and a doubtful one is a warning. Coordinates that merely
-differ are accepted, since shifted times and different resolutions are ordinary pairs.
+A pair that cannot be meant is refused. `_sources.alike` decides that for the labels of one axis.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from dask_torch_data._sources import labelled
+import numpy as np
+
+from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._sources import alike, labelled
 from dask_torch_data._sources.inputs import is_a
 from dask_torch_data._sources.windows import Windows
 
@@ -21,37 +23,56 @@ _AS_IT_IS = "To pair them as they are, pass the .data of one of them."
 class _Variable:
     """An xarray input, and the dimensions after the first along which windows cut it.
 
-    Where windows name dimensions, those stand first in ``dims``, since they decide the rows.
+    ``data`` may also be an array that was published as one. Where windows name dimensions, those
+    stand first in ``dims``, since they decide the rows.
     """
 
-    def __init__(self, label: str, view: Any, data: Any) -> None:
-        self.label, self.data = label, data
+    def __init__(self, label: str, view: Any, data: Any, known: dict[int, np.ndarray]) -> None:
+        self.label, self.data, self._known = label, data, known
         self.rule = view._rule if isinstance(view, Windows) else None
         self.named: tuple[Any, ...] = (self.rule and self.rule.dims) or ()
-        others = data.sizes if labelled.is_xarray(data) else ()
-        self.dims: Any = (*self.named, *(dim for dim in others if dim not in self.named))
+        if labelled.is_dataset(data):
+            self.sizes = dict(data.sizes)
+        else:
+            self.sizes = dict(zip(labelled.dims_of(data) or (), data.shape, strict=True))
+        self.dims: Any = (*self.named, *(dim for dim in self.sizes if dim not in self.named))
         size = self.rule.size if self.rule else ()
         self.tiled = [dim for dim, length in zip(self.dims[1:], size[1:], strict=False) if length]
 
+    @functools.cached_property
+    def slides(self) -> dict[Any, Slide]:
+        if self.rule is None:
+            return {}
+        slides = self.rule.slides([self.sizes[dim] for dim in self.dims], self.label)
+        return dict(zip(self.dims, slides, strict=False))
+
+    @functools.cached_property
+    def coords(self) -> labelled.AxisLabels:
+        return labelled.axis_labels(self.data, self._known)
+
     def grid(self) -> dict[Any, int]:
         """Return the number of rows along each dimension that has several."""
-        if self.rule is None:
-            steps = {self.dims[0]: self.data.shape[0]}
-        else:
-            slides = self.rule.slides_by_name(self.data, self.label)
-            steps = {dim: slide.steps for dim, slide in slides.items()}
+        steps = {dim: slide.steps for dim, slide in self.slides.items()}
+        steps = steps or {self.dims[0]: self.sizes[self.dims[0]]}
         return {dim: count for dim, count in steps.items() if count > 1}
 
-    def index(self, dim: Any) -> Any:
-        """Return the coordinate of ``dim`` as a pandas index, or ``None``."""
-        coords = self.data.coords
-        return coords[dim].to_index() if dim in coords and coords[dim].ndim == 1 else None
+    def index(self, dim: Any) -> np.ndarray | None:
+        return self.coords.get(dim, {}).get(dim)
+
+    def labels(self, dim: Any, name: Any) -> alike.Labels:
+        """Return the coordinate ``name``, which lies along ``dim``."""
+        return alike.Labels(
+            self.label, name, lambda: self.coords.get(dim, {}).get(name), self.slides.get(dim)
+        )
+
+    def row_labels(self) -> list[alike.Labels]:
+        """Return the labels of the rows, if those lie along one dimension."""
+        dims = list(self.grid())
+        return [self.labels(dims[0], dims[0])] if len(dims) == 1 else []
 
     @property
     def starts_with_time(self) -> bool:
-        index = self.index(self.dims[0])
-        times = is_a(index, "pandas", "DatetimeIndex") or is_a(index, "xarray", "CFTimeIndex")
-        return times or "time" in str(self.dims[0]).lower()
+        return alike.are_times(self.dims[0], self.index(self.dims[0]))
 
     @property
     def resize(self) -> str:
@@ -61,29 +82,34 @@ class _Variable:
     @property
     def repeat(self) -> str:
         """The call that repeats another variable for each row of this one."""
-        return f"expand_dims({{{self.dims[0]!r}: {self.data.shape[0]}}})"
+        return f"expand_dims({{{self.dims[0]!r}: {self.sizes[self.dims[0]]}}})"
 
 
-def check_sources(given: Sequence[tuple[str, Any, Any]]) -> None:
-    """Compare the xarray inputs among sources, each given as a label, its first view and data."""
-    variables = []
+def check_sources(given: Sequence[tuple[str, Any, Any]]) -> list[alike.Labels]:
+    """Compare xarray sources, each given as a label, its first view and its data.
+
+    Return the labels of their rows.
+    """
+    variables: list[_Variable] = []
+    known: dict[int, np.ndarray] = {}
     for label, view, data in given:
         if view is None and labelled.is_dataset(data):
             check_dataset(data)
-            variables += [_Variable(labelled.label_of(k, label), None, v) for k, v in data.items()]
-        elif (one := _Variable(label, view, data)).dims:
-            variables.append(one)
+            for name, variable in data.items():
+                variables.append(_Variable(labelled.label_of(name, label), None, variable, known))
+        elif data.sizes if labelled.is_dataset(data) else labelled.dims_of(data):
+            variables.append(_Variable(label, view, data, known))
     for one, other in itertools.permutations(variables, 2):
         if not (one.named or other.named):
             _refuse_rows_on_another_axis(one, other)
     for one, other in itertools.combinations(variables, 2):
-        by_name = one.named or other.named
-        (_refuse_another_grid if by_name else _refuse_swapped_axes)(one, other)
-        for dim in one.dims:
-            if dim in other.dims:
-                _compare_coordinates(one, other, dim)
-        if not by_name and _are_unrelated(one, other) and one.data.shape[0] == other.data.shape[0]:
-            warnings.warn(f"{_first_dimensions(one, other)} {_AS_IT_IS}", stacklevel=5)
+        if one.named or other.named:
+            _refuse_another_grid(one, other)
+        else:
+            _refuse_swapped_axes(one, other)
+            _refuse_unrelated_rows(one, other)
+        _compare_coordinates(one, other)
+    return [labels for one in variables for labels in one.row_labels()]
 
 
 def check_dataset(dataset: Any) -> None:
@@ -92,7 +118,10 @@ def check_dataset(dataset: Any) -> None:
         return
     if not len(dataset):
         raise ValueError("A dataset needs a source, but this Dataset has no variables. Add one.")
-    variables = {name: _Variable(f"source {name!r}", None, data) for name, data in dataset.items()}
+    known: dict[int, np.ndarray] = {}
+    variables = {
+        name: _Variable(f"source {name!r}", None, data, known) for name, data in dataset.items()
+    }
     # The rows are those of a variable along time, or else of the one with the most dimensions.
     with_rows = [one for one in variables.values() if one.dims]
     main = max(with_rows, key=lambda one: (one.starts_with_time, len(one.dims)), default=None)
@@ -126,9 +155,21 @@ def _are_unrelated(one: _Variable, other: _Variable) -> bool:
     first, second = one.dims[0], other.dims[0]
     if first in other.dims or second in one.dims or "dim_0" in (first, second):
         return False
-    index = one.index(first)
-    same_labels = index is not None and index.equals(other.index(second))
+    same_labels = alike.equal(one.index(first), other.index(second))
     return not (same_labels or (one.starts_with_time and other.starts_with_time))
+
+
+def _refuse_unrelated_rows(one: _Variable, other: _Variable) -> None:
+    """Refuse first dimensions that differ in more than name: in their labels, or in being time."""
+    lengths = {side.sizes[side.dims[0]] for side in (one, other)}
+    if len(lengths) > 1 or not _are_unrelated(one, other):
+        return  # such as one label for each window
+    have_labels = all(side.index(side.dims[0]) is not None for side in (one, other))
+    if have_labels or one.starts_with_time != other.starts_with_time:
+        raise ValueError(
+            f"{_first_dimensions(one, other)} If those do correspond, call "
+            f"rename({{{other.dims[0]!r}: {one.dims[0]!r}}}) on {other.label}. {_AS_IT_IS}"
+        )
 
 
 def _refuse_rows_on_another_axis(one: _Variable, other: _Variable) -> None:
@@ -162,11 +203,11 @@ def _refuse_another_grid(one: _Variable, other: _Variable) -> None:
 
 
 def _refuse_swapped_axes(one: _Variable, other: _Variable) -> None:
-    shared = [dim for dim in one.dims[1:] if dim in other.dims and one.data.sizes[dim] > 1]
+    shared = [dim for dim in one.dims[1:] if dim in other.dims and one.sizes[dim] > 1]
     places = [other.dims.index(dim) for dim in shared]
     if places == sorted(places):
         return
-    one_grid = all(one.data.sizes[dim] == other.data.sizes[dim] for dim in shared)
+    one_grid = all(one.sizes[dim] == other.sizes[dim] for dim in shared)
     if one_grid or (one.tiled and other.tiled and one.tiled != other.tiled):
         in_order = iter(shared)
         order = tuple(next(in_order) if dim in shared else dim for dim in other.dims)
@@ -177,33 +218,30 @@ def _refuse_swapped_axes(one: _Variable, other: _Variable) -> None:
         )
 
 
-def _compare_coordinates(one: _Variable, other: _Variable, dim: Any) -> None:
+def _compare_coordinates(one: _Variable, other: _Variable) -> None:
+    for dim in (dim for dim in one.dims if dim in other.dims):
+        decides_rows = dim == one.dims[0] or (dim in one.tiled and dim in other.tiled)
+        _refuse_another_direction(one, other, dim, decides_rows)
+        for name in one.coords.get(dim, ()):
+            alike.compare(one.labels(dim, name), other.labels(dim, name), decides_rows)
+    first, second = one.dims[0], other.dims[0]
+    if first not in other.dims and second not in one.dims:  # such as "time" and "valid_time"
+        for own, theirs in zip(one.row_labels(), other.row_labels(), strict=False):
+            alike.compare(own, theirs)
+
+
+def _refuse_another_direction(
+    one: _Variable, other: _Variable, dim: Any, decides_rows: bool
+) -> None:
     own, theirs = one.index(dim), other.index(dim)
-    if own is None or theirs is None or own.equals(theirs):
+    if own is None or theirs is None or alike.equal(own, theirs):
         return
-    decides_the_pairs = dim == one.dims[0] or (dim in one.tiled and dim in other.tiled)
-    if own.equals(theirs[::-1]) or (decides_the_pairs and _run_opposite(own, theirs)):
+    if alike.equal(own, theirs[::-1]) or (decides_rows and alike.run_opposite(own, theirs)):
+        ways = ["one way", "the other way"]
+        if own.dtype.kind in "iufM":  # other labels are kept in a form that means nothing to users
+            ways = [f"from {side[0]} to {side[-1]}" for side in (own, theirs)]
         raise ValueError(
-            f"Sources pair by position, but {dim!r} runs from {own[0]} to {own[-1]} in {one.label} "
-            f"and from {theirs[0]} to {theirs[-1]} in {other.label}. Call "
-            f"isel({{{dim!r}: slice(None, None, -1)}}) on {other.label}. {_AS_IT_IS}"
+            f"Sources pair by position, but {dim!r} runs {ways[0]} in {one.label} and {ways[1]} in "
+            f"{other.label}. Call isel({{{dim!r}: slice(None, None, -1)}}) on {other.label}. "
+            f"{_AS_IT_IS}"
         )
-    alike = len(own) == len(theirs) and own.nlevels == theirs.nlevels
-    if alike and own.is_unique and own.isin(theirs).all():
-        warnings.warn(
-            f"Sources pair by position, but {one.label} and {other.label} have the same {dim!r} "
-            f"labels in different orders. Call sortby({dim!r}) on both. {_AS_IT_IS}",
-            stacklevel=6,
-        )
-
-
-def _run_opposite(own: Any, theirs: Any) -> bool:
-    """Tell whether one index ascends and the other descends, over ranges that overlap."""
-    for up, down in (own, theirs), (theirs, own):
-        if len(up) and len(down) and up.is_monotonic_increasing and down.is_monotonic_decreasing:
-            try:
-                if max(up[0], down[-1]) < min(up[-1], down[0]):
-                    return True
-            except TypeError:  # such as times and numbers
-                pass
-    return False

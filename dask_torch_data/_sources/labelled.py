@@ -8,10 +8,14 @@ from typing import Any
 
 import dask
 import dask.array as da
+import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
+from dask_torch_data._chunks.row_labels import as_labels
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._sources.inputs import is_a
+
+AxisLabels = dict[Hashable, dict[Hashable, np.ndarray]]  # by dimension, and then by coordinate
 
 
 def is_xarray(value: Any) -> bool:
@@ -47,6 +51,27 @@ def dims_of(data: Any) -> tuple[Hashable, ...] | None:
     return labels[0] if (labels := _labels_of(data)) else None
 
 
+def axis_labels(data: Any, known: dict[int, np.ndarray]) -> AxisLabels:
+    """Return the labels of an xarray object, or of a Dask array that was published as one.
+
+    A dimension has its index or, if it has none, its other coordinates that are not lazy. ``known``
+    keeps the labels of each coordinate by its ``id``, since the variables of a Dataset share them.
+    """
+    if not is_xarray(data):
+        labels = _labels_of(data) or ()
+        return labels[2] if len(labels) > 2 else {}
+    found: AxisLabels = {}
+    coords = data.coords.variables
+    for name, coord in coords.items():
+        if coord.ndim == 1 and coord.chunks is None:
+            (dim,) = coord.dims
+            if name == dim or dim not in coords:
+                if id(coord) not in known:
+                    known[id(coord)] = as_labels(coord.to_index())
+                found.setdefault(dim, {})[name] = known[id(coord)]
+    return found
+
+
 def loaded_coords(data: Any) -> Any:
     """Return a ``Dataset`` of the coordinates alone, in this process's memory."""
     coords = data.coords.to_dataset().compute()
@@ -76,8 +101,9 @@ def to_publish(like: Any, values: Mapping[Hashable, Any]) -> Any:
     array = values[None]
     if not is_xarray(like):
         return array
-    labels = pickle.dumps((loaded_coords(like), like.name, like.attrs, like.encoding))
-    layer = {_key(array): pickle.dumps((like.dims, labels))}
+    coords = loaded_coords(like)
+    labels = pickle.dumps((coords, like.name, like.attrs, like.encoding))
+    layer = {_key(array): pickle.dumps((like.dims, labels, axis_labels(coords, {})))}
     graph = HighLevelGraph.from_collections(_key(array), layer, dependencies=[array])
     return da.Array(graph, array.name, array.chunks, meta=graph_compat.meta_of(array))
 
@@ -98,7 +124,7 @@ def _with_data(dataset: Any, values: Mapping[Hashable, Any]) -> dict[Hashable, A
     return {name: dataset[name].variable.copy(data=own) for name, own in values.items()}
 
 
-def _labels_of(data: Any) -> tuple[tuple[Hashable, ...], bytes] | None:
+def _labels_of(data: Any) -> tuple[Any, ...] | None:
     layer = data.dask.layers.get(_key(data)) if isinstance(data, da.Array) else None
     return pickle.loads(layer[_key(data)]) if layer else None
 

@@ -13,6 +13,7 @@ from dask_torch_data._backends.cluster import DataGone
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, redacted
 from dask_torch_data._sources import (
+    alike,
     dimensions,
     inputs,
     labelled,
@@ -22,6 +23,7 @@ from dask_torch_data._sources.map_rows import Mapped, MappedRows
 from dask_torch_data._sources.opener import Input, Opener
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table_columns import TableColumns
+from dask_torch_data._sources.windowed import Windowed
 from dask_torch_data._sources.windows import Windows
 from dask_torch_data._transport import bounded, connect, names, versions
 
@@ -56,10 +58,13 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
         else _Argument(label, value, base)
         for (label, value), base in zip(given, bases, strict=True)
     ]
-    # A published array is plain data, unless it stands beside a source that goes by dimensions.
-    by_dimensions = any(one.goes_by_dimensions for one in arguments)
-    dimensions.check_sources(
-        [one.with_labels() for one in arguments if by_dimensions or one.name is None]
+    # Only xarray objects and names have dimensions: the array that a name gives back is bare.
+    rows_of_xarray = dimensions.check_sources(
+        [
+            (one.label, one.innermost, one.data)
+            for one in arguments
+            if one.name or labelled.is_xarray(one.data)
+        ]
     )
 
     unique: dict[Any, Input] = {}  # the same data given twice is opened once
@@ -80,6 +85,14 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
             for argument, own in zip(arguments, chosen, strict=True)
         ]
         _check_lengths([source for own in opened for source in own.values()])
+        alike.check_grids([(one.label, one.grid) for one in arguments if one.grid])
+        tables = {
+            own[None]: argument.table_labels(opener.sources[own[None]])
+            for argument, own in zip(arguments, chosen, strict=True)
+            if inputs.is_pandas(argument.data) or inputs.is_dask_frame(argument.data)
+        }
+        alike.check_tables(list(filter(None, tables.values())), rows_of_xarray)
+        alike.check_shuffles(lazy, tables, client)
         undo.pop_all()
     return opened
 
@@ -93,19 +106,17 @@ class _Argument:
         self.name = base if isinstance(base, str) else None
         self.function = value.function if isinstance(value, MappedRows) else None
         self.innermost: Any = self._views[0] if self._views else None
-        self.data, self.goes_by_dimensions = data, labelled.is_dataset(data)
+        self.data = data
+        self.grid: Sequence[int] = ()  # of its innermost windows, once it has been opened
         if self.function and labelled.is_dataset(data):
             raise TypeError(
                 f"map_rows takes one array or table, but {label} is a Dataset. "
                 "Pass one of its variables."
             )
         if isinstance(self.innermost, Windows):
-            if self.innermost._rule.dims:
-                self.data, self.goes_by_dimensions = self.with_labels()[2], True
+            if self.name and self.innermost._rule.dims:
+                self.data = labelled.restored(data)
             self.innermost._rule.check_dims(self.data, label)
-
-    def with_labels(self) -> tuple[str, Any, Any]:
-        return self.label, self.innermost, labelled.restored(self.data) if self.name else self.data
 
     def inputs(self, persist: bool | None, unique: dict[Any, Input]) -> dict[Hashable, Input]:
         """Return what to open for each variable. Add to ``unique`` what is not there yet."""
@@ -139,6 +150,9 @@ class _Argument:
             else:
                 view._rule.check_dims(view.source, self.label)
                 opened = {key: windowed.by_position(one, view._rule) for key, one in opened.items()}
+            first = next(iter(opened.values()))
+            if view is self.innermost and isinstance(first, Windowed):
+                self.grid = first.grid
         if self.function:
             opened = {None: Mapped(opened[None], self.function)}
         for source in opened.values():
@@ -146,6 +160,16 @@ class _Argument:
         if self.name and isinstance(self.innermost, Windows):
             self.innermost._describe(self.data)
         return opened
+
+    def table_labels(self, table: Source) -> alike.Labels | None:
+        """Return the index of ``data``, which has been opened as ``table``."""
+        if inputs.is_a(self.data, "dask.dataframe", "Index"):
+            return None  # its labels are its values
+        like = graph_compat.meta_of(self.data) if inputs.is_dask_frame(self.data) else self.data
+        slide = None
+        if isinstance(self.innermost, Windows):
+            (slide,) = self.innermost._rule.slides(table.shape[:1], self.label)
+        return alike.Labels.of_table(table, like.index.name, slide)
 
 
 def _client_for(lazy: list[Input], client: Any) -> Client | None:

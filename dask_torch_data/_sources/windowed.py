@@ -88,14 +88,14 @@ class Windowed(Source):
         self.backend, self.chunks, self.dtypes = base.backend, base.chunks, base.dtypes
         self.label = f"windows of {base.label}"
         self.axes, self._base = tuple(axes), base
-        self._grid = [slide.steps for slide in slides]
-        self._per_step = math.prod(self._grid[1:])  # windows at one step along the first axis
+        self.grid = [slide.steps for slide in slides]
+        self._per_step = math.prod(self.grid[1:])  # windows at one step along the first axis
         cut = dict(zip(axes, slides, strict=True))
         self._along = [cut.get(axis, Slide.whole(n)) for axis, n in enumerate(base.shape)]
         # The array's axes: those of the grid, and then the others.
         self.order = (*axes, *(axis for axis in range(len(base.shape)) if axis not in axes))
         self._box = tuple(slide.size for slide in self._along)
-        self.shape = (math.prod(self._grid), *self._box[is_scalar:])
+        self.shape = (math.prod(self.grid), *self._box[is_scalar:])
         if base.dims is not None:
             self.dims = (None, *base.dims)
         cut_later = [axis for axis in axes if axis]
@@ -111,7 +111,7 @@ class Windowed(Source):
             return []
         own = list(map(ChunkedSlide, self._base.axes, self._along))
         # An axis that the array lacks is like one of length 1, at which every window lies.
-        lacked = [ChunkedSlide(Axis([1]), Slide.whole(1)._replace(steps=n)) for n in self._grid]
+        lacked = [ChunkedSlide(Axis([1]), Slide.whole(1)._replace(steps=n)) for n in self.grid]
         return [lacked[n] if axis is None else own[axis] for n, axis in enumerate(self.order)]
 
     @property
@@ -176,9 +176,9 @@ class Windowed(Source):
         """Return where these windows begin along one axis of the base."""
         if axis not in self.axes:
             return np.zeros(len(rows), np.int64)
-        if len(self._grid) > 1:
+        if len(self.grid) > 1:
             number = self.axes.index(axis)
-            rows = rows // math.prod(self._grid[number + 1 :]) % self._grid[number]
+            rows = rows // math.prod(self.grid[number + 1 :]) % self.grid[number]
         return self._along[axis].origins(rows)
 
 

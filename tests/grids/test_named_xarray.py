@@ -39,7 +39,9 @@ def test_a_published_data_array_is_still_a_plain_array(client, persist):
         assert_array_equal((array + 1).persist().compute(), WEATHER.heat + 1)
     dtd.publish("turned", WEATHER.heat[:5, :, :5].T)
     dtd.publish("cube", WEATHER.heat[:5, :, :5])
-    with dtd.DaskDataset("cube", "turned") as dataset:
+    with pytest.raises(ValueError, match="'cube' starts with 'time' and 'turned' with 'lon'"):
+        dtd.DaskDataset("cube", "turned")
+    with dtd.DaskDataset("cube", dtd.named_array("turned")) as dataset:
         assert len(dataset) == 5
     with pytest.raises(ValueError, match="one grid"):
         dtd.DaskDataset(dtd.windows("cube", {"time": 1}), "turned")

@@ -9,8 +9,6 @@ import xarray as xr
 
 import dask_torch_data as dtd
 
-pytestmark = pytest.mark.filterwarnings("error:.* pair by position")
-
 FIELD = xr.DataArray(
     np.arange(64.0).reshape(4, 4, 4),
     {"time": pd.date_range("2020", periods=4), "lat": np.arange(4.0), "lon": np.arange(4.0)},
@@ -85,24 +83,22 @@ def test_both_remedies_are_given_where_either_dimension_may_be_the_rows():
     assert "transpose('lon', ...) on source 0" in message
 
 
-def test_unrelated_dimensions_are_refused_in_a_dataset_and_doubted_elsewhere():
+def test_unrelated_dimensions_are_refused():
     weather = xr.Dataset({"rain": ("time", [1.0, 2, 3]), "height": ("station", [10.0, 20, 30])})
     assert "drop_vars('height')" in refusal(weather)
     assert dtd.DaskDataset(weather.drop_vars("height"))[1] == {"rain": 2}
     renamed = weather.assign(height=weather.height.rename(station="time"))
     assert dtd.DaskDataset(renamed)[1] == {"rain": 2, "height": 20}
-    with pytest.warns(UserWarning, match="'time' and source 1 with 'station'") as caught:
-        assert dtd.DaskDataset(weather.rain, weather.height)[1] == (2, 20)
-    assert caught[0].filename == __file__
+    repaired = follow(refusal(weather.rain, weather.height), weather.height)
+    assert dtd.DaskDataset(weather.rain, repaired)[1] == (2, 20)
 
 
-def test_labels_in_another_order_are_doubted():
+def test_labels_in_another_order():
     mixed = FIELD[[2, 0, 3, 1]]
-    with pytest.warns(UserWarning, match="same 'time' labels in different orders") as caught:
-        dtd.DaskDataset(FIELD, mixed)
-    assert caught[0].filename == __file__
-    pair = (follow(str(caught[0].message), one) for one in (FIELD, mixed))
-    assert np.array_equal(*dtd.DaskDataset(*pair)[:])
+    message = refusal(FIELD, mixed)
+    assert "same 'time' labels in different orders" in message
+    assert np.array_equal(*dtd.DaskDataset(FIELD, follow(message, mixed))[:])
+    assert "same 'lat' labels" in refusal(FIELD, FIELD[:, [2, 0, 3, 1]])
 
 
 @pytest.mark.parametrize(
