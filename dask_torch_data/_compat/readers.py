@@ -97,6 +97,16 @@ def file_variable(value: Any) -> FileVariable | None:
     return FileVariable(path, manager._kwargs, name)
 
 
+def with_file_reopened(value: Any, version: str) -> Any:
+    """Return a copy of such a reader, which shares an open file only with those of its version."""
+    old = value.datastore._manager
+    value = copy.copy(value)
+    value.datastore = copy.copy(value.datastore)
+    value.datastore._manager = manager = object.__new__(type(old))
+    manager.__setstate__((*old.__getstate__()[:-1], version))
+    return value
+
+
 def innermost_store(store: Any) -> Any:
     """Return the Zarr store under wrappers, such as one that logs or caches."""
     from zarr.storage import WrapperStore

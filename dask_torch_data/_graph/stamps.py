@@ -7,6 +7,7 @@ that opens after a file has changed is not given the chunks of an older one.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import math
@@ -27,6 +28,7 @@ from dask_torch_data._chunks import hdf5
 from dask_torch_data._chunks.lineage import PUBLICATION, name_of
 from dask_torch_data._compat import readers
 from dask_torch_data._compat.graph import (
+    Graph,
     has_lasting_token,
     with_lasting_tokens,
     with_objects_replaced,
@@ -47,9 +49,12 @@ _openings: Counter[str] = Counter()
 def stamped(recipe: Recipe) -> Recipe:
     """Return the recipe with new keys for the steps that read files, and for all after them."""
     steps = groupby(name_of, recipe.graph)
-    stamps = {}
+    stamps: dict[str, int] = {}
+    graph: Graph = {}
     for name, keys in steps.items():
-        if found := _stamps_in({key: recipe.graph[key] for key in keys}):
+        tasks, found = _with_stamps({key: recipe.graph[key] for key in keys})
+        graph |= tasks
+        if found:
             if _UNKNOWN in found:
                 # Each rank's first opening shares with the others' first, and so on.
                 _openings[name] += 1
@@ -68,6 +73,7 @@ def stamped(recipe: Recipe) -> Recipe:
             reached.add(name := pending.pop())
             marks[name] += stamp
             pending |= users[name] - reached
+    recipe = dataclasses.replace(recipe, graph=graph)
     return recipe.renewed({name: f"{_STAMP}{mark % 16**16:016x}" for name, mark in marks.items()})
 
 
@@ -94,7 +100,7 @@ def without_stamps(text: str) -> str:
     return re.sub(f"{PUBLICATION}{_STAMP}[0-9a-f]{{16}}", "", text)
 
 
-def _stamps_in(tasks: dict[Any, Any]) -> set[str]:
+def _with_stamps(tasks: Graph) -> tuple[Graph, set[str]]:
     found: set[str] = set()
     seen: dict[Any, Any] = {}  # an array may be in every task
 
@@ -103,10 +109,13 @@ def _stamps_in(tasks: dict[Any, Any]) -> set[str]:
         if identity not in seen:
             seen[identity] = value
             found.update(_stamps_of(value))
+        if (variable := readers.file_variable(value)) and (version := _of_file(variable.path)):
+            # A worker may still have the file open that had this path before.
+            return readers.with_file_reopened(value, version[0])
         return value
 
-    with_objects_replaced(tasks, lambda one: readers.with_contents_replaced(one, note))
-    return found
+    tasks = with_objects_replaced(tasks, lambda one: readers.with_contents_replaced(one, note))
+    return tasks, found
 
 
 def _stamps_of(value: Any) -> Iterator[str]:

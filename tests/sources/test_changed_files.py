@@ -78,7 +78,7 @@ def test_files_are_rewritten_while_an_older_dataset_is_open(client, tmp_path, ho
         assert not persist or rows(old) == VALUES.tolist()
 
 
-@pytest.mark.parametrize("how", ["from_zarr", "parquet", "csv", "path"])
+@pytest.mark.parametrize("how", ["from_zarr", "netcdf", "parquet", "csv", "path"])
 @pytest.mark.parametrize("by_name", [False, True])
 def test_one_collection_is_opened_again(client, tmp_path, how, by_name):
     write(tmp_path, VALUES)
@@ -89,6 +89,20 @@ def test_one_collection_is_opened_again(client, tmp_path, how, by_name):
         write(tmp_path, VALUES[::-1] + 1)
         with dtd.DaskDataset("x" if by_name else source) as new:
             assert rows(new) == (VALUES[::-1] - VALUES.mean()).tolist()
+
+
+def test_a_variable_whose_older_file_the_workers_have_open(client, tmp_path):
+    write(tmp_path, VALUES)
+    source = OPEN["netcdf, no chunks"](tmp_path)
+
+    def keep_open(dask_worker):
+        dask_worker.kept = source, source[0].item()
+
+    client.run(keep_open)
+    write(tmp_path, -VALUES)
+    with dtd.DaskDataset(source, persist=False) as new:
+        assert rows(new) == (-VALUES).tolist()
+    client.run(lambda dask_worker: delattr(dask_worker, "kept"))
 
 
 @pytest.mark.parametrize("method", ["tasks", "p2p"])
