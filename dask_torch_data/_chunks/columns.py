@@ -21,6 +21,7 @@ from dask_torch_data._chunks.ragged import Ragged
 #   lists    arrays of numbers. Where their shape varies it is None, or has None for those axes
 #   objects  anything else
 #   blank    nothing but missing values, so the chunk says nothing about the column
+#   nans     nothing but NaN in a table, which is also how pandas shows missing text and lists
 #   unreadable, followed by the reason
 Shape = tuple[Any, ...] | None
 Column = tuple[str, np.dtype, Shape]
@@ -35,7 +36,7 @@ class Unrepresentable(ValueError):
     """Completes the sentence "Column 'x' ..."."""
 
 
-def classify(values: Any, plain: np.ndarray | Ragged) -> Column:
+def classify(values: Any, plain: np.ndarray | Ragged, *, in_table: bool) -> Column:
     """Describe one chunk's column, given also as a `Ragged` or else as ``as_numpy(values)``."""
     if (kind := arrow_type(values)) is not None:
         return _classify_arrow(kind, plain)
@@ -45,6 +46,8 @@ def classify(values: Any, plain: np.ndarray | Ragged) -> Column:
     text = plain.dtype.kind == "T" or (plain.dtype.kind in "US" and np.ma.isMaskedArray(plain))
     if text or (not isinstance(values, np.ndarray) and values.dtype.type in (str, bytes)):
         return "strings", OBJECT, shape
+    if in_table and plain.dtype == float and np.isnan(plain[:1]).any() and np.isnan(plain).all():
+        return "nans", plain.dtype, shape
     if plain.dtype != OBJECT:
         return "values", plain.dtype, shape
     return _classify_objects(plain)
@@ -71,7 +74,9 @@ def unreadable(values: Any, error: Exception) -> Column:
 
 def unite(parts: list[Column]) -> Column:
     """Describe a whole column, given its description in each chunk."""
-    informative = {part for part in parts if part[0] != "blank"}
+    informative = {part for part in parts if part[0] not in ("blank", "nans")}
+    if all(kind == "values" and dtype.kind in "biufc" for kind, dtype, _ in informative):
+        informative |= {("values", dtype, shape) for kind, dtype, shape in parts if kind == "nans"}
     if not informative:
         return "objects", OBJECT, parts[0][2]
     kinds, dtypes, shapes = (set(field) for field in zip(*informative, strict=True))
@@ -279,6 +284,8 @@ def _filled(values: np.ndarray) -> np.ndarray:
 
 def _exactly(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Cast ``values``, or refuse if that would change one."""
+    if values.dtype.kind == "f" and dtype.kind in "mM" and np.isnan(values).all():
+        return np.full(values.shape, "NaT", dtype)
     if values.dtype == OBJECT and dtype != OBJECT and any(map(_is_missing, values.flat)):
         present = ~np.vectorize(_is_missing)(values)
         masked = np.ma.masked_all(values.shape, dtype)

@@ -56,7 +56,7 @@ def describe_chunk(chunk: Any, content: Any = None, *, fingerprinted: bool = Tru
                 arrays.append(np.zeros(len(values), bool))
                 columns.append(unreadable(values, error))
                 continue
-            columns.append(classify(values, arrays[-1]))
+            columns.append(classify(values, arrays[-1], in_table=schema[0] != "array"))
             fingerprint.add(arrays[-1], masks_missing=masks_missing(values))
     return {
         "schema": schema,

@@ -210,6 +210,21 @@ def test_lists_keep_their_byte_order(anywhere, inner, padding):
             assert {row.dtype.str for row in dataset[picks][0]} == {">i4"}
 
 
+@pytest.mark.parametrize("persist", [None, False])
+@pytest.mark.parametrize(
+    ("present", "expected"),
+    [
+        (pd.Series(["a"]), objects("a", None, None)),
+        (pd.Series([[0.5]]), np.array([[0.5], [np.nan], [np.nan]])),
+        (pd.Series(np.array([1], "M8[s]")), np.array([1, None, None], "M8[s]")),
+        (pd.Series([0.5]), np.array([0.5, np.nan, np.nan])),
+    ],
+)
+def test_a_partition_of_nothing_but_nan_does_not_change_the_type(present, expected, persist):
+    dataset = dtd.DaskDataset(frame_of(present, pd.Series([np.nan] * 2)), persist=persist)
+    assert_same(dataset[:], (expected,))
+
+
 def test_sparse_integers_of_pandas_are_not_made_floats():
     column = pd.arrays.SparseArray(objects(BIG, 1, np.nan), dtype=pd.SparseDtype(int, np.nan))
     dataset = dtd.DaskDataset(pd.Series(column))
