@@ -8,6 +8,7 @@ bytes, or else ``(reason, number of the operation, *details)``.
 from __future__ import annotations
 
 import contextlib
+import pickle
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -60,6 +61,16 @@ def answer(
     return ("ok", answers, chunk_loads, from_disk), bulk
 
 
+def refusal_to_send(reply: Any, error: Exception) -> tuple[Any, ...]:
+    """Return what to send in place of a reply that cannot be pickled."""
+    number = reply[1]  # if it is a refusal already
+    if reply[0] == "ok":
+        with contextlib.suppress(Exception):
+            for number in range(len(reply[1])):
+                pickle.dumps(reply[1][number], protocol=5)
+    return "failed", number, f"a value cannot be pickled ({type(error).__name__}: {error})"
+
+
 def _with_columns(tables: Iterable[list[Any]], places: list[int]) -> Iterable[list[Any]]:
     return ([columns[place] for place in places] for columns in tables)
 
@@ -80,11 +91,16 @@ def serve(
             last = time.monotonic()
 
     def deliver(reply: Any, bulk: list[memoryview]) -> None:
-        if same_host and sum(map(len, bulk)) >= WORTH_WRITING:
-            connection.send(reply)
-            write_to_reader(connection, bulk)
+        is_written = same_host and sum(map(len, bulk)) >= WORTH_WRITING
+        try:
+            connection.send(reply, bulk=() if is_written else bulk)
+        except OSError:
+            raise
+        except Exception as error:  # from pickling, before anything was sent
+            connection.send(refusal_to_send(reply, error))
         else:
-            connection.send(reply, bulk=bulk)
+            if is_written:
+                write_to_reader(connection, bulk)
 
     with contextlib.suppress(OSError), contextlib.closing(connection):
         while True:

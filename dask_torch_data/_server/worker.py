@@ -19,7 +19,7 @@ from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.handles import Handle, can_open
 from dask_torch_data._chunks.kinds import opened, same_schema, schema_of
 from dask_torch_data._chunks.meta import READABLE, ChunkMeta, chunk_id, describe_chunk
-from dask_torch_data._chunks.protocol import Heartbeat, answer, serve
+from dask_torch_data._chunks.protocol import Heartbeat, answer, refusal_to_send, serve
 from dask_torch_data._chunks.sockets import TICK, MessageSocket
 from dask_torch_data._chunks.take import Refused, Result
 from dask_torch_data._compat.comm import (
@@ -84,9 +84,13 @@ class RowService:
         if isinstance(result, str):
             return {"ask again": pickle.dumps(result)}
         reply, bulk = result
+        try:
+            pickled = pickle.dumps(reply, protocol=5)
+        except Exception as error:
+            pickled, bulk = pickle.dumps(refusal_to_send(reply, error)), []
         joined = self.buffers.empty((sum(map(len, bulk)),), np.dtype(np.uint8))
         np.concatenate([joined[:0], *bulk], out=joined)
-        return {"reply": pickle.dumps(reply, protocol=5), "bulk": to_serialize(joined)}
+        return {"reply": pickled, "bulk": to_serialize(joined)}
 
     def respond(self, request: Any, heartbeat: Heartbeat) -> Result:
         """Answer a reader's operations and their `ChunkSpecs`, or a writer's dict."""
