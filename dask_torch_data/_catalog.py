@@ -26,9 +26,11 @@ from dask_torch_data._errors import DataUnavailableError, NameExistsError
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.chunking import as_collection
 from dask_torch_data._graph.recipe import Recipe, is_array
+from dask_torch_data._graph.stores import make_paths_absolute
 from dask_torch_data._progress import progress_bar
 from dask_torch_data._sources import inputs, labelled, metadata
 from dask_torch_data._sources.opener import Input, refuse_if_too_large
+from dask_torch_data._sources.table_columns import to_publish
 from dask_torch_data._transport import bounded, connect, names, versions
 from dask_torch_data._transport.endpoint import Endpoint
 
@@ -79,7 +81,8 @@ def publish(
     for own, whole in given.items():
         for key, variable in labelled.variables(whole).items():
             label = labelled.label_of(key, repr(own))
-            values[own][key] = value = inputs.as_data(variable, label, on_demand=not persist)
+            value = inputs.as_data(variable, label, on_demand=not persist)
+            values[own][key] = value = to_publish(value, label)
             if key is None or value.ndim or dask.is_dask_collection(value):  # not a plain scalar
                 wanted[own, key] = Input(label, value)
     title = " and ".join(map(repr, given))
@@ -160,12 +163,16 @@ def named_array(name: str, *, client: Any = None, wait: float = 0) -> da.Array:
 
 def named_series(name: str, *, client: Any = None, wait: float = 0) -> Any:
     """Return a published Dask Series, waiting up to ``wait`` seconds for the name to appear."""
-    return _named(name, client, wait, "series")
+    from dask_torch_data._compat.alignment import as_written  # which imports dask.dataframe
+
+    return as_written(_named(name, client, wait, "series"))
 
 
 def named_dataframe(name: str, *, client: Any = None, wait: float = 0) -> Any:
     """Return a published Dask DataFrame, waiting up to ``wait`` seconds for the name to appear."""
-    return _named(name, client, wait, "dataframe")
+    from dask_torch_data._compat.alignment import as_written  # which imports dask.dataframe
+
+    return as_written(_named(name, client, wait, "dataframe"))
 
 
 def named_xarray(name: str, *, client: Any = None, wait: float = 0) -> Any:
@@ -196,6 +203,7 @@ def _as_collection(data: Any, client: Client) -> Any:
 
 
 def _lazy(label: str, collection: Any) -> Any:
+    make_paths_absolute(collection)
     recipe = Recipe.of([collection])
     pairing.refuse_if_not_repeatable(recipe, [label])
     return _with_new_keys(collection) if recipe.graph else collection

@@ -22,7 +22,7 @@ from dask_torch_data._sources import (
 from dask_torch_data._sources.map_rows import Mapped, MappedRows
 from dask_torch_data._sources.opener import Input, Opener
 from dask_torch_data._sources.source import Source
-from dask_torch_data._sources.table_columns import TableColumns
+from dask_torch_data._sources.table_columns import TableColumns, refuse_if_changed
 from dask_torch_data._sources.windowed import Windowed
 from dask_torch_data._sources.windows import Windows
 from dask_torch_data._transport import bounded, connect, names, versions
@@ -135,6 +135,8 @@ class _Argument:
             one.is_mapped |= self.function is not None
             if is_table:
                 one.data = self.innermost.to_open(one.data, one.label)
+            if not self.name:
+                refuse_if_changed(one.data, one.label)
         return found
 
     def view(self, opened: Opened) -> Opened:

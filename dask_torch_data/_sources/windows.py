@@ -188,7 +188,8 @@ class Windows:
             window's. Any before those, such as classes, come first in the result.
         blend : {"mean", "hann"}, default "mean"
             How overlapping windows are averaged. ``"hann"`` gives more weight to their centres,
-            which hides the seams. A NaN in any window gives NaN.
+            which hides the seams. A window that is wholly NaN was skipped, and has no weight. Any
+            other NaN stays NaN.
         dims : sequence of str, optional
             For xarray, the names of a value's axes, in any order. They include the dimensions in
             ``size``, and may leave out or add others. By default they are the source's, and for a

@@ -60,7 +60,7 @@ def test_a_relative_path_and_then_a_moved_store(anywhere, tmp_path, monkeypatch,
             read(second, persist=persist)
 
 
-@pytest.mark.parametrize("persist", [True])
+@pytest.mark.parametrize("persist", [True, False])
 @pytest.mark.parametrize("how", ["array", "inline", "frame", "xarray"])
 def test_a_published_relative_path(client, tmp_path, monkeypatch, how, persist):
     monkeypatch.chdir(tmp_path)
