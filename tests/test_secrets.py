@@ -1,12 +1,21 @@
 """No password, signed query or storage option is in what the package raises, logs or prints."""
 
+import logging
 import pickle
 
+import dask.array as da
+import numpy as np
 import pytest
+import zarr
+from click.testing import CliRunner
 
 import dask_torch_data as dtd
+from dask_torch_data._cli import main
 from dask_torch_data._errors import hiding_secrets, redacted
-from tests.support.web import SECRET, all_shown
+from dask_torch_data.embedding import ShardedTable
+from tests.support.web import SECRET, all_shown, serving
+
+HEADER = {"headers": {"X-Api-Key": SECRET}}
 
 
 @pytest.mark.parametrize(
@@ -64,3 +73,89 @@ def test_an_error_with_no_secret_is_raised_as_it_is():
     with pytest.raises(UnicodeDecodeError) as caught, hiding_secrets("s3://b", {"key": SECRET}):
         raise error
     assert caught.value is error
+
+
+@pytest.fixture
+def server(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"a")
+    with serving(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def raises_no_secret(caplog, capsys):
+    """Calls a function that must fail, and looks at its error and at what was logged."""
+    caplog.set_level(logging.DEBUG, "dask_torch_data")
+
+    def check(function, match):
+        with pytest.raises(Exception, match=match) as caught:
+            function()
+        assert SECRET not in all_shown(caught.value) + caplog.text + "".join(capsys.readouterr())
+
+    return check
+
+
+with_each_secret = pytest.mark.parametrize(
+    ("url", "options"),
+    [
+        (f"http://me:{SECRET}@{{}}/a.bin", None),
+        (f"http://{{}}/a.bin?expires=1&sig={SECRET}", None),
+        ("http://{}/a.bin", HEADER),
+    ],
+    ids=["password", "query", "header"],
+)
+
+
+@with_each_secret
+def test_files(anywhere, request, server, raises_no_secret, url, options):
+    def listed(url):
+        return dtd.read_files(url.format(server.host), storage_options=options)
+
+    files = listed(url)
+    with dtd.DaskDataset.from_table(files) as dataset:
+        assert dataset[0]["content"] == b"a"
+        assert SECRET not in f"{files} {dataset} {dataset[0]} {dataset._repr_html_()}"
+    raises_no_secret(lambda: listed(url.replace("a.bin", "b.bin")), "none matches")
+    server.forbidden.append("a.bin")
+    raises_no_secret(lambda: listed(url), "403")
+    raises_no_secret(lambda: listed(f"zip://*::{url}"), "a.bin")
+    raises_no_secret(lambda: files.compute(), "403")
+    raises_no_secret(lambda: dtd.DaskDataset(files["content"], persist=False)[0], "403")
+    if "client" in request.fixturenames:
+        assert SECRET not in str(request.getfixturevalue("client").get_worker_logs())
+
+
+@pytest.mark.parametrize("persist", [True, False])
+@pytest.mark.parametrize(
+    ("user", "options"), [(f"me:{SECRET}@", None), ("", HEADER)], ids=["a", "b"]
+)
+def test_a_zarr_array(anywhere, server, tmp_path, raises_no_secret, user, options, persist):
+    zarr.create_array(tmp_path / "x", data=np.arange(4), chunks=(2,))
+    array = zarr.open_array(f"http://{user}{server.host}/x", mode="r", storage_options=options)
+    server.forbidden.append("/c/")
+    for source in (array, da.from_zarr(array)):
+        raises_no_secret(lambda: dtd.DaskDataset(source, persist=persist)[:], "403")  # noqa: B023
+
+
+@with_each_secret
+def test_a_saved_table(client, server, raises_no_secret, url, options):
+    url = url.format(server.host)
+    raises_no_secret(lambda: ShardedTable.load(url, "t", storage_options=options), "Cannot load")
+    server.forbidden.append("a.bin")
+    raises_no_secret(lambda: ShardedTable.load(url, "t", storage_options=options), None)
+    table = ShardedTable.create("t", 4, 2)
+    raises_no_secret(lambda: table.save(url, storage_options=options), None)
+
+
+def test_a_url_in_place_of_a_name_or_a_scheduler(client, raises_no_secret):
+    url = f"unknown://me:{SECRET}@127.0.0.1:1"
+    raises_no_secret(lambda: dtd.DaskDataset(url), "not published")
+    raises_no_secret(lambda: dtd.list_published(client=url), "Cannot reach")
+    raises_no_secret(lambda: dtd.list_published(client=[url]), "client must be")
+    assert SECRET not in repr(dtd.windows(url, 2))
+    for words in (["publish", "x", url], ["describe", url], ["list", url], ["run", url]):
+        result = CliRunner().invoke(main, words)
+        assert result.exit_code and "unknown://***@127.0.0.1:1" in result.output
+        assert SECRET not in result.output
+    result = CliRunner().invoke(main, ["list", "--scheduler", url])
+    assert result.exit_code and SECRET not in result.output
