@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import dask
 import dask.dataframe as dd
@@ -94,7 +96,20 @@ def test_a_published_table_lines_up_however_it_is_used(client, files):
         pd.testing.assert_frame_equal(lazy.compute(), eager)
     pd.testing.assert_frame_equal(scored.tail(2), expected.tail(2))
     assert (result - table["x"]).compute().tolist() == list(range(ROWS))
-    assert dtd.named_series("scores").compute().equals(expected["score"])
+    assert_lines_up(table, dtd.named_series("scores"))
+
+
+@pytest.mark.slow
+def test_a_named_result_lines_up_with_the_files_in_a_process_that_opens_them_later(client, files):
+    doubled(dtd.DaskDataset.from_table(dd.read_parquet(files), ["x"], with_index=True), "scores")
+    program = f"""
+import dask.dataframe as dd, dask_torch_data as dtd, distributed
+with distributed.Client({client.scheduler.address!r}):
+    scores = dtd.named_series("scores") + 1
+    scored = dd.read_parquet({str(files)!r}, columns=["a"]).assign(score=scores).compute()
+    assert scored["score"].tolist() == (2 * scored["a"] + 1).tolist() == list(range(1, 72, 2))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
 def test_known_divisions_are_kept_also_under_the_name(client):
@@ -149,6 +164,10 @@ def test_text_and_vectors_are_saved_and_read_under_their_name(client, files, tmp
     assert_saves(dtd.named_dataframe("outputs"), tmp_path / "whole", OUTPUTS)
     for key in OUTPUTS:
         assert_saves(dtd.named_series(key).to_frame(), tmp_path / key, [key])
+    beside = dd.read_parquet(files).assign(
+        text=dtd.named_series("text"), vector=dtd.named_dataframe("outputs")["vector"]
+    )
+    assert_saves(beside, tmp_path / "beside", ["text", "vector"])
     row = dtd.DaskDataset.from_table("outputs")[4]
     assert (row["text"], row["raw"], row["vector"].tolist()) == ("row 4", b"\4\0", [12, 13, 14])
 
