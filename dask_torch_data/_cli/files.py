@@ -20,6 +20,7 @@ from dask_torch_data._shipping import ByValue
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 _CF_ENCODINGS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_DURATIONS = ("days", "hours", "minutes", "seconds")
 _NANS = ("nan", "NaN", "AAAAAAAA+H8=")  # the last is how xarray writes NaN in Zarr 3
 _LARGEST_SLAB = 1 << 28  # beyond this, a Zarr array keeps its own chunks along the other axes
 
@@ -106,9 +107,11 @@ def _encoding(stored: Any) -> dict[str, Any]:
     if in_zarr_2 and stored.fill_value is not None:
         attributes["_FillValue"] = np.asarray(stored.fill_value).item()
     found = {name: attributes[name] for name in _CF_ENCODINGS if name in attributes}
-    if " since " in str(attributes.get("units")):
-        found["units"] = attributes["units"]
-    if "dtype" in attributes and (in_zarr_2 or getattr(stored.metadata, "dimension_names", None)):
+    is_xarrays = in_zarr_2 or getattr(stored.metadata, "dimension_names", None)
+    units = str(attributes.get("units"))
+    if " since " in units or (is_xarrays and units.endswith(_DURATIONS)):
+        found["units"] = units
+    if is_xarrays and "dtype" in attributes:
         found["dtype"] = attributes["dtype"]
     return {name: value for name, value in found.items() if str(value) not in _NANS}
 

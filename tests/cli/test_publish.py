@@ -184,7 +184,7 @@ def test_packed_zarr_values_are_decoded(shell, tmp_path, version, persist):
         "shifted": ([1.0, 2.0], {"add_offset": 273.0}),
         "gaps": ([1.0, np.nan], {"_FillValue": -9.0}),
         "time": (np.array(["2020-01-01", "2020-01-03"], "M8[ns]"), {}),
-        "spans": (np.array([1, 2], "m8[s]"), {}),
+        "spans": (np.array([10**9, 2 * 10**9], "m8[ns]"), {}),
         "flags": ([True, False], {}),
         "plain": ([1.0, np.nan], {}),
         "whole": ([0, 1], {}),
@@ -219,7 +219,7 @@ def test_a_packed_array_that_xarray_cannot_open_is_refused(shell, tmp_path, in_a
 
 
 def test_an_array_of_a_group(shell, tmp_path):
-    zarr.open_group(tmp_path).create_array("train/images", data=X, attributes={"dtype": "f4"})
+    zarr.create_array(tmp_path, name="train/images", data=X, attributes={"dtype": "f4"})
     assert "['train/images']" in shell.error("publish", "x", tmp_path)
     shell("publish", "x", tmp_path / "train/images")
     assert_holds("x")
