@@ -34,9 +34,17 @@ WITH_LENGTHS = "read-row-groups"
 _sharing = threading.Lock()
 
 
-def optimise(collections: Sequence[Any]) -> tuple[Graph, Annotations, list[list[Any]]]:
-    """Optimise arrays together, or frames together. Also return each one's keys."""
-    expression = collections_to_expr(list(collections)).optimize()
+def optimise(
+    collections: Sequence[Any], tuned: bool = True
+) -> tuple[Graph, Annotations, list[list[Any]]]:
+    """Optimise arrays together, or frames together. Also return each one's keys.
+
+    Tuning is the stage that joins a frame's small files, and that merges the graphs of arrays.
+    """
+    whole = collections_to_expr(list(collections))
+    expression = (
+        whole.optimize() if tuned else whole.simplify().lower_completely().simplify().fuse()
+    )
     graph = convert_legacy_graph(expression.__dask_graph__())
     keys = [list(flatten(keys)) for keys in expression.__dask_keys__()]
     return graph, expression.__dask_annotations__(), keys

@@ -37,14 +37,15 @@ class Recipe:
     outputs: list[list[Any]]
 
     @classmethod
-    def of(cls, collections: Sequence[Any]) -> Recipe:
+    def of(cls, collections: Sequence[Any], join_files: bool = True) -> Recipe:
         """Optimise collections together, so that the steps they have in common stay common."""
         graph: Graph = {}
         annotations: Annotations = {}
         outputs: dict[int, list[Any]] = {}
         for arrays in (True, False):
             if group := [i for i, one in enumerate(collections) if is_array(one) == arrays]:
-                tasks, annotated, keys = graph_compat.optimise([collections[i] for i in group])
+                own = [collections[i] for i in group]
+                tasks, annotated, keys = graph_compat.optimise(own, tuned=arrays or join_files)
                 graph |= tasks
                 outputs.update(zip(group, keys, strict=True))
                 for kind, values in annotated.items():

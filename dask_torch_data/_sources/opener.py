@@ -19,7 +19,6 @@ from dask_torch_data._backends.memory import MemoryBackend
 from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._compat.tuning import without_tuning
 from dask_torch_data._errors import DataUnavailableError, TooLargeError, hiding_secrets
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.direct_reads import with_direct_reads
@@ -92,9 +91,9 @@ class Opener:
             kept = current  # its shuffles run anew, and so differ from those already in memory
             pairing.refuse_if_unpaired([kept], labels, self._shuffles)
         if on_demand:
-            # Tuning would join small files, by a rule that depends on the columns selected.
-            with without_tuning():
-                loaded = Recipe.of(metadata.narrow_ones_copied(data[len(persisted) :]))
+            # Dask would join small files, by a rule that depends on the columns selected.
+            copied = metadata.narrow_ones_copied(data[len(persisted) :])
+            loaded = Recipe.of(copied, join_files=False)
             pairing.refuse_if_not_repeatable(loaded, labels[len(persisted) :])
             pairing.refuse_if_unpaired([kept, loaded], labels, self._shuffles)
             loaded = stamped(loaded) if self._client else loaded

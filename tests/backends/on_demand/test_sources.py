@@ -165,3 +165,10 @@ def test_what_does_not_fit_is_refused_before_anything_is_read(storage):
             dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes="3GiB")
         dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=858993459)
     assert storage.reads() == {}
+
+
+def test_arrays_that_are_loaded_together_run_their_common_step_once(anywhere):
+    mixed = da.arange(400, chunks=100).map_blocks(lambda one: np.random.permutation(one), dtype=int)
+    with dtd.DaskDataset(mixed + 0, mixed * 2, persist=False) as dataset:
+        first, second = dataset[:]
+    assert (first * 2).tolist() == second.tolist()
