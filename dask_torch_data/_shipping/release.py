@@ -32,4 +32,5 @@ def _read(folder: Any, package: str) -> Iterator[tuple[str, str]]:
             yield from _read(entry, f"{package}.{entry.name}")
 
 
-sources()  # now, while the files are those that were imported
+if __name__.startswith(f"{PACKAGE}."):  # and not a copy that was sent, which has no files
+    sources()  # now, while they are those that were imported

@@ -27,7 +27,7 @@ def test_it_runs_in_a_real_kernel(tmp_path):
     printed = "".join(output.get("text", "") for output in outputs)
     shown = [output.data for output in outputs if "data" in output]
 
-    assert re.search(r"Publishing 'images' \[#+\] 9/9 chunks", printed)
+    assert re.search(r"Publishing 'images' and 'labels' \[#+\] 10/10 chunks", printed)
     (view,) = [one["text/html"] for one in shown if "<DaskDataset" in one["text/plain"]]
     assert "<svg" in view and "data:image/png" in view
     assert any(one["text/plain"].startswith("<DaskDistributedSampler: ") for one in shown)
