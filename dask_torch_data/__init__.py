@@ -28,8 +28,8 @@ if _typing.TYPE_CHECKING:
     from dask_torch_data._files import read_files
     from dask_torch_data._launch import launch
     from dask_torch_data._loader import DaskDataLoader
-    from dask_torch_data._sampling.distributed_sampler import DaskDistributedSampler
-    from dask_torch_data._sampling.prefetch_sampler import PrefetchSampler
+    from dask_torch_data._samplers.distributed import DaskDistributedSampler
+    from dask_torch_data._samplers.prefetch import PrefetchSampler
     from dask_torch_data._sources.map_rows import map_rows
     from dask_torch_data._sources.windows import windows
     from dask_torch_data._writer import Writer
@@ -68,13 +68,13 @@ _COMPANIONS = ("embedding", "testing", "training")
 _MODULE_OF = {
     "DaskDataLoader": "_loader",
     "DaskDataset": "_dataset",
-    "DaskDistributedSampler": "_sampling.distributed_sampler",
+    "DaskDistributedSampler": "_samplers.distributed",
     "DaskTorchDataError": "_errors",
     "DataUnavailableError": "_errors",
     "LaunchError": "_errors",
     "NameExistsError": "_errors",
     "NameNotFoundError": "_errors",
-    "PrefetchSampler": "_sampling.prefetch_sampler",
+    "PrefetchSampler": "_samplers.prefetch",
     "Writer": "_writer",
     "concat": "_concat",
     "launch": "_launch",

@@ -9,17 +9,13 @@ from typing import Any, Self
 from dask.utils import format_bytes
 from torch.utils.data import Dataset
 
-from dask_torch_data import _batches, _html, _indexing
+from dask_torch_data import _html, _indexing
 from dask_torch_data._compat import frameworks
-from dask_torch_data._compat.torch_loader import goes_to_default_collate, goes_to_the_parent
 from dask_torch_data._concat import BatchedConcatDataset
-from dask_torch_data._pipeline import stages
-from dask_torch_data._pipeline.collate import Collated, collate_several, is_plain
-from dask_torch_data._pipeline.group import ReaderGroup
-from dask_torch_data._pipeline.packing import pack
-from dask_torch_data._pipeline.padding import Padding, check_padding
-from dask_torch_data._pipeline.read import Read, make_ready, take_ready
-from dask_torch_data._pipeline.reader import DatasetReader
+from dask_torch_data._read.indexing import Indexed
+from dask_torch_data._read.padding import Padding, check_padding
+from dask_torch_data._read.reader import DatasetReader
+from dask_torch_data._read.rows import INDEX, RowFormat
 from dask_torch_data._sources.dimensions import check_dataset
 from dask_torch_data._sources.opening import open_sources
 from dask_torch_data._sources.row_reader import RowReader
@@ -31,7 +27,7 @@ Transform = Callable[[Any], Any]
 _INHERIT: Any = ...
 
 
-class DaskDataset(Dataset[Any]):
+class DaskDataset(Indexed):
     """Rows of arrays and tables that live in a Dask cluster, for any ``DataLoader``.
 
     ``ds[i]`` is a tuple with one NumPy value for each source, or a dict for a mapping of sources.
@@ -65,10 +61,6 @@ class DaskDataset(Dataset[Any]):
         transforms. A column goes by its label in a table, and else by its source's key or position.
     """
 
-    _is_table = False  # whether a row is the dict of its one source's columns
-    _padding = Padding()
-    _variables: Sequence[tuple[Any, ...]] = ()  # of each source, if any is an `xarray.Dataset`
-
     def __init__(
         self,
         *sources: Any,
@@ -85,33 +77,35 @@ class DaskDataset(Dataset[Any]):
             raise TypeError(f"persist must be True, False or None, but it is {persist!r}.")
         check_padding(padding)
         self._set_transforms(transform, batch_transform)
-        self._keys: tuple[Any, ...] | None = None
+        keys: tuple[Any, ...] | None = None
         if len(sources) == 1 and isinstance(sources[0], Mapping):
             check_dataset(sources[0])
-            self._keys, sources = tuple(sources[0]), tuple(sources[0].values())
+            keys, sources = tuple(sources[0]), tuple(sources[0].values())
         if not sources:
             raise ValueError(
                 "A dataset needs at least one source, but got none. Pass a name or an array."
             )
-        labels = [f"source {key!r}" for key in self._keys or range(len(sources))]
-        if isinstance(sources[0], TableColumns):
-            self._is_table, labels = True, ["the table"]
+        labels = [f"source {key!r}" for key in keys or range(len(sources))]
+        if is_table := isinstance(sources[0], TableColumns):
+            labels = ["the table"]
         persist = None if persist is None else bool(persist)
         by_argument = open_sources(list(zip(labels, sources, strict=True)), client, persist)
         opened = [source for own in by_argument for source in own.values()]
-        self._note_variables([tuple(own) for own in by_argument])
+        # An xarray Dataset is a mapping if it is the only source, and a dict within a row if not.
+        variables = [tuple(own) for own in by_argument]
+        if all(own == (None,) for own in variables):
+            variables = []
+        elif keys is None and len(variables) == 1:
+            keys = variables.pop()
+        self._format = RowFormat(keys, is_table, variables, bool(with_index))
         self._adopt(DatasetReader(RowReader(opened, with_index=bool(with_index))))
-        if with_index and stages.INDEX in (
-            opened[0].dtypes if self._is_table else self._keys or ()
-        ):
-            self.close()
-            raise ValueError(
-                f"with_index=True adds the key {stages.INDEX!r} to each row, but the rows have "
-                "that key already. Rename it, or leave it out."
-            )
         try:
-            keys = None if self._is_table else self._labels()
-            self._padding = Padding.of(padding, opened, keys)
+            if with_index and INDEX in (opened[0].dtypes if is_table else keys or ()):
+                raise ValueError(
+                    f"with_index=True adds the key {INDEX!r} to each row, but the rows have that "
+                    "key already. Rename it, or leave it out."
+                )
+            self._format.padding = Padding.of(padding, opened, None if is_table else self._labels())
         except ValueError:
             self.close()
             raise
@@ -143,36 +137,6 @@ class DaskDataset(Dataset[Any]):
     def __len__(self) -> int:
         frameworks.refuse_to_lose_the_sampler()
         return len(self._reader.rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        indices = self._reader.select(index)
-        batch = self._transformed(Read.of(self._group, indices))
-        if _indexing.is_single(index):
-            return stages.as_rows(self, batch)[0]
-        if self.transform is None or not len(indices):
-            return _batches.with_objects(batch)
-        return _batches.stack(stages.as_rows(self, batch))
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """Return a list of rows, fetched together."""
-        if type(self).__getitem__ is not DaskDataset.__getitem__:
-            return self._through_the_subclass(indices)
-        reader, index_bytes = self._reader, _indexing.as_bytes(indices)
-        as_stored = self.transform is None and self.batch_transform is None and not self._padding
-        collates = goes_to_default_collate()
-        if collates and as_stored and (ready := take_ready(reader, index_bytes)):
-            reader.counters.count_batch(len(indices))
-            return ready
-        read = Read.expected(self._group, index_bytes) or self._read_batch(indices)
-        batch = self._transformed(read)
-        stages.count_if_slow(reader, read, by_row=not collates or self.transform is not None)
-        if not collates:
-            return stages.as_rows(self, batch)
-        if goes_to_the_parent():
-            return [Collated([pack(stages.collated(self, batch))])]
-        if as_stored and all(map(is_plain, _batches.columns(batch))):
-            make_ready(reader, len(read), self._collate_several)
-        return [Collated([stages.collated(self, batch)])]
 
     def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:
         return BatchedConcatDataset([self, other])
@@ -219,17 +183,8 @@ class DaskDataset(Dataset[Any]):
         """Free connections, buffers and the hold on the data. No other dataset is affected."""
         self._reader.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __copy__(self) -> Self:
         return self.subset(slice(None))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_group": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -249,22 +204,15 @@ class DaskDataset(Dataset[Any]):
         has_transform = bool(self.transform or self.batch_transform)
         return _html.render(type(self).__name__, self._reader, self._labels(), has_transform)
 
-    def _note_variables(self, variables: list[tuple[Any, ...]]) -> None:
-        """A ``Dataset`` is a mapping if it is the only source, and a dict within a row if not."""
-        if any(own != (None,) for own in variables):
-            if self._keys is None and len(variables) == 1:
-                self._keys = variables[0]
-            else:
-                self._variables = variables
-
     def _labels(self) -> list[Any]:
         """Return the key or position of each array or table that is read."""
-        keys = self._keys or range(len(self._variables or self._reader.rows.sources))
-        pairs = zip(keys, self._variables or [(None,)] * len(keys), strict=True)
+        variables = self._format.variables
+        keys = self._format.keys or range(len(variables or self._reader.rows.sources))
+        pairs = zip(keys, variables or [(None,)] * len(keys), strict=True)
         return [key if name is None else f"{key}: {name}" for key, own in pairs for name in own]
 
     def _adopt(self, reader: DatasetReader) -> None:
-        self._reader, self._group = reader, ReaderGroup([reader])
+        self._reader = reader
         weakref.finalize(self, reader.close)
 
     def _set_transforms(self, transform: Transform | None, batch: Transform | None) -> None:
@@ -273,21 +221,11 @@ class DaskDataset(Dataset[Any]):
                 raise TypeError(f"{name} must be a function or None, but it is {function!r}.")
         self.transform, self.batch_transform = transform, batch
 
-    def _read_batch(self, indices: Any) -> Read:
-        indices = self._reader.select(list(indices) if isinstance(indices, tuple) else indices)
-        return Read.of(self._group, indices, by_loader=True)
-
-    def _transformed(self, read: Read) -> Any:
-        return stages.transformed(self, read.result()[self._reader], len(read))
-
-    def _collate_several(self, batches: list[Any], count: int) -> Iterable[Any]:
-        collated = collate_several(stages.structured(self, batches), count)
-        return zip(map(Collated, zip(collated)))
-
-    def _through_the_subclass(self, indices: Sequence[int]) -> list[Any]:
-        if type(self).__len__ is not DaskDataset.__len__:  # so its indices are not our rows
-            return [self[index] for index in indices]
-        read = self._read_batch(list(indices))
-        stages.count_if_slow(self._reader, read, by_row=True)
-        with self._reader.staged(read.indices, self._padding.apply(read.result()[self._reader])):
-            return [self[index] for index in indices]
+    def _ready(self, indices: Sequence[int]) -> Any:
+        if self.transform is self.batch_transform is None:
+            index_bytes = _indexing.as_bytes(indices)
+            for follower in self._reader.followers.copy().values():
+                if batch := follower.take_ready(index_bytes):
+                    self._reader.counters.count_batch(len(indices))
+                    return batch
+        return None

@@ -117,8 +117,8 @@ def as_bytes(indices: Any) -> bytes:
     if isinstance(indices, range) and indices[_LONGEST_PACKED:]:  # it may be too long to list
         return b""
     try:
-        return struct.pack(f"{len(indices)}q", *indices)
-    except (struct.error, TypeError):
+        return b"" if type(indices[0]) is bool else struct.pack(f"{len(indices)}q", *indices)
+    except (struct.error, TypeError, LookupError):
         return b""
 
 

@@ -16,11 +16,11 @@ class _Fields:
     Those collate to a sequence even when the values of one batch happen to be alike.
     """
 
-    loose: Mapping[Any, Any] = {}  # those values by field; rows that users pickled have this name
+    ragged: Mapping[Any, Any] = {}  # those values, by field
     fills: Mapping[Any, Any] = {}  # for the fields that are padded when rows are collated
 
     def is_ragged(self, field: Any) -> bool:
-        return field in self.loose and self.loose[field] is self[field]  # type: ignore[index]
+        return field in self.ragged and self.ragged[field] is self[field]  # type: ignore[index]
 
 
 class Row(_Fields, tuple[Any, ...]):
@@ -43,8 +43,8 @@ def split(batch: Any) -> list[Any]:
         fields = zip(*map(split, batch), strict=True)
         if hasattr(batch, "_fields"):
             return [_batches.like(batch, row) for row in fields]
-        loose = [number for number, column in enumerate(batch) if _is_ragged(column)]
-        return _marked(list(map(Row, fields)), loose)
+        ragged = [number for number, column in enumerate(batch) if _is_ragged(column)]
+        return _marked(list(map(Row, fields)), ragged)
     if _batches.is_sparse(batch):
         csr = batch.tocsr()
         return [csr[row : row + 1] for row in range(csr.shape[0])]
@@ -64,5 +64,5 @@ def _is_ragged(column: Any) -> bool:
 
 def _marked(rows: list[Any], fields: list[Any]) -> list[Any]:
     for row in rows if fields else ():
-        row.loose = {field: row[field] for field in fields}
+        row.ragged = {field: row[field] for field in fields}
     return rows

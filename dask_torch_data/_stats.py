@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import fcntl
+import itertools
 import os
 import threading
 import time
@@ -17,7 +19,8 @@ from dask_torch_data._shared_file import SharedFile
 
 _NOTABLE = 0.1  # the share of the time, or of the batches, from which advice is given
 
-# Loader workers keep a copy of their counters in their parent's file, one record for each.
+# Loader workers keep a copy of their counters in their parent's file. Each locks a record, which a
+# later one adds to once the process has ended.
 shared_file = SharedFile("counters")
 
 
@@ -95,8 +98,8 @@ class Stats:
             )
         if self._details["held_up_seconds"] > _NOTABLE * seconds:
             yield (
-                "Training waited for transforms. DaskDataLoader runs them ahead: give it more "
-                "threads, or num_workers if they hold the GIL."
+                "Training waited for transforms. To run them ahead, give DaskDataLoader threads, "
+                "or num_workers if they hold the GIL."
             )
 
 
@@ -125,6 +128,8 @@ class Counters:
         self._lock = threading.RLock()
         self._began = 0.0
         self._record: int | None = None  # its offset in the parent's file
+        self._earlier: Any = 0  # what that record held before
+        self._of_workers: Any = 0  # once this is closed
 
     def add(self, **amounts: float) -> None:
         totals = self.totals
@@ -148,18 +153,24 @@ class Counters:
     def report_to_parent(self) -> None:
         """From now on, let the parent of this loader worker see these counters."""
         if self._record is None and (file := shared_file.parent) is not None:
-            with self._lock, _appending:
-                fcntl.lockf(file, fcntl.LOCK_EX)
-                try:
-                    self._record = os.fstat(file).st_size
-                    self._write_record()
-                finally:
-                    fcntl.lockf(file, fcntl.LOCK_UN)
+            with self._lock, _choosing:
+                for offset in itertools.count(0, _RECORD.itemsize):
+                    if self._record is not None or self._take_record(file, offset):
+                        break
+
+    def close(self) -> None:
+        """Take over what loader workers have counted, and free their records for other datasets."""
+        records = _records(shared_file.own)
+        for number in np.flatnonzero(records["reader"] == self._reader_id).tolist():
+            self._of_workers = self._of_workers + records["values"][number]
+            os.pwrite(shared_file.own, bytes(_RECORD.itemsize), number * _RECORD.itemsize)
 
     def snapshot(self, *, workers: bool = False) -> Stats:
         with self._lock:
             own = _values(self.totals)
-        return _from_values(own + self._reported_in(shared_file.own) if workers else own)
+        if workers:
+            own = own + self._of_workers + self._reported_in(shared_file.own)
+        return _from_values(own)
 
     def is_first_warning(self) -> bool:
         """Count a warning, and tell whether no loader worker, of any epoch, has given one."""
@@ -169,15 +180,33 @@ class Counters:
         self.add(warnings=1)
         return is_first
 
+    def _take_record(self, file: int, offset: int) -> bool:
+        def is_free() -> bool:
+            found = os.pread(file, _RECORD.itemsize, offset).ljust(_RECORD.itemsize, b"\0")
+            reader, self._earlier = np.frombuffer(found, _RECORD)[0]
+            return reader in (0, self._reader_id)
+
+        with contextlib.suppress(BlockingIOError, PermissionError):  # a running process has it
+            if is_free():
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, _RECORD.itemsize, offset)
+                if is_free():
+                    self._record = offset
+                    self._write_record()
+        return self._record is not None
+
     def _write_record(self) -> None:
         assert shared_file.parent is not None and self._record is not None
-        record = np.array((self._reader_id, _values(self.totals)), _RECORD)
+        record = np.array((self._reader_id, self._earlier + _values(self.totals)), _RECORD)
         os.pwrite(shared_file.parent, record.tobytes(), self._record)
 
     def _reported_in(self, file: int) -> np.ndarray:
-        size = os.fstat(file).st_size // _RECORD.itemsize * _RECORD.itemsize
-        records = np.frombuffer(os.pread(file, size, 0), _RECORD)
+        records = _records(file)
         return records["values"][records["reader"] == self._reader_id].sum(axis=0)
 
 
-_appending = threading.Lock()  # a file lock does not keep this process's threads apart
+def _records(file: int) -> np.ndarray:
+    size = os.fstat(file).st_size // _RECORD.itemsize * _RECORD.itemsize
+    return np.frombuffer(os.pread(file, size, 0), _RECORD)
+
+
+_choosing = threading.Lock()  # a file lock does not keep this process's threads apart

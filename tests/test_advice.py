@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 from dask_torch_data import _config
-from dask_torch_data._sampling import options
+from dask_torch_data._samplers import options
 from dask_torch_data._sources import opener
 
 X = np.arange(12.0).reshape(6, 2)

@@ -15,10 +15,10 @@ LAYERS = """
     _cli
     _launch embedding testing training
     _loader _writer
-    _sampling
+    _samplers
     _dataset
     _concat _html _catalog _files
-    _listing _pipeline
+    _listing _read
     _sources
     _backends
     _graph _order _progress
@@ -104,7 +104,7 @@ def part_of(module):
 
 def test_hidden_imports_are_seen():
     source = (
-        "if TYPE_CHECKING:\n    from dask_torch_data._pipeline import cursor\n"
+        "if TYPE_CHECKING:\n    from dask_torch_data._read import cursor\n"
         "def function():\n    import dask_torch_data._sources.source, torch.utils\n"
         "    from dask_torch_data import DaskDataset\n"
     )

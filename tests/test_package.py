@@ -51,7 +51,7 @@ def test_a_bad_setting_is_named(value):
 def test_torchs_fetcher_still_shows_where_rows_go():
     class Probe:
         def __getitems__(self, indices):
-            return [bool(torch_loader.goes_to_default_collate())]
+            return [bool(torch_loader.fetcher_that_collates())]
 
     options = {"batch_sampler": [[0]]}
     for dataset in (Probe(), Subset(Probe(), [0])):
@@ -63,7 +63,7 @@ def test_torchs_fetcher_still_shows_where_rows_go():
 def test_torchs_loader_worker_still_shows_that_it_fetches():
     class Probe:
         def __getitems__(self, indices):
-            return [torch_loader.goes_to_the_parent()]
+            return [torch_loader.returns_to_the_parent(torch_loader.fetcher_that_collates())]
 
     def read(dataset, **options):
         return next(iter(DataLoader(dataset, batch_sampler=[[0]], **options))).item()
@@ -78,5 +78,7 @@ def test_torchs_loader_worker_still_shows_that_it_fetches():
 
 
 def test_default_collate_still_dispatches_through_its_table(monkeypatch):
-    monkeypatch.setitem(torch_loader.handlers(), complex, lambda rows, collate_fn_map: "ours")
+    monkeypatch.setitem(
+        torch_loader.default_collate_fn_map, complex, lambda rows, collate_fn_map: "ours"
+    )
     assert torch.utils.data.default_collate([1j]) == "ours"

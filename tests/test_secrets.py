@@ -142,7 +142,7 @@ def test_a_saved_table(client, server, raises_no_secret, url, options):
     url = url.format(server.host)
     raises_no_secret(lambda: ShardedTable.load(url, "t", storage_options=options), "Cannot load")
     server.forbidden.append("a.bin")
-    raises_no_secret(lambda: ShardedTable.load(url, "t", storage_options=options), None)
+    raises_no_secret(lambda: ShardedTable.load(url, "t", storage_options=options), "403")
     table = ShardedTable.create("t", 4, 2)
     raises_no_secret(lambda: table.save(url, storage_options=options), None)
 

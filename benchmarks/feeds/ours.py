@@ -38,8 +38,8 @@ def _shuffled(setting: Setting, dataset: Any, **options: Any) -> Feed:
     return through_loader(setting, dataset, DaskDistributedSampler(dataset), **options)
 
 
-def _dask_loader(setting: Setting, dataset: Any) -> Feed:
-    loader = DaskDataLoader(dataset, setting.work.batch, shuffle=True)
+def _dask_loader(setting: Setting, dataset: Any, **options: Any) -> Feed:
+    loader = DaskDataLoader(dataset, setting.work.batch, shuffle=True, **options)
     return Feed(lambda _: loader, rows=len(dataset))
 
 
@@ -78,7 +78,9 @@ def with_transform(setting: Setting, step_seconds: float, shared: bool = True) -
             np.sin(angles)
         return batch
 
-    feed = _dask_loader(setting, _open(setting, shared=shared, batch_transform=transform))
+    feed = _dask_loader(
+        setting, _open(setting, shared=shared, batch_transform=transform), threads=2
+    )
     figures: Figures = {"in_loader": [], "step_ms": []}
 
     def epoch(number: int) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 from dask_torch_data._html import cells, chunk_map
 from dask_torch_data._html.markup import Content, Markup, join, muted, table, tag
 from dask_torch_data._html.preview import Preview, preview_sources
-from dask_torch_data._pipeline.reader import DatasetReader
+from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._sources.source import Source
 
 _MOST_COLUMNS = 12

@@ -15,7 +15,7 @@ from dask_torch_data._backends.base import OnDemandBackend
 from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import redacted
-from dask_torch_data._pipeline.reader import DatasetReader
+from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source

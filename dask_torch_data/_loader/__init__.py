@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._compat import frameworks
-from dask_torch_data._loader.device import transfer_to
-from dask_torch_data._loader.iterator import LoaderIterator, Producer
+from dask_torch_data._loader.iterator import LoaderIterator, Plan
 from dask_torch_data._loader.maker import BatchMaker
-from dask_torch_data._loader.order import Order
-from dask_torch_data._loader.producers import Threads, WorkerPool, Workers
-from dask_torch_data._sampling.distributed_sampler import DaskDistributedSampler, Shuffle
+from dask_torch_data._loader.workers import WorkerPool
+from dask_torch_data._order.replay import layers
+from dask_torch_data._order.steps import Batching
+from dask_torch_data._read.device import transfer_to
+from dask_torch_data._samplers.base import ResumableSampler
+from dask_torch_data._samplers.distributed import DaskDistributedSampler, EvenBatches, Shuffle
+from dask_torch_data._samplers.prefetch import PrefetchSampler
 
-_THREADS, _MOST_THREADS = 2, 1024
+_own_samplers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that loaders have made
+
+_MOST_THREADS = 1024
 _WORKER_OPTIONS = (
     "num_workers",
     "timeout",
@@ -34,15 +38,16 @@ _WORKER_OPTIONS = (
 class DaskDataLoader(DataLoader[Any]):
     """A ``DataLoader`` that splits by rank, counts epochs, and makes batches ahead of training.
 
-    Its batches equal those of the stock loader over ``DaskDistributedSampler(dataset,
-    shuffle=shuffle, seed=seed)``, which is its ``sampler``. Each iteration is the next epoch,
-    counted from the last ``set_epoch`` on the loader or its sampler.
+    Its order is that of a `DaskDistributedSampler`, which is its ``sampler``. Each iteration is the
+    next epoch, counted from the last ``set_epoch`` on the loader or its sampler. A look at one
+    batch with ``next(iter(loader))`` moves neither the epoch nor the state, unless another came
+    just before it.
 
     Parameters
     ----------
     dataset : sized dataset
         A ``DaskDataset``, or a ``Subset`` or ``ConcatDataset`` of them. Any other dataset works
-        without read-ahead, and is called from several threads unless ``threads`` is 0 or 1.
+        without read-ahead.
     batch_size : int or None
         The rows in each batch, on each rank. With ``None``, rows come one by one.
     shuffle : bool, "stateless" or "block"
@@ -60,10 +65,16 @@ class DaskDataLoader(DataLoader[Any]):
     device : str or torch.device, optional
         Where tensors arrive. For CUDA they are copied on a side stream while the last step runs.
     threads : int, optional
-        How many threads run the transforms, ``collate_fn`` and ``after_collate``; by default 2.
-        With 0 they run on the calling thread. An error is raised at its batch.
+        Run the transforms, ``collate_fn`` and ``after_collate`` ahead on so many threads, with the
+        caller's grad mode, autocast and device. By default they run on the calling thread.
     num_workers : int
         Make batches in this many processes instead, for transforms that hold the GIL.
+    pad : bool, optional
+        Whether to repeat the first rows so that all ranks get equally many. By default a shuffled
+        epoch does. With ``shuffle=False`` each row comes once, and a rank that would be one batch
+        short splits its last in two. With ``pad=False``, ranks may differ by one batch.
+    mesh, num_replicas, rank, weights, epoch_size, proportions, pool_bytes
+        As for `DaskDistributedSampler`.
     **torch_options
         Other arguments of ``DataLoader``. Batches keep their order even with ``in_order=False``.
     """
@@ -83,6 +94,14 @@ class DaskDataLoader(DataLoader[Any]):
         device: str | int | torch.device | None = None,
         threads: int | None = None,
         num_workers: int = 0,
+        pad: bool | None = None,
+        mesh: Any = None,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        weights: Any = None,
+        epoch_size: int | None = None,
+        proportions: Sequence[float] | None = None,
+        pool_bytes: int | str | None = None,
         **torch_options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset | str) or not hasattr(dataset, "__len__"):
@@ -99,12 +118,30 @@ class DaskDataLoader(DataLoader[Any]):
         self.threads = (
             None if threads is None else whole_number("threads", threads, 0, _MOST_THREADS)
         )
+        options: dict[str, Any] = {
+            "pad": pad,
+            "mesh": mesh,
+            "num_replicas": num_replicas,
+            "rank": rank,
+            "weights": weights,
+            "epoch_size": epoch_size,
+            "proportions": proportions,
+            "pool_bytes": pool_bytes,
+        }
+        given = [name for name, value in options.items() if value is not None]
+        self._is_even = False
         if sampler is None and batch_sampler is None:
-            sampler = DaskDistributedSampler(dataset, shuffle=shuffle or False, seed=seed)
-        elif shuffle:
+            self._is_even = pad is None and not shuffle
+            options["pad"] = bool(shuffle) if pad is None else pad
+            sampler = DaskDistributedSampler(
+                dataset, shuffle=shuffle or False, seed=seed, **options
+            )
+            _own_samplers.add(sampler)
+        elif shuffle or (given and not _is_rebuilt(batch_sampler if sampler is None else sampler)):
+            option = f"shuffle={shuffle!r}" if shuffle else given[0]
             raise ValueError(
-                f"A sampler decides the order, but shuffle={shuffle!r} was given beside one. "
-                "Leave shuffle out, and pass it to the sampler."
+                f"A sampler decides the order, but {option} was given beside one. Leave "
+                f"{option.partition('=')[0]} out, and pass it to the sampler."
             )
         super().__init__(
             dataset,
@@ -121,16 +158,22 @@ class DaskDataLoader(DataLoader[Any]):
                 f"timeout applies to loader workers, but timeout={self.timeout} came with "
                 "num_workers=0. Set torch-data.timeout in Dask's configuration instead."
             )
-        self._order = Order(self, self.seed)
-        self._pool: WorkerPool | None = None
+        if self._is_even and batch_size:  # torch refuses a batch sampler beside a sampler
+            vars(self)["batch_sampler"] = EvenBatches(self.sampler, batch_size, drop_last)
+        source: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
+        source = source.sampler if self._groups_indices() else source
+        is_ours = getattr(type(source), "__iter__", None) is ResumableSampler.__iter__
+        self._order: ResumableSampler = source if is_ours else PrefetchSampler(source, dataset)
+        self._pools: list[WorkerPool] = []  # those of persistent workers that are idle
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. A loaded position in that epoch is kept."""
-        self._order.sampler.set_epoch(epoch)
+        self._order.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out, whatever has been made ahead."""
-        return self._order.state_dict()
+        iteration = self._order.position.current
+        return {**self._order.state_dict(), "exhausted": bool(iteration and iteration.is_exhausted)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a state of a loader, or of its sampler.
@@ -138,8 +181,13 @@ class DaskDataLoader(DataLoader[Any]):
         With a `DaskDistributedSampler`, the number of ranks and the batch size may have changed.
         If the saved loader had run out, the next iteration is the following epoch.
         """
-        if (left := self._order.load_state_dict(state)) is not None:
+        order = self._order
+        is_over = order.load(state)
+        if isinstance(order, DaskDistributedSampler):
+            left = sum(count for count, _ in order.shard(resumed=True).batches(self._batching()))
             frameworks.count_from_the_loaded_position(self, left)
+        if is_over and order.position.place:
+            order.skip_epoch()  # as the saved loader would have done
 
     @property
     def multiprocessing_context(self) -> Any:
@@ -155,31 +203,39 @@ class DaskDataLoader(DataLoader[Any]):
         if not self.num_workers:
             # Torch's loader draws a seed here. Doing so too keeps a RandomSampler's order the same.
             torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator)
-        return LoaderIterator(self._start, self.__len__)
+        return LoaderIterator(self._plan, self.__len__)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pool": None}
+        return {**vars(self), "_pools": []}
 
-    def _start(self) -> Producer:
-        pins = self.pin_memory and torch.accelerator.is_available()
-        if self.pin_memory and not pins:
-            warnings.warn(
-                "pin_memory=True has no effect, since there is no accelerator.", stacklevel=4
-            )
-        transfer = transfer_to(self.device, pins)
-        is_batched = self.batch_sampler is not None
-        maker = functools.partial(
-            BatchMaker, self.dataset, self.collate_fn, self.after_collate, is_batched
+    def _groups_indices(self) -> bool:
+        """Tell whether the batch sampler does no more than that, so that it need not be run."""
+        return type(self.batch_sampler) in (BatchSampler, EvenBatches)
+
+    def _batching(self) -> Batching:
+        batches: Any = self.batch_sampler
+        if self._groups_indices():
+            return Batching(batches.batch_size, batches.drop_last, type(batches) is EvenBatches)
+        return Batching(is_even=self._is_even, keeps_items=batches is None)
+
+    def _plan(self) -> Plan:
+        maker = BatchMaker(
+            self.dataset, self.collate_fn, self.after_collate, self.batch_sampler is not None
         )
-        if not self.num_workers:
-            threads = _THREADS if self.threads is None else self.threads
-            return Threads(self._order.begin(), maker(), transfer, threads)
-        if not (self._pool and self.persistent_workers):
+        transfer, pool = transfer_to(self.device, self.pin_memory), None
+        if self.num_workers:
             options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
-            # Torch's own thread then pins the batches, and not the training thread.
-            pins = pins or transfer.is_asynchronous
-            self._pool = WorkerPool(self.dataset, maker, pin_memory=pins, **options)
-        return Workers(self._order.begin, self._pool, transfer)
+            pool = self._pools.pop() if self._pools else WorkerPool(maker, self._pools, **options)
+        return Plan(
+            self._order, self._batching(), self.seed, maker, transfer, self.threads or 0, pool
+        )
+
+
+def _is_rebuilt(sampler: Any) -> bool:
+    """Lightning builds a loader again from its arguments, with its sampler among them."""
+    return any(
+        isinstance(one, DaskDistributedSampler) and one in _own_samplers for one in layers(sampler)
+    )
 
 
 def _checked_device(device: Any) -> torch.device | None:

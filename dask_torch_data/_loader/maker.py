@@ -1,11 +1,10 @@
-"""Makes a loader's batches from their indices, in a thread or in a loader worker."""
+"""Makes a loader's batches from their claims, on any thread or in a loader worker."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
@@ -14,17 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import default_collate
 
-from dask_torch_data import _batches, _config
-from dask_torch_data._loader.order import Draw
-from dask_torch_data._pipeline import rng, stages
-from dask_torch_data._pipeline.collate import collate_several, is_plain, is_text
-from dask_torch_data._pipeline.group import Batches
-from dask_torch_data._pipeline.nested import Nested
-from dask_torch_data._pipeline.read import Read
-from dask_torch_data._pipeline.reader import DatasetReader
+from dask_torch_data import _batches
+from dask_torch_data._order.steps import Steps
+from dask_torch_data._read import batch, rng
+from dask_torch_data._read.indexing import fetch_now
+from dask_torch_data._read.read_ahead import Claim
+from dask_torch_data._read.reader import DatasetReader
+from dask_torch_data._read.rows import Rows
+from dask_torch_data._read.view import View
 
 Function = Callable[[Any], Any]
-Sizes = list[tuple[DatasetReader, int]]  # how many rows of a batch each Dask dataset gave
+Sizes = list[tuple[DatasetReader, int]]  # how many rows of a batch each Dask dataset gives
 
 
 class Failure(NamedTuple):
@@ -33,168 +32,111 @@ class Failure(NamedTuple):
     error: BaseException
 
 
-class Made(NamedTuple):
-    """The batches of one draw, their `Sizes`, and the time at which their rows had come."""
-
-    batches: Iterable[Any]
-    sizes: list[Sizes]
-    rows_came: float
+def guarded(function: Function, value: Any) -> Any:
+    """Pass a `Failure` on, and return one in place of raising."""
+    try:
+        return value if type(value) is Failure else function(value)
+    except Exception as error:
+        return Failure(error)
 
 
 class BatchMaker:
-    """Reads, transforms and collates, to what the stock loader would give for the same indices."""
+    """Transforms and collates, to what the stock loader would give for the same indices.
+
+    Attributes
+    ----------
+    is_ours : bool
+        Whether no code of the user's runs before ``after_collate``.
+    holds_up : bool
+        Whether the user's code runs on the training thread.
+    """
+
+    holds_up = True
 
     def __init__(
         self, dataset: Any, collate_fn: Function, after_collate: Function | None, is_batched: bool
     ) -> None:
-        self.nested = Nested(dataset)
-        self._collate_fn, self._after_collate = collate_fn, after_collate
-        self._is_batched = is_batched
+        self.view = view = View(dataset)
+        self.arguments = dataset, collate_fn, after_collate, is_batched
+        self._collate_fn, self.after_collate, self._is_batched = self.arguments[1:]
+        is_default = collate_fn is default_collate and is_batched
+        self.is_ours = is_default and not batch.runs_user_code(view)
+        self._by_runs = is_default and batch.can_make_several(view)
+        self._reader = view.readers[0] if view.readers else None  # counts what belongs to no member
+        self._form = batch.COLLATED
+        if not is_default:
+            self._form = batch.Form(None, functools.partial(self._call, collate_fn))
 
-    @property
-    def runs_user_code(self) -> bool:
-        nested = self.nested
-        if self._after_collate or self._collate_fn is not default_collate or not self._is_batched:
-            return True
-        if not nested.is_transparent or len(nested.members) > len(nested.group.readers):
-            return True
-        return any(not (one.transform is one.batch_transform is None) for one in nested.members)
+    def collated(self, claim: Claim, rows: Rows | None, *, at_once: bool = False) -> Iterable[Any]:
+        """Return the batches, each made when it is asked for unless all are wanted ``at_once``.
 
-    def claim(self, draw: Draw) -> Callable[[threading.Event | None], Made]:
-        """Claim the rows, and return the function that makes the batches. Claim in order.
-
-        That function takes the event that stops it, if it runs in the background.
+        Without ``rows``, each batch fetches its own.
         """
-        with contextlib.suppress(IndexError):  # from a Subset, which will raise it at its batch
-            if draw.indices is not None:
-                flat = self.nested.flatten(draw.indices)
-                read = self._read(draw, flat)
-                return lambda stopping: self._make(draw, flat, read, stopping)
-        return lambda stopping: self._each(draw, stopping, self._as_torch_would, None)
+        indices, flat = claim.steps.indices, claim.flat
+        if self._by_runs and rows and flat is not None:
+            with contextlib.suppress(ValueError):  # which is raised again at its own batch
+                # Its tensors are made when asked for. Hundreds at once would set off the collector.
+                if several := batch.make_several(self.view, indices, flat, rows.copy()):
+                    return several
+        own = itertools.repeat(None) if rows is None else self._split(claim, rows)
+        claims = (claim[number : number + 1] for number in range(len(claim.steps)))
+        batches = map(self._one, claims, own)
+        return list(batches) if at_once else batches
+
+    def finished(self, batches: Iterable[Any]) -> Iterable[Any]:
+        """Apply ``after_collate`` to each batch when it is asked for."""
+        if self.after_collate is None:
+            return batches
+        return map(
+            functools.partial(guarded, functools.partial(self._call, self.after_collate)), batches
+        )
+
+    def sizes(self, claim: Claim) -> Iterable[Sizes]:
+        if claim.flat is None:
+            return itertools.repeat([])
+        if len(self.view.members) == 1:
+            return itertools.repeat([(reader, claim.steps.size) for reader in self.view.readers])
+        return (
+            [(reader, len(own)) for reader, _, own in self.view.by_reader(flat)]
+            for flat in claim.flat
+        )
 
     def count(self, **amounts: float) -> None:
-        """Add to the statistics what belongs to no one dataset."""
-        for reader in self.nested.group.readers[:1]:
-            reader.counters.add(**amounts)
+        if self._reader:
+            self._reader.counters.add(**amounts)
 
-    def _read(self, draw: Draw, flat: np.ndarray) -> Read:
-        group, ours = self.nested.group, self.nested.ours(flat)
-        if not group.takes_rng:
-            return Read.of(group, ours)
-        seeds = rng.RowSeeds(draw.key, draw.positions.start, draw.positions.step)
-        if len(group) == self.nested.starts[-1]:
-            return Read.of(group, ours, seeds)
-        # An index buffer leaves out other datasets' rows, so it does not tell where ours stand.
-        read = Read(group, ours, seeds, np.flatnonzero(flat < len(group)))
-        read.was_ahead = False
-        return read
-
-    def _make(
-        self, draw: Draw, flat: np.ndarray, read: Read, stopping: threading.Event | None
-    ) -> Made:
-        began = time.monotonic()
-        try:
-            rows = read.result(stopping)
-        except Exception as error:
-            now = time.monotonic()
-            if len(draw.sizes) > 1 and now - began < _config.seconds("timeout"):
-                return self._each(draw, stopping, self._as_torch_would, None)  # to find the batch
-            return Made([Failure(error)] * len(draw.sizes), [[]] * len(draw.sizes), now)
-        if not self.runs_user_code and (made := self._all_at_once(draw, flat, read, rows)):
-            return made
+    def _split(self, claim: Claim, rows: Rows) -> Iterator[Rows]:
         used = Counter[DatasetReader]()
+        for sizes in itertools.islice(self.sizes(claim), len(claim.steps)):
+            own = Rows(rows.origin)
+            for reader, size in sizes:
+                next_rows = itemgetter(slice(used[reader], used[reader] + size))
+                own[reader] = [_batches.apply(next_rows, source) for source in rows[reader]]
+                used[reader] += size
+            yield own
 
-        def cut(reader: DatasetReader, size: int) -> list[Any]:
-            used[reader] += size
-            next_rows = itemgetter(slice(used[reader] - size, used[reader]))
-            return [_batches.apply(next_rows, batch) for batch in rows[reader]]
+    def _one(self, claim: Claim, rows: Rows | None) -> Any:
+        parts = [] if claim.flat is None else self.view.split(claim.flat[0])
+        places = {id(part.member): part.places for part in parts}
+        with rng.using(rng.BatchSeeds(claim.steps, places, self.holds_up)):
+            return guarded(functools.partial(self._made, claim.steps, claim.flat), rows)
 
-        def make(item: Any, part: slice, sizes: Sizes) -> Any:
-            own = rows if len(draw.sizes) == 1 else {reader: cut(reader, n) for reader, n in sizes}
-            assert draw.indices is not None
-            batch = stages.NestedBatch(self.nested, draw.indices[part], flat[part], own)
-            collated = self._collated(batch, item)
-            batch.count_if_slow(read)
-            return collated
+    def _made(self, step: Steps, flat: np.ndarray | None, rows: Rows | None) -> Any:
+        view, item = self.view, step.items and step.items[0]
+        if flat is None:  # only the dataset knows what the sampler meant
+            read = (
+                functools.partial(batch.get_items, view.dataset)
+                if self._is_batched
+                else view.dataset.__getitem__
+            )
+            return self._call(self._collate_fn, batch.call(None, lambda: read(item)))
+        rows = fetch_now(view, step, flat[0]) if rows is None else rows
+        if self._is_batched:
+            return batch.make_batch(view, step.indices[0], flat[0], rows, self._form)
+        form = batch.Form(None, lambda own: self._form.of_rows(own[0]))
+        return batch.make_batch(
+            view, step.indices[0], flat[0], rows, form, lambda _: [view.dataset[item]]
+        )
 
-        return self._each(draw, stopping, make, flat)
-
-    def _all_at_once(self, draw: Draw, flat: np.ndarray, read: Read, rows: Batches) -> Made | None:
-        """Collate equal batches of numbers and text together, which is quicker than one by one."""
-        came, count = time.monotonic(), len(draw.sizes)
-        columns = itertools.chain(*map(_batches.columns, itertools.chain(*rows.values())))
-        if len(set(draw.sizes)) > 1 or not all(is_plain(one) or is_text(one) for one in columns):
-            return None
-        if any(member._padding for member in self.nested.members):
-            return None
-        assert draw.indices is not None
-        if (
-            joined := stages.NestedBatch(self.nested, draw.indices, flat, rows).as_stored()
-        ) is None:
-            return None
-        if not read.was_ahead:
-            self.count(slow_batches=count, not_read_ahead=count)
-        if len(rows) == 1:
-            sizes = [[(next(iter(rows)), draw.sizes[0])]] * count
-        else:
-            sizes = list(map(self._sizes_of, np.split(flat, count)))
-        # Each tensor is made when it is asked for. Hundreds at once would set off the collector.
-        return Made(collate_several(joined, count), sizes, came)
-
-    def _each(
-        self,
-        draw: Draw,
-        stopping: threading.Event | None,
-        make: Callable[[Any, slice, Sizes], Any],
-        flat: np.ndarray | None,
-    ) -> Made:
-        batches: list[Any] = []
-        made = Made(batches, [], time.monotonic())
-        for item, part in _parts(draw):
-            if stopping and stopping.is_set():
-                break
-            made.sizes.append([])
-            try:
-                if draw.indices is not None:
-                    own = self.nested.flatten(draw.indices[part]) if flat is None else flat[part]
-                    made.sizes[-1] = self._sizes_of(own)
-                with rng.using(rng.BatchSeeds(draw.key, draw.positions[part])):
-                    batch = make(item, part, made.sizes[-1])
-                    batches.append(self._timed(self._after_collate, batch))
-            except BaseException as error:
-                if not (stopping or isinstance(error, Exception)):  # Ctrl-C, on the calling thread
-                    raise
-                batches.append(Failure(error))
-        return made
-
-    def _collated(self, batch: stages.NestedBatch, item: Any) -> Any:
-        if not self._is_batched:
-            with batch.staged():
-                return self._timed(self._collate_fn, self.nested.dataset[item])
-        if self._collate_fn is default_collate:
-            return batch.collated()
-        return self._timed(self._collate_fn, batch.rows())
-
-    def _as_torch_would(self, item: Any, part: slice, sizes: Sizes) -> Any:
-        dataset = self.nested.dataset
-        rows = stages.get_items(dataset, item) if self._is_batched else dataset[item]
-        return self._timed(self._collate_fn, rows)
-
-    def _sizes_of(self, flat: np.ndarray) -> Sizes:
-        parts = self.nested.group.split(self.nested.ours(flat))
-        return [(reader, len(own)) for reader, _, own in parts if len(own)]
-
-    def _timed(self, function: Function | None, value: Any) -> Any:
-        if function is None:
-            return value
-        began = time.perf_counter()
-        result = function(value)
-        self.count(transform_seconds=time.perf_counter() - began)
-        return result
-
-
-def _parts(draw: Draw) -> Iterator[tuple[Any, slice]]:
-    """Yield each batch as the sampler gave it, and its place among the rows of the draw."""
-    bounds = itertools.pairwise([0, *itertools.accumulate(draw.sizes)])
-    for number, part in enumerate(itertools.starmap(slice, bounds)):
-        yield draw.items[number] if draw.items else draw.indices[part], part  # type: ignore[index]
+    def _call(self, function: Function, value: Any) -> Any:
+        return batch.call(self._reader, lambda: function(value), self.holds_up)

@@ -147,11 +147,9 @@ def join(members: Sequence[Layout]) -> Layout:
     """Return the layout of a concatenation."""
     sizes = np.concatenate([member.sizes for member in members])
     nbytes = np.concatenate([member.nbytes for member in members])
-    joined = _Joined(members, sizes, nbytes)
-    if any(type(member) is not Layout for member in members):
-        return joined
-    is_listed = any(member.rows is not None for member in members)  # saved states digest the list
-    return Layout(sizes, nbytes, joined.rows_at(np.arange(joined.size)) if is_listed else None)
+    if all(type(member) is Layout and member.rows is None for member in members):
+        return Layout(sizes, nbytes)
+    return _Joined(members, sizes, nbytes)
 
 
 def outer(vectors: Sequence[np.ndarray]) -> np.ndarray:

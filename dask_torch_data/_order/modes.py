@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +35,9 @@ class Mode:
     def order(self, seed: int, epoch: int) -> Order:
         raise NotImplementedError
 
+    def prepare(self, seed: int, epoch: int) -> None:
+        """Begin in the background on an order that will probably be asked for next."""
+
 
 class Sequential(Mode):
     name = "sequential"
@@ -48,6 +54,10 @@ class TorchShuffle(Mode):
 
     _LARGEST_SERIAL = 2**14  # torch uses no OpenMP threads for so few rows
 
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._coming: dict[tuple[int, int], Future[np.ndarray]] = {}
+
     @property
     def dtype(self) -> torch.dtype:
         return torch.int32 if self.size < 2**31 else torch.int64
@@ -61,11 +71,21 @@ class TorchShuffle(Mode):
         if self.size <= self._LARGEST_SERIAL:
             rows = self._permutation(seed + epoch)
         else:
+            self.prepare(seed, epoch)
+            rows = self._coming.popitem()[1].result()
+        return lambda positions: rows[positions].astype(np.int64, copy=False)
+
+    def prepare(self, seed: int, epoch: int) -> None:
+        key = seed + epoch, os.getpid()
+        if self.size > self._LARGEST_SERIAL and key not in self._coming:
             # OpenMP keeps a pool for each thread that has used it, and a forked child waits for
             # ever for that pool. A new thread has none, and leaves none behind.
-            with DaemonExecutor(1, "shuffle", runs_torch=True) as thread:
-                rows = thread.submit(self._permutation, seed + epoch).result()
-        return lambda positions: rows[positions].astype(np.int64, copy=False)
+            thread = DaemonExecutor(1, "shuffle", runs_torch=True)
+            self._coming = {key: thread.submit(self._permutation, seed + epoch)}
+            thread.shutdown(wait=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_coming": {}}
 
     def _permutation(self, seed: int) -> np.ndarray:
         seeded = torch.Generator().manual_seed(seed)

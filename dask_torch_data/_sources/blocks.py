@@ -26,9 +26,13 @@ def default_pool_bytes(reader: RowReader) -> int:
     return min(int(memory * _ADVISED_OF_MEMORY), _MODEST_POOL) or _MODEST_POOL
 
 
-def check_pool_fits(reader: RowReader, pool_bytes: int) -> None:
+def pool_fits(reader: RowReader, pool_bytes: int) -> bool:
     pool = reader.on_demand
-    if pool and 0 < pool.memory * _MOST_OF_MEMORY < min(pool_bytes, pool.nbytes.sum()):
+    return not (pool and 0 < pool.memory * _MOST_OF_MEMORY < min(pool_bytes, pool.nbytes.sum()))
+
+
+def check_pool_fits(reader: RowReader, pool_bytes: int) -> None:
+    if (pool := reader.on_demand) and not pool_fits(reader, pool_bytes):
         advised = int(pool.memory * _ADVISED_OF_MEMORY)
         raise ValueError(
             f"The pool must leave room for the chunks that are loading, but pool_bytes is "
@@ -50,18 +54,25 @@ def small_sources(reader: RowReader, pool_bytes: int) -> list[Source]:
     ]
 
 
-def layout(reader: RowReader, pool_bytes: int, keep_slabs: bool) -> Layout:
+def layout(reader: RowReader, pool_bytes: int) -> Layout:
     """Return the blocks of the sources' rows. This is part of the block order, so it never changes.
 
-    They are slabs along axis 0, unless those are too large for the pool, or tiles load less. The
-    plain block order was released before there were tiles, so it has ``keep_slabs``.
+    They are slabs along axis 0, unless those are too large for the pool, or tiles load less.
     """
     whole = slabs(reader, pool_bytes)
     fits = FEWEST_BLOCKS * int(whole.nbytes.max()) <= pool_bytes
-    if (fits and keep_slabs) or not (found := tiles(reader, pool_bytes)):
+    if not (found := tiles(reader, pool_bytes)):
         return whole
     grid = found.layout(pool_bytes)
     return whole if fits and whole.nbytes.sum() <= grid.nbytes.sum() else grid
+
+
+def loads(reader: RowReader, pool_bytes: int) -> float:
+    """Estimate how often the block order loads each on-demand chunk in an epoch."""
+    found = tiles(reader, pool_bytes) if reader.on_demand else None
+    if not found or found.nbytes <= 2 * pool_bytes:
+        return 1
+    return layout(reader, pool_bytes).nbytes.sum() / found.nbytes
 
 
 def tiles(reader: RowReader, pool_bytes: int) -> Tiles | None:

@@ -37,7 +37,7 @@ from dask_torch_data._sources.windows import Windows
 # that only two batches are fetched. After that it counts for at least the second number, since a
 # small result may take long to make, and a read waits for a whole fetch.
 _UNKNOWN_SIZE, _LEAST_SIZE = float(1 << 30), float(1 << 15)
-_FOR_MAP_ROWS = 3  # sets these generators apart from those in `_pipeline.rng`
+_FOR_MAP_ROWS = 3  # sets these generators apart from those in `_read.rng`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import threading
 from typing import Any, Self
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._sampling.agreement import rank_and_size
+from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._transport import connect, names
 from dask_torch_data._writer import result
 from dask_torch_data._writer.cluster import ClusterDestination

@@ -13,7 +13,7 @@ from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._concat import BatchedConcatDataset
 from dask_torch_data._graph.chunking import rows_per_chunk
 from dask_torch_data._indexing import Selection, as_array, as_indices, compose
-from dask_torch_data._pipeline.nested import members_of, reader_of
+from dask_torch_data._read.view import View, reader_of
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.source import Source
@@ -68,7 +68,7 @@ class Layout:
         self.axis = Axis(sizes or [0])
         self.subset = _as_mask(rows, self.axis.length)
         self._hold = reader.rows.subset(range(0)) if reader and self.table else None
-        readers = filter(None, map(reader_of, members_of(whole)))
+        readers = View(whole).readers
         self.scheduler_address = next(
             filter(None, (one.rows.scheduler_address for one in readers)), None
         )

@@ -15,7 +15,7 @@ from dask_torch_data import _config
 from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._compat.torch_job import has_store, job_store
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
-from dask_torch_data._sampling.agreement import rank_and_size
+from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._server.writes import UNAVAILABLE, Failure
 from dask_torch_data._threads import DaemonExecutor
 from dask_torch_data._transport.session import SchedulerLost, SchedulerSession
@@ -144,7 +144,7 @@ def _job_id(name: str | None, timeout: float) -> str:
     key = f"dask-torch-data/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
     def first_proposal() -> str:
-        return job_store(timeout).compare_set(key, "", uuid.uuid4().hex).decode()
+        return job_store().compare_set(key, "", uuid.uuid4().hex).decode()
 
     try:  # on a thread, since the process that hosts the store may be frozen
         return DaemonExecutor(1, "job-id").submit(first_proposal).result(timeout)

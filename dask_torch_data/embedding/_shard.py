@@ -19,6 +19,8 @@ import fsspec
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
+from dask_torch_data._errors import hiding_secrets
+
 ADAGRAD_EPSILON = 1e-10  # torch.optim.Adagrad's default
 INIT_BLOCK_VALUES = 1 << 16  # decides the initial values, so it never changes
 
@@ -83,18 +85,21 @@ class Shard:
 
     async def save(self, start: int, stop: int, store: Store, file: str) -> tuple[int, str]:
         """Write rows as they are at this moment, and return the file's size and SHA-256."""
-        return await asyncio.to_thread(_save, self._rows(start, stop).copy(), store, file)
+        with hiding_secrets(*store):
+            return await asyncio.to_thread(_save, self._rows(start, stop).copy(), store, file)
 
     async def load(self, start: int, stop: int, store: Store, piece: dict[str, Any]) -> None:
         """Read rows that lie within one saved piece."""
         rows = self._rows(start, stop)
-        saved = await asyncio.to_thread(_load, store, piece)
+        with hiding_secrets(*store):
+            saved = await asyncio.to_thread(_load, store, piece)
         rows[...] = saved[:, start - piece["start"] : stop - piece["start"]]
 
     async def storage(self, action: str, store: Store, **arguments: Any) -> Any:
         """Act on storage for the trainer, which may have no access of its own."""
         function: Any = {"read": _read, "commit": _commit, "remove": _remove}[action]
-        return await asyncio.to_thread(function, store, **arguments)
+        with hiding_secrets(*store):
+            return await asyncio.to_thread(function, store, **arguments)
 
     def _planes(self) -> np.ndarray:
         if self._state is None:

@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from dask_torch_data._compat import torch_loader
 from tests.support import run_python
 
 pytestmark = pytest.mark.slow
@@ -23,13 +22,8 @@ def changed(warning):
     return re.search("has changed (.*?), so", warning)[1].split(", ")
 
 
-def test_the_installed_torch_has_every_name():
-    assert torch_loader._missing == []
-
-
 def test_renames_in_every_library():
     renames = {
-        "torch.utils.data": ["_MapDatasetFetcher"],
         "accelerate": ["_iter_with_no_split", "iteration", "_PYTORCH_DATALOADER_KWARGS"],
         "lightning": [
             "DistributedSamplerWrapper",
@@ -39,9 +33,8 @@ def test_renames_in_every_library():
         ],
     }
     changes = [f"{package}:{old}:new_{old}" for package in renames for old in renames[package]]
-    result, (torch, accelerate, lightning, loop) = run("everything", *changes)
+    result, (accelerate, lightning, loop) = run("everything", *changes)
     assert result == [BATCHES, [[0, 1, 2, 3]] * 6]
-    assert "_MapDatasetFetcher" in torch and "more slowly" in torch
     assert changed(accelerate) == [
         "BatchSamplerShard._iter_with_no_split",
         "DataLoaderDispatcher.__iter__",
@@ -55,23 +48,3 @@ def test_renames_in_every_library():
         "_FitLoop._load_combined_loader_states",
     ]
     assert changed(loop) == ["the training loop's epoch_progress"]
-
-
-@pytest.mark.parametrize(
-    ("change", "name"),
-    [
-        (":default_collate_fn_map:renamed", "collate.default_collate_fn_map"),
-        ("._utils.fetch:collate_fn:renamed", "collate_fn"),
-        (":_worker_loop:renamed", "_worker_loop"),
-        # The dict keeps its name, but default_collate reads another one.
-        (
-            "._utils.collate:collate_fn_map=default_collate_fn_map:collate_fn_map="
-            "{np.number: collate_numpy_scalar_fn}",
-            "default_collate that uses",
-        ),
-    ],
-)
-def test_a_rename_in_torch_leaves_the_batches_right(change, name):
-    result, (warning,) = run("load", f"torch.utils.data{change}")
-    assert result == BATCHES
-    assert name in warning

@@ -1,18 +1,23 @@
-"""Fails when torch changes how the rank check gets at the store of a process group."""
+"""Fails when torch changes how we get at a process group's store, time-out and meshes."""
+
+import datetime
 
 import torch.distributed as dist
 
-import dask_torch_data as dtd
+from dask_torch_data._compat import torch_job
 from tests.support.processes import in_a_fork
 
 
-def test_a_sampler_leaves_its_description_in_the_store_of_the_process_group():
-    def iterate():
-        dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1)
+def test_the_store_the_time_out_and_the_meshes_are_found():
+    def look():
+        store, timeout = dist.HashStore(), datetime.timedelta(seconds=77)
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1, timeout=timeout)
         keys = store.num_keys()
-        dist.distributed_c10d._get_default_store().set("key", "value")
+        torch_job.job_store().set("key", "value")
         assert store.num_keys() == keys + 1
-        next(iter(dtd.DaskDistributedSampler(range(10), num_replicas=2, rank=0)))
-        assert store.num_keys() == keys + 2
+        assert torch_job.job_timeout() == 77
+        assert torch_job.mesh_dimensions() == {}
+        dist.device_mesh.init_device_mesh("cpu", (1, 1), mesh_dim_names=("dp", "tp"))
+        assert set(torch_job.mesh_dimensions().values()) == {1}
 
-    in_a_fork(iterate)
+    in_a_fork(look)

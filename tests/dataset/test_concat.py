@@ -51,6 +51,73 @@ def test_times_of_different_units_join(indices):
     assert batch.tolist() == [[10**9, 2 * 10**6][index] for index in indices]
 
 
+LOADERS = [
+    lambda dataset, indices: next(iter(DataLoader(dataset, batch_sampler=[indices]))),
+    lambda dataset, indices: next(iter(dtd.DaskDataLoader(dataset, batch_sampler=[indices]))),
+    lambda dataset, indices: dataset[indices],
+]
+
+
+@pytest.mark.parametrize("read", LOADERS)
+@pytest.mark.parametrize(
+    ("first", "second", "common"),
+    [
+        (np.int64(2**24 + 1), np.float32(0.5), "float64"),
+        (np.int32(-7), np.int64(2**40), "int64"),
+        (np.uint8(200), np.int8(-1), "int16"),
+    ],
+)
+def test_a_column_has_one_type_whichever_members_a_batch_holds(read, first, second, common):
+    joined = dtd.DaskDataset(np.array([first])) + dtd.DaskDataset(np.array([second]))
+    for indices in ([0], [1], [1, 0]):
+        column = np.asarray(read(joined, indices)[0])
+        assert column.dtype == common
+        assert column.tolist() == [[first.item(), second.item()][index] for index in indices]
+    assert joined[0][0].dtype == joined[[]][0].dtype == common
+
+
+@pytest.mark.parametrize("join", [dtd.concat, ConcatDataset])
+@pytest.mark.parametrize("read", LOADERS[:2])
+@pytest.mark.parametrize("transform", [None, lambda row: row])
+def test_an_integer_beside_floats_is_kept_or_refused(join, read, transform):
+    def batch(integer):
+        first = dtd.DaskDataset(np.array([integer]), transform=transform)
+        return read(join([first, dtd.DaskDataset(np.float32([0.5]))]), [0, 1])[0].tolist()
+
+    assert batch(2**24 + 1) == [2**24 + 1, 0.5]
+    with pytest.raises(ValueError, match="one type"):
+        batch(2**53 + 1)
+
+
+@pytest.mark.parametrize("read", LOADERS)
+@pytest.mark.parametrize("kind", [lambda value: value, np.array])
+def test_a_transform_that_gives_integers_and_floats_loses_neither(read, kind):
+    values = [2**24 + 1, 0.5]
+    dataset = dtd.DaskDataset(np.arange(2), transform=lambda row: (kind(values[row[0]]),))
+    assert read(dataset, [0, 1])[0].tolist() == values
+
+
+@pytest.mark.parametrize("read", LOADERS)
+def test_lists_stay_lists_in_a_batch_of_the_member_whose_lists_have_one_length(read):
+    ragged = pd.Series([np.arange(1, dtype="int32"), np.arange(3, dtype="int32")])
+    joined = dtd.DaskDataset(np.ones((2, 2), "int64")) + dtd.DaskDataset(ragged)
+    for indices in ([0, 1], [2, 3], [3, 0]):
+        (column,) = read(joined, indices)
+        assert getattr(column, "dtype", object) == np.dtype(object)
+        assert {np.asarray(row).dtype.name for row in column} == {"int64"}
+
+
+@pytest.mark.parametrize("join", [dtd.concat, ConcatDataset])
+@pytest.mark.parametrize("read", LOADERS[:2])
+@pytest.mark.parametrize("indices", [[0, 2], [2, 0]])
+def test_a_column_that_only_some_members_have_is_refused(join, read, indices):
+    plain = dtd.DaskDataset({"x": np.arange(2)})
+    weighted = dtd.DaskDataset({"x": np.arange(2), "weight": np.ones(2)})
+    with pytest.raises(ValueError, match=r"only some members have \['weight'\]"):
+        read(join([plain, weighted]), indices)
+    assert list(join([plain, weighted])[3]) == ["x", "weight"]
+
+
 INDICES = [5, -1, np.int8(2), slice(None), slice(6, 1, -2), [7, 0, 7], np.arange(8) % 3 == 0, [1]]
 
 

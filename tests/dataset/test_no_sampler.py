@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import dask_torch_data as dtd
-from dask_torch_data._pipeline import running
+from dask_torch_data._read import follower
 from tests.support import wait_until
 from tests.support.pairs import X, Y, rows_of
 
@@ -37,9 +37,15 @@ def test_reads_in_order_are_read_ahead(dataset, kind, num_workers):
 
 
 def test_rows_are_freed_when_such_reads_stop(dataset, monkeypatch):
-    monkeypatch.setattr(running, "_ABANDONED_SECONDS", 0)
+    monkeypatch.setattr(follower, "_ABANDONED_SECONDS", 0)
     assert rows_of(itertools.islice(DataLoader(dataset, 10), 20)) == list(range(200))
-    wait_until(lambda: not dataset._reader.prefetchers)
+    wait_until(lambda: not dataset._reader.followers)
+
+
+def test_random_pairs_that_look_like_ranges_start_one_follower_at_most(dataset):
+    with pytest.warns(UserWarning, match="random order"):
+        for _ in itertools.islice(DataLoader(dataset, 2, shuffle=True), 300):
+            assert len(dataset._reader.followers) <= 1 and len(dataset._reader.reading_ahead) <= 1
 
 
 def test_random_reads_are_warned_of_once_and_the_remedies_work(dataset):

@@ -1,5 +1,7 @@
 """For every kind of source and order, the batches are those of the stock loader."""
 
+import functools
+
 import dask
 import dask.array as da
 import numpy as np
@@ -28,6 +30,28 @@ class Negated(data.Subset):
 
     def __getitems__(self, indices):
         return [self[index] for index in indices]
+
+
+class Decorated(dtd.DaskDataset):
+    @functools.wraps(dtd.DaskDataset.__getitem__)
+    def __getitem__(self, index):
+        return tuple(value + 1 for value in super().__getitem__(index))
+
+
+class Reversing(dtd.DaskDataset):
+    def __getitems__(self, indices):
+        return super().__getitems__(indices)[::-1]
+
+
+class Wrapper(data.Dataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return self.dataset[len(self) - 1 - index]
 
 
 def arrays(kind=dtd.DaskDataset, **options):
@@ -62,6 +86,10 @@ DATASETS = {
     "ConcatDataset": lambda: data.ConcatDataset([one := arrays(), one.subset(slice(50)), one]),
     "mixed": lambda: arrays() + data.TensorDataset(torch.tensor(X), torch.tensor(Y)),
     "subclass": lambda: arrays(WithIndex),
+    "decorated subclass": lambda: arrays(Decorated),
+    "subclass by batches": lambda: arrays(Reversing),
+    "wrapper": lambda: Wrapper(arrays().subset(slice(90))),
+    "mask": lambda: arrays().subset(Y % 3 == 0),
     "Subset subclass": lambda: Negated(arrays(), range(100, 400)) + arrays(),
     "foreign": lambda: data.TensorDataset(torch.tensor(X), torch.tensor(Y)),
     "empty": lambda: arrays().subset([]),
@@ -127,6 +155,8 @@ SAMPLERS = {
     "generator": lambda: {"sampler": iter(range(0, ROWS, 7)), "batch_size": 5},
     "batches": lambda: {"batch_sampler": [list(range(n, 2 * n)) for n in range(1, 40)]},
     "BatchSampler": lambda: {"batch_sampler": data.BatchSampler(range(ROWS), 64, True)},
+    "masks as batches": lambda: {"batch_sampler": [Y < 3, (Y % 99 == 0).tolist()]},
+    "masks as indices": lambda: {"sampler": [Y < 3, (Y > 590).tolist()], "batch_size": None},
     "no batching": lambda: {"sampler": range(9, 40), "batch_size": None},
     "batches as indices": lambda: {"sampler": [[3, 1], slice(9), Y[:5]], "batch_size": None},
 }
@@ -156,6 +186,24 @@ def test_a_subset_whose_list_was_changed_gives_its_new_rows():
     assert labels_of(loader) == [1, 2, 3]
     subset.indices[0] = 9
     assert labels_of(loader) == [9, 2, 3]
+
+
+def test_a_subset_whose_length_was_changed_gives_all_of_its_rows():
+    subset = data.Subset(arrays(), [1, 2, 3])
+    loader = dtd.DaskDataLoader(subset, 2)
+    for subset.indices in ([4, 5, 6, 7, 8], [9]):
+        assert (labels_of(loader), len(loader)) == (subset.indices, (len(subset) + 1) // 2)
+
+
+@pytest.mark.parametrize("loader", [dtd.DaskDataLoader, data.DataLoader])
+@pytest.mark.parametrize("mask", [Y < 3, (Y < 3).tolist()])
+def test_a_mask_as_a_subsets_indices_is_not_read_as_zeros_and_ones(loader, mask):
+    with pytest.raises(IndexError, match="mask"):
+        list(loader(data.Subset(arrays(), mask), 4))
+
+
+def test_a_decorated_override_is_honoured():
+    assert next(iter(dtd.DaskDataLoader(Decorated(Y[:3]), 3)))[0].tolist() == [1, 2, 3]
 
 
 def test_batches_may_be_changed_and_kept():

@@ -9,6 +9,8 @@ import torch
 from torch.utils.data import Subset, get_worker_info
 
 import dask_torch_data as dtd
+from dask_torch_data._read.follower import Follower
+from dask_torch_data._read.index_buffer import IndexWriter
 from tests.loader.support import ROWS, X, Y, labels_of, loader_threads
 from tests.support import run_python, wait_until
 
@@ -31,8 +33,8 @@ def outcomes(loader):
             found.append(type(error))
 
 
-@pytest.mark.parametrize("threads", [0, 2])
-def test_every_function_runs_ahead_unless_threads_is_0(threads):
+@pytest.mark.parametrize("threads", [None, 0, 2])
+def test_every_function_runs_on_the_calling_thread_unless_threads_are_asked_for(threads):
     seen = []
 
     def note(value):
@@ -52,6 +54,44 @@ def test_every_function_runs_ahead_unless_threads_is_0(threads):
     assert dataset.stats().rows == 1
 
 
+def test_threads_have_the_callers_modes():
+    def modes(batch):
+        cast = (torch.ones(1, 1) @ torch.ones(1, 1)).dtype
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), cast
+
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(X, Y), 100, after_collate=modes, threads=2)
+    assert set(loader) == {(True, False, torch.float32)}
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert set(loader) == {(False, False, torch.bfloat16)}
+    with torch.inference_mode():
+        assert set(loader) == {(False, True, torch.float32)}
+    loader.after_collate = lambda batch: torch.ones(1).device.type
+    with torch.device("meta"):
+        assert set(loader) == {"meta"}
+
+
+@pytest.mark.parametrize("options", [{}, {"threads": 2}, {"num_workers": 1}])
+@pytest.mark.parametrize("where", ["transform", "batch_transform", "collate_fn", "after_collate"])
+def test_stop_iteration_in_a_function_does_not_end_the_epoch(where, options):
+    def stop(value):
+        raise StopIteration
+
+    in_dataset = {where: stop} if "transform" in where else {}
+    dataset = dtd.DaskDataset(X[:8], Y[:8], **in_dataset)
+    loader = dtd.DaskDataLoader(dataset, 4, **options, **({} if in_dataset else {where: stop}))
+    assert outcomes(loader) == [RuntimeError] * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"sampler": range(ROWS)}])
+def test_it_needs_no_index_buffer_and_no_follower(monkeypatch, options):
+    monkeypatch.setattr(IndexWriter, "__init__", None)
+    monkeypatch.setattr(Follower, "__init__", None)
+    dataset = dtd.DaskDataset(X, Y)
+    assert labels_of(dtd.DaskDataLoader(dataset, 4, **options)) == Y.tolist()
+    stats = dataset.stats(workers=True)
+    assert stats.slow_batches == 0 and stats.requests < ROWS / 4 / 5
+
+
 def test_batches_keep_their_order_when_a_later_one_is_done_first():
     second_is_done = threading.Event()
 
@@ -59,11 +99,11 @@ def test_batches_keep_their_order_when_a_later_one_is_done_first():
         assert second_is_done.wait(30) if batch[1][0] == 0 else second_is_done.set() is None
         return batch
 
-    loader = dtd.DaskDataLoader(dtd.DaskDataset(X, Y), 10, after_collate=hold_the_first)
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(X, Y), 10, after_collate=hold_the_first, threads=2)
     assert labels_of(loader) == Y.tolist()
 
 
-@pytest.mark.parametrize("options", [{}, {"threads": 0}, {"num_workers": 2}])
+@pytest.mark.parametrize("options", [{}, {"threads": 2}, {"num_workers": 2}])
 def test_an_error_is_raised_at_its_batch(options):
     loader = dtd.DaskDataLoader(dtd.DaskDataset(X, Y, batch_transform=fail_at_40), 4, **options)
     assert outcomes(loader) == [KeyError if row == 40 else row for row in range(0, ROWS, 4)]
@@ -99,13 +139,13 @@ def test_the_threads_stop_and_the_rows_are_freed(ending):
     gc.disable()
     try:
         for _ in dtd.DaskDataLoader(dataset, 4):
-            assert ending != "break" or dataset._reader.prefetchers
+            assert ending != "break" or dataset._reader.reading_ahead
             if ending == "break":
                 break
     except KeyError:
         assert ending == "error"
     try:
-        wait_until(lambda: not loader_threads() and not dataset._reader.prefetchers)
+        wait_until(lambda: not loader_threads() and not dataset._reader.reading_ahead)
     finally:
         gc.enable()
 
@@ -115,7 +155,8 @@ def test_a_script_exits_quietly_while_its_threads_run_torch():
     code = (
         "import numpy, torch, dask_torch_data as dtd\n"
         "square = lambda batch: [torch.ones(300, 300) @ torch.ones(300, 300) for _ in range(50)]\n"
-        "loader = dtd.DaskDataLoader(dtd.DaskDataset(numpy.arange(9999)), after_collate=square)\n"
+        "dataset = dtd.DaskDataset(numpy.arange(9999))\n"
+        "loader = dtd.DaskDataLoader(dataset, after_collate=square, threads=2)\n"
         "batches = iter(loader)\n"
         "next(batches)"
     )
@@ -136,7 +177,7 @@ def test_a_script_exits_with_an_iterator_that_has_drawn_every_index(loader):
 
 
 @pytest.mark.parametrize("threads", [0, 2])
-def test_an_interrupt_loses_no_batch_on_the_calling_thread_and_one_in_another(threads):
+def test_an_interrupt_loses_no_batch(threads):
     interrupts = [KeyboardInterrupt]
 
     def interrupt_once(batch):
@@ -149,7 +190,7 @@ def test_an_interrupt_loses_no_batch_on_the_calling_thread_and_one_in_another(th
     next(batches)
     with pytest.raises(KeyboardInterrupt):
         next(batches)
-    assert labels_of(batches) == Y[8 if threads else 4 :].tolist()
+    assert labels_of(batches) == Y[4:].tolist()
 
 
 def test_a_batch_that_cannot_leave_its_worker_fails_alone():
@@ -186,6 +227,8 @@ def test_a_loader_pickles_with_its_position():
     [
         ({"dataset": "name"}, TypeError, r"DaskDataset\(name\)"),
         ({"shuffle": True, "sampler": [0]}, ValueError, "Leave shuffle out"),
+        ({"weights": Y, "sampler": [0]}, ValueError, "Leave weights out"),
+        ({"mesh": "dp"}, TypeError, "DeviceMesh or a process group"),
         ({"shuffle": "blocks"}, ValueError, "'stateless' or 'block'"),
         ({"threads": -1}, ValueError, "threads"),
         ({"after_collate": 3}, TypeError, "after_collate must be a function"),

@@ -13,12 +13,12 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import dask_torch_data as dtd
-from dask_torch_data._loader import device as devices
+from dask_torch_data._read import device as devices
 from tests.loader.support import ROWS, X, Y, labels_of
 from tests.support import run_python, wait_until
 
 Pair = collections.namedtuple("Pair", "x y")
-OPTIONS = [{}, {"threads": 0}, {"num_workers": 1}]
+OPTIONS = [{}, {"threads": 2}, {"num_workers": 1}]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +139,7 @@ def cuda(monkeypatch):
         if not options.get("non_blocking"):
             return tensor
         assert tensor.pinned
+        assert threading.current_thread() is main  # or it would break the capture of a graph
         local.stream.copies.append(copy := Copy(tensor))
         return copy.target
 
@@ -176,7 +177,7 @@ def test_a_batch_is_copied_before_the_step_and_reserved_for_its_stream(cuda, opt
 
 
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument is set")
-@pytest.mark.parametrize("options", [{"threads": 1}, {"num_workers": 1}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"threads": 1}, {"num_workers": 1}], ids=str)
 def test_the_next_copy_starts_before_the_step_which_does_not_wait_for_it(cuda, options):
     batches = iter(make(device="cuda", **options))
     next(batches)
@@ -192,8 +193,8 @@ def test_a_buffer_may_be_filled_again_while_its_copy_is_pending(cuda):
         return [buffer.copy_(one) for buffer, one in zip(buffers, batch, strict=True)]
 
     transfer = devices.transfer_to(torch.device("cuda"), False)
-    started = [transfer.start(refill(batch)) for batch in make()]
-    assert labels_of(map(transfer.finish, started)) == Y.tolist()
+    sent = [transfer.send(transfer.pin(refill(batch))) for batch in make()]
+    assert labels_of(map(transfer.receive, sent)) == Y.tolist()
 
 
 def test_views_are_pinned_without_their_gaps_and_keep_channels_last(cuda):
@@ -204,18 +205,54 @@ def test_views_are_pinned_without_their_gaps_and_keep_channels_last(cuda):
     assert moved[2].is_contiguous(memory_format=torch.channels_last)
 
 
-def test_a_failed_copy_is_raised_at_its_batch(cuda, monkeypatch):
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_an_error_in_pinning_is_raised_at_its_batch(cuda, monkeypatch, options):
     def pin_memory(tensor, pin=torch.Tensor.pin_memory):
         if tensor.ndim == 1 and tensor[0] == 30:
             raise torch.OutOfMemoryError
         return pin(tensor)
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
-    batches = iter(make(device="cuda"))
+    batches = iter(make(device="cuda", **options))
     assert labels_of(itertools.islice(batches, 3)) == list(range(30))
     with pytest.raises(torch.OutOfMemoryError):
         next(batches)
     assert labels_of(batches) == list(range(40, ROWS))
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """A made-up accelerator. Each pinning is noted with its thread's device and thread limit."""
+    state = types.SimpleNamespace(kind="xpu", pinned=[])
+    local = threading.local()
+
+    def pin_memory(tensor):
+        state.pinned.append((getattr(local, "index", None), getattr(local, "threads", None)))
+        return tensor
+
+    for name, stand_in in {
+        "is_available": lambda: True,
+        "current_accelerator": lambda: torch.device(state.kind),
+        "current_device_index": lambda: 3,
+        "set_device_index": lambda index: setattr(local, "index", index),
+    }.items():
+        monkeypatch.setattr(torch.accelerator, name, stand_in)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: setattr(local, "threads", count))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    return state
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_pinning_runs_on_the_callers_device_with_one_thread(accelerator, num_workers):
+    assert labels_of(make(pin_memory=True, num_workers=num_workers)) == Y.tolist()
+    assert accelerator.pinned == [(3, 1)] * (2 * ROWS // 10)
+
+
+def test_nothing_is_pinned_for_mps(accelerator):
+    accelerator.kind = "mps"
+    with pytest.warns(UserWarning, match="MPS cannot pin"):
+        assert labels_of(make(pin_memory=True)) == Y.tolist()
+    assert accelerator.pinned == []
 
 
 def on_a_gpu():

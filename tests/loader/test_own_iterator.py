@@ -48,8 +48,8 @@ def test_an_endless_generator_goes_on_after_each_break_and_resumes(num_workers):
         return dtd.DaskDataLoader(dataset, 7, sampler=endless, num_workers=num_workers)
 
     loader, resumed, seen = make(), make(), []
-    for count in (3, 1, 200, 2):
+    for count in (3, 2, 200, 2):
         seen += labels_of(itertools.islice(loader, count))
     resumed.load_state_dict(loader.state_dict())
     seen += labels_of(itertools.islice(resumed, 5))
-    assert seen == [number % ROWS for number in range(7 * 211)]
+    assert seen == [number % ROWS for number in range(7 * 212)]

@@ -5,9 +5,11 @@ from itertools import islice
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import data
+from torchdata.stateful_dataloader import sampler as torchdata
 
 import dask_torch_data as dtd
 from tests.loader.support import ROWS, X, Y, labels_of
@@ -132,6 +134,96 @@ def test_any_sampler_resumes(batched):
     resumed.load_state_dict(saved(first))
     for rest in (batches, iter(first)):
         torch.testing.assert_close([*iter(resumed)], [*rest], rtol=0, atol=0)
+
+
+def test_a_peek_is_repeated_for_a_sampler_that_draws_at_random():
+    for generator in (None, torch.Generator().manual_seed(1)):
+        loader = dtd.DaskDataLoader(DATASET, 10, sampler=data.RandomSampler(Y, generator=generator))
+        peeked = labels_of([next(iter(loader))])
+        assert labels_of(loader)[:10] == peeked != labels_of(loader)[:10]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"sampler": iter(range(ROWS))},
+        lambda: {"num_workers": 1, "persistent_workers": True},
+    ],
+)
+def test_a_second_iterator_does_not_shorten_the_first(options):
+    loader = dtd.DaskDataLoader(DATASET, 10, **options())
+    batches = iter(loader)
+    seen = labels_of(islice(batches, 2))
+    for count in (1, 3):
+        labels_of(islice(loader, count))
+    assert seen + labels_of(batches) == Y.tolist()
+
+
+MAKERS = {
+    "ours": lambda: {"shuffle": True},
+    "seeded": lambda: {
+        "sampler": data.RandomSampler(Y, generator=torch.Generator().manual_seed(1))
+    },
+    "unseeded": lambda: {"sampler": data.RandomSampler(Y)},
+    "stateful": lambda: {"sampler": torchdata.StatefulDistributedSampler(Y, 1, 0)},
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("steps", [0, 2, None])
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_distributed_checkpoint_loads_into_a_new_loader(tmp_path, kind, steps):
+    first, resumed = (dtd.DaskDataLoader(DATASET, 100, **MAKERS[kind]()) for _ in range(2))
+    labels_of(first)
+    batches = iter(first)
+    seen = labels_of(islice(batches, steps))
+    dcp.save({"loader": first}, checkpoint_id=tmp_path)
+    dcp.load({"loader": resumed}, checkpoint_id=tmp_path)
+    assert resumed.state_dict().keys() == dtd.DaskDataLoader(DATASET).state_dict().keys()
+    torch.manual_seed(0)
+    rest = labels_of(resumed)
+    torch.manual_seed(0)
+    assert rest == labels_of(batches if steps else first) and len(rest) == ROWS - len(seen) % ROWS
+
+
+class Pairs:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        indices = iter(self.sampler)
+        return iter(lambda: list(islice(indices, 2)), [])
+
+
+@pytest.mark.parametrize("kind", [data.DistributedSampler, dtd.DaskDistributedSampler])
+def test_a_batch_sampler_around_a_split_resumes_on_any_rank_but_only_of_as_many(kind):
+    def loader(ranks, rank):
+        return dtd.DaskDataLoader(DATASET, batch_sampler=Pairs(kind(DATASET, ranks, rank)))
+
+    first, resumed = loader(2, 0), loader(2, 1)
+    labels_of(islice(first, 10))
+    resumed.load_state_dict(saved(first))
+    assert labels_of(resumed) == order(0)[41::2]
+    with pytest.raises(ValueError, match="rank 0 of 2, and this is rank 0 of 4"):
+        loader(4, 0).load_state_dict(saved(first))
+
+
+@pytest.mark.parametrize("seeds", [(1, 1), (1, 2)])
+def test_another_ranks_generator_is_loaded_only_if_it_had_the_same_seed(monkeypatch, seeds):
+    def loader(rank):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        sampler = data.RandomSampler(Y, generator=torch.Generator().manual_seed(seeds[rank]))
+        return dtd.DaskDataLoader(DATASET, 100, sampler=sampler)
+
+    labels_of(islice(first := loader(0), 2))
+    state, resumed = saved(first), loader(1)
+    if seeds[0] == seeds[1]:
+        resumed.load_state_dict(state)
+        assert labels_of(resumed) == labels_of(loader(1))[200:]
+    else:
+        with pytest.raises(ValueError, match="each rank's own state"):
+            resumed.load_state_dict(state)
 
 
 def test_a_batch_that_failed_is_still_to_come():

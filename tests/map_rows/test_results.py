@@ -183,6 +183,6 @@ def test_read_ahead_is_sized_by_the_results(anywhere):
         ahead = []
         for _ in range(20):
             next(batches)
-            (prefetcher,) = dataset._reader.prefetchers.values()
-            ahead.append(sum(len(one.positions) - one.used for one in prefetcher._pending.copy()))
+            (reading,) = dataset._reader.reading_ahead
+            ahead.append(reading.fetched - reading.taken)
     assert 8 <= max(ahead) <= 16

@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from dask_torch_data._pipeline.cursor import Cursor
+from dask_torch_data._read.follower import Cursor
 
 positions, sizes = st.integers(0, 200), st.integers(1, 8)
 
@@ -16,27 +16,29 @@ class Cursors(RuleBasedStateMachine):
 
     @initialize(workers=st.integers(1, 4))
     def create(self, workers):
-        self.cursor = Cursor(workers)
+        self.cursor = Cursor(workers, 0)
+
+    def observe(self, position, size):
+        if found := self.cursor.observe(position, size):
+            assert 0 < found[0] <= found[1]
+            self.pattern = self.cursor.origin, self.cursor.batch, self.cursor.stride = (
+                position,
+                *found,
+            )
+        return found
 
     @rule(position=positions, size=sizes)
     def read_anywhere(self, position, size):
-        cursor = self.cursor
-        before = cursor.batch, cursor.stride
-        if cursor.observe(position, size):
-            assert 0 < cursor.batch <= cursor.stride
-            self.pattern = position, cursor.batch, cursor.stride
-        else:
-            assert (cursor.batch, cursor.stride) == before
+        self.observe(position, size)
 
     @rule(origin=positions, batch=sizes, ranks=st.integers(1, 3))
     def take_turns(self, origin, batch, ranks):
         """Whatever was read before, four turns are enough to learn the pattern."""
         stride = batch * self.cursor.workers * ranks
         for turn in range(3):
-            self.cursor.observe(origin + turn * stride, batch)
+            self.observe(origin + turn * stride, batch)
         assert origin + 3 * stride in self.cursor.likely()
-        assert self.cursor.observe(origin + 3 * stride, batch)
-        self.pattern = origin, batch, stride
+        assert self.observe(origin + 3 * stride, batch) == (batch, stride)
 
     @precondition(lambda self: self.pattern)
     @rule(size=sizes)
@@ -48,17 +50,18 @@ class Cursors(RuleBasedStateMachine):
     @rule(offset=positions, count=st.integers(1, 30))
     def predict(self, offset, count):
         origin, batch, stride = self.pattern
-        ours = (at for at in itertools.count(origin + offset) if (at - origin) % stride < batch)
-        assert list(self.cursor.positions(origin + offset, count)) == [
-            *itertools.islice(ours, count)
-        ]
-        assert self.cursor.share == batch / stride
+        ours = (at for at in itertools.count(origin) if (at - origin) % stride < batch)
+        expected = list(itertools.islice(ours, offset, offset + count))
+        assert list(self.cursor.positions(offset, count)) == expected
+        begins_a_turn = batch == stride or offset % batch == 0
+        number = self.cursor.number_of(expected[0], batch, stride)
+        assert number == (offset if begins_a_turn else -1)
 
 
 TestCursors = Cursors.TestCase
 TestCursors.settings = settings(stateful_step_count=25)
 
 
-def test_only_a_loader_with_no_workers_is_followed_from_its_first_read():
-    assert Cursor(1).observe(0, 8)
-    assert not Cursor(2).observe(0, 8) and not Cursor(1).observe(8, 8)
+def test_a_first_read_is_followed_at_once_only_if_it_is_this_workers_first_turn():
+    assert Cursor(1, 0).observe(0, 8) == (8, 8) and Cursor(3, 2).observe(16, 8) == (8, 24)
+    assert not Cursor(2, 1).observe(0, 8) and not Cursor(1, 0).observe(8, 8)

@@ -13,7 +13,7 @@ from torch.multiprocessing import reductions
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import dask_torch_data as dtd
-from dask_torch_data._pipeline import packing
+from dask_torch_data._read import packing
 from tests.support.processes import descriptors, in_a_fork, limit_descriptors
 
 ROWS = COLUMNS = 100

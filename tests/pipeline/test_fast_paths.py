@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Subset, default_collate
 
 import dask_torch_data as dtd
 from dask_torch_data import _rows
-from dask_torch_data._pipeline.prefetcher import Prefetcher
+from dask_torch_data._read.follower import Follower
 from tests.support.pairs import X, Y, rows_of
 
 SHAPES = {
@@ -45,12 +45,12 @@ def test_a_batch_is_collated_whole(monkeypatch, shape, workers):
     "sources", [(X, Y), ({"x": X, "y": Y},), (pd.DataFrame({"x": X[:, 0], "y": Y}),)]
 )
 def test_most_small_batches_are_ready_before_they_are_asked_for(monkeypatch, sources):
-    def noting(self, key, take_ready=Prefetcher.take_ready):
+    def noting(self, key, take_ready=Follower.take_ready):
         taken.append(take_ready(self, key))
         return taken[-1]
 
     taken = []
-    monkeypatch.setattr(Prefetcher, "take_ready", noting)
+    monkeypatch.setattr(Follower, "take_ready", noting)
     loader = loader_of(dataset := dtd.DaskDataset(*sources), 4)
     batches = list(loader)
     assert sum(map(bool, taken)) > 0.85 * len(loader)

@@ -10,8 +10,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
-from dask_torch_data._pipeline import index_buffer
-from dask_torch_data._pipeline.index_buffer import IndexBuffer, IndexWriter, Limits, open_buffers
+from dask_torch_data._read import index_buffer
+from dask_torch_data._read.index_buffer import IndexBuffer, IndexWriter, Limits, open_buffers
 
 SLACK = 4  # so that rings wrap around
 DATASETS = (1, 2, 3)
@@ -26,6 +26,7 @@ class Model:
     indices: list = dataclasses.field(default_factory=list)
     handed_out: int = 0
     finished: bool = False
+    is_written: bool = False
     closed: bool = False
     calls_of_on_close: int = 0
 
@@ -70,16 +71,20 @@ class IndexBuffers(RuleBasedStateMachine):
         writer = IndexWriter(datasets, limits)
         self.models.append(model := Model(writer, views_of(datasets[0])[0], datasets, limits))
 
-        def on_close(finished):
-            assert finished == model.finished
+        def on_close():
             model.calls_of_on_close += 1
 
         writer.on_close = on_close
         return model
 
-    @rule(model=buffers, indices=st.lists(st.integers(0, 9) | st.just(2**62), max_size=20))
-    def write(self, model, indices):
-        model.writer.write(np.array(indices, np.int64))
+    @rule(
+        model=buffers,
+        indices=st.lists(st.integers(0, 9) | st.just(2**62), max_size=20),
+        is_last=st.booleans(),
+    )
+    def write(self, model, indices, is_last):
+        model.writer.write(np.array(indices, np.int64), is_last=is_last)
+        model.is_written = is_last
         model.indices += indices
 
     @rule(model=buffers, count=st.integers(1, 20))
@@ -126,7 +131,7 @@ class IndexBuffers(RuleBasedStateMachine):
                 assert (buffer.reader_ids, buffer.limits) == (model.datasets, model.limits)
                 assert buffer.end == kept.stop
                 assert buffer.read(kept).tolist() == model.indices[kept.start : kept.stop]
-                assert buffer.is_exhausted_at(kept.stop) == (model.finished or model.closed)
+                assert buffer.is_exhausted_at(kept.stop) == (model.is_written or model.closed)
                 assert buffer.is_exhausted_at(kept.stop - 1) == model.closed
 
     @invariant()

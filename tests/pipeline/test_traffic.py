@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader, default_collate, get_worker_info
 
 import dask_torch_data as dtd
-from dask_torch_data._pipeline import row_cache
+from dask_torch_data._read import row_cache
 from dask_torch_data._sources.row_reader import RowReader
 from tests.support.processes import run_processes, wait_for_fetches
 

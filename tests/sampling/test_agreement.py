@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import local_cluster, torchrun
+from tests.support import ROOT, local_cluster, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -18,36 +18,58 @@ def told(tmp_path_factory):
         Path(__file__).with_name("disagreeing_ranks.py"),
     )
     with local_cluster(1) as cluster:
-        torchrun(script, folder, scheduler=cluster.scheduler_address)
+        torchrun(script, folder, scheduler=cluster.scheduler_address, env={"PYTHONPATH": str(ROOT)})
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("seed", "error: .*seed is 0 on rank 0 and 1 on rank 1"),
-        ("mode", "error: .*shuffle is 'shuffled' on rank 0 and 'stateless' on rank 1"),
-        ("overwritten", "error: .*'t' before and after it was overwritten"),
-        ("sample", "warning: .*different data.*same seed"),
-        ("in memory", "warning: .*different data"),
-        ("on demand", "warning: .*different data"),
-        ("split", "warning: .*different subsets.*random_split"),
-        ("epoch", "warning: .*epoch is 0 on rank 0 and 1 on rank 1"),
-        ("groups", "warning: .*seed is 0"),
+        ("seed", "seed is 2. on rank . and 2. on rank"),
+        ("no process group", "seed is 3."),
+        ("stock loader", "seed is 1."),
+        ("mode", "shuffle is '(shuffled|stateless)' on rank"),
+        ("overwritten", "different data.*before the job starts"),
+        ("sample", "different data.*same seed"),
+        ("in memory", "different data"),
+        ("split", "different subsets.*random_split"),
+        ("epoch", "epoch is . on rank"),
+        ("start", "the start is 1?0 on rank"),
     ],
 )
-def test_the_later_rank_is_told_of_a_difference(told, case, message):
-    assert told[0][case] == ""
-    assert re.match(message, told[1][case]), told[1][case]
+def test_both_ranks_are_stopped_by_a_difference(told, case, message):
+    for rank in told:
+        assert re.match(f"error: .*{message}", rank[case]), rank[case]
 
 
 @pytest.mark.parametrize(
     "case",
-    ["equal values", "seeded sample", "own data", "own draws", "in order", "one rank looks first"],
+    [
+        "equal values",
+        "seeded sample",
+        "own data",
+        "own draws",
+        "in order",
+        "one rank looks",
+        "one rank breaks off",
+    ],
 )
 def test_a_correct_program_is_left_alone(told, case):
     assert [rank[case] for rank in told] == ["", ""]
 
 
-def test_torchrun_is_enough_without_a_process_group(told):
-    assert sorted(rank["no process group"][:5] for rank in told) == ["", "error"]
+def test_a_rank_that_is_only_slow_is_waited_for(told):
+    assert re.match("warning: .*rank 1 has not begun", told[0]["slow"]) and not told[1]["slow"]
+
+
+def test_a_long_epoch_warns_long_before_its_end(told):
+    assert all(re.match("warning: .*seed is", rank["long epoch"]) for rank in told)
+
+
+def test_on_demand_data_with_other_keys_is_warned_of(told):
+    assert re.fullmatch("warning: .*different Dask keys.*", "".join(r["on demand"] for r in told))
+
+
+def test_an_epoch_on_one_rank_alone_is_an_error_at_the_time_out_or_when_the_others_leave(told):
+    assert re.match("error: .*after 2 s rank 1 has not begun.*num_replicas=1", told[0]["time-out"])
+    assert re.match("error: .*but rank 1 has not begun.*num_replicas=1", told[0]["left"])

@@ -30,7 +30,7 @@ def damaged(value):
     yield from JUNK
     if isinstance(value, str) and len(value) > 100:
         yield from (value[:-1], value[:400], "")
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         yield from ([fault] for item in value for fault in damaged(item))
     if isinstance(value, dict):
         for key in value:
@@ -65,11 +65,14 @@ class Endless:
         return len(ROWS)
 
 
-@pytest.mark.parametrize(("wrapped", "count"), [(ROWS, 21), (Endless(), 10**15)])
-def test_a_count_that_cannot_be_reached_is_refused(wrapped, count):
-    sampler = dtd.PrefetchSampler(wrapped, ROWS)
-    with pytest.raises(ValueError, match=f"count must be .* but it is {count}"):
-        sampler.load_state_dict({**sampler.state_dict(), "count": count})
+def after(count, state):
+    return {**state, "position": count, "replay": [{**state["replay"][0], "count": count}]}
+
+
+def test_a_count_that_would_take_hours_to_reach_is_refused():
+    sampler = dtd.PrefetchSampler(Endless(), ROWS)
+    with pytest.raises(ValueError, match=f"count must be .* but it is {10**15}"):
+        sampler.load_state_dict(after(10**15, sampler.state_dict()))
     assert next(iter(sampler)) == 0
 
 
@@ -80,8 +83,9 @@ def test_an_endless_sampler_resumes_beyond_its_length():
     assert next(iter(sampler)) == 5
 
 
-def test_a_sampler_that_ends_before_the_saved_count_is_reported():
-    sampler = dtd.PrefetchSampler(iter(ROWS), ROWS)
-    sampler.load_state_dict({**sampler.state_dict(), "count": 21})
-    with pytest.warns(UserWarning, match="ended before the position"):
-        assert list(sampler) == []
+@pytest.mark.parametrize("wrapped", [ROWS, iter(ROWS)])
+def test_a_sampler_that_ends_before_the_saved_count_is_an_error(wrapped):
+    sampler = dtd.PrefetchSampler(wrapped, ROWS)
+    sampler.load_state_dict(after(21, sampler.state_dict()))
+    with pytest.raises(ValueError, match="ended before 21 items"):
+        list(sampler)

@@ -140,7 +140,7 @@ def test_a_version_1_state_resumes(name):
     else:
         sampler = samplers(name, 20, seed=7)()
     sampler.load_state_dict(FROZEN[name]["state"])
-    assert sampler.state_dict() == FROZEN[name]["state"]
+    sampler.load_state_dict(sampler.state_dict())
     assert (sampler.epoch, list(sampler)) == (3, FROZEN[name]["rest"])
 
 

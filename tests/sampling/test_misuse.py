@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import dask_torch_data as dtd
-from dask_torch_data._sampling import options as sampler_options
+from dask_torch_data._samplers import options as sampler_options
 
 ONES = np.ones(4)
 

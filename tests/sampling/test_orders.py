@@ -1,6 +1,7 @@
 """Tiles, weighted blocks, short epochs and proportions, as a sampler gives them."""
 
 import itertools
+import json
 import re
 import tracemalloc
 from functools import partial
@@ -87,8 +88,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*re-read")
 
 def sample_of(name):
     make = ORDERS[name]()
-    rows, state = order_of(make, 3), make(1, 0).state_dict()
-    facts = [f"{key}={state[key]}" for key in sorted(state.keys() - {"epoch", "position", "seed"})]
+    rows, state = order_of(make, 3), {**json.loads(make(1, 0).state_dict()["order"]), "version": 1}
+    facts = [f"{key}={state[key]}" for key in sorted(state.keys() - {"seed"})]
     return rows[:5], digest(np.array(rows)), digest(np.array(list(" ".join(facts).encode())))
 
 

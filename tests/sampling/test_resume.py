@@ -191,13 +191,13 @@ def test_a_block_state_is_refused_for_other_chunks():
     ("damage", "error", "message"),
     [
         (
-            lambda state: {**state, "version": 2},
+            lambda state: {**state, "version": 3},
             ValueError,
-            "version 1, but this one has version 2",
+            "up to version 2, but this one has version 3",
         ),
         (lambda state: {**state, "position": 11}, ValueError, "between 0 and 10, but it is 11"),
         (lambda state: {**state, "epoch": "1"}, TypeError, "epoch must be an integer"),
-        (lambda state: {"sampler": state}, ValueError, "lacks .*'position'"),
+        (lambda state: {"sampler": state}, ValueError, "lacks .*'version'"),
         (json.dumps, TypeError, "must be a dict, but this is a str"),
     ],
 )

@@ -180,7 +180,7 @@ def test_shuffle_can_be_switched_off_and_on_again(mode):
     before, order = sampler.shuffle, list(sampler)
     sampler.shuffle = False
     assert list(sampler) == sampler.generate_indices().tolist() == list(range(20))
-    assert sampler.state_dict()["mode"] == "sequential"
+    assert '"mode": "sequential"' in sampler.state_dict()["order"]
     with pytest.raises(ValueError, match="shuffle must be"):
         sampler.shuffle = "blocks"
     sampler.shuffle = before

@@ -33,7 +33,7 @@ def bytes_in_memory_files():
 
 def wait_for_fetches():
     """Return when all that was asked for has come, which is when the fetching threads end."""
-    names = {"torch-data-fetch", "torch-data-prefetch", "torch-data-next-epoch"}
+    names = {"torch-data-fetch", "torch-data-prefetch"}
     wait_until(lambda: not names & {thread.name for thread in threading.enumerate()})
 
 

@@ -44,7 +44,7 @@ def _measure(client: Client, group: Sequence[Facts], seconds: float, batch_size:
     from torch.utils.data import DataLoader
 
     from dask_torch_data._dataset import DaskDataset
-    from dask_torch_data._sampling.distributed_sampler import DaskDistributedSampler
+    from dask_torch_data._samplers.distributed import DaskDistributedSampler
 
     sources = [
         one.name if one.rows_along is None else windows(one.name, {one.rows_along: 1})

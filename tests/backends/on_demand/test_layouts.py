@@ -80,14 +80,33 @@ def test_a_source_with_larger_chunks_is_followed_too():
     assert x.loads(dataset, shuffle="block", pool_bytes=40 * x.chunk_bytes) <= 1.1 * (1 + 1 / 4)
 
 
-def test_slabs_that_overlap_warn_of_an_order_that_loads_less():
+def test_neighbouring_chunks_stay_together():
     x = Counted((2000, 2), (10, 2))
     dataset = opened(dtd.windows(x.lazy, 4, stop=-2), dtd.windows(x.lazy, 2, start=4))
     options = {"shuffle": "block", "pool_bytes": 20 * x.chunk_bytes}
     assert x.loads(dataset, **options, epoch_size=len(dataset)) <= 1.3
-    loads, message = warning_of(x.loads, dataset, **options)
-    assert re.search(r"about 2.0 times.*Pass epoch_size=len\(dataset\)", message)
-    assert 1.5 < loads <= 2
+    assert x.loads(dataset, **options) <= 1.3
+
+
+def test_the_default_pool_grows_to_what_the_data_needs(monkeypatch):
+    monkeypatch.setattr("dask_torch_data._samplers.options._DEFAULT_POOL_BYTES", 256)
+    x = Counted((64, 64), (4, 4))
+    assert x.loads(opened(dtd.windows(x.lazy, (3, 3), stride=2)), shuffle="block") <= 2
+    rows = Counted((640, 2), (64, 2))
+    assert rows.loads(opened(rows.lazy), shuffle="block") == 1
+
+
+def test_an_epoch_ends_with_the_default_pool_that_it_began_with(monkeypatch):
+    dataset = opened(da.arange(600, chunks=5))
+    saved = dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=400)
+    sampler, other = (
+        dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=pool)
+        for pool in (None, 800)
+    )
+    sampler.load_state_dict(saved.state_dict(consumed=7))
+    assert list(sampler) == list(saved)[7:]
+    with pytest.raises(ValueError, match="pool_bytes is 400 in the state and 800 here"):
+        other.load_state_dict(saved.state_dict())
 
 
 def test_crops_in_a_small_pool_warn_of_a_pool_that_loads_less():
@@ -96,7 +115,7 @@ def test_crops_in_a_small_pool_warn_of_a_pool_that_loads_less():
     loads, message = warning_of(x.loads, opened(source), shuffle="block", pool_bytes=2048)
     count, pool = re.search(r"about ([\d.]+) times.*Pass pool_bytes=(\d+)", message).groups()
     assert x.loads(opened(source), shuffle="block", pool_bytes=int(pool)) <= 2 < loads
-    assert loads == pytest.approx(float(count), rel=0.1)
+    assert 0.85 * float(count) <= loads <= float(count)
 
 
 def test_tiles_in_order_warn_once_with_the_count():

@@ -1,0 +1,180 @@
+"""Makes a loader's batches in torch's loader workers, each of which is told its coming steps."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import pickle
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from dask_torch_data._compat import torch_loader
+from dask_torch_data._loader.maker import BatchMaker, Failure, guarded
+from dask_torch_data._order.steps import Steps
+from dask_torch_data._read import rng
+from dask_torch_data._read.index_buffer import Limits
+from dask_torch_data._read.packing import pack
+from dask_torch_data._read.read_ahead import Claim, ReadAhead
+
+
+class _Request(NamedTuple):
+    """Asks a loader worker for its next batch, and tells it more of those that follow.
+
+    Attributes
+    ----------
+    limits : Limits or None
+        Given with a worker's first batch of an iteration.
+    position : int
+        That of the batch's first row, by which the worker checks that it is its turn.
+    """
+
+    limits: Limits | None
+    position: int
+    steps: list[Steps]
+
+
+class WorkerPool:
+    """A stock loader, which deals `_Request`s to its workers in turn.
+
+    Persistent workers wait in the list of ``idle`` pools between iterations.
+    """
+
+    def __init__(self, maker: BatchMaker, idle: list[WorkerPool], **options: Any) -> None:
+        self._idle = idle if options["persistent_workers"] else None
+        self._requests = _Requests()
+        options["worker_init_fn"] = functools.partial(
+            _start_worker, maker.view.dataset, options["worker_init_fn"]
+        )
+        self._loader = DataLoader(
+            _Batches(maker.arguments), None, sampler=self._requests, collate_fn=_packed, **options
+        )
+        self._asked: deque[Steps] = deque()
+        self._batches: Iterator[Any] = iter(())
+
+    def start(self, begin: Callable[[], tuple[Iterator[Steps], Limits]]) -> None:
+        """The sampler begins only once torch has drawn its seed, as with the stock loader."""
+        self._requests.current = _dealt(begin, self._loader.num_workers, self._asked)
+        self._batches = iter(self._loader)
+
+    def receive(self) -> tuple[Claim, list[Any]] | None:
+        """Return the next batch. This raises only if a worker has died or has timed out."""
+        if not self._asked:
+            return None
+        batch = next(self._batches)
+        if isinstance(batch, _WorkerError):
+            batch = Failure(batch.error())
+        return Claim(self._asked.popleft(), None), [batch]
+
+    def release(self) -> None:
+        self._batches = self._requests.current = iter(())  # which ends workers that do not persist
+        self._asked = deque()
+        if self._idle == []:
+            self._idle.append(self)
+
+
+def _dealt(
+    begin: Callable[[], tuple[Iterator[Steps], Limits]], workers: int, asked: deque[Steps]
+) -> Iterator[_Request]:
+    steps, limits = begin()
+    coming: deque[Iterator[Steps]] = deque()
+    untold: list[list[Steps]] = [[] for _ in range(workers)]
+    drawn = drawn_rows = used_rows = 0
+    for number in itertools.count():
+        # Each worker must know its next batch but one, whatever the lookahead.
+        while drawn < number + 3 * workers or drawn_rows - used_rows < min(
+            limits.lookahead, 64 * used_rows
+        ):
+            if (run := next(steps, None)) is None:
+                break
+            for turn in range(min(workers, len(run))):
+                untold[(drawn + turn) % workers].append(run[turn::workers])
+            coming.append(run.each())
+            drawn, drawn_rows = drawn + len(run), drawn_rows + run.indices.size
+        if number == drawn:
+            return
+        while (step := next(coming[0], None)) is None:
+            coming.popleft()
+        asked.append(step)
+        used_rows += step.size
+        told, untold[number % workers] = untold[number % workers], []
+        yield _Request(limits if number < workers else None, step.positions[0, 0], told)
+
+
+class _Requests:
+    """The sampler of a `WorkerPool`, which lasts for many iterations."""
+
+    current: Iterator[_Request] = iter(())
+
+    def __iter__(self) -> Iterator[_Request]:
+        return self.current
+
+
+class _Batches(Dataset[Any]):
+    """The dataset of a `WorkerPool`."""
+
+    _ahead: ReadAhead | None = None
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self._arguments = arguments
+
+    def __getitem__(self, request: _Request) -> Any:
+        if request.limits:
+            self._begin(request.limits)
+        self._steps += request.steps
+        claim = self._ahead and self._ahead.take(1)
+        if not (self._ahead and claim and claim.steps.positions[0, 0] == request.position):
+            raise RuntimeError("This torch does not deal batches to its loader workers in turn.")
+        rng.BatchSeeds(claim.steps, {}, False).seed_global_generators()
+        rows = guarded(lambda own: own.rows(self._maker.view), claim)
+        self._ahead.refill()
+        if isinstance(rows, Failure):
+            return _WorkerError(rows.error)
+        (batch,) = self._maker.finished(self._maker.collated(claim, rows))
+        if isinstance(batch, Failure):
+            return _WorkerError(batch.error)
+        for reader, size in next(iter(self._maker.sizes(claim))):
+            reader.counters.count_batch(size)
+        return batch
+
+    def _begin(self, limits: Limits) -> None:
+        if self._ahead:
+            self._ahead.close()
+        self._maker, worker = BatchMaker(*self._arguments), get_worker_info()
+        self._maker.holds_up, self._steps = False, deque[Steps]()
+        told = iter(lambda: self._steps.popleft() if self._steps else None, ...)
+        self._ahead = ReadAhead(self._maker.view, told, limits, worker.num_workers if worker else 1)
+
+
+class _WorkerError:
+    """An error on its way from a loader worker, with its traceback as a note."""
+
+    def __init__(self, error: BaseException) -> None:
+        text = "".join(traceback.format_exception(error))
+        self._note = f"It was raised in a loader worker:\n{text}"
+        try:
+            self._pickled = pickle.dumps(error)
+            pickle.loads(self._pickled)
+        except Exception:
+            self._pickled = pickle.dumps(RuntimeError(repr(error)))
+
+    def error(self) -> Exception:
+        error = pickle.loads(self._pickled)
+        error.add_note(self._note)
+        return error
+
+
+def _packed(batch: Any) -> Any:
+    try:
+        return pack(batch)
+    except Exception as error:
+        return _WorkerError(error)
+
+
+def _start_worker(dataset: Any, users_function: Callable[[int], None] | None, number: int) -> None:
+    torch_loader.show_as_the_workers_dataset(dataset)
+    if users_function:
+        users_function(number)

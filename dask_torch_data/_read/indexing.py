@@ -1,0 +1,103 @@
+"""Indexing, and the batches of torch's loader, for a dataset and for a concatenation alike."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from dask_torch_data import _batches, _indexing
+from dask_torch_data._compat import torch_loader
+from dask_torch_data._order.steps import Steps
+from dask_torch_data._read import batch, rng
+from dask_torch_data._read.collate import Collated
+from dask_torch_data._read.follower import follow
+from dask_torch_data._read.packing import pack
+from dask_torch_data._read.reader import listed, selection_of
+from dask_torch_data._read.rows import Rows
+from dask_torch_data._read.view import FetchedRows, View, is_plain, plain, reader_of
+
+
+class Indexed(Dataset[Any]):
+    """A dataset that is read through a `View` of itself."""
+
+    @plain
+    def __getitem__(self, index: Any) -> Any:
+        form = batch.ONE_ROW if _indexing.is_single(index) else batch.STACKED
+        return _read(View(self, inside=True), index, form)
+
+    @plain
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """Return a list of rows, fetched together."""
+        fetcher = torch_loader.fetcher_that_collates()
+        if fetcher and (ready := self._ready(indices)):
+            return ready
+        view, given = View(self, inside=True), list(indices) if type(indices) is tuple else indices
+        if not is_plain(self, ["__getitem__"]):
+            if view.members[0] is self and not reader_of(self):  # its indices are not our rows
+                return [self[index] for index in indices]
+            return _read(view, given, batch.ROWS, lambda own: [self[i] for i in own.tolist()])
+        if not fetcher:
+            return _read(view, given, batch.ROWS)
+        collated = _read(view, given, batch.COLLATED)
+        if torch_loader.returns_to_the_parent(fetcher):
+            return [Collated([pack(collated)])]
+        if view.members[0] is self and batch.can_make_several(view) and not view.has_functions:
+            for follower in view.readers[0].followers.copy().values():
+                follower.make_ready(len(indices), functools.partial(_collated, view))
+        return [Collated([collated])]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _ready(self, indices: Sequence[int]) -> Any:
+        """Return the batch if a follower has collated it already."""
+        return None
+
+
+def fetch_now(view: View, step: Steps, flat: np.ndarray) -> Rows:
+    seeds = rng.seeds_of([step]) if view.takes_rng else None
+    return Rows.of(view.fetch(flat, seeds), 0, len(flat), "fetch")
+
+
+def _read(view: View, index: Any, form: batch.Form, ask: Any = None) -> Any:
+    for reader in view.readers[:1]:
+        reader.check_open()
+    length = view.length if view.members[0] is view.dataset else len(view.dataset)
+    indices = listed(selection_of(index, length), view.row_bytes)
+    if not len(indices):
+        return _no_rows(view, indices, form)
+    parts = view.by_reader(flat := view.flatten(indices))
+    if not (rows := Rows.staged(parts)):
+        key = rng.unplanned_key(len(indices)) if view.takes_rng else 0
+        is_cached = all(reader.cache and reader.cache.has_all(own) for reader, _, own in parts)
+        if not (is_cached or rng.current_seeds.get()):  # our loader would have told it
+            rows = follow(view, view.ours(flat), form.is_for_a_loader)
+        rows = rows or fetch_now(view, Steps.one(indices, key), flat)
+        rows.origin = "ahead" if is_cached else rows.origin
+        for reader, _, own in parts:
+            reader.counters.count_batch(len(own))
+    return batch.make_batch(view, indices, flat, rows, form, ask)
+
+
+def _no_rows(view: View, indices: np.ndarray, form: batch.Form) -> Any:
+    if form is not batch.STACKED:
+        return []
+    if not (view.readers and view.is_plain):
+        return _batches.take(view.dataset[:1], indices)
+    fetched: FetchedRows = {view.readers[0]: (None, view.readers[0].fetch(indices))}
+    return batch.make_batch(view, indices, indices, Rows.of(fetched, 0, 0, "fetch"), form)
+
+
+def _collated(view: View, flat: np.ndarray, rows: Rows) -> Iterable[Any] | None:
+    batches = batch.make_several(view, flat, flat, rows)
+    return batches and zip(map(Collated, zip(batches)))

@@ -1,0 +1,242 @@
+"""Fetches the rows of planned batches before they are needed, within a budget of bytes."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import numpy as np
+
+from dask_torch_data import _config
+from dask_torch_data._order.steps import Steps
+from dask_torch_data._read.index_buffer import MOST_LOOKAHEAD, Limits
+from dask_torch_data._read.reservation import Reservation
+from dask_torch_data._read.rng import seeds_of
+from dask_torch_data._read.rows import Rows
+from dask_torch_data._read.view import FetchedRows, View
+from dask_torch_data._sources import blocks
+from dask_torch_data._threads import DaemonExecutor
+
+_FETCHES = 4  # that share the budget
+_GROWTH = 16  # rows to be ahead by for each row taken, so that the first batches come soon
+_MOST_ROWS = 1 << 18  # to be ahead by; beyond that, larger fetches save little
+_LEAST_LOOKAHEAD = 1 << 14
+_LARGEST_POOL = 1 << 60  # limits are shared with loader workers as 64-bit integers
+
+
+def limits_of(
+    view: View, ranks: int = 1, pool_bytes: int | None = None, loaded_per_row: float | None = None
+) -> Limits:
+    """Return how far ahead an order of these datasets may be read."""
+    read_ahead = _config.nbytes("read-ahead")
+    usual_pool = min((reader.pool_bytes for reader in view.readers), default=0)
+    pool_bytes = min(pool_bytes or usual_pool, _LARGEST_POOL)
+    if view.on_demand:  # enough for half a pool of chunks to be on their way
+        widest = max(blocks.pool_bytes_per_row(reader.rows) for reader in view.readers)
+        rows = min(max(int(pool_bytes / 2 / (loaded_per_row or widest) / ranks), 2), MOST_LOOKAHEAD)
+    else:
+        rows = max(2 * min(int(read_ahead / view.row_bytes), _MOST_ROWS), _LEAST_LOOKAHEAD)
+    return Limits(min(rows, max(2 * view.length, _LEAST_LOOKAHEAD)), read_ahead, pool_bytes, ranks)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Fetch:
+    future: Future[FetchedRows]
+    cancelled: threading.Event
+    first: int  # how many rows come before it
+    nbytes: float  # as estimated
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Claim:
+    """Planned batches, their flat indices, and where in a fetch their rows begin.
+
+    Batches that the view cannot resolve have no flat indices and no fetch.
+    """
+
+    steps: Steps
+    flat: np.ndarray | None
+    fetch: _Fetch | None = None
+    start: int = 0
+
+    def __getitem__(self, batches: slice) -> Claim:
+        start = self.start + (batches.start or 0) * self.steps.size
+        flat = None if self.flat is None else self.flat[batches]
+        return Claim(self.steps[batches], flat, self.fetch, start)
+
+    def rows(
+        self, view: View, stopping: threading.Event | None = None, part: range | None = None
+    ) -> Rows | None:
+        """Wait for the rows, or a ``part``. ``None`` means that each batch must fetch its own."""
+        fetched = view.readers[0].wait(self.fetch.future, stopping) if self.fetch else None
+        if fetched is None or any(reader.closed for reader in fetched):
+            return None
+        part = part or range(self.steps.indices.size)
+        return Rows.of(fetched, self.start + part.start, self.start + part.stop, "ahead")
+
+
+class ReadAhead:
+    """Is told its steps, and hands them on in order with their rows under way.
+
+    Only one thread may take from it.
+
+    Parameters
+    ----------
+    steps : iterator
+        May give ``None`` while the next steps are not known yet.
+    workers : int
+        Between how many loader workers the limits are shared.
+
+    Attributes
+    ----------
+    most_rows : float
+        The most to be ahead by. Two batches are fetched whatever the limits.
+    taken, fetched : int
+        How many rows have been handed on, and how many have been asked for.
+    """
+
+    def __init__(
+        self, view: View, steps: Iterator[Steps | None], limits: Limits, workers: int = 1
+    ) -> None:
+        self.view, self._steps, self._pool_bytes = view, steps, limits.pool_bytes
+        self.most_rows = limits.lookahead / 2 / workers
+        self._budget = limits.read_ahead / workers
+        self._chunks = None
+        if view.on_demand:
+            self._chunks = Reservation(view, limits, workers)
+            self._budget /= 2  # the reservation hides the slow part, which is loading chunks
+        self.taken = self.fetched = self._drawn = 0
+        self._planned: deque[Claim] = deque()  # and not yet fetched
+        self._ready: deque[Claim] = deque()  # and not yet taken
+        self._fetches: list[_Fetch] = []  # that are not wholly taken, or not done
+        self._has_room, self._is_closed = True, False
+        self._underestimate = 1.0  # by which factor the last fetch was larger than expected
+        self._executor = DaemonExecutor(_FETCHES, "fetch")
+        for reader in view.readers:
+            reader.reading_ahead[self] = limits.pool_bytes
+
+    def take(self, batches: int) -> Claim | None:
+        """Return up to so many of the next batches, or ``None`` if no more are known."""
+        self.refill()
+        if not self._ready:
+            return None
+        claim = self._ready[0]
+        if len(claim.steps) > batches:
+            claim, self._ready[0] = claim[:batches], claim[batches:]
+        else:
+            self._ready.popleft()
+            self._has_room = not self._ready or self._ready[0].fetch is not claim.fetch
+        self.taken += claim.steps.indices.size
+        return claim
+
+    def refill(self) -> None:
+        """If a fetch has been used up, start as many more as the limits allow."""
+        if not self._has_room:
+            return
+        most = min(_GROWTH * self.taken, self.most_rows)
+        held = {claim.fetch for claim in self._ready}
+        self._fetches = [one for one in self._fetches if one in held or not one.future.done()]
+        if self._chunks and not self._is_closed:
+            self._draw(1)
+            extra = 2 * self._planned[0].steps.size if self._planned else 0
+            reach = extra + min(self._chunks.lookahead, _GROWTH * max(most, extra, 256))
+            self._draw(self.taken + reach - self.fetched)
+            self._chunks.move(self._fetches[0].first if self._fetches else self.taken, reach)
+        # Fewer fetches of small rows are quicker, since a fetch may visit every chunk. And each
+        # fetch of on-demand chunks costs three calls to the scheduler.
+        few = self._chunks or most * self.view.row_bytes < self._budget
+        parts = _FETCHES // 2 if few and not self.view.has_functions else _FETCHES
+        room = self._budget - sum(one.nbytes for one in held if one) * self._underestimate
+        while self._draw(1):
+            size, ahead = self._planned[0].steps.size, self.fetched - self.taken
+            rows, is_needed = (
+                max(int(most // parts), size if self.taken else 2 * size),
+                ahead < 2 * size,
+            )
+            if not is_needed and ahead + rows > most:
+                break
+            nbytes = self._start(rows, self._budget / parts, np.inf if is_needed else room)
+            if nbytes is None:
+                break
+            room -= nbytes
+        self._has_room = not self._ready
+
+    def close(self) -> None:
+        """Free the rows and the chunks. This waits for no lock, so a finalizer may call it."""
+        self._is_closed, fetches, self._fetches = True, self._fetches, []
+        self._ready = deque(Claim(claim.steps, claim.flat) for claim in self._ready.copy())
+        for fetch in fetches:
+            fetch.cancelled.set()
+            fetch.future.cancel()
+        if self._chunks:
+            self._chunks.close()
+        for reader in self.view.readers:
+            reader.reading_ahead.pop(self, None)
+
+    def _draw(self, rows: float) -> bool:
+        """Plan so many rows beyond those that are being fetched. Tell whether there are any."""
+        while self._drawn - self.fetched < rows and (steps := next(self._steps, None)):
+            for claim in self._resolved(steps):
+                if self._chunks and claim.flat is not None:
+                    self._chunks.add(self._drawn, claim.flat.ravel())
+                self._planned.append(claim)
+                self._drawn += claim.steps.indices.size
+        return bool(self._planned)
+
+    def _resolved(self, steps: Steps) -> list[Claim]:
+        if not steps.are_rows:
+            return [Claim(steps, None)]
+        try:
+            return [Claim(steps, self.view.flatten(steps.indices.ravel()).reshape(len(steps), -1))]
+        except IndexError:  # from a Subset, which will raise it at its batch
+            if len(steps) == 1:
+                return [Claim(steps.left_to_the_dataset(), None)]
+            return [claim for one in steps.each() for claim in self._resolved(one)]
+
+    def _start(self, rows: int, most_bytes: float, room: float) -> float | None:
+        """Start on up to ``rows`` in whole batches and return their size, if there is room."""
+        self._draw(rows)
+        claims, nbytes = self._fitting(rows, most_bytes / self._underestimate)
+        if nbytes * self._underestimate > room:
+            return None
+        fetch = None
+        if claims[0].flat is not None and self.view.readers and not self._is_closed:
+            flat = np.concatenate([claim.flat for claim in claims], axis=None)
+            seeds = seeds_of([claim.steps for claim in claims]) if self.view.takes_rng else None
+            future = self._executor.submit(
+                self._fetch, flat, seeds, nbytes, stop := threading.Event()
+            )
+            self._fetches.append(fetch := _Fetch(future, stop, self.fetched, nbytes))
+        first = self.fetched
+        for claim in claims:
+            if len((whole := self._planned.popleft()).steps) > len(claim.steps):
+                self._planned.appendleft(whole[len(claim.steps) :])
+            self._ready.append(Claim(claim.steps, claim.flat, fetch, self.fetched - first))
+            self.fetched += claim.steps.indices.size
+        return nbytes * self._underestimate
+
+    def _fitting(self, rows: int, room: float) -> tuple[list[Claim], float]:
+        """Return the first planned batches within both limits, but at least one, and their size."""
+        claims, nbytes = list[Claim](), 0.0
+        for claim in self._planned:
+            if claim.flat is None:
+                return claims or [claim], nbytes
+            flat = claim.flat[: max(rows // claim.steps.size, not claims)]
+            ends = self.view.sizes(flat.ravel()).reshape(flat.shape).sum(axis=1).cumsum()
+            if count := max(int(ends.searchsorted(room - nbytes, "right")), not claims):
+                claims.append(claim[:count])
+                nbytes, rows = nbytes + ends[count - 1], rows - count * claim.steps.size
+            if count < len(claim.steps):
+                break
+        return claims, nbytes
+
+    def _fetch(
+        self, flat: np.ndarray, seeds: np.ndarray | None, nbytes: float, cancelled: threading.Event
+    ) -> FetchedRows:
+        fetched = self.view.fetch(flat, seeds, self._pool_bytes, cancelled)
+        real = sum(source.nbytes for _, sources in fetched.values() for source in sources)
+        self._underestimate = max(real / max(nbytes, 1), 1)
+        return fetched

@@ -1,0 +1,230 @@
+"""The reading state of one dataset in one process."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import secrets
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future, wait
+from typing import Any, TypeVar
+
+import dask
+import numpy as np
+from dask.utils import format_bytes
+from distributed.system import MEMORY_LIMIT
+from torch.utils.data import get_worker_info
+
+from dask_torch_data import _config, _forking, _indexing, _stats
+from dask_torch_data._context import FetchContext
+from dask_torch_data._errors import TooLargeError, redacted
+from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._read import index_buffer
+from dask_torch_data._read.row_cache import RowCache
+from dask_torch_data._sources import blocks
+from dask_torch_data._sources.row_reader import RowReader
+from dask_torch_data._sources.source import Fetched
+from dask_torch_data._stats import Counters
+from dask_torch_data._threads import DaemonExecutor
+from dask_torch_data._transport import bounded
+from dask_torch_data._transport.connect import current_client, seceded
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PREFETCH_THREADS = 4
+_BRIEFLY = 0.1  # seconds for which a Dask task may wait without giving up its thread
+
+# A loader worker finds its copy of a dataset by the id that the parent put in an index buffer.
+readers_by_id: weakref.WeakValueDictionary[int, DatasetReader] = weakref.WeakValueDictionary()
+
+
+class FetchFailed(Exception):
+    """A fetch in the background failed, perhaps for a row that no read needs."""
+
+
+class DatasetReader:
+    """A dataset's rows, counters and cache, and what reads ahead for it. Any thread may read.
+
+    Attributes
+    ----------
+    pool_bytes : int
+        The pool of on-demand chunks for reads that no block order governs.
+    reading_ahead : dict
+        Each running `ReadAhead`, with its pool.
+    followers : dict
+        The `Follower` of each index buffer, by the buffer's id.
+    """
+
+    def __init__(self, rows: RowReader, id: int | None = None, *inherited: Any) -> None:
+        self.rows, self.id = rows, id or secrets.randbits(63)
+        self.pool_bytes = blocks.default_pool_bytes(rows)
+        self.closed = False
+        self.after_fork()
+        _forking.watch(self)
+        readers_by_id[self.id] = self
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.check_open()
+        for_a_child = (
+            (self.id, index_buffer.shared_file, _stats.shared_file) if _forking.spawning() else ()
+        )
+        return DatasetReader, (self.rows, *for_a_child), {"pool_bytes": self.pool_bytes}
+
+    def after_fork(self) -> None:
+        self.counters = Counters(self.id)
+        self.cache = RowCache()
+        self.reading_ahead: dict[Any, int] = {}
+        self.followers: dict[Any, Any] = {}
+        self.misses = 0  # how many of a loader's batches in a row no follower has had
+        self._executor = DaemonExecutor(_PREFETCH_THREADS, "prefetch")
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ValueError("This dataset is closed, so it cannot be read. Open a new one.")
+
+    def selection(self, index: Any) -> _indexing.Selection:
+        """Return the rows that ``index`` means. It may be a Dask collection."""
+        self.check_open()
+        return selection_of(index, len(self))
+
+    def prefetch(self, index: Any) -> None:
+        indices = np.unique(listed(self.selection(index), self.rows.row_bytes))
+        if self.rows.takes_rng:
+            warnings.warn(
+                "prefetch does nothing here, since a function of map_rows takes rng, and so each "
+                "read gives other rows. Read ahead with DaskDataLoader or a sampler instead.",
+                stacklevel=3,
+            )
+        elif len(indices):
+            cancelled, limit = threading.Event(), _config.nbytes("prefetch-limit")
+            nbytes = np.broadcast_to(self.rows.sizes(indices), len(indices)).sum()
+            future = self._executor.submit(self._fetch, indices, None, None, cancelled)
+            self.cache.add(indices, future, cancelled, nbytes, limit)
+
+    def fetch(
+        self,
+        indices: np.ndarray,
+        seeds: np.ndarray | None = None,
+        pool_bytes: int | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> list[Fetched]:
+        """Return each source's rows. In the background, any error but a time-out is `FetchFailed`.
+
+        Asking again after a time-out would make a read wait twice as long.
+        """
+        if not (self.cache and len(indices)):
+            return self._fetch(indices, seeds, pool_bytes, cancelled)
+
+        def fetch_others(lacking: np.ndarray) -> list[Any]:
+            fetched = self._fetch(lacking, None, pool_bytes, cancelled)
+            return [source.cut(0, len(lacking)) for source in fetched]
+
+        batches = self.cache.read(indices, lambda one: self.wait(one, cancelled), fetch_others)
+        return list(map(Fetched, batches))
+
+    def wait(self, future: Future[T], stopping: threading.Event | None = None) -> T | None:
+        """Wait for a fetch in the background. ``None`` means that a read should ask anew.
+
+        That includes a time-out that passed unseen. A thread that holds nobody up passes the event
+        that stops it.
+        """
+        with contextlib.suppress(CancelledError, FetchFailed):
+            if future.done():
+                return None if future.exception() else future.result()
+            while stopping and not wait([future], _BRIEFLY).done:
+                if stopping.is_set() or future.cancelled():
+                    return None
+            with self._waiting(stopping):
+                return wait_for(future)
+        return None
+
+    def warn_once(self, message: str) -> None:
+        """Warn unless this process, or a loader worker of any epoch, has warned of this dataset."""
+        if worker := get_worker_info():
+            self.counters.report_to_parent()
+        if not (worker and worker.id) and self.counters.is_first_warning():
+            warnings.warn(message, stacklevel=2)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            for running in [*self.followers.copy().values(), *self.reading_ahead.copy()]:
+                running.close()
+            self.cache.clear()
+            self.counters.close()
+            self.rows.close()
+
+    def _fetch(
+        self,
+        indices: np.ndarray,
+        seeds: np.ndarray | None,
+        pool_bytes: int | None,
+        cancelled: threading.Event | None,
+    ) -> list[Fetched]:
+        pool_bytes = pool_bytes or max(self.reading_ahead.copy().values(), default=self.pool_bytes)
+        context = FetchContext(self.counters, pool_bytes, cancelled)
+        if get_worker_info():
+            self.counters.report_to_parent()
+        try:
+            self.check_open()
+            with self._waiting(cancelled):
+                return self.rows.read(indices, context, seeds)
+        except Exception as error:
+            if cancelled is None:
+                self.check_open()
+                raise
+            if not (cancelled.is_set() or self.closed):
+                logger.warning(
+                    "Reading %d rows ahead failed: %s", len(indices), redacted(repr(error))
+                )
+            if context.timed_out:
+                raise error.with_traceback(None) from error.__cause__
+        raise FetchFailed
+
+    @contextlib.contextmanager
+    def _waiting(self, in_background: object) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            if not in_background:  # where nobody is held up
+                self.counters.add(wait_seconds=time.perf_counter() - began)
+
+
+def selection_of(index: Any, length: int) -> _indexing.Selection:
+    if dask.is_dask_collection(index):
+        if is_array(index):
+            _indexing.refuse_if_too_large(index.size, index.nbytes)
+        with bounded.computing(current_client()):
+            index = index.compute()
+    return _indexing.as_indices(index, length)
+
+
+def listed(selection: _indexing.Selection, row_bytes: float) -> np.ndarray:
+    if (nbytes := int(len(selection) * row_bytes)) > MEMORY_LIMIT // 2:
+        raise TooLargeError(
+            f"Rows are held twice while they are put in order, but these {len(selection):,} "
+            f"take {format_bytes(nbytes)}, and this machine has {format_bytes(MEMORY_LIMIT)}. "
+            "Read fewer rows at a time, as a DataLoader does."
+        )
+    return _indexing.as_array(selection)
+
+
+def wait_for(future: Future[Any]) -> Any:
+    """Return a future's result. In a Dask task, let other tasks use the thread meanwhile."""
+    if not future.done() and not wait([future], _BRIEFLY).done:
+        with seceded():
+            return future.result()
+    return future.result()

@@ -1,0 +1,219 @@
+"""A dataset, however it is nested, as its innermost members with their rows laid end to end."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from dask_torch_data import _indexing
+from dask_torch_data._read.reader import DatasetReader
+from dask_torch_data._sources.source import Fetched
+
+T = TypeVar("T")
+Lookup = Callable[[np.ndarray], np.ndarray]
+
+# What a fetch gave: for each dataset, the places of its rows, and each source's part of them.
+FetchedRows = dict[DatasetReader, tuple[np.ndarray | None, list[Fetched]]]
+
+_plain_methods = {None, Subset.__getitem__, Subset.__getitems__, ConcatDataset.__getitem__}
+
+
+def plain(method: T) -> T:
+    """Mark a dataset's way of reading as one that a view may go round."""
+    _plain_methods.add(method)  # type: ignore[arg-type]
+    return method
+
+
+def is_plain(dataset: Any, methods: Iterable[str] = ("__getitem__", "__getitems__")) -> bool:
+    """Tell whether a dataset's class keeps the ways of reading of torch or of this package."""
+    return all(getattr(type(dataset), name, None) in _plain_methods for name in methods)
+
+
+def reader_of(dataset: Any) -> DatasetReader | None:
+    """Return the reader of a ``DaskDataset``, unless it is a subclass with indices of its own."""
+    reader = getattr(dataset, "__dict__", {}).get("_reader", dataset)  # a wrapper may forward names
+    return reader if isinstance(reader, DatasetReader) and len(dataset) == len(reader) else None
+
+
+def walk(
+    dataset: Any,
+    member: Callable[[Any], T],
+    subset: Callable[[Subset[Any], T], T],
+    concat: Callable[[ConcatDataset[Any], list[T]], T],
+) -> T:
+    """Compute a value for each innermost dataset, and combine those on the way out."""
+    if isinstance(dataset, Subset) and hasattr(dataset.dataset, "__len__"):
+        return subset(dataset, walk(dataset.dataset, member, subset, concat))
+    if isinstance(dataset, ConcatDataset):
+        return concat(dataset, [walk(one, member, subset, concat) for one in dataset.datasets])
+    return member(dataset)
+
+
+class Part(NamedTuple):
+    """One member's rows in a batch: their ``places`` there, and their ``indices`` in the member."""
+
+    member: Any
+    reader: DatasetReader | None
+    places: np.ndarray
+    indices: np.ndarray
+
+
+class View:
+    """Maps a dataset's indices to *flat* ones, which count through its members, and fetches them.
+
+    Parameters
+    ----------
+    inside : bool
+        Whether one of the dataset's own methods is reading. It then reads as its base class does,
+        and looks up only the indices that it needs in a ``Subset``'s list.
+
+    Attributes
+    ----------
+    members : list
+        The innermost datasets, each once. The Dask datasets come first, and have ``readers``.
+    length : int
+        The number of rows of the Dask datasets. No flat index from there on is fetched.
+    is_plain : bool
+        Whether no wrapper or Dask dataset is a subclass that reads in its own way.
+    """
+
+    def __init__(self, dataset: Any, *, inside: bool = False) -> None:
+        self.dataset, self.is_plain, self._inside = dataset, True, inside
+        found: dict[int, Any] = {}
+        walk(dataset, lambda one: found.setdefault(id(one), one), self._check, self._check)
+        ours, others, self.readers = [], [], list[DatasetReader]()
+        for one in found.values():
+            if reader := one._reader if inside and one is dataset else reader_of(one):
+                self._check(one)
+                ours.append(one)
+                self.readers.append(reader)
+            else:
+                others.append(one)
+        self.members = ours + others
+        self.starts = [0, *itertools.accumulate(map(len, [*self.readers, *others]))]
+        self.length = self.starts[len(ours)]
+        self.on_demand = any(reader.rows.on_demand for reader in self.readers)
+        self.has_functions = any(reader.rows.mapped for reader in self.readers)
+        self.takes_rng = any(reader.rows.takes_rng for reader in self.readers)
+        self._start_of = dict(zip(map(id, self.members), self.starts, strict=False))
+        self.flatten: Lookup = walk(dataset, self._member, self._subset, self._concat)
+
+    @property
+    def row_bytes(self) -> float:
+        nbytes = sum(len(reader) * reader.rows.row_bytes for reader in self.readers)
+        return nbytes / self.length if self.length else 1.0
+
+    @functools.cached_property
+    def numbers(self) -> Lookup:
+        """Maps indices to places in the outermost concatenation that counts rows, or else to -1.
+
+        Torch's ``ConcatDataset`` counts none, since its members cannot tell that they are in it.
+        """
+
+        def in_member(member: Any) -> Lookup:
+            return lambda indices: np.full_like(indices, -1)
+
+        def in_concat(concat: ConcatDataset[Any], inner: list[Lookup]) -> Lookup:
+            counts_rows = getattr(concat, "_counts_rows", False)
+            return np.copy if counts_rows else self._concat(concat, inner)
+
+        return walk(self.dataset, in_member, self._subset, in_concat)
+
+    def split(self, flat: np.ndarray) -> list[Part]:
+        """Return the part of each member that has any of these rows."""
+        return [
+            Part(self.members[n], self.readers[n] if n < len(self.readers) else None, places, own)
+            for n, places, own in _indexing.split(self.starts, flat)
+        ]
+
+    def by_reader(self, flat: np.ndarray) -> list[tuple[DatasetReader, Any, np.ndarray]]:
+        """Like `split`, for the Dask datasets alone. With one member, places are ``None``."""
+        if len(self.members) == len(self.readers) == 1:
+            return [(self.readers[0], None, flat)] if len(flat) else []
+        return [(part.reader, *part[2:]) for part in self.split(flat) if part.reader]
+
+    def ours(self, flat: np.ndarray) -> np.ndarray:
+        """Leave out the rows of members that are not Dask datasets."""
+        return flat if self.length == self.starts[-1] else flat[flat < self.length]
+
+    def sizes(self, flat: np.ndarray) -> np.ndarray:
+        """Return the bytes that each row is expected to take."""
+        sizes = np.zeros(len(flat))
+        for reader, places, own in self.by_reader(flat):
+            sizes[places if places is not None else ...] = reader.rows.sizes(own)
+        return sizes
+
+    def fetch(
+        self,
+        flat: np.ndarray,
+        seeds: np.ndarray | None,
+        pool_bytes: int | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> FetchedRows:
+        """Fetch the Dask datasets' rows. A fetch in the background has an event that stops it."""
+        fetched: FetchedRows = {}
+        for reader, places, own in self.by_reader(flat):
+            own_seeds = seeds if seeds is None or places is None else seeds[places]
+            fetched[reader] = places, reader.fetch(own, own_seeds, pool_bytes, cancelled)
+        return fetched
+
+    def _check(self, dataset: Any, inner: Any = None) -> None:
+        is_exempt = isinstance(dataset, DatasetReader) or (self._inside and dataset is self.dataset)
+        self.is_plain &= is_exempt or is_plain(dataset)
+
+    def _member(self, member: Any) -> Lookup:
+        start = self._start_of[id(member)]
+        return lambda indices: indices + start if start else indices
+
+    def _subset(self, subset: Subset[Any], inner: Lookup) -> Lookup:
+        length = len(subset.dataset)  # type: ignore[arg-type]
+        chosen = indices_of(subset) if self.readers and not self._inside else None
+
+        def look_up(indices: np.ndarray) -> np.ndarray:
+            if chosen is None:
+                rows = np.array([subset.indices[index] for index in indices.tolist()])
+            else:
+                rows = chosen.take(indices)
+            if rows.dtype == bool:
+                raise IndexError(
+                    "A Subset's indices must be integers, but they are a mask. Pass "
+                    "numpy.flatnonzero(mask), or call dataset.subset(mask)."
+                )
+            return inner(_indexing.as_array(_indexing.as_indices(rows, length)))
+
+        return look_up
+
+    @staticmethod
+    def _concat(concat: ConcatDataset[Any], inner: list[Lookup]) -> Lookup:
+        starts = [0, *concat.cumulative_sizes]
+
+        def look_up(indices: np.ndarray) -> np.ndarray:
+            flat = np.empty_like(indices)
+            for number, places, own in _indexing.split(starts, indices):
+                flat[places] = inner[number](own)
+            return flat
+
+        return look_up
+
+
+_converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], np.ndarray]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def indices_of(subset: Subset[Any]) -> np.ndarray:
+    """Return a subset's indices as an array. A list is converted again only if it has changed."""
+    indices = subset.indices
+    if not isinstance(indices, list):
+        return np.asarray(_indexing.as_array(indices))  # type: ignore[arg-type]
+    known = _converted.get(subset)
+    if known is None or known[0] != indices:
+        known = _converted[subset] = indices.copy(), np.asarray(indices or np.empty(0, np.int64))
+    return known[1]

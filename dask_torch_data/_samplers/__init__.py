@@ -1,0 +1,1 @@
+"""The two samplers, their options, and the states of earlier releases."""

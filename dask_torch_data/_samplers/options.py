@@ -1,0 +1,243 @@
+"""A sampler's arguments, checked and turned into a mode."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import sys
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import dask
+import numpy as np
+from dask.tokenize import tokenize
+from dask.utils import format_bytes, parse_bytes
+from distributed.system import MEMORY_LIMIT
+from torch.utils.data import ConcatDataset
+
+from dask_torch_data._arguments import whole_number
+from dask_torch_data._dataset import DaskDataset
+from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._order.blocks import Blocks
+from dask_torch_data._order.layouts import Layout, join
+from dask_torch_data._order.mixture import LONGEST, Mixture, as_shares
+from dask_torch_data._order.modes import Mode, Prefix, Sequential, Stateless, TorchShuffle
+from dask_torch_data._order.weighted import Weighted, WeightedBlocks, check_shape, checked
+from dask_torch_data._read.rereading import pool_for_few_loads
+from dask_torch_data._read.view import View, indices_of, reader_of, walk
+from dask_torch_data._sources import blocks as source_blocks
+from dask_torch_data._sources.row_reader import RowReader
+
+# It decides the order, so it is not configurable and never changes.
+_DEFAULT_POOL_BYTES = 2**30
+
+
+def is_dataset(thing: Any) -> bool:
+    return hasattr(thing, "__len__") and not isinstance(thing, str)
+
+
+def block_layout(
+    dataset: Any,
+    pool_bytes: int,
+    of_sources: Callable[[RowReader, int], Layout] = source_blocks.layout,
+    of_members: Callable[[list[Layout]], Layout] = join,
+) -> Layout:
+    """Return the blocks of a dataset that may be nested."""
+
+    def member(one: Any) -> Layout:
+        if reader := reader_of(one):
+            return of_sources(reader.rows, pool_bytes).select(reader.rows.selection)
+        return Layout(np.array([len(one)]), np.array([1]))
+
+    def subset(one: Any, inner: Layout) -> Layout:
+        return inner.select(indices_of(one) % len(one.dataset)) if len(one) else member(one)
+
+    return walk(dataset, member, subset, lambda _, inner: of_members(inner)).without_empty_blocks()
+
+
+def choose_mode(
+    dataset: Any,
+    shuffle: bool | str,
+    epoch_size: Any,
+    proportions: Any,
+    weights: Any = None,
+    pool_bytes: Any = None,
+    layout: Callable[[Any, int], Layout] = block_layout,
+) -> Mode:
+    """Return the mode that the options describe."""
+    if not is_dataset(dataset):
+        raise TypeError(
+            f"A sampler needs a dataset with a length, but got a {type(dataset).__name__}. "
+            "Pass a map-style dataset, such as DaskDataset(name)."
+        )
+    if shuffle not in (True, False, "stateless", "block"):
+        raise ValueError(
+            f"shuffle must be True, False, 'stateless' or 'block', but it is {shuffle!r}."
+        )
+    if pool_bytes is not None and shuffle != "block":
+        raise ValueError(
+            f"pool_bytes applies only to shuffle='block', but shuffle={shuffle!r}. "
+            "Pass shuffle='block', or leave pool_bytes out."
+        )
+    if weights is not None and shuffle in (False, "stateless"):
+        raise ValueError(
+            f"weights draw rows in a random order of their own, but shuffle={shuffle!r} asks for "
+            "another. Leave out either shuffle or weights."
+        )
+    if weights is not None and proportions is not None:
+        raise ValueError(
+            "weights and proportions both say how often a row comes, but both were given. Leave "
+            "out proportions, and scale each member's weights so that they sum to its share."
+        )
+
+    rows = len(dataset)
+    most = sys.maxsize if proportions is None else LONGEST
+    size = rows if epoch_size is None else whole_number("epoch_size", epoch_size, 1, most)
+    shares = None if proportions is None else _shares(proportions, dataset)
+    pool = None
+    if shuffle == "block":
+        pool = _default_pool(dataset, shares) if pool_bytes is None else _pool_bytes(pool_bytes)
+        for reader in View(dataset).readers:  # every read keeps within it, since memory is short
+            source_blocks.check_pool_fits(reader.rows, pool)
+            reader.pool_bytes = min(reader.pool_bytes, pool)
+    if shares:
+        return _mixture(dataset, shares, bool(shuffle), size, pool, layout)
+    blocks = Blocks(layout(dataset, pool), pool) if pool else None
+    if weights is not None:
+        weights = _load_vector(weights, dataset)
+        return WeightedBlocks(weights, blocks, size) if blocks else Weighted(weights, rows, size)
+    if size > rows:
+        raise ValueError(
+            f"Without weights no row comes twice in an epoch, but epoch_size={size} and the "
+            f"dataset has {rows} rows. Pass {rows} or less, or weights (all ones for even draws)."
+        )
+    mode: Mode
+    if shuffle in (True, False):
+        mode = _if_it_fits(TorchShuffle(rows)) if shuffle else Sequential(rows)
+    else:
+        mode = blocks or Stateless(rows)
+    return mode if epoch_size is None else Prefix(mode, size)
+
+
+def _shares(proportions: Any, dataset: Any) -> list[Fraction]:
+    members = dataset.datasets if isinstance(dataset, ConcatDataset) else []
+    if np.shape(proportions) != (len(members),) or not members:
+        raise ValueError(
+            f"proportions must hold one value for each member of a concatenation, but they are "
+            f"{proportions!r:.80} and the dataset has {len(members)} members. Pass a list, and "
+            "concat(datasets) as the dataset. Take any subsets before you join them."
+        )
+    shares = as_shares(checked(np.asarray(proportions), "proportion", "member"))
+    for number, (member, share) in enumerate(zip(members, shares, strict=True)):
+        if share and not len(member):  # type: ignore[arg-type]
+            raise ValueError(
+                f"A member with a share must have rows, but member {number} is empty. "
+                "Give it the proportion 0."
+            )
+    return shares
+
+
+def _mixture(
+    dataset: Any,
+    shares: list[Fraction],
+    is_shuffled: bool,
+    size: int,
+    pool: int | None,
+    layout_of: Callable[[Any, int], Layout],
+) -> Mixture:
+    kind = Stateless if is_shuffled else Sequential
+    modes: list[Mode] = [kind(len(member)) for member in dataset.datasets]
+    if not pool:
+        return Mixture(kind.name, modes, shares, size)
+    # Each member gets the least pool that mixes its blocks, and its share of the rest.
+    used = [number for number, share in enumerate(shares) if share]
+    layouts = {number: layout_of(dataset.datasets[number], pool // len(used)) for number in used}
+    least = [layout.least_pool for layout in layouts.values()]
+    if (rest := pool - sum(least)) < 0:
+        raise ValueError(
+            f"The pool must hold several chunks of each member, but pool_bytes={pool} and they "
+            f"take {sum(least)} bytes. Pass pool_bytes={max(least) * len(least)} or more, or store "
+            "the data in smaller chunks."
+        )
+    per_share = rest / sum(shares, Fraction())
+    for number, layout in layouts.items():
+        blocks = Blocks(layout, layout.least_pool + int(per_share * shares[number]))
+        if int(blocks.nbytes.sum()) > blocks.pool_bytes:  # or a whole shuffle is quicker
+            modes[number] = blocks
+    return Mixture(Blocks.name, modes, shares, size, pool)
+
+
+def _load_vector(source: Any, dataset: Any) -> np.ndarray:
+    """Return all values of an array, a Dask collection, or a name on the dataset's cluster."""
+    if isinstance(source, range):
+        check_shape((len(source),), len(dataset))
+    elif is_array(source) and not math.isnan(source.size):  # before it is computed
+        check_shape(source.shape, len(dataset))
+    if not isinstance(source, str) and not dask.is_dask_collection(source):
+        return source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
+    addresses = (reader.rows.scheduler_address for reader in View(dataset).readers)
+    address = next(filter(None, addresses), None)
+    with DaskDataset(source, client=address, persist=True) as values:
+        return np.asarray(values[:][0])
+
+
+def _default_pool(dataset: Any, shares: list[Fraction] | None) -> int:
+    """Double the pool until it mixes the chunks and loads each few times, or memory runs short."""
+    members = list(itertools.compress(dataset.datasets, shares)) if shares else [dataset]
+    readers, pool = View(dataset).readers, _DEFAULT_POOL_BYTES
+    each = pool // len(members)
+    wanted = max((pool_for_few_loads(reader, each) // each for reader in readers), default=1) * pool
+    while pool < wanted or pool < sum(
+        block_layout(member, pool // len(members)).least_pool for member in members
+    ):
+        if not all(source_blocks.pool_fits(reader.rows, 2 * pool) for reader in readers):
+            break
+        pool *= 2
+    return pool
+
+
+def _pool_bytes(value: Any) -> int:
+    if isinstance(value, str | float):
+        try:
+            value = parse_bytes(value)
+        except (ValueError, OverflowError):
+            raise ValueError(
+                f"pool_bytes must be a size, but it is {value!r}. "
+                "Pass a number of bytes, or a string such as '512MB'."
+            ) from None
+    return whole_number("pool_bytes", value, 1)
+
+
+def _if_it_fits(mode: TorchShuffle) -> TorchShuffle:
+    local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    needed = mode.size * mode.dtype.itemsize * (int(local_ranks) if local_ranks.isdecimal() else 1)
+    if needed > MEMORY_LIMIT // 2:
+        raise ValueError(
+            f"shuffle=True keeps a whole permutation on every rank, but for {mode.size:,} rows "
+            f"that takes {format_bytes(needed)}, over half of this machine's "
+            f"{format_bytes(MEMORY_LIMIT)}. Pass shuffle='stateless', which needs no memory."
+        )
+    return mode
+
+
+def describe(dataset: Any) -> tuple[dict[str, str], str]:
+    """Return digests of a dataset's data and choice of rows, and of its on-demand Dask keys."""
+
+    def own_rows(member: Any) -> Any:
+        selection = reader.rows.selection if (reader := reader_of(member)) else range(len(member))
+        return repr(selection) if isinstance(selection, range) else selection
+
+    def chosen_rows(subset: Any, inner: Any) -> Any:
+        return indices_of(subset).astype(np.int64, copy=False) if readers else len(subset), inner
+
+    readers, data, recipes = View(dataset).readers, list[Any](), []
+    for reader in readers:
+        for source in reader.rows.sources:
+            digest = source.backend.digest(source.chunks)
+            is_known = source.backend is not reader.rows.on_demand or source.name is not None
+            data.append((repr(source.shape), is_known and digest))
+            recipes.append(digest)
+    selection: Any = walk(dataset, own_rows, chosen_rows, lambda _, inner: tokenize(inner))
+    return {"data": tokenize(data), "selection": tokenize(selection)}, tokenize(recipes)

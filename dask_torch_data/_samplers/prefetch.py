@@ -1,0 +1,362 @@
+"""Read-ahead for any sampler."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DistributedSampler, Sampler
+
+from dask_torch_data._compat import frameworks
+from dask_torch_data._order import agreement, replay
+from dask_torch_data._order import state as states
+from dask_torch_data._order.hashing import derive_key
+from dask_torch_data._order.position import Iteration
+from dask_torch_data._order.ranks import rank_and_size
+from dask_torch_data._order.steps import Batching, Steps, block_sizes, in_runs, is_batch
+from dask_torch_data._samplers.base import ResumableSampler
+from dask_torch_data._samplers.options import is_dataset
+
+_LARGEST_COUNT = 10**12  # skipping this many items would take hours, even for the fastest sampler
+
+
+class _Place(NamedTuple):
+    """A state's ``replay``.
+
+    Attributes
+    ----------
+    count, rows_before : int
+        The items that have been used, and their rows if they are a loader's batches.
+    finished : bool
+        Whether the epoch is over, so that the ``snapshot`` is of the time before the next.
+    is_numbered : bool
+        Whether the epoch was set through us. If not, the wrapped sampler keeps its own.
+    saved_by : list
+        The rank, the number of ranks, and the seeds of the generators in the snapshot.
+    """
+
+    count: int  # type: ignore[assignment]
+    rows_before: int
+    finished: bool
+    is_numbered: bool
+    snapshot: replay.Snapshot
+    saved_by: list[int] | None
+
+
+class PrefetchSampler(ResumableSampler, Sampler[Any]):
+    """Give any sampler or batch sampler read-ahead, and leave its order alone.
+
+    The wrapped sampler is drawn ahead of the loader, though never into the next epoch. One that
+    adapts to the training as it goes therefore reacts that much later.
+
+    Parameters
+    ----------
+    sampler : iterable
+        Yields indices, or batches of them. It may be endless.
+    dataset : dataset
+        What the loader reads: a ``DaskDataset``, or a ``Subset`` or ``ConcatDataset`` of them.
+    """
+
+    def __init__(self, sampler: Iterable[Any], dataset: Sized) -> None:
+        if not isinstance(sampler, Iterable) or not is_dataset(dataset):
+            raise TypeError(
+                "PrefetchSampler takes an iterable of indices and then a sized dataset, but "
+                f"got a {type(sampler).__name__} and a {type(dataset).__name__}. "
+                "Call PrefetchSampler(sampler, dataset)."
+            )
+        super().__init__()
+        self.sampler = sampler
+        self.dataset = dataset
+        self._carried: replay.Snapshot | None = None  # what the next iteration starts from
+        self._last: _Replay | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_last": None}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the wrapped sampler, or the one inside it, if it takes one."""
+        super().set_epoch(epoch)
+        if self.position.is_set:
+            replay.set_epoch(self.sampler, self.epoch)
+
+    def load(self, state: Mapping[str, Any]) -> bool:
+        is_over = super().load(state)
+        place, self._last = self._loaded, None
+        self._carried = place.snapshot if place.finished else None
+        if place.is_numbered:
+            replay.set_epoch(self.sampler, self.epoch)
+        return is_over
+
+    def skip_epoch(self) -> None:
+        super().skip_epoch()
+        replay.set_epoch(self.sampler, self.epoch)
+
+    def begin(self, *, for_our_loader: bool = False) -> Iteration:
+        if for_our_loader:
+            if self._last:
+                self._last.pass_on_the_next_epoch()
+            place, inner = self.position.place, self._innermost()
+            if (place or self.position.is_set) and frameworks.is_in_a_counting_loader():
+                self.set_epoch(self.epoch)  # Fabric has set its own count on the wrapped sampler
+            elif hasattr(inner, "epoch") and not (place and not place.is_numbered):
+                self.set_epoch(inner.epoch)
+        iteration = super().begin(for_our_loader=for_our_loader)
+        assert isinstance(iteration, _Replay)
+        iteration.counts_epochs = for_our_loader
+        self.position.is_numbered |= for_our_loader and iteration.epoch > 0
+        return iteration
+
+    def __len__(self) -> int:
+        return len(self.sampler)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return self._length() != 0  # the default would raise for an endless sampler
+
+    def __repr__(self) -> str:
+        length = "no length" if self._length() is None else f"length {self._length():,}"
+        wrapped = type(self.sampler).__name__
+        return f"<{type(self).__name__}: {wrapped}, {length}, epoch {self.epoch}>"
+
+    def _length(self) -> int | None:
+        try:
+            return len(self)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def _innermost(self) -> Any:
+        """Return the innermost sampler with an epoch, which also has the seed and the rank."""
+        return [None, *(one for one in replay.layers(self.sampler) if hasattr(one, "set_epoch"))][
+            -1
+        ]
+
+    def _is_numbered(self) -> bool:
+        return self.position.is_numbered or self.epoch != 0
+
+    def _saved_by(self, snapshot: replay.Snapshot) -> list[int]:
+        split = (one for one in replay.layers(self.sampler) if isinstance(one, DistributedSampler))
+        ranks = next(((one.rank, one.num_replicas) for one in split), None) or rank_and_size()
+        return [*ranks, *replay.seeds(self.sampler, snapshot)]
+
+    def _state(self, epoch: int, snapshot: replay.Snapshot | None, *progress: Any) -> states.State:
+        snapshot = snapshot or self._carried or replay.snapshot(self.sampler)
+        place = _Place(*progress, self._is_numbered(), snapshot, self._saved_by(snapshot))  # type: ignore[call-arg]
+        return states.new_state(epoch, place.count, self._order(), place._asdict())
+
+    def _order(self) -> dict[str, Any]:
+        return {"mode": "replay", "length": self._length()}
+
+    def _next_state(self, consumed: int | None) -> states.State:
+        if consumed is not None:
+            states.check_consumed(consumed, 0, complete=False)
+        if place := self.position.place:
+            return states.new_state(self.epoch, place.count, self._order(), place._asdict())
+        if self._last and self._last.unused:
+            return self._state(self.epoch, None, *self._last.resumes_after(), False)
+        return self._state(self.epoch, None, 0, 0, False)
+
+    def _place_in(self, state: states.State) -> tuple[_Place, bool]:
+        if state["replay"] is None:
+            raise ValueError(
+                "This is not a PrefetchSampler's state, but that of a DaskDistributedSampler. "
+                "Load it into one, or into a loader that has one."
+            )
+        if found := states.differences(state, self._order()):
+            raise ValueError(
+                f"A state resumes only the sampler that it was saved from, but the "
+                f"{'; '.join(found)}. Wrap the same sampler, on the same number of ranks."
+            )
+        if self._last and self._last.unused:
+            raise ValueError(
+                f"Resuming runs the wrapped sampler from its start, but this "
+                f"{type(self.sampler).__name__} has been drawn from and cannot start again. "
+                "Load the state into a PrefetchSampler or a loader around a new one."
+            )
+        states.check_keys(saved := state["replay"][0], "PrefetchSampler", set(_Place._fields))
+        finished = states.state_flag("finished", saved["finished"])
+        count = states.state_number("count", saved["count"], 0, 0 if finished else _LARGEST_COUNT)
+        states.state_number("position", state["position"], count, count)
+        snapshot = replay.checked_snapshot(saved["snapshot"], self.sampler, count)
+        if isinstance(self.sampler, ResumableSampler):  # a copy of another may share its state
+            copy.copy(self.sampler).load_state_dict(snapshot["sampler"])
+        if saved["saved_by"] is not None:
+            self._check_rank(saved["saved_by"], snapshot)
+        self._loaded = place = _Place(
+            count,
+            states.state_number("rows_before", saved["rows_before"], 0),
+            finished,
+            states.state_flag("is_numbered", saved["is_numbered"]),
+            snapshot,
+            saved["saved_by"],
+        )
+        return place, finished
+
+    def _check_rank(self, saved_by: Any, snapshot: replay.Snapshot) -> None:
+        """Another rank's state does if this rank's own order follows from it."""
+        mine = self._saved_by(snapshot)
+        if not isinstance(saved_by, list | tuple) or list(map(type, saved_by)) != [int] * len(mine):
+            raise ValueError(states.damaged("saved_by", f"must be {len(mine)} integers", saved_by))
+        has_state = snapshot["sampler"] is not None or snapshot["iterator"] is not None
+        suits_all = not has_state or isinstance(self._innermost(), DistributedSampler)
+        if list(saved_by[:2]) != mine[:2] and not (suits_all and list(saved_by[1:]) == mine[1:]):
+            raise ValueError(
+                f"A {type(self.sampler).__name__} resumes only where it would give the same "
+                f"indices, but the state is that of rank {saved_by[0]} of {saved_by[1]}, and this "
+                f"is rank {mine[0]} of {mine[1]}. Load each rank's own state on as many ranks, or "
+                "use a DaskDistributedSampler, whose state resumes on any."
+            )
+
+    def _start(self) -> Iteration:
+        place, last, start, rows_before = self.position.place, self._last, 0, 0
+        items: Iterator[Any]
+        if place and place.finished:
+            items, origin = iter(()), replay.Origin(place.snapshot)
+        elif last and last.unused:  # it cannot start again, so it goes on after what has been used
+            (start, rows_before), origin = last.resumes_after(), last.origin
+            last.unused, items = itertools.tee(last.unused)
+        else:
+            if place:
+                start, rows_before = place.count, place.rows_before
+            snapshot, self._carried = place.snapshot if place else self._carried, None
+            epoch = self.epoch if self._is_numbered() else None
+            items, origin = replay.run(self.sampler, snapshot, start, epoch)
+        self._last = _Replay(self, items, origin, start, rows_before)
+        return self._last
+
+
+class _Replay(Iteration):
+    """One iteration of the wrapped sampler. Its error is kept for when the loader gets that far.
+
+    Attributes
+    ----------
+    unused : iterator or None
+        For a sampler that runs only once, its items from about the last that was handed out.
+    """
+
+    counts_epochs = False
+    unused: Iterator[Any] | None = None
+
+    def __init__(
+        self, owner: PrefetchSampler, items: Iterator[Any], origin: replay.Origin, *start: int
+    ) -> None:
+        super().__init__(owner.epoch)
+        self._owner, self._items, self.origin = owner, items, origin
+        self._start, self._rows_before = start
+        self._is_batched: bool | None = None
+        self._error: Exception | None = None
+        self._agreements: list[agreement.Agreement] = []
+        self._forgotten = 0  # items that have been dropped from `unused`
+        if replay.runs_only_once(owner.sampler):
+            self._items, self.unused = itertools.tee(items)
+
+    def draw(self, count: int) -> tuple[list[Any], np.ndarray]:
+        items, length = self._items_for(count), len(self._owner.dataset)
+        batches = (
+            [one if is_batch(one) else [one] for one in items] if self._is_batched else [items]
+        )
+        runs = [rows.ravel() for rows, are_valid in in_runs(batches, length) if are_valid]
+        return items, np.concatenate([np.empty(0, np.int64), *runs])
+
+    def steps(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
+        inner, size = self._owner._innermost(), batching.size
+        own_seed, ranks = getattr(inner, "seed", None), getattr(inner, "num_replicas", 1)
+        key = int(derive_key("transforms", seed if own_seed is None else own_seed, self.epoch))
+        if size:
+            self._rows_before = self._start
+        done, blocks = self._rows_before, block_sizes()
+        while not self.is_drawn:
+            items = self._batches(next(blocks), batching)
+            first = 0
+            for rows, are_valid in in_runs(
+                [one if is_batch(one) else [one] for one in items], length
+            ):
+                positions = np.arange(done, done + rows.size).reshape(rows.shape)
+                own = (
+                    items[first : first + len(rows)]
+                    if batching.keeps_items or not are_valid
+                    else None
+                )
+                yield Steps(rows, positions * ranks + getattr(inner, "rank", 0), key, own)
+                done, first = done + rows.size, first + len(rows)
+
+    def resumes_after(self) -> tuple[int, int]:
+        """Move `unused` past the items that have been handed out, and count all such items."""
+        if self.unused:
+            surplus = self.count - self._forgotten
+            next(islice(self.unused, surplus, surplus), None)
+            self._forgotten += surplus
+        return self._start + self.count, self._rows_before + self.rows
+
+    def state_after(self, count: int) -> states.State:
+        is_over = count == self.count and (self.is_complete or self.is_exhausted)
+        if is_over and not self.unused:
+            return self._owner._state(self.epoch, None, 0, 0, True)
+        count += self._start
+        snapshot = self.origin.snapshot_for(count)
+        return self._owner._state(self.epoch, snapshot, count, self._rows_before + self.rows, False)
+
+    def end(self) -> None:
+        error, self._error = self._error, None
+        if error:
+            raise error
+        for one in self._agreements:
+            one.finish()
+        super().end()
+
+    def close(self, is_undone: bool) -> None:
+        self._items = iter(())
+        if not is_undone:
+            return self.pass_on_the_next_epoch()
+        self.counts_epochs, self.released, self.rows = False, 0, 0
+        if not (self._start or self.unused):
+            self._owner._carried = self.origin.before
+
+    def pass_on_the_next_epoch(self) -> None:
+        """Give the wrapped sampler its next epoch, unless it has been given another.
+
+        Such a sampler cannot say whether ``set_epoch`` was called on it. So the loader's call comes
+        right after an iteration, and a later one by the user replaces it.
+        """
+        counts, self.counts_epochs, inner = self.counts_epochs, False, self._owner._innermost()
+        position = self._owner.position
+        is_unchanged = position.has_begun and position.epoch == self.epoch
+        if (
+            counts
+            and is_unchanged
+            and inner is not None
+            and getattr(inner, "epoch", self.epoch) == self.epoch
+        ):
+            inner.set_epoch(self.epoch + 1)
+
+    def _batches(self, rows: int, batching: Batching) -> list[Any]:
+        if not (size := batching.size):
+            return self._items_for(rows)
+        self._is_batched = False
+        items = self._items_for(max(rows // size, 1) * size)
+        stop = len(items) // size * size if batching.drop_last or self._error else len(items)
+        return [items[start : start + size] for start in range(0, stop, size)]
+
+    def _items_for(self, rows: int) -> list[Any]:
+        """Draw items for about so many rows."""
+        self.resumes_after()
+        items: list[Any] = []
+        try:
+            with agreement.put_off(self._agreements):
+                if self._is_batched is None:
+                    items.extend(islice(self._items, 1))
+                    self._is_batched = bool(items) and is_batch(items[0])
+                if self._is_batched:
+                    rows -= sum(map(len, items))
+                    while rows > 0 and (more := list(islice(self._items, 1))):
+                        items += more
+                        rows -= max(len(more[0]), 1) if is_batch(more[0]) else 1
+                else:
+                    items.extend(islice(self._items, rows - len(items)))
+                    rows -= len(items)
+        except Exception as error:
+            self._error = error
+        self.drawn, self.is_drawn = self.drawn + len(items), rows > 0 or bool(self._error)
+        return items

@@ -1,1 +1,0 @@
-"""The samplers: they walk an order, tell the read-ahead what is coming, and save their place."""
