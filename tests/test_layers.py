@@ -28,7 +28,7 @@ LAYERS = """
     _batches _indexing _context
     _chunks _compat
     _arguments _config _forking _shipping _stats _threads
-    _errors _platform _shared_file
+    _deadline _errors _platform _shared_file
 """
 EXCEPTIONS = {
     # It is shipped as source, and raises the error of the installed package if there is one.

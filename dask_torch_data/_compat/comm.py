@@ -33,6 +33,14 @@ def detach(comm: Any) -> socket.socket:
     return sock
 
 
+def outlast_silence(comm: Any, seconds: float) -> None:
+    """Let a comm survive a silent network for ``seconds`` longer than Dask's own do."""
+    sock = getattr(getattr(comm, "stream", None), "socket", None)
+    if sock and hasattr(socket, "TCP_USER_TIMEOUT"):
+        option = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
+        sock.setsockopt(*option, min(sock.getsockopt(*option) + int(1000 * seconds), 2**31 - 1))
+
+
 def add_handlers(server: Any, handlers: dict[str, Callable[..., Any]]) -> None:
     """Give a scheduler or a worker these handlers, unless it has them from an earlier reader."""
     server.handlers.update({**handlers, **server.handlers})
