@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 
@@ -35,10 +34,8 @@ def train(model, dataset):
 
 @torch.no_grad()
 def accuracy(model, dataset):
-    # The stock DataLoader reads the same datasets. With pad=False no row is counted twice.
-    sampler = dtd.DaskDistributedSampler(dataset, shuffle=False, pad=False)
     right = torch.tensor(0)
-    for images, labels in DataLoader(dataset, batch_size=256, sampler=sampler):
+    for images, labels in dtd.DaskDataLoader(dataset, batch_size=256):  # each row comes once
         right += (model(images).argmax(dim=1) == labels).sum()
     dist.all_reduce(right)
     return right.item() / len(dataset)

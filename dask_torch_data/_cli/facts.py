@@ -16,7 +16,6 @@ from distributed import Client
 
 from dask_torch_data._cli.shell import one_line, table
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._compat.tuning import without_tuning
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._sources import inputs, labelled, metadata
@@ -112,8 +111,7 @@ def of_all(client: Client, listed: Sequence[str]) -> list[Facts]:
 
 def _of_collection(connections: ConnectionPool, name: str, value: Any) -> Facts:
     meta = graph_compat.meta_of(value)
-    with without_tuning():  # as when it is opened
-        recipe = Recipe.of([value])
+    recipe = Recipe.of([value], join_files=False)  # as when it is opened
     facts = Facts(name, chunks=len(recipe.keys), state="on demand")
     _note_types(facts, meta)
     if is_array(value):

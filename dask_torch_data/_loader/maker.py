@@ -23,6 +23,7 @@ from dask_torch_data._read.rows import Rows
 from dask_torch_data._read.view import View
 
 Function = Callable[[Any], Any]
+Made = tuple[Claim, Iterable[Any]]  # consecutive batches, which may be made only as they are taken
 Sizes = list[tuple[DatasetReader, int]]  # how many rows of a batch each Dask dataset gives
 
 
@@ -45,8 +46,8 @@ class BatchMaker:
 
     Attributes
     ----------
-    is_ours : bool
-        Whether no code of the user's runs before ``after_collate``.
+    collates_alone, is_all_ours : bool
+        Whether none of the user's code runs before ``after_collate``, and whether none runs at all.
     holds_up : bool
         Whether the user's code runs on the training thread.
     """
@@ -60,7 +61,8 @@ class BatchMaker:
         self.arguments = dataset, collate_fn, after_collate, is_batched
         self._collate_fn, self.after_collate, self._is_batched = self.arguments[1:]
         is_default = collate_fn is default_collate and is_batched
-        self.is_ours = is_default and not batch.runs_user_code(view)
+        self.collates_alone = is_default and not batch.runs_user_code(view)
+        self.is_all_ours = self.collates_alone and after_collate is None
         self._by_runs = is_default and batch.can_make_several(view)
         self._reader = view.readers[0] if view.readers else None  # counts what belongs to no member
         self._form = batch.COLLATED

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from dask_torch_data._compat import torch_loader
-from dask_torch_data._loader.maker import BatchMaker, Failure, guarded
+from dask_torch_data._loader.maker import BatchMaker, Failure, Made, guarded
 from dask_torch_data._order.steps import Steps
 from dask_torch_data._read import rng
 from dask_torch_data._read.index_buffer import Limits
@@ -60,7 +60,7 @@ class WorkerPool:
         self._requests.current = _dealt(begin, self._loader.num_workers, self._asked)
         self._batches = iter(self._loader)
 
-    def receive(self) -> tuple[Claim, list[Any]] | None:
+    def next(self) -> Made | None:
         """Return the next batch. This raises only if a worker has died or has timed out."""
         if not self._asked:
             return None
@@ -69,7 +69,7 @@ class WorkerPool:
             batch = Failure(batch.error())
         return Claim(self._asked.popleft(), None), [batch]
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._batches = self._requests.current = iter(())  # which ends workers that do not persist
         self._asked = deque()
         if self._idle == []:

@@ -128,6 +128,10 @@ class Position:
         if self.current not in self._open:
             self.current = None
 
+    def follow(self, epoch: int) -> None:
+        """Take the epoch from a wrapped sampler. Unlike `set_epoch`, this replaces no iteration."""
+        self._next, self.is_numbered = _Next(epoch, self._next.loaded), True
+
     def load(self, epoch: int, place: Any, is_finished: bool) -> None:
         """Resume at ``place``, unless the epoch is finished and a later one has been chosen."""
         if is_finished and epoch < self.epoch and (self.is_set or epoch + 1 == self.epoch):

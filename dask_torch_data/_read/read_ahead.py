@@ -225,7 +225,7 @@ class ReadAhead:
             if claim.flat is None:
                 return claims or [claim], nbytes
             flat = claim.flat[: max(rows // claim.steps.size, not claims)]
-            ends = self.view.sizes(flat.ravel()).reshape(flat.shape).sum(axis=1).cumsum()
+            ends = self.view.sizes(flat).cumsum()
             if count := max(int(ends.searchsorted(room - nbytes, "right")), not claims):
                 claims.append(claim[:count])
                 nbytes, rows = nbytes + ends[count - 1], rows - count * claim.steps.size

@@ -144,10 +144,15 @@ class View:
         return flat if self.length == self.starts[-1] else flat[flat < self.length]
 
     def sizes(self, flat: np.ndarray) -> np.ndarray:
-        """Return the bytes that each row is expected to take."""
+        """Return the bytes that each batch is expected to take. ``flat`` has a line for each."""
         sizes = np.zeros(len(flat))
-        for reader, places, own in self.by_reader(flat):
-            sizes[places if places is not None else ...] = reader.rows.sizes(own)
+        for reader, places, own in self.by_reader(flat.ravel()):
+            each = reader.rows.sizes(own)
+            if places is None and np.isscalar(each):
+                sizes += each * flat.shape[1]
+            else:
+                batches = (np.arange(flat.size) if places is None else places) // flat.shape[1]
+                sizes += np.bincount(batches, np.broadcast_to(each, len(own)), len(flat))
         return sizes
 
     def fetch(

@@ -17,6 +17,7 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dask_torch_data as dtd
+from dask_torch_data._order.modes import TorchShuffle
 from tests.sampling.helpers import rows_of
 from tests.support import wait_until
 
@@ -54,14 +55,20 @@ def test_every_mode_reads_ahead_epoch_after_epoch(dataset, mode):
         assert dataset.stats().requests < count * FEW_REQUESTS
 
 
-def test_the_next_epoch_gets_a_head_start(dataset):
-    sampler = dtd.DaskDistributedSampler(dataset)
-    rows_of(DataLoader(dataset, BATCH, sampler=sampler))
-    wait_until(lambda: dataset.stats().bytes_fetched > 1.02 * ROWS * ROW_BYTES)
-    assert dataset.stats().bytes_fetched < 1.1 * ROWS * ROW_BYTES
+def test_the_next_epochs_permutation_is_drawn_before_it_is_needed(dataset, monkeypatch):
+    def noting(self, seed, draw=TorchShuffle._permutation):
+        drawn.append(seed)
+        return draw(self, seed)
+
+    drawn = []
+    monkeypatch.setattr(TorchShuffle, "_permutation", noting)
+    loader = dtd.DaskDataLoader(dataset, BATCH, shuffle=True)
+    for epoch in range(2):
+        rows_of(loader)
+        wait_until(lambda last=epoch + 1: drawn == list(range(last + 1)))
 
 
-def test_a_head_start_is_not_used_for_another_order(dataset):
+def test_that_permutation_is_not_used_for_another_order(dataset):
     sampler = dtd.DaskDistributedSampler(dataset, 2, 0)
     loader = DataLoader(dataset, BATCH, sampler=sampler)
     for epoch, (name, value) in enumerate([("seed", 0), ("seed", 9), ("rank", 1)]):
