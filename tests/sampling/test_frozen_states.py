@@ -1,6 +1,6 @@
 """Users have checkpoints like these. If a test here fails, fix the code, never the file.
 
-The release that wrote version 1 saved each state in epoch 3, and gave the rows that follow it.
+The code that first wrote each version saved its states in epoch 3, and gave the rows that follow.
 """
 
 import json
@@ -169,6 +169,17 @@ def test_a_loader_resumes_and_goes_on_to_the_next_epoch(name):
     resumed.load_state_dict(FROZEN[name]["state"])
     assert [rows_of([batch]) for batch in resumed] == FROZEN[name]["rest"]
     assert [rows_of([batch]) for batch in resumed] == FROZEN[name]["next"]
+
+
+FROZEN_2 = json.loads(Path(__file__).with_name("states_v2.json").read_text())
+MAKERS = {**LOADERS, **MIXTURES, **BLOCK_ORDERS}
+
+
+@pytest.mark.parametrize("name", FROZEN_2)
+def test_a_version_2_state_resumes(name):
+    resumed = MAKERS[name]()
+    resumed.load_state_dict(FROZEN_2[name]["state"])
+    assert (rows_of(resumed) if name in LOADERS else list(resumed)) == FROZEN_2[name]["rest"]
 
 
 def test_a_loader_resumes_a_sampler_that_drew_from_the_global_generator():
