@@ -14,10 +14,11 @@ import numpy as np
 from dask.core import flatten
 from dask.tokenize import tokenize
 from dask.utils import key_split
-from distributed import Client
+from distributed import Client, futures_of
 from toolz import identity
 
-from dask_torch_data._backends.persisted import PersistedBackend
+from dask_torch_data import _config
+from dask_torch_data._backends.persisted import PersistedBackend, wait_for_copies
 from dask_torch_data._chunks.lineage import name_of
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat import publishing
@@ -85,6 +86,7 @@ def publish(
             values[own][key] = value = to_publish(value, label)
             if key is None or value.ndim or dask.is_dask_collection(value):  # not a plain scalar
                 wanted[own, key] = Input(label, value)
+    copies = _config.count("copies")
     title = " and ".join(map(repr, given))
     client = connect.require_client(client, f"Publishing {title}")
     for own in () if overwrite else given:
@@ -100,6 +102,7 @@ def publish(
         for (own, key), collection in zip(wanted, collections, strict=True):
             values[own][key] = collection
         published = {own: labelled.to_publish(given[own], values[own]) for own in given}
+    _keep(collections, copies, client)
     _put(published, client, overwrite, "" if persist else uuid.uuid4().hex[:12])
     results = {own: values[own].get(None, published[own]) for own in given}
     return results[name] if isinstance(name, str) else results
@@ -119,6 +122,14 @@ def _by_name(name: Any, data: Any) -> dict[str, Any]:
     if not name:
         raise ValueError("publish needs a name, but the mapping is empty. Pass {'data': x}.")
     return dict(name) if is_mapping else {name: data}
+
+
+def _keep(collections: list[Any], copies: int, client: Client) -> None:
+    """Have the chunks that Dask could not compute again kept on several workers."""
+    if keys := [future.key for future in futures_of(collections)]:
+        with Endpoint.of(client).joined() as connections:
+            connections.session.call_while_alive("keep", keys=keys, copies=copies)
+            wait_for_copies(connections.session, keys)
 
 
 def refuse_if_taken(name: str, client: Client) -> None:

@@ -15,6 +15,7 @@ DEFAULTS: dict[str, Any] = {
     "prefetch-limit": "256MiB",
     "recipe-limit": "512MiB",
     "shared-memory": True,
+    "copies": 2,
 }
 
 dask.config.update_defaults({"torch-data": DEFAULTS})
@@ -28,6 +29,17 @@ def seconds(name: str) -> float:
 def nbytes(name: str) -> int:
     """Return the size ``torch-data.<name>``."""
     return int(_positive(name, parse_bytes, "size"))
+
+
+def count(name: str) -> int:
+    """Return the number ``torch-data.<name>``."""
+    setting = dask.config.get(f"torch-data.{name}", DEFAULTS[name])
+    if type(setting) is not int or setting < 1:
+        raise ValueError(
+            f"torch-data.{name} must be a whole number of 1 or more, but it is {setting!r}. "
+            f"Set it to a value such as {DEFAULTS[name]!r}."
+        )
+    return setting
 
 
 def flag(name: str) -> bool:

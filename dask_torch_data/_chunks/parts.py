@@ -54,6 +54,32 @@ class Parts:
             self.put(chunk, unwritten.nonzero()[0], fill)
         return Missing(0, 0)
 
+    def rows(self, chunk: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the offsets of the rows that were written, and a copy of those."""
+        if chunk not in self._written:
+            return np.empty(0, np.intp), self._row
+        offsets = self._written[chunk].nonzero()[0]
+        return offsets, self._array(chunk)[offsets]
+
+    def put_earlier(self, chunk: int, offsets: np.ndarray, values: np.ndarray) -> None:
+        """Like `put`, but leave the rows that have been written here."""
+        if chunk in self._written:
+            is_new = ~self._written[chunk][offsets]
+            offsets, values = offsets[is_new], values[is_new]
+        if len(offsets):
+            self.put(chunk, offsets, values)
+
+    def take(self, chunk: int, fill: np.ndarray | None) -> np.ndarray | None:
+        """Remove and return a chunk, unless it lacks rows and there is no ``fill``."""
+        if self.complete(chunk, fill, fill is None).rows:
+            return None
+        array = self._array(chunk)
+        del self._store[key(self.name, chunk)]
+        return array
+
+    def reloads_each(self) -> float:
+        return self.reloads / max(len(self._written), 1)
+
     def clear(self) -> None:
         for chunk in self._written:
             if key(self.name, chunk) in self._store:

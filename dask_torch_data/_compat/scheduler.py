@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from dask._expr import LLGExpr
@@ -39,7 +39,13 @@ class Tasks:
         register_serialization_family(_AS_IT_IS, None, lambda header, frames: header["value"])
 
     async def submit(
-        self, owner: str, keys: list[Any], graph: dict[Any, Any], annotations: dict[str, Any]
+        self,
+        owner: str,
+        keys: list[Any],
+        graph: dict[Any, Any],
+        annotations: dict[str, Any],
+        *,
+        actors: bool = False,
     ) -> None:
         graph = cull(graph, keys)
         expression = LLGExpr(graph, _determ_token=uuid.uuid4().hex)
@@ -50,6 +56,7 @@ class Tasks:
             span_metadata={"collections": []},
             internal_priority=None,
             submitting_task=None,
+            actors=actors,
             annotations={kind: _by_key(kind, values) for kind, values in annotations.items()},
         )
 
@@ -84,9 +91,32 @@ class Tasks:
         if failed := [task.key for task in tasks if task.state == "erred"]:
             self.scheduler.stimulus_retry(failed)
 
-    def run_anywhere(self, keys: Iterable[Any]) -> None:
-        """Lift the restriction of these tasks to certain workers."""
-        self.scheduler.set_restrictions({key: [] for key in keys})
+    def restrict(self, key: Any, workers: list[str]) -> None:
+        """Let a task run only on these workers, or with none of them, anywhere."""
+        task = self.scheduler.tasks.get(key)
+        if task is None or (task.worker_restrictions or set()) == set(workers):
+            return
+        self.scheduler.set_restrictions({key: workers})
+        is_misplaced = task.processing_on and task.processing_on.address not in workers
+        if task.state == "no-worker" or (workers and is_misplaced):
+            self.scheduler.transitions({key: "released"}, f"torch-data-restrict-{time.time()}")
+
+    def is_wanted(self, key: Any) -> bool:
+        return bool(getattr(self.scheduler.tasks.get(key), "who_wants", None))
+
+    def made_from(self, keys: list[Any], sources: Container[Any]) -> list[Any]:
+        """Return those of ``keys`` that are or descend from ``sources``, or data with no recipe."""
+        stack = list(filter(None, map(self.scheduler.tasks.get, keys)))
+        ancestors = set(stack)
+        while stack:
+            stack += (fresh := stack.pop().dependencies - ancestors)
+            ancestors |= fresh
+        stack = [task for task in ancestors if task.key in sources or not _computable(task)]
+        found = set(stack)
+        while stack:
+            stack += (fresh := (stack.pop().dependents & ancestors) - found)
+            found |= fresh
+        return [key for key in keys if self.scheduler.tasks.get(key) in found]
 
     def known(self, key: Any) -> bool:
         """Tell whether a key has a result, or a recipe for one."""
@@ -197,14 +227,14 @@ def _working(worker: Any) -> bool:
 
 
 def is_running(worker: Any) -> bool:
-    return _alive(worker) and worker.status.name == "running"
+    return is_alive(worker) and worker.status.name == "running"
 
 
 def _on_live_worker(task: Any) -> bool:
-    return any(map(_alive, task.who_has or ()))
+    return any(map(is_alive, task.who_has or ()))
 
 
-def _alive(worker: Any) -> bool:
+def is_alive(worker: Any) -> bool:
     return time.time() - worker.last_seen < _HEARTBEAT_TIMEOUT
 
 

@@ -12,6 +12,7 @@ from distributed import Client
 
 from dask_torch_data import _config
 from dask_torch_data._transport import bounded
+from dask_torch_data._transport.endpoint import Endpoint
 
 _SMALLEST_CHUNK, LARGEST_CHUNK = 1 << 16, 1 << 25
 _CHUNKS = 16
@@ -29,7 +30,7 @@ def rows_per_chunk(rows: int, nbytes: int) -> int:
 def as_collection(data: Any, token: str, client: Client) -> Any:
     """Return a collection whose recipe is the data itself, unless that would burden the scheduler.
 
-    Larger data is sent straight to the workers, and so dies with them. ``token`` makes the keys.
+    Larger data is sent straight to the workers, and has no recipe. ``token`` makes the keys.
     """
     if hasattr(data, "iloc"):
         return _frame(data, token, client)
@@ -55,7 +56,12 @@ def as_collection(data: Any, token: str, client: Client) -> Any:
 
 
 def _scattered(pieces: list[Any], token: str, client: Client) -> list[Any]:
-    return [bounded.scatter(client, f"chunk-{token}-{i}", piece) for i, piece in enumerate(pieces)]
+    futures = []
+    with Endpoint.of(client).joined() as connections:
+        for number, piece in enumerate(pieces):
+            futures.append(bounded.scatter(client, f"chunk-{token}-{number}", piece))
+            connections.session.call("keep", keys=[futures[-1].key], copies=1)  # while more come
+    return futures
 
 
 def _frame(data: Any, token: str, client: Client) -> Any:

@@ -10,3 +10,4 @@ exchanges only built-in and NumPy types with readers.
 # so raise it in every release that changes what this package or `_chunks` does.
 PROTOCOL = "torch_data_v2"
 CALL = f"{PROTOCOL}_call"  # the scheduler's handler, which workers call too
+PARTS = f"{PROTOCOL}_parts"  # a worker's handler for the rows of writes, which the scheduler calls

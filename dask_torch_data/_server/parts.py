@@ -10,17 +10,19 @@ import asyncio
 import concurrent.futures
 import contextlib
 import itertools
+import pickle
 from collections.abc import Coroutine
 from typing import Any
 
 import numpy as np
 from distributed import get_worker
+from distributed.protocol import to_serialize
 
 from dask_torch_data._chunks.parts import Parts
 from dask_torch_data._chunks.protocol import Heartbeat
 from dask_torch_data._chunks.sockets import TICK
-from dask_torch_data._compat.comm import has_stopped
-from dask_torch_data._server import CALL
+from dask_torch_data._compat.comm import add_handlers, has_stopped
+from dask_torch_data._server import CALL, PARTS
 
 
 class PartService:
@@ -29,84 +31,113 @@ class PartService:
     def __init__(self, worker: Any) -> None:
         self.worker = worker
         self.writes: dict[str, Parts] = {}
-        self.completed: set[str] = set()
+        self.taken: dict[str, set[int]] = {}  # the chunks that have been handed over to Dask
         self.enlisting = asyncio.Lock()
         self.watching: set[asyncio.Task[None]] = set()
+        add_handlers(worker, {PARTS: self.handle})
 
     def respond(self, request: dict[str, Any], heartbeat: Heartbeat) -> tuple[str, Any]:
-        """Answer ``"ok"`` with the result, ``"ended"``, or ``"failed"`` with the cause.
-
-        The result of a put is how often each chunk has been read back from disk, on average.
-        """
+        """Answer a rank with ``"ok"`` and the result, or ``"gone"`` or ``"failed"`` and why."""
         try:
-            return _on_loop(self.worker, self._respond(**request), heartbeat)
+            return "ok", _on_loop(self.worker, self.handle(**request), heartbeat)
+        except (ConnectionError, concurrent.futures.CancelledError) as error:
+            return "gone", str(error)
         except Exception as error:
             return "failed", f"{type(error).__name__}: {error}"
 
-    async def _respond(self, write: str, row: np.ndarray, step: str, **arguments: Any) -> Any:
+    async def handle(self, write: str, row: bytes | None, step: str, **arguments: Any) -> Any:
+        if row is None:  # so no rank has sent any yet, and there is nothing to copy
+            return arguments["chunks"]
         async with self.enlisting:
             if write not in self.writes:
-                sizes = await self._ask("enlist", write=write, worker=self.worker.address)
-                if sizes is None:
-                    return "ended", None
-                self.writes[write] = Parts(write, dict(sizes), row, self.worker.data)
+                if (
+                    sizes := await self._ask("enlist", write=write, worker=self.worker.address)
+                ) is None:
+                    raise ConnectionError("it no longer has a part in the write")
+                like = pickle.loads(row)
+                self.writes[write] = Parts(write, dict(enumerate(sizes)), like, self.worker.data)
+                self.taken[write] = set()
                 self.watching.add(task := asyncio.create_task(self._clear_when_ended(write)))
                 task.add_done_callback(self.watching.discard)
-        if step == "put":
-            self._put(write, **arguments)
-            return "ok", self.writes[write].reloads / len(self.writes[write].sizes)
-        return await self._complete(write, **arguments)
+        if step == "copy":
+            arguments["row"] = row
+        return await getattr(self, f"_{step}")(write, **arguments)
 
-    def _put(
+    async def _put(
         self, write: str, runs: list[tuple[int, int]], offsets: np.ndarray, values: np.ndarray
-    ) -> None:
-        if write in self.completed:  # so these rows were sent again, and have been put already
-            return
-        stops = itertools.accumulate(count for _, count in runs)
+    ) -> float:
+        """Return how often each chunk has been read back from disk, on average."""
+        stops, parts = itertools.accumulate(count for _, count in runs), self._parts(write)
         for (chunk, count), stop in zip(runs, stops, strict=True):
-            self.writes[write].put(chunk, offsets[stop - count : stop], values[stop - count : stop])
+            if chunk not in self.taken[write]:  # or these rows were sent twice, and are late
+                parts.put(chunk, offsets[stop - count : stop], values[stop - count : stop])
+        return parts.reloads_each()
 
-    async def _complete(
-        self, write: str, fill: np.ndarray | None, needed: dict[int, Any]
-    ) -> tuple[str, Any]:
-        self.completed.add(write)
-        parts, missing = self.writes[write], {}
-        for chunk in parts.sizes:
-            missing[chunk] = tuple(parts.complete(chunk, fill, needed[chunk]))
+    async def _count(self, write: str, needed: dict[int, Any]) -> dict[int, Any]:
+        missing = {}
+        for chunk, own in needed.items():
+            missing[chunk] = tuple(self._parts(write).complete(chunk, None, own))
             await asyncio.sleep(0)
-            if write not in self.writes:
-                return "ended", None
-        return "ok", missing
+        return missing
+
+    async def _copy(self, write: str, row: bytes, chunks: list[int], source: str) -> list[int]:
+        """Get the rows that another worker has, and return the chunks that are now whole here."""
+        ask, copied = getattr(self.worker.rpc(source), PARTS), []
+        for chunk in chunks:
+            rows = await ask(write=write, row=row, step="rows", chunk=chunk)
+            parts = self._parts(write)
+            if rows is not None and chunk not in self.taken[write]:
+                parts.put_earlier(chunk, *pickle.loads(rows))
+                copied.append(chunk)
+        return copied
+
+    async def _rows(self, write: str, chunk: int) -> Any:
+        if chunk in self.taken[write]:
+            return None
+        return to_serialize(pickle.dumps(self._parts(write).rows(chunk), protocol=5))
+
+    async def _take(self, write: str, chunk: int, fill: np.ndarray | None) -> np.ndarray | None:
+        if chunk in self.taken[write]:
+            return None
+        self.taken[write].add(chunk)
+        return self._parts(write).take(chunk, fill)
+
+    def _parts(self, write: str) -> Parts:
+        if write not in self.writes:
+            raise ConnectionError("it no longer has a part in the write")
+        return self.writes[write]
 
     async def _clear_when_ended(self, write: str) -> None:
         try:
-            with contextlib.suppress(OSError, RuntimeError):  # the scheduler or this worker closed
+            with contextlib.suppress(ConnectionError):
                 await self._ask("wait_for_end", write=write)
         finally:
-            self.completed.discard(write)
+            del self.taken[write]
             self.writes.pop(write).clear()
 
     async def _ask(self, step: str, **arguments: Any) -> Any:
         call = getattr(self.worker.scheduler, CALL)
-        reply = await call(method="write", arguments={"step": step, "arguments": arguments})
+        try:
+            reply = await call(method="write", arguments={"step": step, "arguments": arguments})
+        except (OSError, RuntimeError) as error:  # the scheduler or this worker has closed
+            raise ConnectionError("it has lost its scheduler") from error
         return reply and reply["result"]
 
 
-def take_part(key: str) -> np.ndarray:
+def take_part(write: str, row: bytes, chunk: int, fill: np.ndarray | None) -> np.ndarray:
     """The task that hands a finished chunk over to Dask. It runs again only if that is lost."""
-    worker = get_worker()
-
-    async def take() -> Any:
-        if (chunk := worker.data.get(key)) is not None:
-            del worker.data[key]
-        return chunk
-
-    if (chunk := _on_loop(worker, take(), lambda: None)) is None:
+    worker, rows = get_worker(), None
+    if handle := worker.handlers.get(PARTS):
+        with contextlib.suppress(ConnectionError):
+            rows = _on_loop(
+                worker, handle(write, row, "take", chunk=chunk, fill=fill), lambda: None
+            )
+    if rows is None:
         raise RuntimeError(
-            "These rows came from a Writer, and were lost with their Dask worker. Write them "
-            "again, and save the result to files if it must outlive a worker"
+            "These rows came from a Writer, and were lost with every Dask worker that had them. "
+            "Write them again, and save the result to files if it must outlive its workers"
         )
-    return chunk
+    return rows
 
 
 def _on_loop(worker: Any, coroutine: Coroutine[Any, Any, Any], heartbeat: Heartbeat) -> Any:

@@ -16,6 +16,8 @@ from dask_torch_data._chunks.lineage import shuffles_behind
 from dask_torch_data._compat.comm import NO_REPLY, add_handlers
 from dask_torch_data._compat.scheduler import Tasks, unpacked
 from dask_torch_data._server import CALL, PROTOCOL
+from dask_torch_data._server.copies import Keeper
+from dask_torch_data._server.shards import Shards
 from dask_torch_data._server.spreading import Spreader
 from dask_torch_data._server.writes import WriteService
 
@@ -57,7 +59,9 @@ class ChunkService:
         self.holds: dict[str, set[str]] = {}  # by session
         self.pools: dict[str, Pool] = {}
         self.spreader = Spreader(tasks)
-        self.writes = WriteService(tasks, self.holds, self.pools)
+        self.keeper = Keeper(tasks)
+        self.shards = Shards(self.keeper)
+        self.writes = WriteService(self.keeper, self.holds, self.pools)
 
     async def attach(self, comm: Any, session: str) -> Any:
         """Keep a session open for as long as this comm is."""
@@ -173,6 +177,20 @@ class ChunkService:
 
     async def spread(self, keys: list[Any], wait: float) -> None:
         await self.spreader.spread(tuple(keys), wait)
+
+    async def keep(self, keys: list[Any], copies: int) -> None:
+        """Keep ``copies`` of those of ``keys`` that Dask may be unable to compute again."""
+        results = self.keeper.results
+        results.add(self.tasks.made_from(keys, results.copies), copies)
+
+    async def missing_copies(self, keys: list[Any], wait: float) -> int:
+        return await self.keeper.results.wait(keys, wait)
+
+    async def keep_shards(self, keys: list[str]) -> None:
+        self.shards.add(keys)
+
+    async def find_shards(self, keys: list[str]) -> list[tuple[str, str] | None]:
+        return list(map(self.shards.find, keys))
 
     async def write(self, step: str, arguments: dict[str, Any]) -> Any:
         return await self.writes.call(step, arguments)

@@ -64,7 +64,7 @@ class Spreader:
         if has_arrived := move.to in workers:
             self._placement.drop(move.chunk.key, move.chunk.worker)
         else:
-            self._placement.copy(move.chunk.key, move.to)
+            self._placement.copy([move.chunk.key], move.to)
         return has_arrived
 
 

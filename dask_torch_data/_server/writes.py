@@ -2,6 +2,10 @@
 
 No row passes through here. A write is open until every rank has finished. Then one rank, the
 leader, turns the workers' parts into a collection, and ends the write as done or as failed.
+
+Ranks send each row to all workers that hold its chunk. A new holder is listed first, and then gets
+the earlier rows from another. A rank sends its rows again if the list has changed meanwhile, so
+each row is either among those that are copied, or reaches the new holder itself.
 """
 
 from __future__ import annotations
@@ -9,14 +13,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import itertools
+import heapq
+import math
 import time
 import uuid
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from dask_torch_data._chunks.sockets import TICK
-from dask_torch_data._compat.scheduler import Tasks, unpacked
+from dask_torch_data._compat.comm import RUN_ON_WORKER
+from dask_torch_data._compat.scheduler import unpacked
+from dask_torch_data._server import PARTS
+from dask_torch_data._server.copies import STALLED_SECONDS, Keeper, Kept, Places, logger
 
 Failure = tuple[str, str]  # the name of an error's class, and its message
 
@@ -40,14 +48,24 @@ class Member:
 
 @dataclasses.dataclass
 class Write:
-    """One result. Its ``id`` owns its tasks, and ``workers`` has an address for each chunk."""
+    """One result. Its ``id`` owns its tasks.
+
+    For each chunk, ``holders`` have all of its rows so far, and ``receivers`` are getting them.
+    ``version`` counts the changes to both. ``install`` is the code that a worker needs for that.
+    """
 
     id: str
     meeting: str
     ranks: int
     sizes: list[int]
-    workers: list[str]
+    holders: list[list[str]]
+    receivers: list[list[str]]
+    copies: int
+    install: bytes
     timeout: float
+    version: int = 0
+    keys: list[Any] = dataclasses.field(default_factory=list)  # of its tasks, once they exist
+    shunned_until: dict[str, float] = dataclasses.field(default_factory=dict)
     members: dict[str, Member] = dataclasses.field(default_factory=dict)
     terms: dict[str, tuple[Any, Member]] = dataclasses.field(default_factory=dict)
     enlisted: set[str] = dataclasses.field(default_factory=set)
@@ -62,7 +80,7 @@ class Write:
         has_rank = rank is not None and any(one.rank == rank for one in self.members.values())
         return len(self.members) < self.ranks and not has_rank and started < self.ended_at
 
-    def trouble(self, sessions: Container[str], workers: Container[str]) -> str | None:
+    def trouble(self, sessions: Container[str]) -> str | None:
         """Say why this write cannot end well, if it cannot."""
         now = time.monotonic()
         for member in [self.leader] if self.leader else self.members.values():
@@ -80,22 +98,31 @@ class Write:
                     f"within {self.timeout:g} s. Enter it on every rank, or pass ranks=1 where one "
                     "rank predicts alone"
                 )
-        for worker in dict.fromkeys(self.workers):
-            if worker not in workers:
-                return _lost(worker)
         return None
 
+    def drop(self, worker: str, chunks: Iterable[int]) -> None:
+        for chunk in chunks:
+            for workers in (self.holders[chunk], self.receivers[chunk]):
+                if worker in workers:
+                    workers.remove(worker)
+                    self.version += 1
 
-def _lost(worker: str) -> str:
-    return (
-        f"the Dask worker at {worker} was lost, with the rows that were sent to it. See its log, "
-        "and write the result again"
-    )
+
+def _dealt(sizes: list[int], loads: dict[str, int], copies: int) -> list[list[str]]:
+    """Give each chunk to the workers with the fewest rows so far, the emptiest ones first."""
+    heap, holders = sorted((0, load, worker) for worker, load in loads.items()), []
+    for size in sizes:
+        chosen = [heapq.heappop(heap) for _ in range(min(copies, len(loads)))]
+        for rows, load, worker in chosen:
+            heapq.heappush(heap, (rows + size, load, worker))
+        holders.append([worker for _, _, worker in chosen])
+    return holders
 
 
-class WriteService:
-    def __init__(self, tasks: Tasks, sessions: Container[str], pools: Mapping[str, Any]) -> None:
-        self.tasks, self.sessions, self.pools = tasks, sessions, pools
+class WriteService(Kept):
+    def __init__(self, keeper: Keeper, sessions: Container[str], pools: Mapping[str, Any]) -> None:
+        super().__init__(keeper)
+        self.sessions, self.pools = sessions, pools
         self.writes: dict[str, Write] = {}
         self.watching: set[asyncio.Task[None]] = set()
 
@@ -116,30 +143,42 @@ class WriteService:
         ranks: int,
         age: float,
         sizes: list[int],
-        near: list[Any],
+        copies: int,
+        install: bytes,
         subset: bytes | None,
         suffix: str,
         timeout: float,
     ) -> dict[str, Any] | None:
         """Join the oldest write of this ``meeting`` that waits for this rank, or begin one.
 
-        ``age`` is that of the rank's process. Chunks go to the workers that have the keys ``near``.
-        A new write's id ends with ``suffix``. With no worker to go to, this returns ``None``.
+        ``age`` is that of the rank's process. A new write's id ends with ``suffix``. With no
+        worker to go to, this asks for one and returns ``None``.
         """
         now = time.monotonic()
         waiting = (one for one in self.writes.values() if one.meeting == meeting)
         if not (write := next((one for one in waiting if one.admits(rank, now - age)), None)):
-            if not (workers := self.tasks.capacity()["workers"]):
+            if not (loads := self.keeper.places().open):
+                self.keeper.ask_for_worker()
                 return None
-            places = zip(near, itertools.cycle(workers))
-            chosen = [(self.tasks.workers_with(key) or [other])[0] for key, other in places]
             name = f"written-{uuid.uuid4().hex}{suffix}"
-            write = Write(name, meeting, ranks, list(sizes), chosen, timeout)
+            holders = _dealt(sizes, loads, copies)
+            write = Write(
+                name,
+                meeting,
+                ranks,
+                list(sizes),
+                holders,
+                [[] for _ in sizes],
+                copies,
+                install,
+                timeout,
+            )
             self.writes[write.id] = write
+            self.keeper.start()
             self.watching.add(task := asyncio.create_task(self._watch(write)))
             task.add_done_callback(self.watching.discard)
         write.members[member] = Member(session, rank, now, subset)
-        return {"write": write.id, "workers": write.workers}
+        return {"write": write.id, **await self.routes(write, member)}
 
     async def agree(
         self, write: Write, member: str, terms: dict[str, str], row: bytes | None = None
@@ -164,7 +203,14 @@ class WriteService:
             "done": write.ended.is_set(),
             "leads": write.leader is write.members[member],
             "row": write.row,
+            "version": write.version,
         }
+
+    async def routes(self, write: Write, member: str) -> dict[str, Any]:
+        """Return the status with the workers of each chunk."""
+        routes = {"holders": write.holders, "receivers": write.receivers}
+        copied = {name: list(map(tuple, workers)) for name, workers in routes.items()}
+        return {**await self.status(write, member), **copied}
 
     async def subsets(self, write: Write, member: str) -> dict[str, Any]:
         """Return the status with the different subsets of the ranks, once they have all joined."""
@@ -194,7 +240,10 @@ class WriteService:
         keys, graph, annotations = await asyncio.to_thread(unpacked, recipe)
         if pool and pool in self.pools:
             graph = {**self.pools[pool].graph, **graph}
+        annotations["workers"] = dict(zip(keys, map(list, write.holders), strict=True))
         await self.tasks.submit(write.id, keys, graph, annotations)
+        write.keys = keys
+        self.keeper.results.add(keys, write.copies)
         if write.failure:  # meanwhile
             self.tasks.release(write.id)
 
@@ -207,17 +256,95 @@ class WriteService:
         write.members[member].has_left = True
         self._forget_if_over(write)
 
-    async def enlist(self, write: Write, worker: str) -> list[tuple[int, int]] | None:
-        """Give a worker the sizes of its chunks. If it asks again, it has lost what it had."""
+    async def enlist(self, write: Write, worker: str) -> list[int] | None:
+        """Give a worker the sizes of the chunks. If it asks again, it has lost what it had."""
         if worker in write.enlisted:
-            self._stop(write, _lost(worker))
+            write.shunned_until[worker] = math.inf
+            self._lose(write, worker)
+            return None
         write.enlisted.add(worker)
-        places = enumerate(zip(write.workers, write.sizes, strict=True))
-        own = [(chunk, size) for chunk, (address, size) in places if address == worker]
-        return None if write.ended.is_set() else own
+        return None if write.ended.is_set() else write.sizes
 
     async def wait_for_end(self, write: Write) -> None:
         await write.ended.wait()
+
+    def holders(self) -> Iterable[Iterable[str]]:
+        return (one.holders[chunk] for one in self._open() for chunk in self._waiting(one))
+
+    def tend(self, places: Places) -> bool:
+        for write in self._open():
+            self._tend(write, places)
+        return bool(self._open())
+
+    def forget(self, worker: str) -> None:
+        for write in self._open():
+            write.enlisted.discard(worker)
+            write.shunned_until.pop(worker, None)
+            self._lose(write, worker)
+
+    def _open(self) -> list[Write]:
+        return [write for write in self.writes.values() if not write.ended.is_set()]
+
+    def _waiting(self, write: Write) -> Iterable[int]:
+        """Return the chunks that Dask does not hold yet."""
+        if not write.keys:
+            return range(len(write.sizes))
+        return [chunk for chunk, key in enumerate(write.keys) if not self.tasks.workers_with(key)]
+
+    def _lose(self, write: Write, worker: str) -> None:
+        write.drop(worker, range(len(write.sizes)))
+        if not all(write.holders[chunk] for chunk in self._waiting(write)):
+            self._stop(
+                write,
+                f"the Dask worker at {worker} was lost, with the last copy of some rows. See its "
+                "log, and write the result again",
+            )
+
+    def _tend(self, write: Write, places: Places) -> None:
+        now, alive = time.monotonic(), self.placement.alive()
+        rows = {one: 0 for one in places.open if write.shunned_until.get(one, 0) < now}
+        for size, holders, receivers in zip(
+            write.sizes, write.holders, write.receivers, strict=True
+        ):
+            for worker in rows.keys() & (holders + receivers):
+                rows[worker] += size
+        copies: dict[tuple[str, str], list[int]] = {}
+        for chunk in self._waiting(write):
+            if not (sources := [one for one in write.holders[chunk] if one in alive]):
+                continue
+            for silent in set(write.holders[chunk]) - alive:
+                write.drop(silent, [chunk])
+            if write.keys:
+                self.tasks.restrict(write.keys[chunk], sources)
+            workers = sources + write.receivers[chunk]
+            if (lacking := write.copies - len(places.staying.intersection(workers))) > 0:
+                for to in sorted(rows.keys() - workers, key=rows.__getitem__)[:lacking]:
+                    rows[to] += write.sizes[chunk]
+                    write.receivers[chunk].append(to)
+                    copies.setdefault((sources[0], to), []).append(chunk)
+        for (source, to), chunks in copies.items():
+            write.version += 1
+            self.keeper.in_background(self._copy(write, chunks, source, to))
+
+    async def _copy(self, write: Write, chunks: list[int], source: str, to: str) -> None:
+        try:
+            for worker in (source, to):
+                await self.keeper.call(worker, op=RUN_ON_WORKER, function=write.install)
+            request = {"write": write.id, "row": write.row, "chunks": chunks, "source": source}
+            copied = await self.keeper.call(to, source, op=PARTS, step="copy", **request)
+        except Exception as error:
+            copied = []
+            if {source, to} <= self.placement.answering() and not write.ended.is_set():
+                logger.warning("%s could not copy a Writer's rows from %s: %r", to, source, error)
+                write.shunned_until[to] = time.monotonic() + STALLED_SECONDS
+        whole = [
+            one for one in copied if to in write.receivers[one] and source in write.holders[one]
+        ]
+        write.drop(to, chunks)
+        for chunk in whole:
+            write.holders[chunk].append(to)
+            if write.keys and not write.ended.is_set():
+                self.tasks.restrict(write.keys[chunk], write.holders[chunk])
 
     async def _watch(self, write: Write) -> None:
         while not await _wait(write.ended, TICK / 2):
@@ -227,7 +354,7 @@ class WriteService:
             await asyncio.sleep(TICK)
 
     def _stop_if_in_trouble(self, write: Write) -> None:
-        if cause := write.trouble(self.sessions, set(self.tasks.capacity()["workers"])):
+        if cause := write.trouble(self.sessions):
             self._stop(write, cause)
 
     def _stop(self, write: Write, cause: str) -> None:
@@ -241,7 +368,8 @@ class WriteService:
         if failure:
             self.tasks.release(write.id)
         else:  # or a chunk that is lost later would wait for ever for its worker to come back
-            self.tasks.run_anywhere(self.tasks.held(write.id))
+            for key in write.keys:
+                self.tasks.restrict(key, [])
 
     def _forget_if_over(self, write: Write) -> bool:
         gone = [one.has_left or one.session not in self.sessions for one in write.members.values()]

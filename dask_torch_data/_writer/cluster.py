@@ -8,17 +8,18 @@ import pickle
 import time
 import uuid
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from dask.tokenize import tokenize
 from distributed import Client, Future
 
+from dask_torch_data import _config
 from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._backends.cluster_on_demand import ClusterOnDemandBackend
-from dask_torch_data._backends.persisted import PersistedBackend
+from dask_torch_data._backends.persisted import PersistedBackend, wait_for_copies
 from dask_torch_data._catalog import put_name, refuse_if_taken
-from dask_torch_data._chunks import parts
 from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.labels import index_of, labelled
 from dask_torch_data._chunks.sockets import TICK
@@ -26,21 +27,22 @@ from dask_torch_data._compat import publishing
 from dask_torch_data._compat.graph import Graph, Task, TaskRef
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._server import worker as worker_service
 from dask_torch_data._server.parts import take_part
-from dask_torch_data._shipping import ByValue
+from dask_torch_data._shipping import ByValue, dumps
 from dask_torch_data._transport import connect
 from dask_torch_data._transport.connection import ConnectionFailed
 from dask_torch_data._transport.endpoint import Endpoint
 from dask_torch_data._writer import result, values
 from dask_torch_data._writer.destination import Destination
 from dask_torch_data._writer.layout import Layout
-from dask_torch_data._writer.membership import Membership
+from dask_torch_data._writer.membership import Membership, Routes
 
 _MOST_RELOADS = 3  # of each chunk from disk, before a warning
 
 
 class ClusterDestination(Destination):
-    """Each chunk of the result is filled on one worker, by every rank."""
+    """Each chunk of the result is filled on ``torch-data.copies`` workers, by every rank."""
 
     def __init__(
         self, layout: Layout, fill: Any, client: Client, name: str | None, overwrite: bool
@@ -48,6 +50,7 @@ class ClusterDestination(Destination):
         super().__init__(layout, fill)
         self._client, self._name, self._overwrite = client, name, overwrite
         self._endpoint, self._owner = Endpoint.of(client), uuid.uuid4().hex
+        self._copies = _config.count("copies")
         self._member: Membership
         self._leads = self._has_warned = False
         self._buffers = BufferPool()
@@ -62,7 +65,8 @@ class ClusterDestination(Destination):
             self._name,
             ranks,
             sizes=sizes,
-            near=self.layout.keys(),
+            copies=self._copies,
+            install=dumps(worker_service.install),
             subset=None if subset is None else np.packbits(subset).tobytes(),
             suffix=result.suffix(self.layout),
         )
@@ -81,12 +85,6 @@ class ClusterDestination(Destination):
             self._require_same_cluster(backend)
         self._leads = False
 
-        # Rows are sorted by their chunk's place in this order, which puts each worker's together.
-        self._workers, worker_of = np.unique(self._member.workers, return_inverse=True)
-        self._chunks = worker_of.argsort(kind="stable")
-        self._place_of = self._chunks.argsort().astype(np.min_scalar_type(len(sizes)))
-        self._first_places = np.append(0, np.bincount(worker_of).cumsum())
-
     def begin(self, row: np.ndarray) -> None:
         super().begin(row)
         terms = {"their values": values.describe(values.fields_of(row))}
@@ -94,19 +92,28 @@ class ClusterDestination(Destination):
 
     def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
         chunks, offsets = self.layout.axis.locate(numbers)
-        places = self._place_of.take(chunks)
-        order = places.argsort(kind="stable")
-        offsets = offsets.take(order)
-        rows = rows.take(order, 0, self._buffers.empty(rows.shape, rows.dtype), "clip")
-        counts = np.bincount(places, minlength=len(self._chunks))
-        requests, start = {}, 0
-        for number, worker in enumerate(self._workers.tolist()):
-            first, last = self._first_places[number : number + 2]
-            own = first + counts[first:last].nonzero()[0]
-            if len(own):
-                run = slice(start, start := start + int(counts[own].sum()))
-                runs = list(zip(self._chunks[own].tolist(), counts[own].tolist(), strict=True))
-                requests[worker] = {"runs": runs, "offsets": offsets[run], "values": rows[run]}
+        order = chunks.astype(np.min_scalar_type(len(self.layout.axis.sizes))).argsort(
+            kind="stable"
+        )
+        counts = np.bincount(chunks)
+        used = counts.nonzero()[0]
+        places = dict(zip(used.tolist(), np.split(order, counts[used].cumsum()[:-1]), strict=True))
+
+        def requests(routes: Routes) -> dict[str, dict[str, Any]]:
+            by_worker: dict[str, list[int]] = {}
+            for chunk in places:
+                for worker in routes.workers(chunk):
+                    by_worker.setdefault(worker, []).append(chunk)
+            picked = np.concatenate([places[chunk] for own in by_worker.values() for chunk in own])
+            out = self._buffers.empty((len(picked), *rows.shape[1:]), rows.dtype)
+            where, what = offsets.take(picked), rows.take(picked, 0, out, "clip")
+            made, start = {}, 0
+            for worker, own in by_worker.items():
+                runs = [(chunk, len(places[chunk])) for chunk in own]
+                run = slice(start, start := start + sum(count for _, count in runs))
+                made[worker] = {"runs": runs, "offsets": where[run], "values": what[run]}
+            return made
+
         if max(self._send("put", requests)) > _MOST_RELOADS and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -167,15 +174,19 @@ class ClusterDestination(Destination):
         return None if union.all() else union
 
     def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> dict[int, Any]:
-        by_worker: dict[str, dict[int, Any]] = {}
-        for chunk, worker in enumerate(self._member.workers):
-            by_worker.setdefault(worker, {})[chunk] = needed[chunk]
-        requests = {worker: {"fill": fill, "needed": own} for worker, own in by_worker.items()}
-        answers = self._send("complete", requests)
+        def requests(routes: Routes) -> dict[str, dict[str, Any]]:
+            made: dict[str, dict[str, Any]] = {}
+            for chunk, holders in enumerate(routes.holders):
+                for worker in holders:
+                    made.setdefault(worker, {"needed": {}})["needed"][chunk] = needed[chunk]
+            return made
+
+        self._fill_row = fill  # for the tasks, since a chunk may yet be copied to another worker
+        answers = self._send("count", requests)
         return {chunk: missing for answer in answers for chunk, missing in answer.items()}
 
     def _compute(self) -> None:
-        """Run one task for each chunk, on the worker that has its rows."""
+        """Run one task for each chunk, on a worker that has its rows, and wait for its copies."""
         recipe, table = self._recipe(), self._table_on_cluster()
         pool = table.pool if isinstance(table, ClusterOnDemandBackend) else None
         self._member.submit(recipe.packed(), pool)
@@ -183,6 +194,7 @@ class ClusterDestination(Destination):
         with contextlib.closing(PersistedBackend(recipe.keys, labels, self._endpoint)) as backend:
             try:
                 backend.compute(Recipe({}, {}, recipe.outputs), lambda _: self.check())
+                wait_for_copies(self._connections.session, recipe.keys)
             except DataUnavailableError:
                 self._member.ask("examine")  # which knows the cause, if a worker was lost
                 raise
@@ -191,7 +203,8 @@ class ClusterDestination(Destination):
         assert self.row is not None
         name, take = self._member.write, ByValue(take_part)
         keys = result.keys_of(name, self.layout, self.row)
-        graph: Graph = {key: Task(key, take, parts.key(name, key[1])) for key in keys}
+        row = pickle.dumps(self.row)
+        graph: Graph = {key: Task(key, take, name, row, key[1], self._fill_row) for key in keys}
         label, read_index, column = ByValue(labelled), ByValue(index_of), self.layout.column
         if (table := self._table_on_cluster()) is not None:
             for key, (chunk, start, stop) in zip(keys, self.layout.spans, strict=True):
@@ -201,8 +214,7 @@ class ClusterDestination(Destination):
         elif self.layout.table:
             for key, own in zip(keys, result.local_indexes(self.layout), strict=True):
                 graph[key] = Task(key, label, graph[key], own, 0, len(own), column)
-        workers = {key: [one] for key, one in zip(keys, self._member.workers, strict=True)}
-        return Recipe(graph, {"workers": workers}, [keys])
+        return Recipe(graph, {}, [keys])
 
     def _claim(self) -> Any:
         assert self.row is not None
@@ -218,25 +230,33 @@ class ClusterDestination(Destination):
         self._futures = futures
         return result.collection(name, self.layout, self.row, futures)
 
-    def _send(self, step: str, requests: dict[str, dict[str, Any]]) -> list[Any]:
-        """Return each worker's answer. A request that is repeated does no harm."""
-        common = {"write": self._member.write, "row": self.row, "step": step}
-        messages = {worker: {**common, **request} for worker, request in requests.items()}
+    def _send(
+        self, step: str, requests: Callable[[Routes], dict[str, dict[str, Any]]]
+    ) -> list[Any]:
+        """Return each worker's answer, from a round during which no chunk changed its workers.
+
+        A request that is repeated does no harm.
+        """
+        common = {"write": self._member.write, "row": pickle.dumps(self.row), "step": step}
         deadline = time.monotonic() + self._member.timeout
         while True:
+            routes, failed = self._member.routes, None
+            messages = {worker: {**common, **own} for worker, own in requests(routes).items()}
             try:
                 replies = self._exchange(messages)
-                break
             except ConnectionFailed as error:
-                self._connections.close_idle(error.worker)
-                self._member.ask("examine")
-                if time.monotonic() > deadline:
-                    raise self._worker_error(error.worker, error.cause) from error
+                self._connections.close_idle((failed := error).worker)
+            if self._member.ask("status")["version"] != routes.version:
+                deadline = time.monotonic() + self._member.timeout
+            elif failed is None:
+                break
+            elif time.monotonic() > deadline:
+                raise self._worker_error(failed.worker, failed.cause) from failed
+            else:
                 time.sleep(TICK / 4)
         for worker, (status, answer) in replies.items():
             if status != "ok":
-                self._member.ask("examine")
-                raise self._worker_error(worker, answer or "it has lost its scheduler")
+                raise self._worker_error(worker, answer)
         return [answer for _, answer in replies.values()]
 
     def _exchange(self, messages: dict[str, Any]) -> dict[str, tuple[str, Any]]:
@@ -252,12 +272,18 @@ class ClusterDestination(Destination):
                     replies[worker] = connection.receive(watch[worker])
                     if replies[worker][0] == "missing":
                         raise ConnectionError("the scheduler was too slow to pass on its answer")
+                    if replies[worker][0] == "gone":
+                        raise ConnectionError(replies[worker][1])
             except OSError as error:
                 raise ConnectionFailed(worker, error) from error
         return replies
 
     def _on_silence(self, worker: str, silence: float) -> None:
-        self.check()
+        if silence:
+            self._member.ask("status")
+            routes = self._member.routes
+            if not any(worker in workers for workers in (*routes.holders, *routes.receivers)):
+                raise ConnectionError("it has left the write")
         if silence >= self._member.timeout:
             raise self._worker_error(worker, f"it has not answered for {silence:g} s")
 

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -30,6 +30,17 @@ _FORGOTTEN = (
 )
 
 
+class Routes(NamedTuple):
+    """For each chunk, the workers that have all of its rows so far, and those that soon will."""
+
+    version: int
+    holders: list[list[str]]
+    receivers: list[list[str]]
+
+    def workers(self, chunk: int) -> list[str]:
+        return [*self.holders[chunk], *self.receivers[chunk]]
+
+
 class Membership:
     """Joins a write, and keeps telling the scheduler that this rank is alive.
 
@@ -37,8 +48,8 @@ class Membership:
     ----------
     write : str
         The id of the write, and the name of its chunks.
-    workers : list of str
-        The address of the worker for each chunk.
+    routes : Routes
+        The latest that the scheduler has told.
     """
 
     def __init__(
@@ -56,7 +67,8 @@ class Membership:
             ranks=ranks,
             **layout,
         )
-        self.write, self.workers = joined["write"], list(joined["workers"])
+        self.write = joined["write"]
+        self.routes = Routes(*map(joined.__getitem__, Routes._fields))
         threading.Thread(target=self._stay_in_touch, name="torch-data-writer", daemon=True).start()
 
     def ask(self, method: str, **arguments: Any) -> dict[str, Any]:
@@ -64,6 +76,9 @@ class Membership:
         status = self._call(method, member=self._id, **arguments)
         self._failure = self._failure or (status["failure"] if status else _FORGOTTEN)
         self.check()
+        if status["version"] != self.routes.version:
+            routes = status if method == "routes" else self.ask("routes")
+            self.routes = Routes(*map(routes.__getitem__, Routes._fields))
         return status
 
     def check(self) -> None:
@@ -110,7 +125,8 @@ class Membership:
             time.sleep(TICK / 4)
         raise DataUnavailableError(
             f"A result is kept on Dask workers, but the cluster at {self._session.address} has had "
-            f"none for {self.timeout:g} s. Start some, or raise torch-data.timeout."
+            f"none that is running, rather than paused, for {self.timeout:g} s. Start some, or "
+            "raise torch-data.timeout."
         )
 
     def _stay_in_touch(self) -> None:

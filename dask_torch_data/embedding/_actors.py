@@ -12,7 +12,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import Client, Future
 from distributed.protocol import to_serialize
@@ -20,17 +20,26 @@ from distributed.protocol import to_serialize
 from dask_torch_data import _config, _shipping
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._transport import connect
-from dask_torch_data.embedding._shard import new_actor
+from dask_torch_data._transport.endpoint import Endpoint
+from dask_torch_data.embedding._shard import find_shards, new_actor
 
 _WATCH_SECONDS = 0.5  # how long a call runs before the scheduler is asked whether it can succeed
 _RETRY_SECONDS = 0.1
 CLEANUP_SECONDS = 2  # how long to wait for a request that only frees space
 
 Request = dict[str, Any]
+Place = tuple[str, str]  # the key of a shard's actor, and its worker
 
 
 class ShardLost(DataUnavailableError):
     """A shard's rows no longer exist."""
+
+
+class _Failed(NamedTuple):
+    """A request that a shard did not answer, perhaps because it is elsewhere now."""
+
+    cause: str = ""
+    is_lost: bool = False
 
 
 def ask(client: Client, method: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
@@ -78,6 +87,8 @@ def started(client: Client, workers: Sequence[str]) -> Iterator[list[Future]]:
                     ) from None
                 if error:
                     raise error
+        with Endpoint.of(client).joined() as connections:
+            connections.session.call("keep_shards", keys=[future.key for future in futures])
         yield futures
     finally:
         for future in futures:
@@ -88,7 +99,8 @@ class Actors:
     """The shards of one table, as seen from one client."""
 
     def __init__(self, client: Client, name: str, keys: Sequence[str], workers: Sequence[str]):
-        self.client, self.name, self.keys, self.workers = client, name, keys, workers
+        self.client, self.name, self.keys = client, name, keys
+        self._places: list[Place] = list(zip(keys, workers, strict=True))  # as last heard
         self._direct: dict[str, bool] = {}  # the route to each worker that last answered
 
     def attempt(
@@ -96,7 +108,7 @@ class Actors:
     ) -> dict[int, Any]:
         """Send each shard its request, all at once, and return each one's result or error.
 
-        A request that is not ``repeatable`` is sent at most once.
+        A request that is not ``repeatable`` is sent again only after its shard has moved.
         """
         if not requests:
             return {}
@@ -138,11 +150,11 @@ class Actors:
 
     def responsive(self) -> int | None:
         """Return a shard whose worker answered its last request, if there is one."""
-        return next((i for i, worker in enumerate(self.workers) if worker in self._direct), None)
+        return next((i for i, place in enumerate(self._places) if place[1] in self._direct), None)
 
     def failure_message(self, shard: int, cause: str) -> str:
         return (
-            f"Cannot reach shard {shard} of table {self.name!r} on worker {self.workers[shard]} "
+            f"Cannot reach shard {shard} of table {self.name!r} on worker {self._places[shard][1]} "
             f"({cause}). If the worker is only slow, raise torch-data.timeout. If it is gone, "
             f"restore the last save with ShardedTable.load(path, {self.name!r}, overwrite=True)."
         )
@@ -150,94 +162,108 @@ class Actors:
     async def _gather(
         self, requests: Mapping[int, Request], repeatable: bool, timeout: float
     ) -> dict[int, Any]:
-        tasks = {
-            shard: asyncio.ensure_future(self._outcome(shard, request, repeatable, timeout))
-            for shard, request in requests.items()
-        }
+        def start(shard: int) -> asyncio.Task[Any]:
+            place = places[shard] = self._places[shard]
+            return asyncio.create_task(self._outcome(place, requests[shard], repeatable, timeout))
+
+        def cancel(shard: int) -> None:
+            if tasks[shard].cancel():  # not awaited: closing a frozen worker's connection can block
+                self._direct.pop(places[shard][1], None)
+
+        places: dict[int, Place] = {}
+        tasks = {shard: start(shard) for shard in requests}
         deadline = time.monotonic() + timeout
         outcomes: dict[int, Any] = {}
         try:
             while len(outcomes) < len(tasks) and (left := deadline - time.monotonic()) > 0:
                 waiting = {shard: task for shard, task in tasks.items() if shard not in outcomes}
                 await asyncio.wait(waiting.values(), timeout=min(left, _WATCH_SECONDS))
-                running = [shard for shard, task in waiting.items() if not task.done()]
-                for shard in await self._missing(running):
-                    outcomes[shard] = self._lost(shard)
-                outcomes |= {shard: task.result() for shard, task in waiting.items() if task.done()}
+                ended = {shard: task.result() for shard, task in waiting.items() if task.done()}
+                outcomes |= {one: own for one, own in ended.items() if not isinstance(own, _Failed)}
+                for shard, place in (await self._find(waiting.keys() - outcomes)).items():
+                    if place and place != places[shard]:
+                        cancel(shard)
+                        self._places[shard] = place
+                        tasks[shard] = start(shard)
+                    elif place is None or (shard in ended and ended[shard].is_lost):
+                        outcomes[shard] = self._lost(shard)
+                    elif shard in ended:
+                        outcomes[shard] = self._unanswered(shard, ended[shard].cause)
         finally:
-            for shard, task in tasks.items():
-                if task.cancel():  # not awaited: closing a frozen worker's connection can block
-                    self._direct.pop(self.workers[shard], None)
+            for shard in tasks:
+                cancel(shard)
         for shard in tasks.keys() - outcomes.keys():
             outcomes[shard] = self._unanswered(shard, f"no answer within {timeout:g} s")
         return outcomes
 
-    async def _missing(self, shards: list[int]) -> list[int]:
-        """Return those of ``shards`` that the scheduler says are gone."""
-        if not shards or self.client.status != "running":
-            return []
-        try:
-            asking = self.client.scheduler.who_has(keys=[self.keys[shard] for shard in shards])
-            holders = await asyncio.wait_for(asking, _WATCH_SECONDS)
-        except OSError:
-            return []
-        return [s for s in shards if self.workers[s] not in holders[self.keys[s]]]
+    async def _find(self, shards: set[int]) -> dict[int, Place | None]:
+        """Return where the scheduler says that ``shards`` are, or nothing if it is silent."""
+        if not shards:
+            return {}
+        if self.client.status == "running":
+            asking = find_shards(self.client, [self.keys[shard] for shard in shards])
+            with contextlib.suppress(OSError):
+                found = await asyncio.wait_for(asking, _WATCH_SECONDS)
+                return dict(zip(shards, found, strict=True))
+        await asyncio.sleep(_RETRY_SECONDS)
+        return {}
 
-    async def _outcome(self, shard: int, request: Request, repeatable: bool, timeout: float) -> Any:
-        worker = self.workers[shard]
+    async def _outcome(
+        self, place: Place, request: Request, repeatable: bool, timeout: float
+    ) -> Any:
+        worker = place[1]
         while True:
             sent = False
             try:
                 if (direct := self._direct.get(worker)) is None:
-                    direct = self._direct[worker] = await self._probe(shard, timeout)
+                    direct = self._direct[worker] = await self._probe(place, timeout)
                 sent = True
-                reply = await self._send(shard, request, direct)
+                reply = await self._send(place, request, direct)
             except Exception as error:
                 self._direct.pop(worker, None)
-                if isinstance(error, KeyError) or await self._missing([shard]):
-                    return self._lost(shard)
                 if not isinstance(error, OSError) or (sent and not repeatable):
-                    return self._unanswered(shard, repr(error))
-                await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            if reply["status"] == "OK":
-                return reply["result"]
-            error_there = reply["exception"]
-            lost = isinstance(error_there, ReferenceError)
-            return self._lost(shard) if lost else error_there
+                    return _Failed(repr(error), is_lost=isinstance(error, KeyError))
+            else:
+                if reply["status"] == "OK":
+                    return reply["result"]
+                if isinstance(reply["exception"], ReferenceError):
+                    return _Failed(is_lost=True)
+                if not isinstance(reply["exception"], BlockingIOError):  # or it is moving
+                    return reply["exception"]
+            await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _probe(self, shard: int, timeout: float) -> bool:
+    async def _probe(self, place: Place, timeout: float) -> bool:
         """Tell whether a worker answers directly, or only through the scheduler."""
         within = min(_config.seconds("connect-timeout"), timeout / 2)
-        if await self._answers_directly(shard, within):
+        if await self._answers_directly(place, within):
             return True
-        await self._send(shard, {"method": "ping"}, False)
-        return await self._answers_directly(shard, _WATCH_SECONDS)  # it may only have been busy
+        await self._send(place, {"method": "ping"}, False)
+        return await self._answers_directly(place, _WATCH_SECONDS)  # it may only have been busy
 
-    async def _answers_directly(self, shard: int, within: float) -> bool:
+    async def _answers_directly(self, place: Place, within: float) -> bool:
         if self.client.direct_to_workers is not False:
             with contextlib.suppress(OSError):
-                await asyncio.wait_for(self._send(shard, {"method": "ping"}, True), within)
+                await asyncio.wait_for(self._send(place, {"method": "ping"}, True), within)
                 return True
         return False
 
-    async def _send(self, shard: int, request: Request, direct: bool) -> dict[str, Any]:
+    async def _send(self, place: Place, request: Request, direct: bool) -> dict[str, Any]:
         arguments = {
             name: value if isinstance(value, str) else to_serialize(value)
             for name, value in request.items()
         }
-        message = {"actor": self.keys[shard], "function": "__call__", "kwargs": arguments}
+        message = {"actor": place[0], "function": "__call__", "kwargs": arguments}
         if direct:
-            return await self.client.rpc(self.workers[shard]).actor_execute(**message)
+            return await self.client.rpc(place[1]).actor_execute(**message)
         message["op"] = "actor_execute"
-        return await self.client.scheduler.proxy(worker=self.workers[shard], msg=message)
+        return await self.client.scheduler.proxy(worker=place[1], msg=message)
 
     def _unanswered(self, shard: int, cause: str) -> DataUnavailableError:
         return DataUnavailableError(self.failure_message(shard, cause))
 
     def _lost(self, shard: int) -> ShardLost:
         return ShardLost(
-            f"Shard {shard} of table {self.name!r} was lost from worker {self.workers[shard]}. "
+            f"Shard {shard} of table {self.name!r} was lost from worker {self._places[shard][1]}. "
             f"Restore the last save with ShardedTable.load(path, {self.name!r}, overwrite=True)."
         )
 

@@ -19,10 +19,11 @@ from distributed import Client, Future
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._compat import publishing
 from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameNotFoundError
+from dask_torch_data._server import PROTOCOL
 from dask_torch_data.embedding._actors import Actors, ask, started
 from dask_torch_data.embedding._layout import PLANES, Settings
 
-_NAMESPACE = "dask-torch-data-table-v2"  # the version covers the entry and the shards' methods
+_NAMESPACE = f"dask-torch-data-table-{PROTOCOL}"  # which covers the entry and the shards' methods
 _USABLE_MEMORY = 0.8  # beyond this share of its limit, Dask pauses a worker by default
 
 
@@ -81,19 +82,20 @@ def building(client: Client, name: str, shards: int | None, overwrite: bool) -> 
     workers = list(islice(cycle(limits), shards or len(limits)))
     with started(client, workers) as futures:
         actors = Actors(client, name, [future.key for future in futures], workers)
-        yield Build(actors, futures, limits, overwrite)
+        yield Build(actors, workers, futures, limits, overwrite)
 
 
 @dataclass(frozen=True)
 class Build:
     actors: Actors
+    workers: list[str]  # where the shards began
     futures: list[Future]
     limits: dict[str, int]
     overwrite: bool
 
     def allocate(self, settings: Settings, stamp: int) -> None:
         """Give every shard its rows, as zeros, unless that would get a worker killed."""
-        workers = self.actors.workers
+        workers = self.workers
         for worker, count in Counter(workers).items():
             needed = settings.rows * settings.row_bytes * count // len(workers)
             if (limit := self.limits[worker]) and needed > _USABLE_MEMORY * limit:
@@ -115,7 +117,7 @@ class Build:
         self.actors.call(requests, repeatable=False)
 
     def publish(self, settings: Settings) -> Entry:
-        client, name, workers = self.actors.client, self.actors.name, tuple(self.actors.workers)
+        client, name, workers = self.actors.client, self.actors.name, tuple(self.workers)
         old, _hold = _find_and_hold(client, name)
         value = {"settings": asdict(settings), "workers": workers, "actors": self.futures}
         try:

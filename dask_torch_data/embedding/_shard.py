@@ -12,6 +12,7 @@ import os
 import secrets
 import types
 import uuid
+from collections import deque
 from typing import Any
 
 import distributed
@@ -20,9 +21,12 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data._errors import hiding_secrets
+from dask_torch_data._server import CALL
 
 ADAGRAD_EPSILON = 1e-10  # torch.optim.Adagrad's default
 INIT_BLOCK_VALUES = 1 << 16  # decides the initial values, so it never changes
+_PUSHES_REMEMBERED = 1000
+_WATCH_SECONDS = 0.5
 
 Store = tuple[str, dict[str, Any]]  # an fsspec URL and its options
 
@@ -30,8 +34,9 @@ Store = tuple[str, dict[str, Any]]  # an fsspec URL and its options
 class Shard:
     """A range of a table's rows, held by a Dask actor.
 
-    Dask never spills, copies or moves an actor, and does not retire its worker. The actor's task
-    makes only a blank shard, so that a rerun of it could not bring the initial values back.
+    Dask never spills, copies or moves an actor. Before its worker leaves, `_server.shards` has a
+    new one `take_over`. The actor's task makes only a blank shard, so that a rerun of it could not
+    bring the initial values back.
 
     The methods are coroutines, so they run on the worker's event loop, one at a time between
     awaits. That is what makes a push atomic. Slow work goes to a thread.
@@ -40,8 +45,40 @@ class Shard:
     # Shaped (planes, rows, dim): the weights, then for Adagrad the sums of squared gradients.
     _state: np.ndarray | None = None
 
+    def __init__(self) -> None:
+        self._pushes: deque[int] = deque(maxlen=_PUSHES_REMEMBERED)
+        self._running = 0
+        self._is_leaving = False
+
     async def __call__(self, method: str, **arguments: Any) -> Any:
-        return await getattr(self, method)(**arguments)
+        if method in ("hand_over", "stay", "ping"):
+            return await getattr(self, method)(**arguments)
+        if self._is_leaving:
+            raise BlockingIOError("the shard is moving to another worker")
+        self._running += 1
+        try:
+            return await getattr(self, method)(**arguments)
+        finally:
+            self._running -= 1
+
+    async def nbytes(self) -> int:
+        return 0 if self._state is None else self._state.nbytes
+
+    async def hand_over(self) -> tuple[np.ndarray | None, dict[str, Any]]:
+        """Take no more requests unless told to `stay`, and return all that this shard has."""
+        self._is_leaving = True
+        while self._running:
+            await asyncio.sleep(0.01)
+        kept = vars(self).keys() & {"_first", "_lr", "_stamp", "_pushes"}
+        return self._state, {name: getattr(self, name) for name in kept}
+
+    async def take_over(self, worker: str, key: str) -> None:
+        state, rest = await _call(distributed.get_worker(), key, worker, method="hand_over")
+        vars(self).update(rest)
+        self._state = None if state is None else np.require(state, requirements="W")
+
+    async def stay(self) -> None:
+        self._is_leaving = False
 
     async def ping(self) -> None:
         """Show that the actor can be reached."""
@@ -66,9 +103,12 @@ class Shard:
     async def pull(self, ids: np.ndarray) -> np.ndarray:
         return self._planes()[0].take(ids - self._first, axis=0)
 
-    async def push(self, ids: np.ndarray, gradients: np.ndarray) -> None:
-        """Take one optimiser step on distinct rows."""
+    async def push(self, ids: np.ndarray, gradients: np.ndarray, token: int) -> None:
+        """Take one optimiser step on distinct rows, unless it was taken before the shard moved."""
         weights, *squares = self._planes()
+        if token in self._pushes:
+            return
+        self._pushes.append(token)
         at = ids - self._first
         step = gradients * np.float32(-self._lr)
         if squares:
@@ -115,8 +155,22 @@ def new_actor() -> types.SimpleNamespace:
     return types.SimpleNamespace(__call__=Shard().__call__)
 
 
+async def _call(host: Any, key: str, worker: str, /, **request: Any) -> Any:
+    reply = await host.rpc(worker).actor_execute(actor=key, function="__call__", kwargs=request)
+    if reply["status"] != "OK":
+        raise reply["exception"]
+    return reply["result"]
+
+
+async def find_shards(host: Any, shards: list[str]) -> list[tuple[str, str] | None]:
+    """Return the key and the worker of each shard's actor. ``host`` is a client or a worker."""
+    reply = await getattr(host.scheduler, CALL)(method="find_shards", arguments={"keys": shards})
+    found = reply["result"] if reply else [None] * len(shards)  # the scheduler is a new one
+    return [place and tuple(place) for place in found]
+
+
 def read_chunk(
-    scheduler: str, worker: str, key: str, start: int, stop: int, timeout: float, failure: str
+    scheduler: str, shard: str, start: int, stop: int, timeout: float, failure: str
 ) -> np.ndarray:
     """The task behind one chunk of ``to_dask_array``."""
     try:
@@ -125,11 +179,11 @@ def read_chunk(
         host = distributed.get_client(scheduler, timeout)
 
     async def read() -> np.ndarray:
-        request = {"method": "read", "start": start, "stop": stop}
-        reply = await host.rpc(worker).actor_execute(actor=key, function="__call__", kwargs=request)
-        if reply["status"] != "OK":
-            raise reply["exception"]
-        return reply["result"]
+        while place := (await find_shards(host, [shard]))[0]:
+            with contextlib.suppress(OSError, KeyError):  # it is moving, or its worker has gone
+                return await _call(host, *place, method="read", start=start, stop=stop)
+            await asyncio.sleep(_WATCH_SECONDS)
+        raise KeyError(shard)
 
     reading = asyncio.run_coroutine_threadsafe(read(), host.loop.asyncio_loop)
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 import sys
 import uuid
 from collections.abc import Iterator
@@ -171,15 +172,16 @@ class ShardedTable:
         """Take one optimiser step on the rows, and return when every shard has taken it.
 
         ``gradients`` is shaped ``(*ids.shape, dim)``, and those of a repeated id are summed first.
-        Bad input changes nothing. A push is never sent twice: if a shard fails, the error says
+        Bad input changes nothing. A push is never applied twice: if a shard fails, the error says
         which shards took the step.
         """
         rows, dim = self.shape
         ids = _batch.as_ids(ids, rows)
         gradients = _batch.as_gradients(gradients, (*ids.shape, dim))
         ids, gradients = _batch.sum_repeats(ids.reshape(-1), gradients)
+        push = {"method": "push", "token": secrets.randbits(63)}
         requests = {
-            shard: {"method": "push", "ids": ids[at], "gradients": gradients[at]}
+            shard: {**push, "ids": ids[at], "gradients": gradients[at]}
             for shard, at in _batch.split(ids, self._bounds)
         }
         with self._connected() as actors:
@@ -217,7 +219,7 @@ class ShardedTable:
             empty = {"method": "read", "start": 0, "stop": 0}
             actors.call(dict.fromkeys(range(self.shards), empty))  # report a loss now
         for index, (shard, start, stop) in enumerate(self._entry.settings.pieces(self.shards)):
-            where = self._scheduler, actors.workers[shard], actors.keys[shard]
+            where = self._scheduler, actors.keys[shard]
             failure = actors.failure_message(shard, "its chunk of to_dask_array failed")
             graph[name, index, 0] = Task(
                 (name, index, 0), read, *where, start, stop, timeout, failure

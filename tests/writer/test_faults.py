@@ -34,19 +34,38 @@ def writer_on(cluster, **options):
     return dtd.Writer("scores", like=like, client=cluster.client, **options)
 
 
-@pytest.mark.parametrize("step", ["put", "_complete_chunks", "_compute", "_claim"])
-def test_a_lost_worker_is_named_at_any_step(harmed, monkeypatch, step):
-    worker, original = min(harmed.workers()), getattr(ClusterDestination, step)
+def kill_before(step, cluster, monkeypatch):
+    """Kill a worker that has rows, when the write comes to ``step``."""
+    worker, original = min(cluster.workers()), getattr(ClusterDestination, step)
 
     def kill_first(*arguments):
-        if has_parts(harmed.client) or step == "_claim":
+        if has_parts(cluster.client) or step == "_claim":
             monkeypatch.setattr(ClusterDestination, step, original)
-            harmed.kill(worker)
-            wait_until(lambda: worker not in harmed.workers())
+            cluster.kill(worker)
         return original(*arguments)
 
     monkeypatch.setattr(ClusterDestination, step, kill_first)
+    return worker
+
+
+@pytest.mark.parametrize("step", ["put", "_complete_chunks", "_compute", "_claim"])
+def test_a_write_survives_a_worker_that_is_killed_at_any_step(harmed, monkeypatch, step):
+    worker = kill_before(step, harmed, monkeypatch)
+    with writer_on(harmed, fill=-1) as writer:
+        write_all(writer, ROWS - 3)
+    assert harmed.process(worker).poll() is not None
+    expected = np.r_[value_of(range(ROWS - 3)), np.full((3, 2), -1)]
+    np.testing.assert_array_equal(writer.result.compute(), expected)
+    dtd.unpublish("scores", client=harmed.client)
+    del writer
+    assert_nothing_stays(harmed.client)
+
+
+@pytest.mark.parametrize("step", ["put", "_compute"])
+def test_a_worker_that_is_lost_with_the_only_copy_is_named(harmed, monkeypatch, step):
+    worker = kill_before(step, harmed, monkeypatch)
     with (
+        dask.config.set({"torch-data.copies": 1}),
         pytest.raises(dtd.DataUnavailableError, match=f"worker at {worker} was lost"),
         writer_on(harmed) as writer,
     ):
@@ -85,8 +104,8 @@ def test_rows_are_sent_again_after_a_connection_breaks(harmed):
     assert_whole(writer.result)
 
 
-def test_a_result_survives_a_retired_worker_and_names_a_killed_one(harmed):
-    with writer_on(harmed) as writer:
+def test_a_single_copy_survives_a_retired_worker_and_names_a_killed_one(harmed):
+    with dask.config.set({"torch-data.copies": 1}), writer_on(harmed) as writer:
         write_all(writer)
     assert harmed.client.retire_workers([harmed.busiest()], close_workers=True)
     harmed.keep_workers(2)
