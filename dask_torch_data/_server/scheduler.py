@@ -13,7 +13,7 @@ from typing import Any
 
 from dask_torch_data._chunks.leases import Leases
 from dask_torch_data._chunks.lineage import shuffles_behind
-from dask_torch_data._compat.comm import NO_REPLY, add_handlers
+from dask_torch_data._compat.comm import NO_REPLY, add_handlers, outlast_silence
 from dask_torch_data._compat.scheduler import Tasks, unpacked
 from dask_torch_data._server import CALL, PROTOCOL
 from dask_torch_data._server.copies import Keeper
@@ -63,8 +63,9 @@ class ChunkService:
         self.shards = Shards(self.keeper)
         self.writes = WriteService(self.keeper, self.holds, self.pools)
 
-    async def attach(self, comm: Any, session: str) -> Any:
+    async def attach(self, comm: Any, session: str, timeout: float = 0.0) -> Any:
         """Keep a session open for as long as this comm is."""
+        outlast_silence(comm, timeout)
         self.holds[session] = set()
         try:
             with contextlib.suppress(OSError):
@@ -114,6 +115,10 @@ class ChunkService:
             if not pool.owners:
                 del self.pools[name]
                 self.tasks.release(pool.name)
+
+    async def gone(self, owners: list[str]) -> list[str]:
+        """Return those of ``owners`` that no session has any more."""
+        return list(set(owners).difference(*self.holds.values()))
 
     async def lease(
         self, pool: str, owner: str, chunks: dict[int, int], spare: int | None
