@@ -6,9 +6,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-oldest lint docs bench
 
+# The tests' S3 server and client are kept apart, since botocore holds other packages back.
+S3 := 'moto[s3]' flask flask-cors s3fs
+
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --upgrade --target .venv/s3 $(S3)
 	touch $@
 
 demo: .venv/.installed

@@ -1,10 +1,12 @@
-"""Writes one value for each row of a dataset back to the cluster."""
+"""Writes one value for each row of a dataset to storage, or back to the cluster."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import threading
+import time
+from collections.abc import Mapping
 from typing import Any, Self
 
 from dask_torch_data._arguments import whole_number
@@ -13,33 +15,43 @@ from dask_torch_data._transport import connect, names
 from dask_torch_data._writer import result
 from dask_torch_data._writer.cluster import ClusterDestination
 from dask_torch_data._writer.destination import Destination, LocalDestination
-from dask_torch_data._writer.layout import Layout, numbered_rows
+from dask_torch_data._writer.layout import Layout, facts_of, numbered_rows, without_rows
 from dask_torch_data._writer.staging import Staging
+from dask_torch_data._writer.store import StoreDestination
 from dask_torch_data._writer.values import Values, as_batch, describe, form_of, row_like
+
+_LEAST_WAIT, _MOST_WAIT = 0.25, 30.0  # seconds between a store's blocks that are not full
 
 
 class Writer:
-    """Collects a value for each row of a dataset, in any order and from any rank, on the cluster.
+    """Collects a value for each row of a dataset, in any order and from any rank.
 
     Use it in a ``with`` block on every rank. Leaving the block waits for the other ranks. Then
-    each has the whole `result`, or each raises and nothing is left on the cluster.
+    each has the whole `result`, or each raises.
 
-    The result is in the workers' memory, and Dask cannot compute it again. Save it with
-    ``to_zarr`` or ``to_parquet`` if it must outlive a worker.
+    With a ``store``, rows reach storage as they are written, and the same program run again goes
+    on with the `remaining` ones. Without, the result is in the memory of two workers
+    (``torch-data.copies``) and ends with the cluster, and a write that fails leaves nothing.
 
     Parameters
     ----------
     name : str, optional
-        Publish the result under this name, once it is whole.
+        Publish the result under this name, once it is whole. It is not for a ``store``.
     like : DaskDataset, or a subset or concatenation of some
         The result has the rows and the chunks of its first source, also if it is a subset, of
         which only its own rows may be written. For a concatenation it is an array with the rows of
         all members.
+    store : path or fsspec URL, optional
+        A folder that all ranks see. It becomes a Zarr array, a Zarr group for a dict, or Parquet
+        if the first source is a table. It does not open as one before it is whole.
+    storage_options : dict, optional
+        Options for fsspec's file system, such as credentials.
     client : Client, cluster, address or scheduler file, optional
         By default the current client, then ``DASK_SCHEDULER_ADDRESS``, then the cluster of
-        ``like``. With no cluster and no name, the result stays in this process.
+        ``like``. With no cluster, name or store, the result stays in this process.
     overwrite : bool, default False
-        Replace what has this name. It keeps its old data until the new result is whole.
+        Replace what has this name, which keeps its old data until the new result is whole. Or
+        delete, on entering the block, a store that is finished or was begun with other data.
     fill : scalar, array or dict, optional
         The value of rows that nobody wrote, or a dict with one for each key of the values.
         Without it, each row of ``like`` must be written, and those outside a subset are NaN, NaT
@@ -51,18 +63,20 @@ class Writer:
     ------
     NameExistsError
         The name is taken, on entering the block or on leaving it.
+    FileExistsError
+        The store is finished, or its folder has other files.
     ValueError
-        Rows are missing, or ranks differ in their arguments or in the form of their values.
+        Rows are missing, the store was begun with other data, or ranks differ in their arguments
+        or in the form of their values.
     DataUnavailableError
-        Another rank failed, or a Dask worker or the scheduler was lost.
+        Another rank failed, or the scheduler or all copies of a chunk were lost.
 
     Examples
     --------
     >>> dataset = DaskDataset("features", with_index=True)
-    >>> with Writer("scores", like=dataset) as writer:
-    ...     for batch, index in DaskDataLoader(dataset, batch_size=256):
+    >>> with Writer(like=dataset, store="scores.zarr") as writer:
+    ...     for batch, index in DaskDataLoader(writer.remaining, batch_size=256):
     ...         writer.write(index, model(batch))
-    >>> writer.result.to_zarr("/shared/scores.zarr")
     """
 
     def __init__(
@@ -70,6 +84,8 @@ class Writer:
         name: str | None = None,
         *,
         like: Any,
+        store: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         client: Any = None,
         overwrite: bool = False,
         fill: Any = None,
@@ -80,6 +96,8 @@ class Writer:
         if overwrite not in (True, False):
             raise TypeError(f"overwrite must be True or False, but it is {overwrite!r}.")
         numbered_rows(like)
+        self._store = _checked_store(store, storage_options, name)
+        self._options = storage_options
         self._name, self._like, self._client = name, like, client
         self._overwrite, self._fill = bool(overwrite), fill
         self._ranks = None if ranks is None else whole_number("ranks", ranks, 1)
@@ -88,6 +106,8 @@ class Writer:
         self._destination: Destination | None = None  # while the block runs
         self._staging: Staging | None = None  # from the first row on
         self._result: Any = None
+        self._remaining: Any = None
+        self._left = threading.Event()
 
     def __enter__(self) -> Self:
         if self._pid is not None:
@@ -144,17 +164,35 @@ class Writer:
         if self._pid != os.getpid() or (destination := self._destination) is None:
             return
         try:
-            if error is None:
-                with self._lock:
+            with self._lock:
+                if error is None:
                     if self._staging:
                         self._staging.flush()
                     whole = destination.finish()
-                self._result = result.for_the_user(whole, destination.layout)
+                    if not isinstance(whole, dict):  # as a Zarr group is already
+                        whole = result.for_the_user(whole, destination.layout)
+                    self._result = whole
+                elif self._store and self._staging:
+                    with contextlib.suppress(Exception):  # which is no worse than a kill
+                        self._staging.flush()
         except BaseException as own:
             error = own
             raise
         finally:
             self._close(error)
+
+    @property
+    def remaining(self) -> Any:
+        """The subset of ``like`` that no earlier run has written to the store. Predict these rows.
+
+        It is the same on every rank, and does not change while the block runs. If fewer rows are
+        left than there are ranks, it repeats some, so that every rank has a batch.
+        """
+        if self._remaining is None:
+            raise ValueError(
+                "A Writer knows its remaining rows only inside its block. Make the loader there."
+            )
+        return self._remaining
 
     @property
     def result(self) -> Any:
@@ -173,11 +211,26 @@ class Writer:
         return self._result
 
     def _open(self, layout: Layout) -> Destination:
-        size = rank_and_size()[1]
+        rank, size = rank_and_size()
         ranks = self._ranks or size
         if ranks > size > 1:
             raise ValueError(f"ranks must be at most the job's {size}, but it is {ranks}.")
         client = connect.find_client(self._client) or connect.find_client(layout.scheduler_address)
+        if self._store:
+            if (1 < ranks < size and rank >= ranks) or ranks > size:
+                raise ValueError(
+                    f"The ranks that write a store are the job's first, but ranks={ranks}, and "
+                    f"this is rank {rank} of {size}. Leave ranks out, or set RANK and WORLD_SIZE."
+                )
+            layout.split_joined_files(client)
+            self._destination = StoreDestination(
+                layout, self._fill, self._store, self._options, self._overwrite
+            )
+            self._destination.join(rank % ranks, ranks, facts_of(self._like))
+            self._remaining = without_rows(self._like, self._destination.written, ranks)
+            threading.Thread(target=self._send_early, name="torch-data-writer", daemon=True).start()
+            return self._destination
+        self._remaining = self._like
         if client is None and self._name is not None:
             connect.require_client(None, f"Writing {self._name!r}")
         if client is None and ranks > 1:
@@ -190,6 +243,14 @@ class Writer:
         )
         self._destination.join(ranks)
         return self._destination
+
+    def _send_early(self) -> None:
+        """A slow model may take hours to fill a block. Risk a hundredth of the time so far."""
+        began = time.monotonic()
+        while not self._left.wait(min(_LEAST_WAIT + (time.monotonic() - began) / 100, _MOST_WAIT)):
+            with self._lock, contextlib.suppress(Exception):  # which the next write raises
+                if self._staging:
+                    self._staging.send_early()
 
     def _staging_for(self, batch: Values, destination: Destination) -> Staging:
         if self._staging is None:
@@ -206,10 +267,29 @@ class Writer:
 
     def _close(self, error: BaseException | None) -> None:
         destination, staging = self._destination, self._staging
-        self._destination = self._staging = self._like = None
+        self._destination = self._staging = self._like = self._remaining = None
+        self._left.set()
         with contextlib.ExitStack() as stack:
             if staging:
                 stack.callback(staging.close)
             if destination:
                 stack.callback(destination.layout.close)
                 destination.close(error)
+
+
+def _checked_store(store: Any, options: Any, name: str | None) -> str | None:
+    if store is None:
+        if options is not None:
+            raise ValueError("storage_options are for a store, but none was given. Pass store=.")
+        return None
+    if not isinstance(store, str | os.PathLike) or store == "":
+        raise TypeError(
+            f"store must be a path or a URL, but it is {'empty' if store == '' else type(store)}. "
+            "Pass one such as 's3://bucket/scores.zarr', with storage_options."
+        )
+    if name is not None:
+        raise ValueError(
+            f"A result goes to a store or under a name, but there are both a store and {name!r}. "
+            f"Leave the name out, and call publish({name!r}, writer.result) afterwards."
+        )
+    return os.fspath(store)

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import math
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import Client
 from torch.utils.data import ConcatDataset, Subset
 
+from dask_torch_data import _batches
 from dask_torch_data._backends.cluster import ClusterBackend
+from dask_torch_data._backends.persisted import PersistedBackend
+from dask_torch_data._chunks.fingerprint import Fingerprint
 from dask_torch_data._concat import BatchedConcatDataset
+from dask_torch_data._context import FetchContext
 from dask_torch_data._graph.chunking import rows_per_chunk
 from dask_torch_data._indexing import Selection, as_array, as_indices, compose
 from dask_torch_data._read.view import View, reader_of
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.chunked import Chunked
+from dask_torch_data._sources.map_rows import Mapped
+from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table import Table
 from dask_torch_data._sources.windowed import Windowed
 from dask_torch_data._transport import bounded
+
+_SAMPLED_ROWS, _SAMPLED_BYTES = 1024, 1 << 24
 
 
 class Span(NamedTuple):
@@ -79,6 +88,14 @@ class Layout:
             return [self.source.backend.keys[span.chunk] for span in self.spans]
         return [None] * len(self.axis.sizes)
 
+    def index_of(self, chunk: int) -> Any:
+        """Return the index of one of the table's chunks."""
+        assert self.table
+        backend: Any = self.table.backend
+        if isinstance(backend, ClusterBackend):  # also one that loads on demand
+            return PersistedBackend.index_of(backend, chunk)  # type: ignore[arg-type]
+        return backend.index_of(chunk)
+
     def check_rows(self, numbers: np.ndarray) -> None:
         """Refuse the numbers of rows that the dataset does not have."""
         if len(numbers) and numbers.view(np.uint64).max() >= self.axis.length:  # or is negative
@@ -134,6 +151,65 @@ def numbered_rows(like: Any) -> tuple[Any, Selection]:
         "like must be a DaskDataset, or a subset or a concatenation of some, but it is a "
         f"{type(like).__name__}. {remedy}"
     )
+
+
+def without_rows(like: Any, written: np.ndarray, ranks: int) -> Any:
+    """Return the subset of ``like`` whose numbers are not in a mask.
+
+    If that is fewer rows than ranks, some are repeated, so that every rank has a step to make.
+    """
+    places: Any = range(len(like))
+    if written.any():
+        places = np.flatnonzero(~written[as_array(numbered_rows(like)[1])])
+    if 0 < len(places) < ranks:
+        places = np.resize(places, ranks)
+    return Subset(like, places) if isinstance(like, Subset) else like.subset(places)
+
+
+def facts_of(like: Any) -> dict[str, Any]:
+    """Return what tells the data that numbers these rows from other data, in any later process.
+
+    Dask's keys do not last that long, so this is made of values: those of three rows, of more if
+    they are in memory, and of all if the cluster has their checksums. So that data may be held in
+    another way next time, a fact's name says all that it depends on.
+    """
+    whole = numbered_rows(like)[0]
+    view, reader = View(whole), reader_of(whole)
+    length = reader.rows.source_rows if reader else len(whole)
+    is_table = reader and isinstance(reader.rows.sources[0], Table)
+    facts: dict[str, Any] = {"kind": "table" if is_table else "array", "number of rows": length}
+    most = min(_SAMPLED_BYTES // max(view.row_bytes, 1), _SAMPLED_ROWS)
+    for count in (3, 3 if view.on_demand else int(most)):
+        numbers = np.unique(np.linspace(0, length - 1, min(count, length), dtype=np.int64))
+        parts = (
+            [(reader.rows, numbers)]
+            if reader
+            else [
+                (one.rows, as_array(compose(one.rows.selection, own)))
+                for one, _, own in view.by_reader(view.flatten(numbers))
+            ]
+        )
+        if len(numbers):
+            facts[f"checksum of {len(numbers)} rows"] = [_checksum(*part) for part in parts]
+    sources = [one for own in view.readers for one in own.rows.sources]
+    checksums = [one.backend.fingerprints[chunk] for one in sources for chunk in one.chunks]
+    if None not in checksums:
+        grids = [[axis.sizes.tolist() for axis in getattr(one, "axes", ())] for one in sources]
+        chunks = f"{len(checksums)} chunks ({zlib.crc32(repr(grids).encode()):08x})"
+        facts[f"checksum of {chunks}"] = zlib.crc32(repr(checksums).encode())
+    return facts
+
+
+def _checksum(reader: RowReader, numbers: np.ndarray) -> int:
+    """Read the rows as they are stored, since the user's functions may be slow or random."""
+    stored = RowReader([one.base if isinstance(one, Mapped) else one for one in reader.sources])
+    fingerprint = Fingerprint(with_checksum=True)
+    for fetched in stored.read(numbers, FetchContext()):
+        for column in _batches.columns(fetched.cut(0, len(numbers))):
+            is_sparse = _batches.is_sparse(column)
+            for array in (column.data, column.indices.astype(np.int64)) if is_sparse else [column]:
+                fingerprint.add(array)
+    return fingerprint.checksum
 
 
 def _as_mask(rows: Selection, length: int) -> np.ndarray | None:

@@ -48,6 +48,11 @@ class Staging:
                 self._block[1][place] = values[given]
             start, self._used = start + count, self._used + count
 
+    def send_early(self) -> None:
+        """Send the rows that wait for their block to fill, unless others are on their way."""
+        if self._used and all(future.done() for future, _ in self._sending):
+            self._send()
+
     def flush(self) -> None:
         """Return when every row has been put, or raise what putting one raised."""
         if self._used:

@@ -1,0 +1,311 @@
+"""Writes a result to storage as its rows come, so that another run can go on with it.
+
+Every block of rows becomes a new segment. When all ranks have finished, they make the result's
+files from the segments, each a share. Until then the store has this folder, in version 1::
+
+    _unfinished/manifest.json   the version, facts about the dataset, and whether all files are made
+    _unfinished/forms/          the keys, dtypes and shape of a row, as JSON
+    _unfinished/rows/           the segments
+    _unfinished/run/            what the running job needs, which the next one deletes
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import hashlib
+import json
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._chunks.labels import text_dtype, text_type
+from dask_torch_data._chunks.parts import Missing
+from dask_torch_data._errors import DataUnavailableError, hiding_secrets
+from dask_torch_data._threads import DaemonExecutor
+from dask_torch_data._writer import formats, segments, values
+from dask_torch_data._writer.destination import Destination
+from dask_torch_data._writer.folder import WORK, Folder
+from dask_torch_data._writer.layout import Layout
+from dask_torch_data._writer.meeting import RUN, Meeting
+
+VERSION = 1
+_MANIFEST, _FORMS, _ROWS = (f"{WORK}/{name}" for name in ("manifest.json", "forms", "rows"))
+_OWNER = f"{RUN}/owner.json"
+_SAVED_AT_ONCE = 3  # groups of rows
+
+
+class StoreDestination(Destination):
+    def __init__(
+        self, layout: Layout, fill: Any, store: str, options: Any, overwrite: bool
+    ) -> None:
+        super().__init__(layout, fill)
+        self._hiding = functools.partial(hiding_secrets, store, options)
+        with self._hiding():
+            self._folder = Folder(store, options)
+        self._kind = formats.Parquet if layout.table else formats.Zarr
+        self._overwrite, self._id = overwrite, uuid.uuid4().hex
+        self._meeting: Meeting | None = None
+        self._failure: Exception | None = None
+
+    def join(self, rank: int, ranks: int, facts: dict[str, Any]) -> None:
+        """Open the store, and learn which rows are `written`. All ranks learn the same."""
+        self._rank, self._ranks, self._facts = rank, ranks, facts
+        layout, folder = self.layout, self._folder
+        terms = {
+            "like": _digest(json.dumps([facts, layout.axis.sizes.tolist()]).encode()),
+            "fill": repr(self.fill),
+        }
+        self._meeting = meeting = Meeting(folder, rank, ranks, terms)
+        with self._hiding():
+            manifest = self._inspect()
+            if rank == 0:
+                self._prepare(manifest)
+            meeting.begin(while_waiting=self._inspect)
+            meeting.check()
+            self._manifest = folder.read_json(_MANIFEST)
+            self.written = self._read_mask(f"{RUN}/written")
+            subset = _packed(layout.subset)
+            folder.write(f"{RUN}/subsets/{_digest(subset)}", subset)
+
+    def begin(self, row: np.ndarray) -> None:
+        with self._hiding():
+            self._stored_row(row)
+            self._files = self._kind(self._folder, self.layout, row)
+            super().begin(row)
+            form = json.dumps(_form_of(row)).encode()
+            self._folder.write(f"{_FORMS}/{_digest(form)}", form)
+
+    def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
+        try:
+            with self._hiding():
+                segments.write(self._folder, _ROWS, numbers, rows)
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+        assert self._meeting
+        self._meeting.check()
+
+    def finish(self) -> Any:
+        assert self._meeting
+        folder, meeting = self._folder, self._meeting
+        with self._hiding():
+            meeting.meet(self._require_all_rows)
+            self._use_the_stored_row()
+            if not self._manifest["whole"]:
+                self._save_own_share()
+            meeting.meet(self._commit)
+            whole = self._files.open()
+            meeting.end()
+            if self._rank == 0:
+                folder.remove(_ROWS)
+                folder.clear(WORK, but=["manifest.json", "forms"])
+                folder.remove(_MANIFEST)
+                folder.remove(WORK)
+        return whole
+
+    def close(self, error: BaseException | None) -> None:
+        if error and self._meeting:
+            self._meeting.leave(error)
+
+    def _inspect(self) -> dict[str, Any] | None:
+        """Return the manifest of a write to go on with. Raise unless this may begin one."""
+        folder = self._folder
+        entries, manifest = folder.entries(), folder.read_json(_MANIFEST)
+        if manifest and manifest["version"] != VERSION:
+            raise ValueError(
+                f"This release goes on with unfinished stores of version {VERSION}, but {folder} "
+                f"has version {manifest['version']}. Upgrade dask-torch-data, or delete the store."
+            )
+        if manifest:
+            theirs = manifest["dataset"]
+            differ = [key for key, own in self._facts.items() if theirs.get(key, own) != own]
+            if differ and not self._overwrite:
+                raise ValueError(
+                    f"A write goes on only with the data that it began with, but {folder} is of "
+                    f"other data, which differs in its {differ[0]}: that has {theirs[differ[0]]}, "
+                    f"and like has {self._facts[differ[0]]}. Pass another store, or overwrite=True."
+                )
+            return None if differ else manifest
+        marker = self._kind.marker
+        if not entries.keys() - {WORK} or (marker in entries and self._is_marked()):
+            return None
+        if not formats.is_a_result(entries):
+            raise FileExistsError(
+                f"A store is a folder of its own, but {folder} has {max(entries)!r}, and is "
+                "neither Zarr nor Parquet. Pass another folder, or empty this one."
+            )
+        if not self._overwrite:
+            raise FileExistsError(
+                f"A finished store is kept, and {folder} is one. Read it, or pass overwrite=True "
+                "to replace it."
+            )
+        return None
+
+    def _is_marked(self) -> bool:
+        return self._folder.read(self._kind.marker) == formats.NOTE
+
+    def _prepare(self, manifest: dict[str, Any] | None) -> None:
+        """Delete what is of no use, in an order that is safe to stop at any point."""
+        folder, marker = self._folder, self._kind.marker
+        folder.remove(RUN)
+        if manifest and manifest["whole"]:
+            written = np.ones(self.layout.axis.length, bool)
+        else:
+            folder.write(marker, formats.NOTE)
+            if not manifest:
+                folder.remove(_MANIFEST)
+                folder.remove(WORK)
+                manifest = {"version": VERSION, "dataset": self._facts, "whole": False}
+                folder.write_json(_MANIFEST, manifest)
+            folder.clear("", but=[WORK, marker])
+            written = self._rows_in_segments()
+            if not written.any():
+                folder.remove(_FORMS)
+        folder.write(f"{RUN}/written", _packed(written))
+        folder.write_json(_OWNER, self._id)
+
+    def _rows_in_segments(self) -> np.ndarray:
+        written = np.zeros(self.layout.axis.length, bool)
+
+        def mark(segment: segments.Segment) -> None:
+            written[segment.numbers(self._folder)] = True
+
+        self._folder.map(mark, segments.listed(self._folder, _ROWS))
+        return written
+
+    def _stored_row(self, row: np.ndarray | None = None) -> np.ndarray | None:
+        """Return an array of no rows like those in the store, which ``row`` must be like too."""
+        forms = [self._folder.read_json(f"{_FORMS}/{one}") for one in self._folder.entries(_FORMS)]
+        rows = [*map(_row_of, forms), *([] if row is None else [row])]
+        described = list(dict.fromkeys(values.describe(values.fields_of(one)) for one in rows))
+        if len(described) > 1:
+            raise ValueError(
+                f"All rows need the same keys, dtypes and shape, but {self._folder} has been given "
+                f"{' and '.join(described)}. Write them alike, or delete the store to start again."
+            )
+        return rows[0] if rows else None
+
+    def _use_the_stored_row(self) -> None:
+        if self.row is None:
+            row = self._stored_row()
+            self.begin(self._row_if_none_came() if row is None else row)
+
+    def _require_all_rows(self) -> None:
+        assert self._meeting
+        self._require_to_be_alone()
+        with self._meeting.for_everyone():
+            self._stored_row()
+            self._use_the_stored_row()
+            if not self._manifest["whole"]:
+                self._complete()
+
+    def _subset(self) -> np.ndarray | None:
+        names = self._folder.entries(f"{RUN}/subsets")
+        masks = (self._read_mask(f"{RUN}/subsets/{one}") for one in names)
+        union = functools.reduce(np.logical_or, masks)
+        return None if union.all() else union
+
+    def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> Mapping[int, Any]:
+        chunks = np.split(self._rows_in_segments(), self.layout.axis.stops[:-1])
+        missing = enumerate(own & ~written for written, own in zip(chunks, needed, strict=True))
+        return {n: Missing(int(one.sum()), int(one.argmax())) for n, one in missing if one.any()}
+
+    def _save_own_share(self) -> None:
+        row, files = self.row, self._files
+        assert row is not None
+        filler, subset = self._filler(row), self._subset()
+
+        def save(group: int, read: Callable[[], Iterable[segments.Block]]) -> None:
+            start, stop = files.borders[group : group + 2]
+            rows = np.empty((stop - start, *row.shape[1:]), row.dtype)
+            is_set = np.zeros(len(rows), bool)
+            for numbers, block in read():
+                rows[numbers - start], is_set[numbers - start] = block, True
+            wanted = True if subset is None else subset[start:stop]
+            is_set &= wanted  # since an earlier run may have had more rows
+            if self.fill is None and (is_set != wanted).any():
+                raise self._disturbed()
+            if filler is not None:
+                rows[~is_set] = filler
+            files.save(group, rows)
+
+        groups, ranks = len(files.borders) - 1, self._ranks
+        first, last = (groups * rank // ranks for rank in (self._rank, self._rank + 1))
+        found = segments.listed(self._folder, _ROWS)
+        readers = segments.in_groups(self._folder, found, row, files.borders[first : last + 1])
+        with _a_few_at_once() as start:
+            for group, read in enumerate(readers, first):
+                self.check()
+                start(save, group, read)
+
+    def _require_to_be_alone(self) -> None:
+        if self._folder.read_json(_OWNER) != self._id:
+            raise self._disturbed()
+
+    def _disturbed(self) -> Exception:
+        return DataUnavailableError(
+            f"One job at a time writes a store, but {self._folder} has been changed by another "
+            "since this one began. Let that one finish, or run this one again."
+        )
+
+    def _commit(self) -> None:
+        self._require_to_be_alone()
+        self._folder.write_json(_MANIFEST, {**self._manifest, "whole": True})
+        self._files.commit()
+
+    def _read_mask(self, name: str) -> np.ndarray:
+        length = self.layout.axis.length
+        if not (content := self._folder.read(name)):
+            return np.broadcast_to(True, length)
+        return np.unpackbits(np.frombuffer(zlib.decompress(content), "u1"), count=length).view(bool)
+
+
+@contextlib.contextmanager
+def _a_few_at_once() -> Iterator[Callable[..., None]]:
+    executor = DaemonExecutor(_SAVED_AT_ONCE, "save")
+    running: collections.deque[Future[None]] = collections.deque()
+
+    def start(*call: Any) -> None:
+        if len(running) == _SAVED_AT_ONCE:
+            running.popleft().result()
+        running.append(executor.submit(*call))
+
+    try:
+        yield start
+        for future in running:
+            future.result()
+    finally:
+        executor.shutdown()
+
+
+def _packed(mask: np.ndarray | None) -> bytes:
+    return b"" if mask is None else zlib.compress(np.packbits(mask).data, 1)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _form_of(row: np.ndarray) -> list[Any]:
+    """Return the key, the dtype and the shape of each field. A lone array has no key."""
+    fields = values.fields_of(row)
+    return [
+        [key, kind.__name__ if (kind := text_type(one)) else one.dtype.str, one.shape[1:]]
+        for key, one in (fields.items() if isinstance(fields, dict) else [(None, fields)])
+    ]
+
+
+def _row_of(form: list[Any]) -> np.ndarray:
+    texts = {"str": text_dtype(str), "bytes": text_dtype(bytes)}
+    fields = {key: np.empty((0, *shape), texts.get(kind, kind)) for key, kind, shape in form}
+    return values.row_like(fields.get(None, fields))

@@ -1,0 +1,385 @@
+"""A store, written by one process: what it holds, what it refuses, and how it goes on."""
+
+import json
+import os
+import shutil
+import traceback
+from pathlib import Path
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray as xr
+import zarr
+from distributed import Client
+from torch.utils.data import Subset
+
+import dask_torch_data as dtd
+from dask_torch_data._writer import folder, segments
+from tests.support import wait_until
+from tests.writer.support import ROWS, assert_whole, numbers, value_of, write_all
+
+ALL = np.arange(ROWS)
+TABLE = pd.DataFrame({"x": ALL}, index=pd.Index([f"k{n % 7}" for n in ALL], name="key"))
+
+
+class Stopped(BaseException):
+    pass
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "scores"
+
+
+@pytest.fixture(autouse=True)
+def _small_groups(monkeypatch):
+    monkeypatch.setattr(segments, "GROUP_BYTES", 200)
+
+
+def table(**options):
+    frame = dd.from_pandas(TABLE, npartitions=2, sort=False)
+    return dtd.DaskDataset(frame[frame.x >= 0], with_index=True, **options)
+
+
+def begin(store, rows, like=None, values=value_of, **options):
+    """Leave an unfinished store with these rows."""
+    like = numbers() if like is None else like
+    with pytest.raises(Stopped), dtd.Writer(like=like, store=store, **options) as writer:
+        writer.write(rows, values(np.asarray(rows)))
+        raise Stopped
+
+
+def finish(store, like=None, values=value_of, **options):
+    """Run the documented loop. Return the result, and the rows that were predicted."""
+    seen = []
+    with dtd.Writer(like=numbers() if like is None else like, store=store, **options) as writer:
+        for *_, index in dtd.DaskDataLoader(writer.remaining, 16):
+            writer.write(index, values(index.numpy()))
+            seen += index.tolist()
+    return writer.result, seen
+
+
+def files_of(store):
+    return {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
+
+
+def assert_does_not_open(store):
+    readers = [zarr.open, zarr.open_array, zarr.open_group, xr.open_zarr, da.from_zarr]
+    if not (store / "zarr.json").exists():
+        readers = [pd.read_parquet, lambda path: dd.read_parquet(path).compute()]
+    before = files_of(store)
+    for read in readers:
+        with pytest.raises(Exception, match=r"unfinished|already exists|No such file|^$"):
+            read(str(store))
+    assert files_of(store) == before
+
+
+def test_rows_in_any_order_make_a_plain_zarr_array(anywhere, store):
+    with dtd.Writer(like=numbers(), store=store) as writer:
+        assert len(writer.remaining) == ROWS
+        write_all(writer)
+    assert_whole(writer.result)
+    assert writer.result.chunks == ((25, 0, 5, 30), (2,))
+    assert_whole(da.from_zarr(str(store)))
+    assert sorted(os.listdir(store)) == ["c", "zarr.json"]
+
+
+def mixed(index):
+    return {
+        "score": value_of(index),
+        "label": (index % 3).astype("int8"),
+        "word": [f"é{n}" * (n % 3) for n in index],
+    }
+
+
+def test_a_dict_makes_a_group_that_xarray_opens(store):
+    begin(store, ALL[::-3], values=mixed)
+    assert_does_not_open(store)
+    result, _ = finish(store, values=mixed)
+    with xr.open_zarr(store, consolidated=False) as opened:
+        for key, expected in mixed(ALL).items():
+            assert result[key].compute().tolist() == np.asarray(expected).tolist()
+            assert opened[key].values.tolist() == np.asarray(expected).tolist()
+        assert opened["label"].dtype == "int8"
+
+
+@pytest.mark.parametrize("persist", [True, False])
+def test_a_table_makes_parquet_with_its_index(anywhere, store, persist):
+    def values(index):
+        return {**mixed(index), "raw": [bytes([n, 0]) for n in index]}
+
+    begin(store, ALL[::2], table(persist=persist), values)
+    assert_does_not_open(store)
+    result, seen = finish(store, table(persist=persist), values)
+    assert seen == ALL[1::2].tolist()
+    for frame in (pd.read_parquet(store), dd.read_parquet(store).compute(), result.compute()):
+        assert (frame.index.name, list(frame.index)) == ("key", list(TABLE.index))
+        for key in ("label", "word"):
+            assert frame[key].tolist() == list(values(ALL)[key])
+    for frame in (pd.read_parquet(store), result.compute()):
+        assert frame["raw"].tolist() == values(ALL)["raw"]
+        assert (np.stack(frame["score"].tolist()) == value_of(ALL)).all()
+
+
+def test_a_series_lines_up_with_a_table_that_has_empty_partitions(store):
+    frame = dd.from_pandas(TABLE, npartitions=12, sort=False)
+    frame = frame[frame.x >= 20]
+    result, _ = finish(store, dtd.DaskDataset(frame, with_index=True), lambda index: index + 20)
+    both = frame.assign(y=result).compute()
+    assert both.y.tolist() == both.x.tolist() == pd.read_parquet(store)["result"].tolist()
+
+
+def concatenation():
+    return dtd.concat([numbers().subset(slice(20)), numbers().subset(slice(20, None))])
+
+
+@pytest.mark.parametrize(
+    "like",
+    [
+        numbers,
+        concatenation,
+        lambda: numbers(persist=False),
+        lambda: Subset(numbers(), list(range(ROWS))),
+        lambda: dtd.DaskDataset(dtd.map_rows(ALL, lambda _: np.random.rand()), with_index=True),
+        lambda: dtd.DaskDataset(dtd.windows(np.arange(ROWS + 3), 4), with_index=True),
+        lambda: dtd.DaskDataset(scipy.sparse.eye(ROWS, format="csr"), with_index=True),
+    ],
+)
+def test_only_the_rows_that_are_left_are_predicted(store, like):
+    begin(store, ALL[5:40:2], like())
+    begin(store, [59, 58], like())
+    result, seen = finish(store, like())
+    assert seen == sorted({*range(58)} - {*range(5, 40, 2)})
+    assert_whole(result)
+
+
+def test_a_write_that_began_on_a_cluster_goes_on_without_one(cluster, store):
+    with Client(cluster), numbers() as dataset:
+        begin(store, ALL[1:], dataset)
+    assert finish(store, numbers(persist=False))[1] == [0]
+
+
+def test_rows_reach_the_store_with_no_further_call(store, tmp_path):
+    with dtd.Writer(like=numbers(), store=store, fill=0) as writer:
+        writer.write([7], value_of([7]))
+        wait_until(lambda: list(store.glob("_unfinished/rows/*")))
+        shutil.copytree(store, tmp_path / "as if killed")
+    assert 7 not in finish(tmp_path / "as if killed")[1]
+
+
+@pytest.mark.parametrize("like", [numbers, table])
+def test_a_stop_at_any_change_of_the_store_loses_no_row(tmp_path, monkeypatch, like):
+    """Each state that the store goes through, from an old result to the new one, is run again."""
+    store, states, dataset = tmp_path / "scores", [], like()
+    monkeypatch.setattr(segments, "GROUP_BYTES", 1000)
+    monkeypatch.setattr("dask_torch_data._writer.store._SAVED_AT_ONCE", 1)
+    finish(store, dataset, lambda index: np.zeros(len(index)))
+
+    def copying(method):
+        def change(self, name, *parts):
+            method(self, name, *parts)
+            states.append(shutil.copytree(store, tmp_path / str(len(states))))
+
+        return change
+
+    with monkeypatch.context() as patch:
+        for name in ("write", "remove"):
+            patch.setattr(folder.Folder, name, copying(getattr(folder.Folder, name)))
+        with dtd.Writer(like=dataset, store=store, overwrite=True) as writer:
+            writer.write(ALL, ALL + 1)
+
+    def read(path):
+        return pd.read_parquet(path)["result"] if like is table else zarr.open(path)[:]
+
+    left = []
+    for state in states:
+        try:
+            assert list(read(state)) in ([0] * ROWS, list(ALL + 1))
+        except (TypeError, ValueError):
+            assert_does_not_open(state)
+        if (state / "_unfinished/manifest.json").exists() or not left or left[-1]:
+            left.append(len(finish(state, dataset, lambda index: index + 1, overwrite=True)[1]))
+            assert not (state / "_unfinished").exists()
+        assert list(read(state)) == list(ALL + 1)
+    assert left == sorted(left, reverse=True)
+    assert len(set(left)) > 4
+    assert left.count(0) > 4
+
+
+def test_a_segment_that_was_cut_short_is_predicted_again(store):
+    begin(store, [3, 4])
+    [segment] = store.glob("_unfinished/rows/*")
+    os.truncate(segment, 20)
+    result, seen = finish(store)
+    assert seen == ALL.tolist()
+    assert_whole(result)
+
+
+def test_shuffled_rows_are_not_read_in_ever_smaller_pieces(store, monkeypatch):
+    monkeypatch.setattr(segments, "_FAN_OUT", 4)
+    monkeypatch.setattr(segments, "GROUP_BYTES", 2000)
+    monkeypatch.setattr("dask_torch_data._writer.staging.BLOCK_BYTES", 6000)
+    reads, read = [], segments.Segment.read
+    monkeypatch.setattr(segments.Segment, "read", lambda *args: reads.append(1) or read(*args))
+    order = np.random.default_rng(0).permutation(8000)  # 64 segments, each with rows of 64 groups
+    with dtd.Writer(like=dtd.DaskDataset(np.arange(8000)), store=store) as writer:
+        writer.write(order, -order)
+    assert (writer.result.compute() == -np.arange(8000)).all()
+    assert len(reads) < 64 * 64 / 4
+
+
+def test_rows_outside_a_subset_are_refused_and_missing(store):
+    begin(store, [0, 31])  # when it was meant to have all rows
+    with dtd.Writer(like=numbers().subset(slice(30, None)), store=store) as writer:
+        assert writer.remaining[:][1].tolist() == [30, *range(32, ROWS)]
+        with pytest.raises(IndexError, match="subset"):
+            writer.write([1], value_of([1]))
+        write_all(writer, writer.remaining[:][1])
+    assert np.isnan(writer.result[:30].compute()).all()
+    assert (writer.result[30:].compute() == value_of(ALL[30:])).all()
+
+
+def test_missing_rows_are_an_error_that_keeps_the_others(store):
+    with (
+        pytest.raises(ValueError, match="2 of 60 rows were not written, starting with row 58"),
+        dtd.Writer(like=numbers(), store=store) as writer,
+    ):
+        write_all(writer, 58)
+    assert_does_not_open(store)
+    with dtd.Writer(like=numbers(), store=store, fill=-1) as writer:
+        assert len(writer.remaining) == 2
+    assert writer.result[57:].compute().tolist() == [[57, -114], [-1, -1], [-1, -1]]
+
+
+@pytest.mark.parametrize("like", [numbers, table])
+def test_a_finished_store_is_replaced_only_when_asked(store, like):
+    first, _ = finish(store, like(), lambda index: index)
+    before = files_of(store)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        finish(store, like())
+    assert files_of(store) == before
+    begin(store, ALL[2:], like(), np.negative, overwrite=True)
+    second, seen = finish(store, like(), np.negative, overwrite=True)
+    assert seen == [0, 1]
+    assert list(second.compute()) == list(-ALL)
+    assert not set(first.dask) & set(second.dask)
+
+
+def test_a_folder_of_other_files_is_never_replaced(tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"thesis\.tex"):
+        finish(tmp_path, overwrite=True)
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        finish(tmp_path / "thesis.tex", overwrite=True)
+    assert files_of(tmp_path) == {tmp_path / "thesis.tex": b"mine"}
+
+
+@pytest.mark.parametrize(
+    "data", [ALL[:-1], ALL[::-1], np.where(ALL == 7, 0, ALL), dd.from_pandas(TABLE, 1, sort=False)]
+)
+def test_a_store_of_other_data_is_refused(store, data):
+    begin(store, [1])
+    other, before = dtd.DaskDataset(data, with_index=True), files_of(store)
+    with pytest.raises(ValueError, match="other data"):
+        finish(store, other)
+    assert files_of(store) == before
+    assert finish(store, other, overwrite=True)[1] == list(range(len(other)))
+
+
+def test_on_a_cluster_one_changed_row_of_many_is_noticed(client, store):
+    rows = da.arange(100_000, chunks=50_000)
+    begin(store, [1], dtd.DaskDataset(rows))
+    with pytest.raises(ValueError, match="checksum of 2 chunks"):
+        finish(store, dtd.DaskDataset(da.where(rows == 7, 0, rows)))
+
+
+def test_values_of_another_form_are_refused_and_harm_nothing(store):
+    begin(store, [1])
+    with pytest.raises(ValueError, match=r"float32\[2\] and float32\[1\]"):
+        finish(store, values=lambda index: value_of(index)[:, :1])
+    assert_whole(finish(store)[0])
+
+
+@pytest.mark.parametrize(
+    ("like", "values", "message"),
+    [(numbers, {"../up": [1]}, "names a folder"), (table, np.zeros((1, 2, 2)), "Flatten")],
+)
+def test_what_the_format_cannot_hold_is_refused_at_once(store, like, values, message):
+    with dtd.Writer(like=like(), store=store, fill=0) as writer:
+        with pytest.raises(ValueError, match=message):
+            writer.write([0], values)
+        writer.write([0], [1])
+
+
+def test_a_job_that_another_has_overtaken_does_not_finish_the_store(store):
+    with (
+        pytest.raises(dtd.DataUnavailableError, match="One job at a time"),
+        dtd.Writer(like=numbers(), store=store) as writer,
+    ):
+        write_all(writer)
+        begin(store, [1])
+    assert_does_not_open(store)
+
+
+def test_a_full_disk_stops_the_loop(store, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(segments, "write", full)
+    with (
+        pytest.raises(OSError, match="No space"),
+        dtd.Writer(like=numbers(), store=store) as writer,
+    ):
+        wait_until(lambda: writer.write([0], [0]))
+
+
+@pytest.mark.parametrize("like", [np.arange(0), TABLE[:0]], ids=["array", "table"])
+def test_no_rows_make_an_empty_result(store, like):
+    assert len(finish(store, dtd.DaskDataset(like, with_index=True))[0].compute()) == 0
+
+
+def test_an_error_shows_no_secret(tmp_path):
+    (tmp_path / "hunter22").touch()  # so that the system's error has the secret
+    store, options = tmp_path / "hunter22" / "scores", {"token": "hunter22"}
+    with pytest.raises(OSError) as raised:
+        finish(store, storage_options=options)
+    assert "***" in str(raised.value)
+    assert "hunter22" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_misuse(store):
+    with pytest.raises(TypeError, match="path or a URL"):
+        dtd.Writer(like=numbers(), store={})
+    with pytest.raises(ValueError, match=r"publish\('scores', writer.result\)"):
+        dtd.Writer("scores", like=numbers(), store=store)
+    with pytest.raises(ValueError, match="Pass store="):
+        dtd.Writer(like=numbers(), storage_options={})
+    with pytest.raises(ValueError, match="inside its block"):
+        len(dtd.Writer(like=numbers(), store=store).remaining)
+
+
+def test_without_a_store_all_rows_remain():
+    result, seen = finish(None)
+    assert seen == ALL.tolist()
+    assert_whole(result)
+
+
+@pytest.mark.parametrize(("name", "values"), [("numbers", value_of), ("text", mixed)])
+def test_an_unfinished_store_of_version_1_goes_on(store, name, values):
+    shutil.copytree(Path(__file__).with_name("unfinished-v1") / name, store)
+    result, seen = finish(store, values=values)
+    assert seen == sorted({*range(ROWS)} - {41, 2, 17})
+    assert_whole(result["score"] if values is mixed else result)
+    if values is mixed:
+        assert result["word"].compute().tolist() == mixed(ALL)["word"]
+
+
+def test_a_later_version_is_refused(store):
+    begin(store, [1])
+    (store / "_unfinished/manifest.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(ValueError, match="has version 2"):
+        finish(store, overwrite=True)
