@@ -1,4 +1,4 @@
-"""Ranks read and verify every row while Dask workers are killed, frozen, added and retired.
+"""Ranks read and verify every row while Dask workers are killed, frozen, and come and go.
 
     python -m benchmarks.chaos [--faults 100] [--seed 0]
 
@@ -10,10 +10,14 @@ Every value is a function of its row's number, so a rank checks each batch again
 its sampler defines, and the ranks' rows together must be each row once. Under DaskDataLoader, the
 random numbers of map_rows must also be those of a run with no cluster.
 
+Each fault also meets what Dask cannot compute again: a running write, a finished result, data that
+was published from memory, and a table in training. All of it is verified afterwards. Only the death
+of all workers may lose any, but for the table, which a killed worker may set back to its last save.
+
 The seed decides the faults and their victims; their timing is the machine's. A fault strikes once
 every rank has read on after the one before.
 
-The targets: no wrong, lost or repeated row, no hang, and flat memory.
+The targets: no wrong, lost or repeated row, no other loss, no hang, and flat memory.
 """
 
 import argparse
@@ -29,18 +33,21 @@ import signal
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import dask
 import dask.array as da
 import numpy as np
 import psutil
-from distributed import Client, Scheduler, Worker
+from distributed import Adaptive, Client, Scheduler, Worker, futures_of
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
+from dask_torch_data.embedding import ShardedTable
 
 ROWS, WIDTH = 24_000, 1100  # a batch is large enough to be put in shared memory
 FEWER = 5  # map_rows has this many times fewer rows, and they are as many times wider
@@ -49,6 +56,7 @@ LOADER_WORKERS = [0, 1, 0, 2]  # of each rank
 IS_STOCK_LOADER = [True, True, False, False]
 SHARED_MEMORY = [True, False, False, True]
 RANKS = len(LOADER_WORKERS)
+KEPT_ROWS, TABLE_ROWS = 8_000, 1_000  # a write is several blocks
 FEWEST, MOST = 2, 4  # Dask workers
 READ_ON = 20  # batches of each dataset after a fault, which is more than were fetched before it
 HANG = 120  # seconds in which a rank must read on
@@ -182,6 +190,95 @@ def read(rank, scheduler, batches_read, last_epoch, epoch_of, results):
             time.sleep(0.01)
 
 
+def scores_of(rows, turn):
+    return features_of(rows[:, None]) + np.int32(turn)
+
+
+class Belongings:
+    """What Dask cannot compute again, and the count of how each fared."""
+
+    def __init__(self, client, folder):
+        self.client, self.folder = client, folder
+        self.fates = collections.defaultdict(collections.Counter)
+        self.wrong = self.steps = 0
+        self.rows, self.ids = np.arange(KEPT_ROWS), np.arange(TABLE_ROWS)
+        self.like = dtd.DaskDataset(da.arange(KEPT_ROWS, chunks=500), persist=False)
+        self.table = ShardedTable.create("table", TABLE_ROWS, 8, init="zeros", lr=1)
+        self.publish()
+        self.write(0, threading.Event(), None)
+
+    def publish(self):
+        with dask.config.set({"torch-data.recipe-limit": 1}):
+            dtd.publish("sent", scores_of(self.rows, -1), overwrite=True)
+
+    def write(self, turn, begun, over):
+        """Write half of the rows, and the rest slowly until the fault is ``over``."""
+        batches = np.array_split(np.random.default_rng(turn).permutation(self.rows), 100)
+        with dtd.Writer(f"scores {turn % 2}", like=self.like, overwrite=True) as writer:
+            for number, rows in enumerate(batches):
+                writer.write(rows, scores_of(rows, turn))
+                if over and number >= len(batches) // 2:
+                    begun.set()
+                    over.wait(HANG if rows is batches[-1] else 0.05)
+
+    def train(self, over):
+        while not over.wait(0.02):
+            self.table.push(self.ids, np.full(self.table.shape, -1))
+            self.steps += 1
+            self.verify_table()
+        self.verify_table()
+
+    def verify_table(self):
+        self.wrong += (self.table.pull(self.ids) != self.steps).any(axis=1).sum()
+
+    def verify(self, name, turn):
+        with dtd.DaskDataset(name) as dataset:
+            self.wrong += (dataset[:][0] != scores_of(self.rows, turn)).any(axis=1).sum()
+
+    def meet(self, turn, strike):
+        """Strike in the middle of a write and of training, and make again what that has lost."""
+        self.table.save(self.folder)
+        saved, begun, over = self.steps, threading.Event(), threading.Event()
+        with ThreadPoolExecutor(2) as threads:
+            writing = threads.submit(self.write, turn, begun, over)
+            writing.add_done_callback(lambda _: begun.set())
+            training = threads.submit(self.train, over)
+            begun.wait()
+            try:
+                fault = strike()
+            finally:
+                over.set()
+
+        def survived(subject, may_lose, *checks):
+            try:
+                for check in checks:
+                    check()
+            except dtd.DataUnavailableError as error:
+                self.fates[subject]["may" if may_lose else "must not"] += 1
+                if not may_lose:
+                    print(f"\n{subject}: {error}", file=sys.stderr)
+                return False
+            self.fates[subject]["survived"] += 1
+            return True
+
+        all_died, this, last = fault == "kill all", f"scores {turn % 2}", f"scores {1 - turn % 2}"
+        survived("finished result", all_died, lambda: self.verify(last, turn - 1))
+        if not survived("running write", all_died, writing.result, lambda: self.verify(this, turn)):
+            self.write(turn, begun, None)
+        if not survived("published from memory", all_died, lambda: self.verify("sent", -1)):
+            self.publish()
+        if not survived("table", "kill" in fault, training.result):
+            self.table, self.steps = ShardedTable.load(self.folder, "table", overwrite=True), saved
+            self.verify_table()
+        dtd.unpublish(last)
+        self.names = this, "sent"
+        return fault
+
+    def have_second_copies(self):
+        futures = futures_of(list(map(dtd.named_array, self.names)))
+        return min(map(len, self.client.who_has(futures).values())) >= 2
+
+
 class Cluster:
     """A scheduler and workers, each in its own process, and the faults that befall them."""
 
@@ -189,6 +286,7 @@ class Cluster:
         self.stack, self.chance, self.workers = stack, chance, {}
         self.address, self.scheduler = self.start_node()
         self.client = stack.enter_context(Client(self.address))
+        self.scheduler_comm = self.client.scheduler
         for _ in range(3):
             self.add()
 
@@ -208,7 +306,16 @@ class Cluster:
         return self.chance.choice(list(self.workers))
 
     def strike(self):
-        faults = [self.freeze, self.freeze_then_kill, self.kill, self.retire, self.add]
+        faults = [
+            self.freeze,
+            self.freeze_then_kill,
+            self.kill,
+            self.retire,
+            self.scale_to_one,
+            self.end_lifetimes,
+            self.adapt,
+            self.add,
+        ]
         faults = faults[:-1] if len(self.workers) >= MOST else faults
         fault = self.chance.choices([*faults, self.kill_all], [3] * len(faults) + [1])[0]
         fault()
@@ -228,10 +335,41 @@ class Cluster:
             stop(self.workers.popitem()[1])
 
     def retire(self):
-        victim = self.victim()
-        self.client.retire_workers([victim])
-        (process := self.workers.pop(victim)).join(HANG)
-        stop(process)
+        self.scale_down(self.client.retire_workers([self.victim()]))
+
+    def scale_to_one(self):
+        """Close workers whatever the scheduler answers, as ``cluster.scale`` does."""
+        others = list(self.workers.keys() - {self.victim()})
+        self.client.retire_workers(others)
+        self.scale_down(others)
+
+    def end_lifetimes(self):
+        """Have all workers reach their lifetime before their successor is there."""
+        old = list(self.workers)
+        self.client.run(
+            lambda dask_worker: dask_worker.loop.add_callback(dask_worker.close_gracefully)
+        )
+        self.add()
+        for worker in old:
+            self.workers[worker].join(HANG)
+        self.scale_down(old)
+
+    def adapt(self):
+        """Let Dask's own policy bring the cluster to a new size."""
+        size = self.chance.randint(1, MOST)
+        adaptive = Adaptive(self, interval=0, minimum=size, maximum=size, wait_count=1)
+        self.client.sync(adaptive.adapt)
+
+    # What `Adaptive` needs of a cluster.
+    plan = requested = observed = property(lambda self: set(self.workers))
+
+    async def scale(self, count):
+        while len(self.workers) < count:
+            await asyncio.to_thread(self.add)
+
+    def scale_down(self, workers):
+        for worker in workers:
+            stop(self.workers.pop(worker))
 
     def freeze(self):
         victim = self.victim()
@@ -287,7 +425,8 @@ def usage(ranks, scheduler):
 def run(faults, seed, stack):
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     cluster = Cluster(stack, random.Random(seed))
-    publish(folder)
+    publish(f"{folder}/stored")
+    belongings = Belongings(cluster.client, f"{folder}/table")
 
     batches_read, epoch_of = (PROCESSES.RawArray("q", RANKS) for _ in range(2))
     last_epoch, results = PROCESSES.RawValue("q", 2**62), PROCESSES.Queue()
@@ -304,7 +443,7 @@ def run(faults, seed, stack):
             if any(rank.exitcode for rank in ranks):
                 sys.exit("A rank failed.")
             if time.monotonic() - began > HANG:
-                sys.exit(f"A rank has hung for {HANG} s.")
+                sys.exit(f"A rank or a second copy has hung for {HANG} s.")
             time.sleep(0.01)
         return time.monotonic() - began
 
@@ -315,18 +454,19 @@ def run(faults, seed, stack):
     read_on()
     struck, waits, samples = collections.Counter(), [], []
     for number in range(1, faults + 1):
-        struck[fault := cluster.strike()] += 1
+        struck[fault := belongings.meet(number, cluster.strike)] += 1
         print(f"fault {number}: {fault}", end="", file=sys.stderr, flush=True)
         waits.append(read_on())
         print(f", read on after {waits[-1]:.1f} s", file=sys.stderr)
+        wait_for(belongings.have_second_copies)
         samples.append(usage(ranks, cluster.scheduler))
     last_epoch.value = max(epoch_of) + 1
     wait_for(lambda: all(one.totals["epochs"] > last_epoch.value for one in ledgers.values()))
     wait_for(lambda: all(rank.exitcode == 0 for rank in ranks))
-    return struck, waits, samples, ledgers
+    return struck, waits, samples, ledgers, belongings
 
 
-def report(struck, waits, samples, ledgers):
+def report(struck, waits, samples, ledgers, belongings):
     """Print the summary, and tell whether the targets were met."""
     kinds = ", ".join(f"{count} {kind}" for kind, count in struck.most_common())
     lines = {"faults": f"{struck.total()}: {kinds}"}
@@ -339,7 +479,13 @@ def report(struck, waits, samples, ledgers):
         sum(ledger.totals[kind] for ledger in ledgers.values())
         for kind in ("wrong", "lost", "repeated")
     ]
-    lines["wrong, lost, repeated"] = ", ".join(map(str, mistakes))
+    mistakes[0] += belongings.wrong
+    lines["rows that were wrong, lost, repeated"] = ", ".join(map(str, mistakes))
+    for subject, fates in belongings.fates.items():
+        cause = "set back by a kill" if subject == "table" else "lost with all workers"
+        counts = fates["survived"], fates["may"], fates["must not"]
+        lines[f"{subject}: faults survived, {cause}, lost otherwise"] = ", ".join(map(str, counts))
+        mistakes.append(fates["must not"])
     lines[f"until every rank had read {READ_ON} more batches of each"] = (
         f"median {statistics.median(waits):.1f} s, longest {max(waits):.1f} s"
     )

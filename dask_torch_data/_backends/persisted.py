@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from dask_torch_data._backends.request import MetaRequest
 from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._context import FetchContext
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._transport.connect import seceded
@@ -30,17 +30,18 @@ _SPREAD_SECONDS = 5.0  # after which reading starts, and follows the chunks that
 
 def wait_for_copies(session: SchedulerSession, keys: list[Any]) -> None:
     """Return when those of ``keys`` that the scheduler keeps have all their copies."""
-    timeout, fewest, progress = _config.seconds("timeout"), None, time.monotonic()
+    deadline, fewest = Deadline(_config.seconds("timeout")), None
     with seceded():
         while missing := session.call_while_alive("missing_copies", keys=keys, wait=TICK):
             if fewest is None or missing < fewest:
-                fewest, progress = missing, time.monotonic()
-            elif time.monotonic() - progress > timeout:
+                fewest = missing
+                deadline.renew()
+            elif deadline.expired:
                 logger.warning(
                     "No Dask worker has taken a second copy of %d chunks for %g s. Until one has, "
                     "they would be lost with their worker. Check that no worker is frozen.",
                     missing,
-                    timeout,
+                    deadline.seconds,
                 )
                 return
 

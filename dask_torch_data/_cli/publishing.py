@@ -73,11 +73,7 @@ def publish_file(
                 "Put it on storage that all workers share, or leave --no-persist out."
             )
         _refuse_if_too_large_to_send(client, name, data)
-        click.echo(
-            f"Sending the data from this machine, since {cause}. "
-            "If a worker dies, its chunks will be lost.",
-            err=True,
-        )
+        click.echo(f"Sending the data from this machine, since {cause}.", err=True)
         data = _sent(client, name, data)
     try:
         _catalog.publish(name, data, client=client, overwrite=overwrite, persist=persist)

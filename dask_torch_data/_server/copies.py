@@ -188,7 +188,8 @@ class Results(Kept):
 
     async def wait(self, keys: list[Any], seconds: float) -> int:
         """Wait a moment for the copies of ``keys``, and return how many are still missing."""
-        deadline, pause = time.monotonic() + seconds, 0.01
+        deadline = time.monotonic() + seconds
+        pause = 0.01 + len(keys) / 20_000  # since each round asks again for all that are missing
         while True:
             missing = self._copy(keys, self.keeper.places())
             if not missing or time.monotonic() > deadline:

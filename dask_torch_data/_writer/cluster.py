@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
-import time
 import uuid
 import warnings
 from collections.abc import Callable
@@ -22,9 +21,9 @@ from dask_torch_data._backends.persisted import PersistedBackend, wait_for_copie
 from dask_torch_data._catalog import put_name, refuse_if_taken
 from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.labels import index_of, labelled
-from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._compat import publishing
 from dask_torch_data._compat.graph import Graph, Task, TaskRef
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._server import worker as worker_service
@@ -238,7 +237,7 @@ class ClusterDestination(Destination):
         A request that is repeated does no harm.
         """
         common = {"write": self._member.write, "row": pickle.dumps(self.row), "step": step}
-        deadline = time.monotonic() + self._member.timeout
+        deadline = Deadline(self._member.timeout)
         while True:
             routes, failed = self._member.routes, None
             messages = {worker: {**common, **own} for worker, own in requests(routes).items()}
@@ -247,13 +246,11 @@ class ClusterDestination(Destination):
             except ConnectionFailed as error:
                 self._connections.close_idle((failed := error).worker)
             if self._member.ask("status")["version"] != routes.version:
-                deadline = time.monotonic() + self._member.timeout
+                deadline.renew()
             elif failed is None:
                 break
-            elif time.monotonic() > deadline:
+            elif not deadline.pause(self.check):
                 raise self._worker_error(failed.worker, failed.cause) from failed
-            else:
-                time.sleep(TICK / 4)
         for worker, (status, answer) in replies.items():
             if status != "ok":
                 raise self._worker_error(worker, answer)

@@ -14,6 +14,7 @@ import psutil
 from dask_torch_data import _config
 from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._compat.torch_job import has_store, job_store
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
 from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._server.writes import UNAVAILABLE, Failure
@@ -116,13 +117,12 @@ class Membership:
         )
 
     def _join(self, **arguments: Any) -> dict[str, Any]:
-        deadline = time.monotonic() + self.timeout
+        deadline = Deadline(self.timeout)
         arguments.update(member=self._id, session=self._session.id, timeout=self.timeout)
-        while time.monotonic() < deadline:
+        while deadline.pause(longest=TICK / 2):
             arguments["age"] = process_age()
             if joined := self._session.call("write", step="join", arguments=arguments):
                 return joined
-            time.sleep(TICK / 4)
         raise DataUnavailableError(
             f"A result is kept on Dask workers, but the cluster at {self._session.address} has had "
             f"none that is running, rather than paused, for {self.timeout:g} s. Start some, or "
