@@ -89,6 +89,7 @@ nav:
       - reference/sources.md
       - reference/loader.md
       - reference/writer.md
+      - reference/integrations.md
       - reference/launch.md
       - reference/training.md
       - reference/embedding.md

@@ -10,7 +10,7 @@ from dask.utils import format_bytes
 from torch.utils.data import Dataset
 
 from dask_torch_data import _html, _indexing
-from dask_torch_data._compat import frameworks
+from dask_torch_data._compat import wrappers
 from dask_torch_data._concat import BatchedConcatDataset
 from dask_torch_data._read.indexing import Indexed
 from dask_torch_data._read.padding import Padding, check_padding
@@ -135,7 +135,7 @@ class DaskDataset(Indexed):
         return cls(TableColumns(table, columns), **options)
 
     def __len__(self) -> int:
-        frameworks.refuse_to_lose_the_sampler()
+        wrappers.refuse_to_lose_the_sampler()
         return len(self._reader.rows)
 
     def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:

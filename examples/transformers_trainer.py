@@ -1,84 +1,39 @@
-"""transformers.Trainer on two processes, with a tiny BERT that is built here and not downloaded.
+"""transformers.Trainer with a tiny BERT that is built here and not downloaded.
 
+    python examples/transformers_trainer.py checkpoints
     torchrun --nproc-per-node=2 examples/transformers_trainer.py checkpoints
 
-Trainer and its collators take a dataset from `from_table` as it is. `DaskTrainer` adds read-ahead,
-in training and in evaluation. Copy it and `ByLength` into your own script.
+Trainer and its collators take a dataset from `from_table` as it is. This package's subclass adds
+read-ahead, and writes predictions back.
 
-With DASK_SCHEDULER_ADDRESS set, the data lives on that cluster. Otherwise each rank computes it.
+With DASK_SCHEDULER_ADDRESS set, the data lives on that cluster. Several ranks need one, to
+write their predictions to.
 """
 
 import argparse
-import functools
+import os
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from torch.utils.data import DataLoader
 from transformers import (
     BertConfig,
     BertForSequenceClassification,
     BertTokenizer,
     DataCollatorWithPadding,
-    Trainer,
     TrainingArguments,
 )
-from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import dask_torch_data as dtd
+from dask_torch_data.integrations.transformers import Trainer
 
-BATCH = 16
+BATCH = 32 // int(os.environ.get("WORLD_SIZE", 1))  # on each rank
 WORDS = ["the", "film", "plot", "cast", "was", "is", "very", "rather", "long", "short"]
 VERDICTS = ["bad", "good"]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *VERDICTS]
 TOKENS = pd.ArrowDtype(pa.list_(pa.int32()))
-
-
-class ByLength(LengthGroupedSampler):
-    """Takes its order from the seed and the epoch, so that ranks and resumed runs agree on it."""
-
-    def __init__(self, batch_size, lengths, seed):
-        super().__init__(batch_size, lengths=lengths)
-        self.seed = seed
-        self.set_epoch(0)
-
-    def set_epoch(self, epoch):
-        self.generator = torch.Generator().manual_seed(self.seed + epoch)
-
-
-class DaskTrainer(Trainer):
-    """Reads ahead. Trainer deals batches to the ranks, so each sampler gives the whole order."""
-
-    @functools.cached_property
-    def lengths(self):
-        """The training rows' lengths, read once. Assign a list to this, and none is read."""
-        batches = DataLoader(self.train_dataset, batch_size=1024, collate_fn=list)
-        return [len(row["input_ids"]) for rows in batches for row in rows]
-
-    def _get_train_sampler(self, train_dataset):
-        args, strategy = self.args, self.args.train_sampling_strategy
-        seed = args.seed if args.data_seed is None else args.data_seed
-        if strategy == "random":
-            return dtd.DaskDistributedSampler(train_dataset, num_replicas=1, seed=seed)
-        if strategy == "group_by_length":
-            if len(self.lengths) != len(train_dataset):  # an epoch has one row for each length
-                raise ValueError(
-                    f"Grouping needs a length for each of the {len(train_dataset)} rows, but has "
-                    f"{len(self.lengths)}. Assign this dataset's lengths to trainer.lengths."
-                )
-            size = args.train_batch_size * args.gradient_accumulation_steps
-            return dtd.PrefetchSampler(ByLength(size, self.lengths, seed), train_dataset)
-        if strategy == "sequential":
-            return self._get_eval_sampler(train_dataset)
-        raise ValueError(
-            f"DaskTrainer cannot read ahead with train_sampling_strategy={strategy!r}. "
-            "Pass 'random', 'group_by_length' or 'sequential'."
-        )
-
-    def _get_eval_sampler(self, eval_dataset):
-        return dtd.DaskDistributedSampler(eval_dataset, num_replicas=1, shuffle=False)
 
 
 def make_reviews(seed, rows, tokenizer):
@@ -90,26 +45,38 @@ def make_reviews(seed, rows, tokenizer):
     return pd.DataFrame({"input_ids": pd.array(ids, TOKENS), "label": labels})
 
 
+def score(prediction):
+    """Trainer has gathered each row once. Its own eval_loss is not exact for unequal batches."""
+    logits, labels = torch.tensor(prediction.predictions), torch.tensor(prediction.label_ids)
+    loss = torch.nn.functional.cross_entropy(logits, labels)
+    return {"exact_loss": loss.item(), "right": (logits.argmax(1) == labels).sum().item()}
+
+
 def make_trainer(train, test, output, **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = BertConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = BertConfig(vocab_size=64, num_hidden_layers=1, **sizes, **dropout)
     arguments = TrainingArguments(
         output,
         per_device_train_batch_size=BATCH,
         per_device_eval_batch_size=BATCH,
         learning_rate=1e-2,
+        lr_scheduler_type="linear",
+        average_tokens_across_devices=False,  # or this model's loss is multiplied by the ranks
+        disable_tqdm=True,
         use_cpu=not torch.cuda.is_available(),
         ddp_find_unused_parameters=False,
         report_to="none",
         **options,
     )
-    return DaskTrainer(
+    return Trainer(
         BertForSequenceClassification(config),
         arguments,
         data_collator=DataCollatorWithPadding(make_tokenizer()),
         train_dataset=train,
         eval_dataset=test,
+        compute_metrics=score,
     )
 
 
@@ -126,19 +93,20 @@ def main():
     table = dd.from_map(make_reviews, range(8), args=[400, make_tokenizer().backend_tokenizer])
     # The columns are the model's arguments. Trainer drops any other.
     reviews = dtd.DaskDataset.from_table(table)
-    train, test = reviews.subset(slice(1600)), reviews.subset(slice(1600, None))
+    train, test = reviews.subset(slice(1600)), reviews.subset(slice(1601, None))
 
-    options = {"num_train_epochs": 2, "train_sampling_strategy": "group_by_length"}
-    trainer = make_trainer(train, test, output, **options)
+    trainer = make_trainer(train, test, output, num_train_epochs=2)
     trainer.train()
-    predicted = trainer.predict(test)
-    accuracy = (predicted.predictions.argmax(axis=1) == predicted.label_ids).mean()
-    trainer.accelerator.print(f"accuracy {accuracy:.3f}")
+    scores, say = trainer.evaluate(), trainer.accelerator.print
+    say(f"loss {scores['eval_exact_loss']:.6g}, {scores['eval_right']} of {len(test)} right")
+
+    # The result is a Dask Series with a row for each of the table's.
+    with dtd.Writer(like=test, fill=-1) as writer:
+        trainer.write_predictions(test, writer, lambda logits: logits.argmax(1))
+    say(f"{(writer.result == table['label']).sum().compute()} written labels are right")
     for name, dataset in (("training", train), ("evaluation", test)):
         stats = dataset.stats()
-        trainer.accelerator.print(
-            f"{name}: rank 0 read {stats.rows // BATCH} batches in {stats.requests} requests"
-        )
+        say(f"{name}: rank 0 read {stats.rows // BATCH} batches in {stats.requests} requests")
     trainer.accelerator.end_training()
 
 

@@ -13,7 +13,7 @@ PACKAGE = "dask_torch_data"
 LAYERS = """
     __init__
     _cli
-    _launch embedding testing training
+    _launch embedding integrations testing training
     _loader _writer
     _samplers
     _dataset

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._compat import frameworks
+from dask_torch_data._compat import wrappers
 from dask_torch_data._loader.iterator import LoaderIterator, Plan
 from dask_torch_data._loader.maker import BatchMaker
 from dask_torch_data._loader.workers import WorkerPool
@@ -165,6 +165,7 @@ class DaskDataLoader(DataLoader[Any]):
         is_ours = getattr(type(source), "__iter__", None) is ResumableSampler.__iter__
         self._order: ResumableSampler = source if is_ours else PrefetchSampler(source, dataset)
         self._pools: list[WorkerPool] = []  # those of persistent workers that are idle
+        self._deferred: Mapping[str, Any] | None = None  # a state to load at the next first batch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. A loaded position in that epoch is kept."""
@@ -181,18 +182,13 @@ class DaskDataLoader(DataLoader[Any]):
         With a `DaskDistributedSampler`, the number of ranks and the batch size may have changed.
         If the saved loader had run out, the next iteration is the following epoch.
         """
-        order = self._order
-        is_over = order.load(state)
-        if isinstance(order, DaskDistributedSampler):
-            left = sum(count for count, _ in order.shard(resumed=True).batches(self._batching()))
-            frameworks.count_from_the_loaded_position(self, left)
-        if is_over and order.position.place:
-            order.skip_epoch()  # as the saved loader would have done
+        if self._order.load(state) and self._order.position.place:
+            self._order.skip_epoch()  # as the saved loader would have done
 
     @property
     def multiprocessing_context(self) -> Any:
         # Accelerate calls no method of a loader that it rebuilds, but it reads this option.
-        frameworks.refuse_to_be_rebuilt()
+        wrappers.refuse_to_be_rebuilt()
         return super().multiprocessing_context
 
     @multiprocessing_context.setter
@@ -208,6 +204,31 @@ class DaskDataLoader(DataLoader[Any]):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pools": []}
 
+    def _state_for_a_trainer(self, is_over: bool, is_ahead: bool) -> dict[str, Any]:
+        """A trainer may end an epoch early, or hold one batch that it has not used yet."""
+        order, state = self._order, None
+        if isinstance(order, PrefetchSampler) and is_over:
+            state = order.state_between_epochs()
+        elif isinstance(order, PrefetchSampler) and is_ahead:
+            state = order.state_before_the_last_batch()
+        return dict(state or self.state_dict())
+
+    def _resume_at_the_first_batch(self, state: Mapping[str, Any]) -> int | None:
+        """Resume inside a trainer's epoch, and return the number of batches left, if it is known.
+
+        The trainer calls ``set_epoch`` first, and a loader that it cycles is in a later epoch.
+        """
+        self._deferred = {**state, "exhausted": False}
+        self.load_state_dict(self._deferred)
+        if not isinstance(order := self._order, DaskDistributedSampler):
+            return None
+        return sum(count for count, _ in order.shard(resumed=True).batches(self._batching()))
+
+    def _end_the_iteration(self) -> None:
+        """A trainer that has counted the batches drops its iterator, which is then no peek."""
+        if iteration := self._order.position.current:
+            self._order.position.close(iteration)
+
     def _groups_indices(self) -> bool:
         """Tell whether the batch sampler does no more than that, so that it need not be run."""
         return type(self.batch_sampler) in (BatchSampler, EvenBatches)
@@ -219,6 +240,9 @@ class DaskDataLoader(DataLoader[Any]):
         return Batching(is_even=self._is_even, keeps_items=batches is None)
 
     def _plan(self) -> Plan:
+        state, self._deferred = self._deferred, None
+        if state:
+            self.load_state_dict(state)
         maker = BatchMaker(
             self.dataset, self.collate_fn, self.after_collate, self.batch_sampler is not None
         )

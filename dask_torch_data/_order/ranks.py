@@ -22,6 +22,15 @@ class Ranks(NamedTuple):
     members: Sequence[int] | None
 
 
+_told: Ranks | None = None
+
+
+def tell(ranks: Ranks | None) -> None:
+    """Say which ranks need different rows, for every sampler that is not told by its arguments."""
+    global _told
+    _told = ranks
+
+
 def rank_and_size() -> tuple[int, int]:
     """Return this process's place: from the process group, else the environment, else 0 of 1."""
     if has_group():
@@ -41,6 +50,8 @@ def find_ranks(rank: int | None, size: int | None) -> Ranks:
     """Fill in from the job what is not given."""
     if size == 1 and not rank:
         return Ranks(0, 1, None)
+    if _told and rank is size is None:
+        return _told
     own_rank, own_size = rank_and_size()
     if size is None and rank not in (None, own_rank):
         raise ValueError(
@@ -78,7 +89,7 @@ def ranks_of(mesh: Any) -> Ranks:
 
 def refuse_to_ignore_a_mesh() -> None:
     size, dimensions = rank_and_size()[1], mesh_dimensions()
-    if any(own < size for own in dimensions.values()):
+    if not _told and any(own < size for own in dimensions.values()):
         raise ValueError(
             f"Ranks that share one copy of a model need the same rows, and this job of {size} "
             f"ranks has a device mesh with the dimensions {dimensions}, but the loader was not "

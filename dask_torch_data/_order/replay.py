@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 import numpy as np
 import torch
 
+from dask_torch_data._compat.wrappers import hidden_sampler
 from dask_torch_data._order.state import damaged, state_number
 from dask_torch_data._order.steps import is_batch
 
@@ -69,7 +70,7 @@ def run(
             if saved["iterator"] is not None:
                 iterator.load_state_dict(copy.deepcopy(saved["iterator"]))  # type: ignore[attr-defined]
             items: Iterator[Any] = map(_detach, map(next, repeat(iterator)))
-            _skip(items, skip - saved["drawn"])
+            skip_items(items, skip - saved["drawn"])
             return items, Origin(saved)
 
         before, random_state = snapshot(sampler), torch.get_rng_state()
@@ -86,7 +87,7 @@ def run(
         after["sampler"], after["iterator"] = _state_of(sampler), _state_of(iterator)
         after["drawn"] = int(after["sampler"] is not None or after["iterator"] is not None)
         items = chain(first, map(_detach, rest) if first and is_batch(first[0]) else rest)
-        _skip(items, skip)
+        skip_items(items, skip)
         return items, Origin(before, after)
 
 
@@ -132,6 +133,10 @@ def checked_snapshot(saved: Any, sampler: Any, count: int) -> Snapshot:
     texts, generators = saved["generators"], _generators(sampler)
     if not isinstance(texts, list | tuple):
         raise TypeError(damaged("generators", "must be a list", texts))
+    if len(texts) < len(
+        generators
+    ):  # a state of version 1 has none from inside Lightning's wrapper
+        generators = _generators(sampler, with_hidden=False)
     if len(texts) != len(generators) or (saved["sampler"] is not None) != _is_stateful(sampler):
         raise ValueError(
             "A state resumes only the sampler that it was saved from, but this "
@@ -152,7 +157,7 @@ def _check_generator(key: str, text: Any, device: Any) -> None:
         raise ValueError(damaged(key, "must be a generator's state in base64", text)) from None
 
 
-def _skip(items: Iterator[Any], count: int) -> None:
+def skip_items(items: Iterator[Any], count: int) -> None:
     if count and not list(islice(items, count - 1, count)):
         raise ValueError(
             f"Resuming runs the sampler up to the saved position, but it ended before {count:,} "
@@ -161,7 +166,7 @@ def _skip(items: Iterator[Any], count: int) -> None:
 
 
 def _restore(sampler: Any, saved: Snapshot, epoch: int | None) -> None:
-    for generator, state in zip(_generators(sampler), saved["generators"], strict=True):
+    for generator, state in zip(_generators(sampler), saved["generators"], strict=False):
         generator.set_state(_decode(state))
     if saved["sampler"] is not None:
         sampler.load_state_dict(copy.deepcopy(saved["sampler"]))
@@ -178,8 +183,10 @@ def layers(sampler: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "sampler", None)
 
 
-def _generators(sampler: Any) -> list[torch.Generator]:
-    found = (getattr(layer, "generator", None) for layer in layers(sampler))
+def _generators(sampler: Any, *, with_hidden: bool = True) -> list[torch.Generator]:
+    visible = list(layers(sampler))
+    hidden = layers(hidden_sampler(visible[-1])) if with_hidden else ()
+    found = (getattr(layer, "generator", None) for layer in (*visible, *hidden))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 

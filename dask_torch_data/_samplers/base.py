@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._compat import frameworks
+from dask_torch_data._compat import wrappers
 from dask_torch_data._order import state as states
 from dask_torch_data._order.position import Iteration, Position
+from dask_torch_data._order.replay import layers
 from dask_torch_data._order.steps import LARGEST_BLOCK, block_sizes
 from dask_torch_data._read.index_buffer import IndexWriter
 from dask_torch_data._read.read_ahead import limits_of
@@ -33,6 +34,7 @@ class ResumableSampler:
         self.position = Position()
         self._is_opening = False  # from a call of `iter` until its first index
         self._reopenings = -1  # calls of `iter` since torchdata loaded a finished epoch
+        self._counted = (0, 0)  # a framework's last count of epochs, and the epoch that it meant
 
     def __iter__(self) -> Iterator[Any]:
         self.position.current, self._is_opening = None, True
@@ -55,7 +57,9 @@ class ResumableSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next iteration. A loaded position in this epoch is kept."""
-        if not frameworks.is_a_loaders_own_count(self):
+        if wrappers.is_setting_its_count():  # which starts at 0, whatever the user has chosen
+            wrappers.refuse_a_second_split(list(layers(self)))  # also where no index is drawn
+        else:
             self.epoch = epoch
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -100,10 +104,22 @@ class ResumableSampler:
 
     def begin(self, *, for_our_loader: bool = False) -> Iteration:
         """Start an iteration. Our loader's is the next epoch, unless one has been chosen."""
-        position = self.position
-        frameworks.begin(self, epoch_is_chosen=position.is_set or position.place is not None)
+        if not for_our_loader:
+            self._follow_the_framework()
         self._is_opening = False
-        return position.begin(self._start, moves_on=for_our_loader)
+        return self.position.begin(self._start, moves_on=for_our_loader)
+
+    def _follow_the_framework(self) -> None:
+        """Under a loader that counts epochs, go on as it does from the last one that was chosen."""
+        wrappers.refuse_a_second_split(list(layers(self)))
+        if (count := wrappers.counted_epoch()) is None:
+            return
+        if not (self.position.is_set or self.position.place):
+            last_count, last_epoch = self._counted
+            epoch = last_epoch + count - last_count if count - last_count in (0, 1) else count
+            if epoch != self.epoch:
+                self.set_epoch(epoch)
+        self._counted = count, self.epoch
 
     def _start(self) -> Iteration:
         raise NotImplementedError
@@ -118,10 +134,8 @@ class ResumableSampler:
 
     def _published(self) -> Iterator[Iterator[Any]]:
         """Run one iteration. Being a generator, it reads epoch and rank at the first ``next``."""
-        if self._reopenings == 1:
-            frameworks.begin(self, epoch_is_chosen=True)
-            if self.position.place:
-                return
+        if self._reopenings == 1 and self.position.place:
+            return self._follow_the_framework()
         if self._reopenings > 1 and not self.position.is_numbered:  # so this is the next epoch
             self.position.forget_place()
         self._reopenings = -1

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DistributedSampler, Sampler
 
-from dask_torch_data._compat import frameworks
+from dask_torch_data._compat import wrappers
 from dask_torch_data._order import agreement, replay
 from dask_torch_data._order import state as states
 from dask_torch_data._order.hashing import derive_key
@@ -85,7 +85,8 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
 
     def load(self, state: Mapping[str, Any]) -> bool:
         is_over = super().load(state)
-        place, self._last = self._loaded, None
+        place = self._loaded
+        self._last = self._last if self._last and self._last.unused else None
         self._carried = place.snapshot if place.finished else None
         if place.is_numbered:
             replay.set_epoch(self.sampler, self.epoch)
@@ -100,15 +101,29 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
             if self._last:
                 self._last.pass_on_the_next_epoch()
             place, inner = self.position.place, self._innermost()
-            if (place or self.position.is_set) and frameworks.is_in_a_counting_loader():
-                self.set_epoch(self.epoch)  # Fabric has set its own count on the wrapped sampler
+            if inner is not None and wrappers.counted_epoch() is not None:
+                # Fabric has set its own count on the wrapped sampler.
+                self.position.follow(self.epoch + self.position.has_begun)
+                inner.set_epoch(self.epoch)
             elif hasattr(inner, "epoch") and not (place and not place.is_numbered):
-                self.set_epoch(inner.epoch)
+                self.position.follow(inner.epoch)
         iteration = super().begin(for_our_loader=for_our_loader)
         assert isinstance(iteration, _Replay)
         iteration.counts_epochs = for_our_loader
         self.position.is_numbered |= for_our_loader and iteration.epoch > 0
         return iteration
+
+    def state_between_epochs(self) -> states.State:
+        """Return the state from which the next epoch starts, however far the last one came."""
+        epoch = self.epoch + self.position.has_begun
+        if self._last and self._last.unused:
+            return self._state(epoch, None, *self._last.resumes_after(), False)
+        return {**self._state(epoch - 1, None, 0, 0, True), "exhausted": True}
+
+    def state_before_the_last_batch(self) -> states.State | None:
+        """Return the state before a loader handed out its last batch, if one is iterating."""
+        last = self._last
+        return last.state_before_the_last_batch() if last and self.position.current else None
 
     def __len__(self) -> int:
         return len(self.sampler)  # type: ignore[arg-type]
@@ -169,17 +184,18 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
                 f"A state resumes only the sampler that it was saved from, but the "
                 f"{'; '.join(found)}. Wrap the same sampler, on the same number of ranks."
             )
-        if self._last and self._last.unused:
-            raise ValueError(
-                f"Resuming runs the wrapped sampler from its start, but this "
-                f"{type(self.sampler).__name__} has been drawn from and cannot start again. "
-                "Load the state into a PrefetchSampler or a loader around a new one."
-            )
         states.check_keys(saved := state["replay"][0], "PrefetchSampler", set(_Place._fields))
         finished = states.state_flag("finished", saved["finished"])
         count = states.state_number("count", saved["count"], 0, 0 if finished else _LARGEST_COUNT)
         states.state_number("position", state["position"], count, count)
         snapshot = replay.checked_snapshot(saved["snapshot"], self.sampler, count)
+        last = self._last
+        if last and last.unused and (last.resumes_after()[0] or snapshot["default_generator"]):
+            raise ValueError(
+                f"Resuming runs the wrapped sampler from its start, but this "
+                f"{type(self.sampler).__name__} has been drawn from and cannot start again. "
+                "Load the state into a PrefetchSampler or a loader around a new one."
+            )
         if isinstance(self.sampler, ResumableSampler):  # a copy of another may share its state
             copy.copy(self.sampler).load_state_dict(snapshot["sampler"])
         if saved["saved_by"] is not None:
@@ -216,6 +232,9 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
             items, origin = iter(()), replay.Origin(place.snapshot)
         elif last and last.unused:  # it cannot start again, so it goes on after what has been used
             (start, rows_before), origin = last.resumes_after(), last.origin
+            if place:
+                replay.skip_items(last.unused, place.count - start)
+                start, rows_before = place.count, place.rows_before
             last.unused, items = itertools.tee(last.unused)
         else:
             if place:
@@ -238,6 +257,7 @@ class _Replay(Iteration):
 
     counts_epochs = False
     unused: Iterator[Any] | None = None
+    _rows = _last_size = 0
 
     def __init__(
         self, owner: PrefetchSampler, items: Iterator[Any], origin: replay.Origin, *start: int
@@ -251,6 +271,14 @@ class _Replay(Iteration):
         self._forgotten = 0  # items that have been dropped from `unused`
         if replay.runs_only_once(owner.sampler):
             self._items, self.unused = itertools.tee(items)
+
+    @property
+    def rows(self) -> int:
+        return self._rows
+
+    @rows.setter
+    def rows(self, rows: int) -> None:
+        self._last_size, self._rows = rows - self._rows, rows
 
     def draw(self, count: int) -> tuple[list[Any], np.ndarray]:
         items, length = self._items_for(count), len(self._owner.dataset)
@@ -297,6 +325,11 @@ class _Replay(Iteration):
         count += self._start
         snapshot = self.origin.snapshot_for(count)
         return self._owner._state(self.epoch, snapshot, count, self._rows_before + self.rows, False)
+
+    def state_before_the_last_batch(self) -> states.State:
+        count = self._start + self.count - (1 if self._is_batched else self._last_size)
+        rows = self._rows_before + self.rows - self._last_size
+        return self._owner._state(self.epoch, self.origin.snapshot_for(count), count, rows, False)
 
     def end(self) -> None:
         error, self._error = self._error, None

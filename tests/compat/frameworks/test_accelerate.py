@@ -3,7 +3,14 @@
 import pytest
 
 from tests.compat.frameworks.ranks import BATCH, ROWS, STEPS
-from tests.compat.frameworks.support import Job, assert_read_ahead, dealt, epochs_printed, order
+from tests.compat.frameworks.support import (
+    Job,
+    assert_read_ahead,
+    dealt,
+    epochs_of_one_process,
+    epochs_printed,
+    order,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]
 
@@ -78,9 +85,7 @@ def test_dask_data_loader_resumes_from_accelerates_checkpoint(job):
     assert job.results("dask loader checkpointed") == expected
 
 
-def test_the_example(job):
-    printed = job.results("accelerate example")[0]
-    epochs = epochs_printed(printed)
-    assert [epoch[:3] for epoch in epochs] == [(number, "6400", "6400") for number in "012"]
-    assert len({epoch[3] for epoch in epochs}) == 3
-    assert_read_ahead(printed)
+def test_the_example_stops_and_resumes_with_the_results_of_one_process(job):
+    stopped, resumed = job.results("accelerate example")[0]
+    assert epochs_printed(stopped + resumed) == epochs_of_one_process()
+    assert_read_ahead(resumed)

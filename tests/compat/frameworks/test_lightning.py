@@ -1,7 +1,13 @@
 import pytest
 
 from tests.compat.frameworks.ranks import BATCH, ROWS, STEPS
-from tests.compat.frameworks.support import Job, assert_read_ahead, epochs_printed, order
+from tests.compat.frameworks.support import (
+    Job,
+    assert_read_ahead,
+    epochs_of_one_process,
+    epochs_printed,
+    order,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]
 
@@ -63,7 +69,6 @@ def test_fabric_counts_on_from_the_chosen_epoch(job):
 def test_dask_data_loader_splits_the_rows_and_follows_the_epochs(job):
     assert job.results("dask loader") == shares(0, 1, 2)
     assert job.results("dask loader in fabric") == [list(seen.values()) for seen in shares(0, 1)]
-    assert "dask-torch-data" not in job.warnings("dask loader from 1 rank")
 
 
 @pytest.mark.parametrize("saved_on", ["1 rank", "4 ranks"])
@@ -81,14 +86,30 @@ def test_dask_data_loader_keeps_its_options_when_it_is_rebuilt(job):
     assert job.results("dask loader predicts") == [[0, -2, -4, -6], [-1, -3, -5]]
 
 
-def test_the_example(job):
+def test_predict_gives_each_row_once(job):
+    expected = [[[0, 2, 4], [6]], [[1, 3], [5]]]
+    assert job.results("default loader predicts") == [[batches] * 2 for batches in expected]
+
+
+def test_each_rank_resumes_from_its_own_state(job):
+    results = job.results("own seeds")
+    assert results[0]["whole"] != results[1]["whole"]
+    for result in results:
+        assert result["resumed"] == {
+            "1": result["whole"]["1"][20 * BATCH :],
+            "2": result["whole"]["2"],
+        }
+
+
+def test_a_seeded_sampler_resumes_inside_lightnings_wrapper(job):
+    for result in job.results("wrapped seeds"):
+        assert result["resumed"] == {
+            "1": result["whole"]["1"][20 * BATCH :],
+            "2": result["whole"]["2"],
+        }
+
+
+def test_the_example_stops_and_resumes_with_the_results_of_one_process(job):
     stopped, resumed = job.results("example")[0]
-    epochs = epochs_printed(stopped) + epochs_printed(resumed)
-    assert [epoch[:3] for epoch in epochs] == [
-        ("0", "3200", "3200"),
-        ("1", "1280", "1280"),
-        ("1", "1920", "1920"),
-        ("2", "3200", "3200"),
-    ]
-    assert len({epoch[3] for epoch in epochs}) == 4
+    assert epochs_printed(stopped + resumed) == epochs_of_one_process()
     assert_read_ahead(resumed)

@@ -5,8 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from tests.compat.frameworks.ranks import ROWS
-from tests.compat.frameworks.support import Job, assert_read_ahead, dealt, order
+from tests.compat.frameworks.ranks import EXAMPLES, ROWS
+from tests.compat.frameworks.support import OFFLINE, Job, assert_read_ahead, dealt, order
+from tests.support import run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]
 
@@ -22,7 +23,7 @@ def seen(job, scenario):
     return [result["seen"] for result in job.results(scenario)]
 
 
-def test_the_recipe_shuffles_as_torch_does(job):
+def test_the_trainer_shuffles_as_torch_does(job):
     rows = order(0, seed=7) + order(1, seed=7)
     assert seen(job, "shuffled") == [dealt(rows, rank, BATCH) for rank in (0, 1)]
 
@@ -52,7 +53,7 @@ def test_the_lengths_of_another_dataset_are_refused(job):
     assert f"each of the {ROWS} rows, but has 100" in job.refusal("too few lengths")
 
 
-def test_the_recipe_follows_the_training_arguments_or_refuses_them(job):
+def test_the_trainer_follows_the_training_arguments_or_refuses_them(job):
     assert seen(job, "sequential")[1] == dealt(range(ROWS), 1, BATCH)[: 3 * BATCH]
     assert seen(job, "data seed")[1] == dealt(order(0, seed=0), 1, BATCH)[: 3 * BATCH]
     assert "cannot read ahead with train_sampling_strategy=" in job.refusal("rebalanced")
@@ -90,9 +91,26 @@ def test_collators_take_the_rows_as_they_take_lists(job):
         assert ours == of_lists, name
 
 
-def test_the_trainer_example(job):
-    accuracy, training, evaluation = job.results("trainer example")[0].splitlines()[-3:]
-    assert float(accuracy.split()[1]) > 0.9
+def test_predictions_are_written_at_their_rows(job):
+    for result in job.results("written"):
+        expected = np.full(ROWS, np.nan)
+        expected[ROWS - 1 : 0 : -7] = result["kept"]
+        np.testing.assert_array_equal(np.float32(result["written"]), np.float32(expected))
+        assert len(set(result["kept"])) > BATCH
+    assert "dataloader_drop_last=True" in job.refusal("written without the last")
+
+
+def test_the_trainer_example_gives_the_results_of_one_process(job, tmp_path):
+    def figures(printed):
+        pattern = r"loss (\S+), (\d+) of (\d+) right\n(\d+) written"
+        return list(map(float, re.search(pattern, printed).groups()))
+
+    alone = run_python(EXAMPLES / "transformers_trainer.py", tmp_path, env=OFFLINE, timeout=300)
+    printed = job.results("trainer example")[0]
+    _, right, rows, written = figures(printed)
+    assert figures(printed) == pytest.approx(figures(alone.stdout), rel=1e-3)
+    assert rows == 1599 and written == right > 0.9 * rows
+    training, evaluation = printed.splitlines()[-2:]
     assert_read_ahead(training)
     assert_read_ahead(evaluation)
 

@@ -83,7 +83,8 @@ def dask_loader_checkpointed(folder):
 
 def example(folder):
     with mock.patch.object(Accelerator, "end_training"):  # this script ends the group itself
-        return ranks.example("accelerate_ddp.py")
+        run = partial(ranks.example, "accelerate_ddp.py", folder)
+        return [run("--stop-at=70"), run()]
 
 
 def seeded(dataset):

@@ -1,11 +1,18 @@
 """Scenarios for test_lightning.py, run by torchrun."""
 
+import os
 from functools import partial
 
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    WeightedRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dask_torch_data as dtd
@@ -112,11 +119,32 @@ def dask_loader_predicts(folder):
     return torch.cat(trainer.predict(Recorder(), loader)).tolist()
 
 
+def default_loader_predicts(folder):
+    class WithALoader(Recorder):
+        def predict_dataloader(self):
+            return dtd.DaskDataLoader(dtd.DaskDataset("rows").subset(slice(7)), batch_size=3)
+
+    trainer = lightning.Trainer(accelerator="cpu", strategy="ddp", devices=2, **QUIET)
+    loaders = (None, WithALoader().predict_dataloader())
+    return [[rows.tolist() for (rows,) in trainer.predict(WithALoader(), one)] for one in loaders]
+
+
 def dask_loader_in_fabric(folder):
     fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2)
     fabric.launch()
     loader = fabric.setup_dataloaders(dask_loader(shuffle=True))
     return [torch.cat([rows for (rows,) in loader]).tolist() for _ in range(2)]
+
+
+def seeded(seed, folder, **options):
+    def loader():
+        generator = torch.Generator().manual_seed(seed)
+        rows = ROWS // 2 if options else ROWS
+        return dask_loader(sampler=WeightedRandomSampler([1] * ROWS, rows, generator=generator))
+
+    saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=STEPS + 20, save_top_k=-1)
+    whole = fit(loader(), callbacks=[saving], **options)
+    return {"whole": whole, "resumed": fit(loader(), folder / f"step={STEPS + 20}.ckpt", **options)}
 
 
 def example(folder):
@@ -150,7 +178,10 @@ ranks.run(
         "dask loader from 4 ranks": partial(dask_loader_resumed, 4, num_workers=1),
         "dask loader rebuilt": dask_loader_rebuilt,
         "dask loader predicts": dask_loader_predicts,
+        "default loader predicts": default_loader_predicts,
         "dask loader in fabric": dask_loader_in_fabric,
+        "own seeds": partial(seeded, int(os.environ["RANK"]), use_distributed_sampler=False),
+        "wrapped seeds": partial(seeded, 0),
         "example": example,
     }
 )

@@ -28,9 +28,9 @@ accelerator.wait_for_everyone()
 
 
 def watched_trainer(folder, **options):
-    """Return the example's trainer, and a list of the rows that its model gets."""
+    """Return a trainer as the example makes it, and a list of the rows that its model gets."""
     datasets = [dtd.DaskDataset.from_table("table") for _ in range(2)]
-    options |= {"num_train_epochs": 2, "save_steps": 20, "seed": 7, "disable_tqdm": True}
+    options |= {"num_train_epochs": 2, "save_steps": 20, "seed": 7}
     trainer, seen = recipe["make_trainer"](*datasets, folder, **options), []
 
     def note(model, args, inputs):
@@ -54,6 +54,21 @@ def predicted(folder):
     trainer, seen = watched_trainer(folder, **GROUPED)
     labels = trainer.predict(trainer.eval_dataset).label_ids.tolist()
     return {"seen": seen, "labels": labels, **vars(trainer.eval_dataset.stats())}
+
+
+def written(folder):
+    """Write a subset's predictions, whose rows fill neither the last batch nor the last round."""
+    trainer, _ = watched_trainer(folder)
+    some = trainer.eval_dataset.subset(np.arange(ROWS - 1, 0, -7))
+    with dtd.Writer(like=some) as writer:
+        trainer.write_predictions(some, writer, lambda logits: logits[:, 1])
+    kept = trainer.predict(some).predictions[:, 1]
+    return {"written": writer.result.compute().tolist(), "kept": kept.tolist()}
+
+
+def written_without_the_last(folder):
+    trainer, _ = watched_trainer(folder, dataloader_drop_last=True)
+    trainer.write_predictions(trainer.eval_dataset, dtd.Writer(like=trainer.eval_dataset))
 
 
 def collated(folder):
@@ -111,6 +126,8 @@ ranks.run(
         "as it is": partial(trained, sampler=transformers.Trainer._get_train_sampler),
         "split twice": partial(trained, sampler=lambda _, rows: dtd.DaskDistributedSampler(rows)),
         "predicted": predicted,
+        "written": written,
+        "written without the last": written_without_the_last,
         "collated": collated,
         "trainer example": partial(example, "transformers_trainer.py"),
         "finetuned": lambda folder: finetuned(folder, []),

@@ -1,0 +1,1 @@
+"""Joins the loader to training frameworks. Importing this package imports none of them."""

@@ -1,0 +1,195 @@
+"""The callback that Lightning adds to every ``Trainer``, through the package's entry points.
+
+It is loaded in every job, so it imports little, and leaves jobs alone that have none of our loaders
+or samplers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from dask_torch_data._compat import lightning_loop
+from dask_torch_data._compat.lightning_loop import Moment
+from dask_torch_data._compat.wrappers import is_ours
+from dask_torch_data._order import ranks
+
+_RANKS_STATES = "dask_torch_data_ranks"  # in a checkpoint, since Lightning keeps only rank 0's
+_MARKS = ("position", "snapshot")  # every state of ours has one of these keys
+
+
+def _callback(package: str) -> Any:
+    return _callback_class(package)()
+
+
+for_lightning = functools.partial(_callback, "lightning.pytorch")
+for_pytorch_lightning = functools.partial(_callback, "pytorch_lightning")
+
+
+@functools.cache
+def _callback_class(package: str) -> type:
+    """Each of the two packages has a ``Callback`` of its own."""
+    bases = (_Hooks, importlib.import_module(package).Callback)
+    return type("DaskLoaders", bases, {"_package": package})
+
+
+class _Hooks:
+    """Tells loaders the strategy's mesh, and saves and resumes them in Lightning's place."""
+
+    _package: str
+    _moment: Moment | None = None  # of the loaded checkpoint, if it has states of ours
+    _loaded: list[Any] | None = None  # its loaders' states
+    _is_restarted = False
+    _idle_states: list[Any] | None = None  # what to save until the loaders have used them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _callback, (self._package,)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # Lightning appends to the user's list, so one that is used twice has two of these.
+        copies = [one for one in trainer.callbacks if isinstance(one, _Hooks)][1:]
+        if copies:
+            trainer.callbacks = [one for one in trainer.callbacks if one not in copies]
+        if stage == "fit":
+            self._moment = self._loaded = self._idle_states = None
+        mesh = getattr(trainer.strategy, "device_mesh", None)
+        if "data_parallel" in (getattr(mesh, "mesh_dim_names", None) or ()):
+            ranks.tell(ranks.ranks_of(trainer.strategy.device_mesh["data_parallel"]))
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        ranks.tell(None)
+
+    on_exception = teardown
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        loop = checkpoint["loops"]["fit_loop"]
+        if not (states := self._idle_states or self._states(trainer, loop)):
+            return
+        lightning_loop.set_loader_states(loop, states)
+        if trainer.world_size > 1 and dist.is_initialized() and _has_key(states, "snapshot"):
+            checkpoint[_RANKS_STATES] = [None] * trainer.world_size
+            dist.all_gather_object(checkpoint[_RANKS_STATES], states)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit" or "loops" not in checkpoint:
+            return
+        loop = checkpoint["loops"]["fit_loop"]
+        self._loaded = lightning_loop.loader_states(loop)
+        self._is_restarted = bool(self._loaded) and lightning_loop.is_restarted(trainer, loop)
+        if any(_has_key(self._loaded, "version", "epoch", key) for key in _MARKS):
+            if len(of_ranks := checkpoint.get(_RANKS_STATES, ())) == trainer.world_size:
+                self._loaded = of_ranks[trainer.global_rank]
+            self._moment, self._idle_states = lightning_loop.moment_of(loop), self._loaded
+            lightning_loop.rewrite(loop, self._moment)
+            lightning_loop.set_loader_states(loop, [])
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loaders, epoch = self._loaders(trainer), trainer.current_epoch
+        # Their workers have drawn indices already, and Lightning sets the epoch only later.
+        stock = [
+            one for loader in loaders if not _is_our_loader(loader) for one in _samplers(loader)
+        ]
+        if not (self._moment or any(one.epoch != epoch for one in stock)):
+            return
+        lightning_loop.stop_loaders(trainer)
+        if self._loaded:
+            self._resume(trainer, loaders, self._loaded)
+        for sampler in stock:
+            sampler.set_epoch(epoch)
+        lightning_loop.start_loaders(trainer, self._moment)
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._idle_states = None
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._moment:
+            self._moment = None
+            lightning_loop.end_the_restart(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        for loader in filter(_is_our_loader, self._loaders(trainer)):
+            loader._end_the_iteration()
+
+    def _loaders(self, trainer: Any) -> list[Any]:
+        if (loaders := trainer.train_dataloader) is None:
+            return []
+        utilities = importlib.import_module(f"{self._package}.utilities")
+        return utilities.CombinedLoader(loaders).flattened
+
+    def _states(self, trainer: Any, loop: dict[str, Any]) -> list[Any] | None:
+        """Return the loaders' states as of the last step, if any of them is ours."""
+        loaders = list(filter(_is_stateful, self._loaders(trainer)))
+        if not any(_is_our_loader(loader) or _samplers(loader) for loader in loaders):
+            return None
+        is_over = lightning_loop.moment_of(loop).stage != "middle"
+        # Without a length, Lightning stays one batch ahead to learn which is the last.
+        is_ahead = trainer.num_training_batches == float("inf")
+        return [
+            loader._state_for_a_trainer(is_over, is_ahead) if _is_our_loader(loader) else state
+            for loader, state in zip(loaders, lightning_loop.loader_states(loop), strict=True)
+        ]
+
+    def _resume(self, trainer: Any, loaders: list[Any], states: list[Any]) -> None:
+        moment, stateful = self._moment, list(filter(_is_stateful, loaders))
+        is_middle = bool(moment and moment.stage == "middle")
+        if len(stateful) != len(states):
+            if not is_middle:
+                return
+            raise ValueError(
+                f"A checkpoint in mid-epoch resumes only the loaders that it was saved with, but "
+                f"it has the states of {len(states)} and this run has {len(stateful)}. "
+                "Pass the same loaders, or resume from the end of an epoch."
+            )
+        for loader, state in zip(stateful, states, strict=True):
+            if _is_our_loader(loader) and moment and is_middle:
+                left = loader._resume_at_the_first_batch(state)
+                self._count_from(left, loader, moment, trainer, is_alone=len(loaders) == 1)
+            elif _is_our_loader(loader) and moment:
+                loader.set_epoch(moment.epoch)
+                if moment != Moment(0, "start") and _has_key(state, "snapshot"):
+                    with contextlib.suppress(ValueError):  # a new epoch may have another sampler
+                        loader.load_state_dict(state)
+            elif is_middle or (self._is_restarted and not _samplers(loader)):
+                loader.load_state_dict(state)
+
+    def _count_from(
+        self, left: int | None, loader: Any, moment: Moment, trainer: Any, is_alone: bool
+    ) -> None:
+        """Count the epoch's batches anew, since the ranks or the batch size may have changed.
+
+        Lightning validates and steps schedulers when its count reaches the total.
+        """
+        total = trainer.num_training_batches
+        if left is not None and len(loader) == total:
+            self._moment = moment._replace(batches=total - left)
+        elif left is not None and is_alone:  # limit_train_batches counts steps of any size
+            self._moment = moment._replace(
+                batches=total - min(left, max(total - moment.batches, 1))
+            )
+
+
+def _is_our_loader(loader: Any) -> bool:
+    return is_ours(loader) and isinstance(loader, DataLoader)
+
+
+def _samplers(loader: Any) -> list[Any]:
+    """Return those of ours whose epoch Lightning sets."""
+    owners = (loader, getattr(loader, "batch_sampler", None))
+    return list(filter(is_ours, (getattr(one, "sampler", None) for one in owners)))
+
+
+def _is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def _has_key(states: Any, *keys: str) -> bool:
+    """Tell whether a dict in these states, at any depth, has all the keys."""
+    if isinstance(states, Mapping):
+        return all(key in states for key in keys) or _has_key(list(states.values()), *keys)
+    return isinstance(states, list | tuple) and any(_has_key(one, *keys) for one in states)
