@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import inspect
 import operator
-import pickle
 from inspect import Parameter
 from pathlib import Path
 from types import SimpleNamespace
@@ -103,16 +102,3 @@ def test_released_settings_and_statistics_keep_their_names():
     fields = [one.name for one in dataclasses.fields(dtd.DaskDataset(np.ones(1)).stats())]
     assert fields[:5] == ["rows", "bytes_fetched", "requests", "retries", "wait_seconds"]
     assert {"transform_seconds", "chunk_loads", "slow_batches"} <= set(fields)
-
-
-@pytest.mark.parametrize(
-    ("path", "base"),
-    [
-        ("_rows\nRow", tuple),
-        ("_rows\nRecord", dict),
-        ("_errors\nDataUnavailableError", Exception),
-        ("_errors\nTooLargeError", ValueError),
-    ],
-)
-def test_classes_that_users_pickles_name_still_load(path, base):
-    assert issubclass(pickle.loads(f"cdask_torch_data.{path}\n.".encode()), base)

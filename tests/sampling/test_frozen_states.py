@@ -10,6 +10,8 @@ import dask.array as da
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 import dask_torch_data as dtd
@@ -169,6 +171,15 @@ def test_a_loader_resumes_and_goes_on_to_the_next_epoch(name):
     resumed.load_state_dict(FROZEN[name]["state"])
     assert [rows_of([batch]) for batch in resumed] == FROZEN[name]["rest"]
     assert [rows_of([batch]) for batch in resumed] == FROZEN[name]["next"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_version_1_state_in_a_distributed_checkpoint_resumes_once_converted(tmp_path):
+    frozen, resumed = FROZEN["loader, mid-epoch"], shuffled()
+    dcp.save({"loader": frozen["state"]}, checkpoint_id=tmp_path / "saved")
+    dcp_to_torch_save(tmp_path / "saved", tmp_path / "converted.pt")
+    resumed.load_state_dict(torch.load(tmp_path / "converted.pt")["loader"])
+    assert [rows_of([batch]) for batch in resumed] == frozen["rest"]
 
 
 FROZEN_2 = json.loads(Path(__file__).with_name("states_v2.json").read_text())
