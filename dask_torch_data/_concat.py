@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,6 +41,10 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
     """A ``ConcatDataset`` that reads a whole batch at once, not row by row."""
 
     _counts_rows = True  # for members with_index; a subset keeps the numbers of what is inside it
+    _known_view: View | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_known_view": None}
 
     def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:
         return BatchedConcatDataset([*self.datasets, other])
@@ -52,7 +57,7 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
         """
         refuse_single(rows)
         chosen = compose(range(len(self)), selection_of(rows, len(self)))
-        members = View(self, inside=True).members
+        members = self._view().members
         if transforms and (others := [one for one in members if not isinstance(one, Indexed)]):
             raise TypeError(
                 f"Only a DaskDataset has transforms, but one member is a "
@@ -78,8 +83,16 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
         for member in self._dask_members():
             member.close()
 
+    def _view(self) -> View:
+        """It is that of a copy, so that no reference cycle keeps the members open."""
+        view = self._known_view
+        if not (view and all(map(operator.is_, view.dataset.datasets, self.datasets))):
+            view = View(_copy_with(self, datasets=list(self.datasets)), inside=True)
+        self._known_view = view
+        return view
+
     def _dask_members(self) -> list[Any]:
-        return [one for one in View(self, inside=True).members if isinstance(one, Indexed)]
+        return [one for one in self._view().members if isinstance(one, Indexed)]
 
 
 def _is_dataset(thing: Any) -> bool:

@@ -22,6 +22,7 @@ from dask_torch_data._read.device import Transfer, callers_modes
 from dask_torch_data._read.index_buffer import Limits
 from dask_torch_data._read.read_ahead import Claim, limits_of
 from dask_torch_data._read.reader import wait_for
+from dask_torch_data._read.view import is_plain
 from dask_torch_data._samplers.base import ResumableSampler
 from dask_torch_data._threads import DaemonExecutor
 
@@ -165,7 +166,9 @@ class _Run:
         self.iteration = iteration = plan.sampler.begin(for_our_loader=True)
         self._closing.callback(self.position.close, iteration, may_be_a_peek=True)
         limits = limits_of(view, iteration.ranks, iteration.pool_bytes, iteration.loaded_per_row)
-        return iteration.steps(plan.batching, len(view.dataset), plan.seed), limits
+        keeps_items = plan.batching.keeps_items or not is_plain(view.dataset)
+        batching = plan.batching._replace(keeps_items=keeps_items)
+        return iteration.steps(batching, len(view.dataset), plan.seed), limits
 
     def _next_made(self) -> Made | None:
         if not (self._transfer.pins and self._is_ahead):

@@ -124,21 +124,21 @@ class BatchMaker:
             return guarded(functools.partial(self._made, claim.steps, claim.flat), rows)
 
     def _made(self, step: Steps, flat: np.ndarray | None, rows: Rows | None) -> Any:
-        view, item = self.view, step.items and step.items[0]
-        if flat is None:  # only the dataset knows what the sampler meant
-            read = (
-                functools.partial(batch.get_items, view.dataset)
-                if self._is_batched
-                else view.dataset.__getitem__
-            )
-            return self._call(self._collate_fn, batch.call(None, lambda: read(item)))
+        view, form, ask = self.view, self._form, None
+        if step.items:
+            ask = functools.partial(self._ask, step.items[0])
+            if not self._is_batched:
+                form = batch.Form(None, lambda own: self._form.of_rows(own[0]))
+            if flat is None:  # only the dataset knows what the sampler meant
+                return form.of_rows(batch.call(None, functools.partial(ask, slice(None))))
+        assert flat is not None
         rows = fetch_now(view, step, flat[0]) if rows is None else rows
-        if self._is_batched:
-            return batch.make_batch(view, step.indices[0], flat[0], rows, self._form)
-        form = batch.Form(None, lambda own: self._form.of_rows(own[0]))
-        return batch.make_batch(
-            view, step.indices[0], flat[0], rows, form, lambda _: [view.dataset[item]]
-        )
+        return batch.make_batch(view, step.indices[0], flat[0], rows, form, ask)
+
+    def _ask(self, item: Any, part: slice) -> list[Any]:
+        if not self._is_batched:
+            return [self.view.dataset[item]]
+        return batch.get_items(self.view.dataset, item if part == slice(None) else item[part])
 
     def _call(self, function: Function, value: Any) -> Any:
         return batch.call(self._reader, lambda: function(value), self.holds_up)

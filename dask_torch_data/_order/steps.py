@@ -74,7 +74,7 @@ class Batching(NamedTuple):
     is_even : bool
         Whether ranks with unequal numbers of rows must still make equal numbers of batches.
     keeps_items : bool
-        Whether the dataset is indexed with each item as it is.
+        Whether the dataset may need a sampler's items as they are, such as -1 for its last row.
     """
 
     size: int | None = None

@@ -22,6 +22,8 @@ from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.rows import Rows, staging
 from dask_torch_data._read.view import Part, View, is_plain
 
+Ask = Callable[[slice], list[Any]]
+
 _JOINABLE = {np.ndarray, Ragged}
 
 
@@ -45,19 +47,19 @@ def make_batch(
     flat: np.ndarray,
     rows: Rows,
     form: Form,
-    ask: Callable[[np.ndarray], list[Any]] | None = None,
+    ask: Ask | None = None,
 ) -> Any:
     """Return the batch of these ``indices``, which are ``flat`` in the view, from their rows.
 
     Datasets that read in their own way are asked for their rows, and find them already here.
-    ``ask`` does that in place of the view.
+    ``ask`` does that in place of the view, given a part of the batch.
     """
     parts = view.split(flat) if len(flat) else [Part(view.members[0], view.readers[0], flat, flat)]
     ours = _prepared(view, indices, parts, rows, form)
     batch = None
     if ask or not view.is_plain:
-        ask = ask or functools.partial(_ask, view.dataset)
-        own_rows = call(None, lambda: _asked(ask, indices, ours))
+        ask = ask or (lambda part: _ask(view.dataset, indices[part]))
+        own_rows = call(None, lambda: _asked(ask, len(indices), ours))
     else:
         batches = [_transformed(part, own) for part, own in ours]
         by_row = any(not one.reader or one.member.transform is not None for one in parts)
@@ -104,10 +106,10 @@ def can_make_several(view: View) -> bool:
 
 
 def get_items(dataset: Any, indices: Any) -> list[Any]:
-    """Read rows as torch's loader does."""
+    """Read rows as torch's loader does, but not through a method that a wrapper only forwards."""
     indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
-    if read := getattr(dataset, "__getitems__", None):
-        return read(indices)
+    if getattr(type(dataset), "__getitems__", None):
+        return dataset.__getitems__(indices)
     return [dataset[index] for index in indices]
 
 
@@ -186,21 +188,19 @@ def _joined(batches: list[Any], parts: list[Part]) -> Any:
     return _batches.take(_batches.join(batches), where)
 
 
-def _asked(
-    ask: Callable[[np.ndarray], list[Any]], indices: np.ndarray, ours: list[tuple[Part, list[Any]]]
-) -> list[Any]:
+def _asked(ask: Ask, size: int, ours: list[tuple[Part, list[Any]]]) -> list[Any]:
     if not any(itertools.starmap(_has_a_row_in_two_forms, ours)):
         with staging({part.reader: (part.indices, own) for part, own in ours if part.reader}):
-            return ask(indices)
+            return ask(slice(None))
     rows = []
-    for place in range(len(indices)):
+    for place in range(size):
         alone = {
             part.reader: (part.indices[picks], [_batches.take(one, picks) for one in own])
             for part, own in ours
             if part.reader and len(picks := np.flatnonzero(part.places == place))
         }
         with staging(alone):
-            rows += ask(indices[place : place + 1])
+            rows += ask(slice(place, place + 1))
     return rows
 
 

@@ -30,23 +30,29 @@ class _Type:
 
 def in_common_types(view: View, rows: Rows, *, as_one_batch: bool) -> None:
     """Convert the rows of the members that have no transform. Of the others, nothing is known."""
+    if view.common_types is None:
+        view.common_types = _compared(view)
+    members, kinds, wanted = view.common_types
+    if as_one_batch and len(kinds) > 1:
+        check_fields([{".".join(map(str, path)): None for path, _ in kind} for kind in kinds])
+    for reader in rows.keys() & members if wanted else ():
+        columns = _by_path(members[reader]._format.arranged(rows[reader]))
+        new = {id(one): _as(one, wanted[path], path) for path, one in columns if path in wanted}
+        replace = functools.partial(_batches.apply, lambda one, new=new: new.get(id(one), one))
+        rows[reader] = list(map(replace, rows[reader]))
+
+
+def _compared(view: View) -> tuple[dict[Any, Any], set[Any], dict[Path, _Type]]:
+    """Return those members by their readers, their distinct types, and the columns to convert."""
     members = {
         reader: member
         for member, reader in zip(view.members, view.readers, strict=False)
         if member.transform is member.batch_transform is None and not reader.rows.mapped
     }
     kinds = set(map(_types_of, members.values()))
-    if len(kinds) < 2:
-        return
-    if as_one_batch:
-        check_fields([{".".join(map(str, path)): None for path, _ in kind} for kind in kinds])
-    by_path = toolz.groupby(0, frozenset.union(*kinds))
-    wanted = {path: _common([one for _, one in found]) for path, found in by_path.items()}
-    for reader in rows.keys() & members:
-        columns = _by_path(members[reader]._format.arranged(rows[reader]))
-        new = {id(one): _as(one, wanted[at], at) for at, one in columns if len(by_path[at]) > 1}
-        replace = functools.partial(_batches.apply, lambda one, new=new: new.get(id(one), one))
-        rows[reader] = list(map(replace, rows[reader]))
+    by_path = toolz.groupby(0, frozenset().union(*kinds))
+    differing = {path: [one for _, one in own] for path, own in by_path.items() if len(own) > 1}
+    return members, kinds, toolz.valmap(_common, differing)
 
 
 def _types_of(member: Any) -> frozenset[tuple[Path, _Type]]:

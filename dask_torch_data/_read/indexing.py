@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from dask_torch_data import _batches, _indexing
 from dask_torch_data._compat import torch_loader
-from dask_torch_data._order.steps import Steps
+from dask_torch_data._order.steps import Steps, as_rows
 from dask_torch_data._read import batch, rng
 from dask_torch_data._read.collate import Collated
 from dask_torch_data._read.follower import follow
@@ -27,7 +27,7 @@ class Indexed(Dataset[Any]):
     @plain
     def __getitem__(self, index: Any) -> Any:
         form = batch.ONE_ROW if _indexing.is_single(index) else batch.STACKED
-        return _read(View(self, inside=True), index, form)
+        return _read(self._view(), index, form)
 
     @plain
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -35,11 +35,12 @@ class Indexed(Dataset[Any]):
         fetcher = torch_loader.fetcher_that_collates()
         if fetcher and (ready := self._ready(indices)):
             return ready
-        view, given = View(self, inside=True), list(indices) if type(indices) is tuple else indices
+        view, given = self._view(), list(indices) if type(indices) is tuple else indices
         if not is_plain(self, ["__getitem__"]):
-            if view.members[0] is self and not reader_of(self):  # its indices are not our rows
-                return [self[index] for index in indices]
-            return _read(view, given, batch.ROWS, lambda own: [self[i] for i in own.tolist()])
+            rows = as_rows([given], view.length) if reader_of(self) else None
+            if rows is None:  # its indices are not our rows
+                return [self[index] for index in given]
+            return _read(view, rows[0], batch.ROWS, lambda part: [self[i] for i in given[part]])
         if not fetcher:
             return _read(view, given, batch.ROWS)
         collated = _read(view, given, batch.COLLATED)
@@ -59,6 +60,9 @@ class Indexed(Dataset[Any]):
     def close(self) -> None:
         raise NotImplementedError
 
+    def _view(self) -> View:
+        return View(self, inside=True)
+
     def _ready(self, indices: Sequence[int]) -> Any:
         """Return the batch if a follower has collated it already."""
         return None
@@ -69,7 +73,7 @@ def fetch_now(view: View, step: Steps, flat: np.ndarray) -> Rows:
     return Rows.of(view.fetch(flat, seeds), 0, len(flat), "fetch")
 
 
-def _read(view: View, index: Any, form: batch.Form, ask: Any = None) -> Any:
+def _read(view: View, index: Any, form: batch.Form, ask: batch.Ask | None = None) -> Any:
     for reader in view.readers[:1]:
         reader.check_open()
     length = view.length if view.members[0] is view.dataset else len(view.dataset)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 from collections import deque
@@ -96,12 +97,15 @@ class ReadAhead:
         The most to be ahead by. Two batches are fetched whatever the limits.
     taken, fetched : int
         How many rows have been handed on, and how many have been asked for.
+    is_between_fetches : bool
+        Whether the last batches that were taken used their fetch up.
     """
 
     def __init__(
         self, view: View, steps: Iterator[Steps | None], limits: Limits, workers: int = 1
     ) -> None:
         self.view, self._steps, self._pool_bytes = view, steps, limits.pool_bytes
+        self._length = len(view.dataset)
         self.most_rows = limits.lookahead / 2 / workers
         self._budget = limits.read_ahead / workers
         self._chunks = None
@@ -112,7 +116,7 @@ class ReadAhead:
         self._planned: deque[Claim] = deque()  # and not yet fetched
         self._ready: deque[Claim] = deque()  # and not yet taken
         self._fetches: list[_Fetch] = []  # that are not wholly taken, or not done
-        self._has_room, self._is_closed = True, False
+        self.is_between_fetches, self._is_closed = True, False
         self._underestimate = 1.0  # by which factor the last fetch was larger than expected
         self._executor = DaemonExecutor(_FETCHES, "fetch")
         for reader in view.readers:
@@ -128,13 +132,13 @@ class ReadAhead:
             claim, self._ready[0] = claim[:batches], claim[batches:]
         else:
             self._ready.popleft()
-            self._has_room = not self._ready or self._ready[0].fetch is not claim.fetch
+            self.is_between_fetches = not self._ready or self._ready[0].fetch is not claim.fetch
         self.taken += claim.steps.indices.size
         return claim
 
     def refill(self) -> None:
         """If a fetch has been used up, start as many more as the limits allow."""
-        if not self._has_room:
+        if not self.is_between_fetches:
             return
         most = min(_GROWTH * self.taken, self.most_rows)
         held = {claim.fetch for claim in self._ready}
@@ -162,7 +166,7 @@ class ReadAhead:
             if nbytes is None:
                 break
             room -= nbytes
-        self._has_room = not self._ready
+        self.is_between_fetches = not self._ready
 
     def close(self) -> None:
         """Free the rows and the chunks. This waits for no lock, so a finalizer may call it."""
@@ -189,12 +193,13 @@ class ReadAhead:
     def _resolved(self, steps: Steps) -> list[Claim]:
         if not steps.are_rows:
             return [Claim(steps, None)]
-        try:
-            return [Claim(steps, self.view.flatten(steps.indices.ravel()).reshape(len(steps), -1))]
-        except IndexError:  # from a Subset, which will raise it at its batch
-            if len(steps) == 1:
-                return [Claim(steps.left_to_the_dataset(), None)]
-            return [claim for one in steps.each() for claim in self._resolved(one)]
+        with contextlib.suppress(LookupError):  # from a Subset, which will raise it at its batch
+            if steps.indices.max() < self._length:
+                flat = self.view.flatten(steps.indices.ravel())
+                return [Claim(steps, flat.reshape(len(steps), -1))]
+        if len(steps) == 1:
+            return [Claim(steps.left_to_the_dataset(), None)]
+        return [claim for one in steps.each() for claim in self._resolved(one)]
 
     def _start(self, rows: int, most_bytes: float, room: float) -> float | None:
         """Start on up to ``rows`` in whole batches and return their size, if there is room."""

@@ -82,33 +82,37 @@ class View:
         The number of rows of the Dask datasets. No flat index from there on is fetched.
     is_plain : bool
         Whether no wrapper or Dask dataset is a subclass that reads in its own way.
+    common_types : dict or None
+        What `in_common_types` has found out.
     """
+
+    on_demand = has_functions = takes_rng = False
+    common_types: Any = None
 
     def __init__(self, dataset: Any, *, inside: bool = False) -> None:
         self.dataset, self.is_plain, self._inside = dataset, True, inside
-        found: dict[int, Any] = {}
-        walk(dataset, lambda one: found.setdefault(id(one), one), self._check, self._check)
-        ours, others, self.readers = [], [], list[DatasetReader]()
-        for one in found.values():
-            if reader := one._reader if inside and one is dataset else reader_of(one):
-                self._check(one)
-                ours.append(one)
-                self.readers.append(reader)
-            else:
-                others.append(one)
-        self.members = ours + others
-        self.starts = [0, *itertools.accumulate(map(len, [*self.readers, *others]))]
-        self.length = self.starts[len(ours)]
-        self.on_demand = any(reader.rows.on_demand for reader in self.readers)
-        self.has_functions = any(reader.rows.mapped for reader in self.readers)
-        self.takes_rng = any(reader.rows.takes_rng for reader in self.readers)
-        self._start_of = dict(zip(map(id, self.members), self.starts, strict=False))
-        self.flatten: Lookup = walk(dataset, self._member, self._subset, self._concat)
-
-    @property
-    def row_bytes(self) -> float:
-        nbytes = sum(len(reader) * reader.rows.row_bytes for reader in self.readers)
-        return nbytes / self.length if self.length else 1.0
+        self.flatten: Lookup
+        if inside and (reader := vars(dataset).get("_reader")):  # once for each read, so be quick
+            self.members, self.readers, self.starts = [dataset], [reader], [0, len(reader)]
+            self.flatten = np.asarray
+        else:
+            found: dict[int, Any] = {}
+            walk(dataset, lambda one: found.setdefault(id(one), one), self._check, self._check)
+            readers = {key: reader for key, one in found.items() if (reader := reader_of(one))}
+            self.members = sorted(found.values(), key=lambda one: id(one) not in readers)
+            self.readers = list(readers.values())
+            for member in self.members[: len(readers)]:
+                self._check(member)
+            self.starts = [0, *itertools.accumulate(map(len, self.members))]
+            self._start_of = dict(zip(map(id, self.members), self.starts, strict=False))
+            self.flatten = walk(dataset, self._member, self._subset, self._concat)
+        self.length, nbytes = self.starts[len(self.readers)], 0.0
+        for rows in (reader.rows for reader in self.readers):
+            self.on_demand |= rows.on_demand is not None
+            self.has_functions |= bool(rows.mapped)
+            self.takes_rng |= rows.takes_rng
+            nbytes += len(rows) * rows.row_bytes
+        self.row_bytes = nbytes / self.length if self.length else 1.0
 
     @functools.cached_property
     def numbers(self) -> Lookup:
@@ -179,7 +183,8 @@ class View:
 
     def _subset(self, subset: Subset[Any], inner: Lookup) -> Lookup:
         length = len(subset.dataset)  # type: ignore[arg-type]
-        chosen = indices_of(subset) if self.readers and not self._inside else None
+        is_listed = self.readers and not (self._inside or hasattr(subset.indices, "iloc"))
+        chosen = indices_of(subset) if is_listed else None
 
         def look_up(indices: np.ndarray) -> np.ndarray:
             if chosen is None:

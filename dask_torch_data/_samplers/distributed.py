@@ -330,7 +330,7 @@ class _Split(Iteration):
                 count = min(max(next(blocks) // size, 1), left)
                 positions = shard.positions(self.drawn, count * size).reshape(count, size)
                 rows = self.draw(count * size)[0]
-                items = rows.tolist() if self._batching.keeps_items else None
+                items = None if self._batching.size else rows.tolist()
                 yield Steps(rows.reshape(count, size), positions, key, items)
                 left -= count
 

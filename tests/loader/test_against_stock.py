@@ -202,6 +202,43 @@ def test_a_mask_as_a_subsets_indices_is_not_read_as_zeros_and_ones(loader, mask)
         list(loader(data.Subset(arrays(), mask), 4))
 
 
+class OwnKeys(dtd.DaskDataset):
+    def __getitem__(self, key):
+        if key == -1:
+            return (np.int64(-99),)
+        row, factor = key if isinstance(key, tuple) else (key, 1)
+        return (super().__getitem__(row % len(self))[0] * factor,)
+
+
+@pytest.mark.parametrize("loader", [dtd.DaskDataLoader, data.DataLoader])
+def test_a_subclass_gets_the_samplers_keys_as_they_are(loader):
+    batches = loader(OwnKeys(Y[:6]), batch_sampler=[[4, -1], [(1, 10), (2, 100)], [5, 7]])
+    assert [batch.tolist() for (batch,) in batches] == [[4, -99], [10, 200], [5, 1]]
+
+
+def test_a_wrapper_that_forwards_names_is_not_gone_round():
+    class Forwarding(Wrapper):
+        def __getattr__(self, name):
+            return getattr(self.dataset, name)
+
+    joined = data.ConcatDataset([Forwarding(arrays().subset(slice(3))), arrays().subset(slice(3))])
+    assert labels_of(dtd.DaskDataLoader(joined, 4)) == [2, 1, 0, 0, 1, 2]
+
+
+def test_a_subsets_series_is_looked_up_by_label_as_torch_does():
+    subset = data.Subset(arrays(), pd.Series([5, 6, 7], index=[2, 1, 0]))
+    assert labels_of(dtd.DaskDataLoader(subset, 2)) == [7, 6, 5]
+
+
+def test_the_sampler_of_a_longer_dataset_reads_no_row_outside_this_one():
+    whole = arrays()
+    sampler = dtd.DaskDistributedSampler(whole, shuffle=False)
+    batches = iter(dtd.DaskDataLoader(whole.subset(slice(8)), 4, sampler=sampler))
+    assert labels_of([next(batches), next(batches)]) == list(range(8))
+    with pytest.raises(IndexError, match="out of range"):
+        next(batches)
+
+
 def test_a_decorated_override_is_honoured():
     assert next(iter(dtd.DaskDataLoader(Decorated(Y[:3]), 3)))[0].tolist() == [1, 2, 3]
 
