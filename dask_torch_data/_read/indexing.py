@@ -77,7 +77,10 @@ def _read(view: View, index: Any, form: batch.Form, ask: batch.Ask | None = None
     for reader in view.readers[:1]:
         reader.check_open()
     length = view.length if view.members[0] is view.dataset else len(view.dataset)
-    indices = listed(selection_of(index, length), view.row_bytes)
+    if type(index) is int and 0 <= index < length:  # as for each row of a subclass's batch
+        indices = np.array([index])
+    else:
+        indices = listed(selection_of(index, length), view.row_bytes)
     if not len(indices):
         return _no_rows(view, indices, form)
     parts = view.by_reader(flat := view.flatten(indices))
