@@ -104,12 +104,12 @@ def part_of(module):
 
 def test_hidden_imports_are_seen():
     source = (
-        "if TYPE_CHECKING:\n    from dask_torch_data._read import cursor\n"
+        "if TYPE_CHECKING:\n    from dask_torch_data._read import follower\n"
         "def function():\n    import dask_torch_data._sources.source, torch.utils\n"
         "    from dask_torch_data import DaskDataset\n"
     )
     found = {module_of(full_name) for _, full_name in imports_in(ast.parse(source))}
-    assert found == {"_pipeline.cursor", "_sources.source", "torch", "__init__"}
+    assert found == {"_read.follower", "_sources.source", "torch", "__init__"}
     assert len(chains_to(["torch", "dask", "distributed"], "_concat")) == 3
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import uuid
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -164,7 +166,8 @@ class DaskDataLoader(DataLoader[Any]):
         source = source.sampler if self._groups_indices() else source
         is_ours = getattr(type(source), "__iter__", None) is ResumableSampler.__iter__
         self._order: ResumableSampler = source if is_ours else PrefetchSampler(source, dataset)
-        self._pools: list[WorkerPool] = []  # those of persistent workers that are idle
+        self._id = uuid.uuid4().int  # since loaders may share a sampler
+        self._pools: deque[WorkerPool] = deque()  # those of persistent workers that are idle
         self._deferred: Mapping[str, Any] | None = None  # a state to load at the next first batch
 
     def set_epoch(self, epoch: int) -> None:
@@ -202,7 +205,7 @@ class DaskDataLoader(DataLoader[Any]):
         return LoaderIterator(self._plan, self.__len__)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pools": []}
+        return {**vars(self), "_pools": deque()}
 
     def _state_for_a_trainer(self, is_over: bool, is_ahead: bool) -> dict[str, Any]:
         """A trainer may end an epoch early, or hold one batch that it has not used yet."""
@@ -251,7 +254,14 @@ class DaskDataLoader(DataLoader[Any]):
             options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
             pool = self._pools.pop() if self._pools else WorkerPool(maker, self._pools, **options)
         return Plan(
-            self._order, self._batching(), self.seed, maker, transfer, self.threads or 0, pool
+            self._id,
+            self._order,
+            self._batching(),
+            self.seed,
+            maker,
+            transfer,
+            self.threads or 0,
+            pool,
         )
 
 

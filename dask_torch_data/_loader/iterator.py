@@ -32,6 +32,7 @@ Item = tuple[Any, int, Sizes]  # a batch, its number of rows, and whose they are
 class Plan(NamedTuple):
     """All that one iteration needs of its loader."""
 
+    loader_id: int
     sampler: ResumableSampler
     batching: Batching
     seed: int
@@ -163,7 +164,7 @@ class _Run:
 
     def _begin(self, plan: Plan) -> tuple[Iterator[Steps], Limits]:
         view = plan.maker.view
-        self.iteration = iteration = plan.sampler.begin(for_our_loader=True)
+        self.iteration = iteration = plan.sampler.begin(plan.loader_id)
         self._closing.callback(self.position.close, iteration, may_be_a_peek=True)
         limits = limits_of(view, iteration.ranks, iteration.pool_bytes, iteration.loaded_per_row)
         keeps_items = plan.batching.keeps_items or not is_plain(view.dataset)

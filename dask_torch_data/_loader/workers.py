@@ -6,6 +6,7 @@ import functools
 import itertools
 import pickle
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -40,11 +41,11 @@ class _Request(NamedTuple):
 class WorkerPool:
     """A stock loader, which deals `_Request`s to its workers in turn.
 
-    Persistent workers wait in the list of ``idle`` pools between iterations.
+    Persistent workers wait among the ``idle`` pools between iterations.
     """
 
-    def __init__(self, maker: BatchMaker, idle: list[WorkerPool], **options: Any) -> None:
-        self._idle = idle if options["persistent_workers"] else None
+    def __init__(self, maker: BatchMaker, idle: deque[WorkerPool], **options: Any) -> None:
+        self._idle = weakref.ref(idle)  # so that the workers end with their loader
         self._requests = _Requests()
         options["worker_init_fn"] = functools.partial(
             _start_worker, maker.view.dataset, options["worker_init_fn"]
@@ -72,8 +73,8 @@ class WorkerPool:
     def close(self) -> None:
         self._batches = self._requests.current = iter(())  # which ends workers that do not persist
         self._asked = deque()
-        if self._idle == []:
-            self._idle.append(self)
+        if self._loader.persistent_workers and (idle := self._idle()) is not None and not idle:
+            idle.append(self)
 
 
 def _dealt(

@@ -71,7 +71,7 @@ class _Next(NamedTuple):
     epoch: int = 0
     loaded: tuple[int, Any] | None = None  # an epoch, and the place in it at which to resume
     is_set: bool = False  # by `set_epoch`, since an iteration last began
-    has_begun: bool = False  # so that a loader goes on to the following epoch
+    begun_by: frozenset[int | None] = frozenset()  # the loaders that go on to the following epoch
 
 
 class _Undo(NamedTuple):
@@ -112,7 +112,7 @@ class Position:
 
     @property
     def has_begun(self) -> bool:
-        return self._next.has_begun
+        return bool(self._next.begun_by)
 
     @property
     def place(self) -> Any:
@@ -135,7 +135,7 @@ class Position:
     def load(self, epoch: int, place: Any, is_finished: bool) -> None:
         """Resume at ``place``, unless the epoch is finished and a later one has been chosen."""
         if is_finished and epoch < self.epoch and (self.is_set or epoch + 1 == self.epoch):
-            self._next = _Next(self.epoch, None, self.is_set)
+            self._next = _Next(self.epoch, (epoch, place), self.is_set)
         else:
             self._next = _Next(epoch, (epoch, place), self.is_set)
         self.current, self._open = None, {}
@@ -147,26 +147,32 @@ class Position:
     def forget_place(self) -> None:
         self._next = self._next._replace(loaded=None)
 
-    def begin(self, start: Callable[[], Iteration], *, moves_on: bool = False) -> Iteration:
-        """Call ``start``. A loader ``moves_on`` to a new epoch, unless one has been chosen."""
-        before, previous = self._next, self.current
-        if moves_on and before.has_begun:
-            self._next = _Next(before.epoch + 1)
+    def begin(
+        self, start: Callable[[], Iteration], loader: int | None, move_on: Callable[[int], None]
+    ) -> Iteration:
+        """Call ``start``. If this loader has begun the present epoch, ``move_on`` first."""
+        before, previous, running = self._next, self.current, self._open
         try:
+            if loader is not None and loader in before.begun_by:
+                move_on(before.epoch + 1)
             self.current = iteration = start()
         except BaseException:
-            self._next = before
+            self._next, self.current = before, previous
             raise
-        self._next = _Next(iteration.epoch, has_begun=True)
-        self._open[iteration] = _Undo(previous, before, self._next)
+        finally:
+            self._open = running  # since moving on is no choice that replaces them
+        self._next = _Next(iteration.epoch, begun_by=self._next.begun_by | {loader})
+        self._open[iteration] = _Undo(previous if loader else None, before, self._next)
         return iteration
 
     def go_on_with(self, iteration: Iteration) -> None:
         """Note that an iteration, which may not be the newest, has been asked for more."""
-        if iteration in self._open:
+        if undo := self._open.get(iteration):
             self.current = iteration
         if iteration.batches == 2:
             self._may_peek = True
+            if undo:  # or all earlier iterations would stay alive
+                self._open[iteration] = undo._replace(previous=None)
 
     def close(self, iteration: Iteration, *, may_be_a_peek: bool = False) -> None:
         """End an iteration. One that was dropped after one batch is undone, but not twice running.

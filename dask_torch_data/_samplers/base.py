@@ -102,12 +102,18 @@ class ResumableSampler:
         """Go on to the epoch after a loaded one that is finished."""
         self.position.skip_epoch()
 
-    def begin(self, *, for_our_loader: bool = False) -> Iteration:
-        """Start an iteration. Our loader's is the next epoch, unless one has been chosen."""
-        if not for_our_loader:
+    def begin(self, loader: int | None = None) -> Iteration:
+        """Start an iteration, for the `DaskDataLoader` with this id or else for any other loader.
+
+        Each of a `DaskDataLoader`'s is the next epoch, unless one has been chosen.
+        """
+        if loader is None:
             self._follow_the_framework()
         self._is_opening = False
-        return self.position.begin(self._start, moves_on=for_our_loader)
+        return self.position.begin(self._start, loader, self._move_on)
+
+    def _move_on(self, epoch: int) -> None:
+        self.set_epoch(epoch)
 
     def _follow_the_framework(self) -> None:
         """Under a loader that counts epochs, go on as it does from the last one that was chosen."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any, NamedTuple
@@ -96,8 +97,8 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
         super().skip_epoch()
         replay.set_epoch(self.sampler, self.epoch)
 
-    def begin(self, *, for_our_loader: bool = False) -> Iteration:
-        if for_our_loader:
+    def begin(self, loader: int | None = None) -> Iteration:
+        if loader is not None:
             if self._last:
                 self._last.pass_on_the_next_epoch()
             place, inner = self.position.place, self._innermost()
@@ -107,11 +108,13 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
                 inner.set_epoch(self.epoch)
             elif hasattr(inner, "epoch") and not (place and not place.is_numbered):
                 self.position.follow(inner.epoch)
-        iteration = super().begin(for_our_loader=for_our_loader)
+        iteration = super().begin(loader)
         assert isinstance(iteration, _Replay)
-        iteration.counts_epochs = for_our_loader
-        self.position.is_numbered |= for_our_loader and iteration.epoch > 0
+        iteration.counts_epochs = loader is not None
         return iteration
+
+    def _move_on(self, epoch: int) -> None:
+        self.position.follow(epoch)  # the wrapped sampler has been given it already
 
     def state_between_epochs(self) -> states.State:
         """Return the state from which the next epoch starts, however far the last one came."""
@@ -340,12 +343,14 @@ class _Replay(Iteration):
         super().end()
 
     def close(self, is_undone: bool) -> None:
+        if is_undone:
+            self.counts_epochs, self.released, self.rows = False, 0, 0
+            if not (self._start or self.unused):
+                self._owner._carried = self.origin.before
+        self.pass_on_the_next_epoch()
         self._items = iter(())
-        if not is_undone:
-            return self.pass_on_the_next_epoch()
-        self.counts_epochs, self.released, self.rows = False, 0, 0
-        if not (self._start or self.unused):
-            self._owner._carried = self.origin.before
+        if type(self._owner) is not weakref.ProxyType:  # a cycle would keep the dataset open
+            self._owner = weakref.proxy(self._owner)
 
     def pass_on_the_next_epoch(self) -> None:
         """Give the wrapped sampler its next epoch, unless it has been given another.

@@ -1,8 +1,11 @@
 """Batches are made ahead, errors come at their batch, and the threads stop."""
 
+import collections
 import gc
+import multiprocessing
 import pickle
 import threading
+from itertools import islice
 
 import pytest
 import torch
@@ -214,6 +217,36 @@ def test_worker_init_fn_sees_the_users_dataset(method):
     options = {"worker_init_fn": name_the_dataset, "multiprocessing_context": method}
     loader = dtd.DaskDataLoader(dtd.DaskDataset(X[:4], Y[:4]), 2, num_workers=2, **options)
     assert outcomes(loader) == [0, 1002]
+
+
+@pytest.mark.parametrize(
+    "options", [{"sampler": range(ROWS)}, {"num_workers": 1, "persistent_workers": True}]
+)
+def test_a_loader_that_is_dropped_frees_its_dataset_and_its_workers_at_once(options):
+    before, dataset = set(multiprocessing.active_children()), dtd.DaskDataset(X, Y)
+    reader = dataset._reader
+    gc.disable()
+    try:
+        labels_of(dtd.DaskDataLoader(dataset + dataset, 100, **options))
+        del dataset
+        wait_until(lambda: reader.closed and set(multiprocessing.active_children()) <= before)
+    finally:
+        gc.enable()
+
+
+def test_an_endless_generators_items_are_not_kept_after_an_earlier_iteration():
+    class Batch(list):
+        pass
+
+    def batches():
+        while True:
+            yield Batch([0, 1] * 100)
+
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(X, Y), batch_sampler=batches())
+    list(islice(loader, 3))
+    running = iter(loader)
+    collections.deque(islice(running, 3000), maxlen=0)
+    assert sum(type(one) is Batch for one in gc.get_objects()) < 500
 
 
 def test_a_loader_pickles_with_its_position():

@@ -136,6 +136,42 @@ def test_any_sampler_resumes(batched):
         torch.testing.assert_close([*iter(resumed)], [*rest], rtol=0, atol=0)
 
 
+def test_loaders_that_share_a_sampler_stay_in_one_epoch():
+    sampler = dtd.DaskDistributedSampler(DATASET)
+    first, second = (dtd.DaskDataLoader(DATASET, 100, sampler=sampler) for _ in range(2))
+    for epoch in (0, 1, 5):
+        if epoch == 5:
+            sampler.set_epoch(epoch)
+        pairs = list(zip(first, second, strict=True))
+        assert [labels_of(own) for own in zip(*pairs, strict=True)] == [order(epoch)] * 2
+
+
+def test_listing_the_sampler_uses_up_no_epoch():
+    loader = dtd.DaskDataLoader(DATASET, 100, True)
+    assert list(loader.sampler) == labels_of(loader) == order(0)
+
+
+def test_a_subclass_of_the_sampler_is_told_of_each_new_epoch():
+    class Noting(dtd.DaskDistributedSampler):
+        def set_epoch(self, epoch):
+            told.append(epoch)
+            super().set_epoch(epoch)
+
+    told, loader = [], dtd.DaskDataLoader(DATASET, 100, sampler=Noting(DATASET))
+    assert [labels_of(loader) for _ in range(3)] == [order(0), order(1), order(2)]
+    assert told == [1, 2]
+
+
+def test_going_back_to_a_last_step_repeats_no_row():
+    loader = dtd.DaskDataLoader(DATASET, 100, True)
+    for _ in loader:
+        state = saved(loader)
+    labels_of(loader)
+    loader.load_state_dict(state)
+    loader.set_epoch(0)
+    assert labels_of(loader) == []
+
+
 def test_a_peek_is_repeated_for_a_sampler_that_draws_at_random():
     for generator in (None, torch.Generator().manual_seed(1)):
         loader = dtd.DaskDataLoader(DATASET, 10, sampler=data.RandomSampler(Y, generator=generator))
