@@ -73,21 +73,21 @@ def train(dataset, epochs):
 
 
 @torch.no_grad()
-def score(dataset, model):
+def score(dataset, model, store):
     """Return each row's chance of a vote for Dole, as a Dask Series with the table's index."""
-    with dtd.Writer(like=dataset) as writer:
-        for *features, _, index in DataLoader(dataset, batch_size=256):
+    with dtd.Writer(like=dataset, store=store) as writer:
+        for *features, _, index in DataLoader(writer.remaining, batch_size=256):
             writer.write(index, model(*features).sigmoid())
     return writer.result
 
 
-def analyse(folder, epochs):
+def analyse(folder, scores, epochs):
     table = dd.read_parquet(folder)
     table = table[table["age"] >= 21]  # the partitions' lengths are now unknown
     numbers = table[NUMBERS]
     sources = {"party": table["party"], "numbers": numbers / numbers.max(), "vote": table["vote"]}
     with dtd.DaskDataset(sources, batch_transform=encode, with_index=True) as dataset:
-        table = table.assign(score=score(dataset, train(dataset, epochs)))
+        table = table.assign(score=score(dataset, train(dataset, epochs), scores))
     for vote, mean in table.groupby("vote")["score"].mean().compute().sort_index().items():
         print(f"voted for {vote}: mean score {mean:.3f}")
 
@@ -105,8 +105,8 @@ def main():
         )
         stack.enter_context(Client(cluster))
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=options.output))
-        write_table(folder)
-        analyse(folder, options.epochs)
+        write_table(f"{folder}/voters")
+        analyse(f"{folder}/voters", f"{folder}/scores", options.epochs)
 
 
 if __name__ == "__main__":

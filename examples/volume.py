@@ -5,6 +5,7 @@ cluster, whose workers must see the folder. Otherwise it runs on local threads.
 """
 
 import argparse
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -64,13 +65,13 @@ def train(image, mask, steps):
 
 
 @torch.no_grad()
-def predict(model, image):
+def predict(model, image, store):
     """Return each voxel's probability of being foreground, as a lazy array."""
     tiles = dtd.windows(image, (32, 32, 32), stride=24, edge="shift")
     dataset = dtd.DaskDataset(tiles, persist=False, with_index=True)
-    with dataset, dtd.Writer(like=dataset) as writer:
+    with dataset, dtd.Writer(like=dataset, store=store) as writer:
         # The writer takes any order, and this one keeps neighbouring chunks together.
-        for batch, index in dtd.DaskDataLoader(dataset, batch_size=4, shuffle="block"):
+        for batch, index in dtd.DaskDataLoader(writer.remaining, batch_size=4, shuffle="block"):
             writer.write(index, model(batch[:, None])[:, 0].sigmoid())
     return tiles.stitch(writer.result, blend="hann")
 
@@ -86,7 +87,9 @@ def main(folder, steps):
 
     with h5py.File(folder / "scans.h5", "r") as file:
         model = train(file["train/image"], file["train/mask"], steps)
-        segmentation = predict(model, file["test/image"]) > 0.5
+        tiles = folder / "tiles.zarr"
+        shutil.rmtree(tiles, ignore_errors=True)  # which another model predicted
+        segmentation = predict(model, file["test/image"], tiles) > 0.5
         segmentation.to_zarr(folder / "segmentation.zarr", overwrite=True)
 
         saved, truth = da.from_zarr(folder / "segmentation.zarr"), file["test/mask"][:] > 0

@@ -6,6 +6,7 @@ workers must see the folder. Otherwise it runs on local threads.
 """
 
 import argparse
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -75,11 +76,11 @@ def train(weather, epochs):
 
 
 @torch.no_grad()
-def predict(model, weather):
+def predict(model, weather, store):
     past, coming = pairs(weather)
     dataset = dtd.DaskDataset(past, persist=False, with_index=True)
-    with dataset, dtd.Writer(like=dataset) as writer:
-        for batch in dtd.DaskDataLoader(dataset, batch_size=64):
+    with dataset, dtd.Writer(like=dataset, store=store) as writer:
+        for batch in dtd.DaskDataLoader(writer.remaining, batch_size=64):
             writer.write(batch["index"], model(batch))
     # Row k of `coming` is the day and the place that row k of `past` predicts.
     forecast = coming.stitch(writer.result, blend="hann")
@@ -100,7 +101,9 @@ def main(folder, epochs):
     normalised = (weather - mean) / std
 
     model = train(normalised[training], epochs)
-    forecast = predict(model, normalised[testing]) * std.temperature + mean.temperature
+    patches = folder / "patches.zarr"
+    shutil.rmtree(patches, ignore_errors=True)  # which another model predicted
+    forecast = predict(model, normalised[testing], patches) * std.temperature + mean.temperature
     forecast = forecast.assign_attrs(units="K").to_dataset(name="temperature")
     forecast.to_zarr(folder / "forecast.zarr", mode="w", consolidated=False)
 

@@ -226,8 +226,8 @@ class Writer:
             self._destination = StoreDestination(
                 layout, self._fill, self._store, self._options, self._overwrite
             )
-            self._destination.join(rank % ranks, ranks, facts_of(self._like))
-            self._remaining = without_rows(self._like, self._destination.written, ranks)
+            written = self._destination.join(rank % ranks, ranks, facts_of(self._like))
+            self._remaining = without_rows(self._like, written, ranks)
             threading.Thread(target=self._send_early, name="torch-data-writer", daemon=True).start()
             return self._destination
         self._remaining = self._like
@@ -257,7 +257,7 @@ class Writer:
             row = row_like(batch)
             destination.begin(row)
             self._form, self._described = form_of(batch), describe(batch)
-            self._staging = Staging(row, destination.put)
+            self._staging = Staging(row, destination.put, at_once=bool(self._store))
         elif form_of(batch) != self._form:
             raise ValueError(
                 f"All rows need the same keys, dtypes and shape, but earlier ones were "

@@ -30,6 +30,7 @@ class Folder:
         self.options = dict(options or {})
         self._fs, self._root = url_to_fs(store, **self.options)
         self._is_local = isinstance(self._fs, LocalFileSystem)
+        self.at_once = 1 if self._is_local else _REQUESTS
         self.url = self._root if self._is_local else store.rstrip("/")
 
     def __str__(self) -> str:
@@ -90,7 +91,7 @@ class Folder:
         """Make a request for each item, several at once where they take a while."""
         if self._is_local:
             return list(map(function, items))
-        return list(DaemonExecutor(_REQUESTS, "store").map(function, items))
+        return list(DaemonExecutor(self.at_once, "store").map(function, items))
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name).rstrip("/")

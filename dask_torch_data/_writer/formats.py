@@ -156,7 +156,8 @@ def is_a_result(entries: dict[str, int]) -> bool:
     """Tell whether a folder with these names in it is a Zarr store or a Parquet table."""
     if entries.keys() & {Zarr.marker, ".zarray", ".zgroup"}:
         return True
-    return all(name.endswith(".parquet") or name.startswith("_") for name in entries)
+    others = entries.keys() - {WORK, "_metadata", "_common_metadata", "_SUCCESS"}
+    return all(name.endswith(".parquet") for name in others)
 
 
 def _as_frame(values: Any) -> Any:

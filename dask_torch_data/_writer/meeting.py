@@ -130,7 +130,7 @@ class Meeting:
             if is_last:
                 self._over.set()
             asked = time.monotonic()
-            found = self._folder.map(self._folder.read_json, map(self._file_of, self._others))
+            found = self._folder.map(self._status_of, self._others)
             for rank, status in zip(self._others, found, strict=True):
                 self._hear(rank, status, asked)
             self._status["beat"] += 1
@@ -163,6 +163,10 @@ class Meeting:
                 "and was killed or is frozen. If it was only busy, raise torch-data.timeout. "
                 f"{_KEPT}."
             )
+
+    def _status_of(self, rank: int) -> Any:
+        with contextlib.suppress(OSError):  # as on NFS, for a file that has just been replaced
+            return self._folder.read_json(self._file_of(rank))
 
     def _file_of(self, rank: int) -> str:
         return f"{RUN}/rank-{rank}.json"

@@ -11,11 +11,12 @@ import io
 import itertools
 import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgpack
 import numpy as np
+from toolz import partition_all
 
 from dask_torch_data._chunks.buffers import raw
 from dask_torch_data._writer.folder import Folder
@@ -91,15 +92,17 @@ def write(folder: Folder, place: str, numbers: np.ndarray, rows: np.ndarray) -> 
 
 def in_groups(
     folder: Folder, segments: list[Segment], row: np.ndarray, borders: np.ndarray
-) -> Iterator[Callable[[], Iterable[Block]]]:
-    """For the rows between each two ``borders``, yield a function that reads them in any order.
+) -> Iterator[list[Iterator[Block]]]:
+    """Give a lazy reader for the rows between each two ``borders``, some readers at a time.
+
+    Those must be used up before the next are asked for.
 
     If every segment had rows for every group, the number of reads would grow with the square of the
     size. So such rows are first sorted into a few parts, in files of their own.
     """
     spans = [borders.searchsorted([one.first, one.last], "right") for one in segments]
     if sum(last - first for first, last in spans) <= _FAN_OUT * len(segments):
-        yield from _readers(folder, segments, row, borders)
+        yield _readers(folder, segments, row, borders)
         return
     groups = len(borders) - 1
     parts = min(math.ceil(groups / _FAN_OUT), _FAN_OUT)
@@ -107,15 +110,14 @@ def in_groups(
     readers = _readers(folder, segments, row, borders[cuts])
     for read, (first, last) in zip(readers, itertools.pairwise(cuts), strict=True):
         place = f"{RUN}/sorted-{uuid.uuid4().hex}"
-        own = [write(folder, place, *block) for block in _joined(read())]
-        for inner in in_groups(folder, own, row, borders[first : last + 1]):
-            yield list(inner()).copy  # read now, since the files are about to go
+        own = [write(folder, place, *block) for block in _joined(read)]
+        yield from in_groups(folder, own, row, borders[first : last + 1])
         folder.remove(place)
 
 
 def _readers(
     folder: Folder, segments: list[Segment], row: np.ndarray, borders: np.ndarray
-) -> Iterator[Callable[[], Iterable[Block]]]:
+) -> list[Iterator[Block]]:
     def pieces_of(segment: Segment) -> list[tuple[int, int, int]]:
         first, last = borders.searchsorted([segment.first, segment.last], "right").tolist()
         numbers = segment.numbers(folder) if first < last else np.empty(0, np.int64)
@@ -123,18 +125,16 @@ def _readers(
         places = itertools.pairwise([0, *inside, segment.rows])
         return [(group, *own) for group, own in enumerate(places, first - 1) if own[0] < own[1]]
 
-    def reader(pieces: list[tuple[Segment, int, int]]) -> Callable[[], Iterable[Block]]:
-        batches = [pieces[start : start + 16] for start in range(0, len(pieces), 16)]
-        return lambda: itertools.chain.from_iterable(
-            folder.map(lambda one: one[0].read(folder, row, *one[1:]), batch) for batch in batches
-        )
+    def reader(pieces: list[tuple[Segment, int, int]]) -> Iterator[Block]:
+        for some in partition_all(folder.at_once, pieces):
+            yield from folder.map(lambda one: one[0].read(folder, row, *one[1:]), some)
 
     near = [one for one in segments if one.last >= borders[0] and one.first < borders[-1]]
     by_group: dict[int, list[tuple[Segment, int, int]]] = {}
     for segment, pieces in zip(near, folder.map(pieces_of, near), strict=True):
         for group, start, stop in pieces:
             by_group.setdefault(group, []).append((segment, start, stop))
-    return (reader(by_group.get(group, [])) for group in range(len(borders) - 1))
+    return [reader(by_group.get(group, [])) for group in range(len(borders) - 1)]
 
 
 def _joined(blocks: Iterable[Block]) -> Iterator[Block]:
@@ -143,7 +143,7 @@ def _joined(blocks: Iterable[Block]) -> Iterator[Block]:
         if block:
             held.append(block)
             nbytes += len(block[0]) * row_bytes(block[1])
-        if held and (not block or nbytes >= GROUP_BYTES):
+        if held and (not block or nbytes >= GROUP_BYTES // 2):
             numbers, rows = map(np.concatenate, zip(*held, strict=True))
             held, nbytes = [], 0
             yield numbers, rows

@@ -21,13 +21,18 @@ Block = tuple[np.ndarray, np.ndarray]  # the rows' numbers, and the rows
 
 
 class Staging:
-    """Copies rows like ``row``, and calls ``put`` for each full block. Its memory is bounded."""
+    """Copies rows like ``row``, and calls ``put`` for each full block. Its memory is bounded.
 
-    def __init__(self, row: np.ndarray, put: Callable[[np.ndarray, np.ndarray], None]) -> None:
+    With ``at_once``, calls of ``put`` may overlap.
+    """
+
+    def __init__(
+        self, row: np.ndarray, put: Callable[[np.ndarray, np.ndarray], None], *, at_once: bool
+    ) -> None:
         self._row, self._put = row, put
         nbytes = row.itemsize * math.prod(row.shape[1:]) + _STRING_BYTES * row.dtype.hasobject
         self._capacity = max(BLOCK_BYTES // (nbytes + _BOOKKEEPING), 1)
-        self._executor = DaemonExecutor(1, "write")
+        self._executor = DaemonExecutor(_IN_FLIGHT if at_once else 1, "write")
         self._sending: deque[tuple[Future[None], Block]] = deque()
         self._used = 0  # rows of the block that is being filled
         self._use(self._new_block())
@@ -61,7 +66,7 @@ class Staging:
             future.result()
 
     def close(self) -> None:
-        """Send no more blocks, and wait for the one that is on its way."""
+        """Send no more blocks, and wait for those that are on their way."""
         for future, _ in self._sending:
             future.cancel()
         self._executor.shutdown()

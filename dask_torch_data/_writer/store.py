@@ -11,19 +11,19 @@ files from the segments, each a share. Until then the store has this folder, in 
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from dask.system import CPU_COUNT
 
+from dask_torch_data._chunks.buffers import BufferPool
 from dask_torch_data._chunks.labels import text_dtype, text_type
 from dask_torch_data._chunks.parts import Missing
 from dask_torch_data._errors import DataUnavailableError, hiding_secrets
@@ -37,7 +37,7 @@ from dask_torch_data._writer.meeting import RUN, Meeting
 VERSION = 1
 _MANIFEST, _FORMS, _ROWS = (f"{WORK}/{name}" for name in ("manifest.json", "forms", "rows"))
 _OWNER = f"{RUN}/owner.json"
-_SAVED_AT_ONCE = 3  # groups of rows
+_SAVED_AT_ONCE = min(max(CPU_COUNT, 2), 4)  # groups of rows
 
 
 class StoreDestination(Destination):
@@ -53,8 +53,8 @@ class StoreDestination(Destination):
         self._meeting: Meeting | None = None
         self._failure: Exception | None = None
 
-    def join(self, rank: int, ranks: int, facts: dict[str, Any]) -> None:
-        """Open the store, and learn which rows are `written`. All ranks learn the same."""
+    def join(self, rank: int, ranks: int, facts: dict[str, Any]) -> np.ndarray:
+        """Open the store. Return a mask of the rows that it has, which is the same on all ranks."""
         self._rank, self._ranks, self._facts = rank, ranks, facts
         layout, folder = self.layout, self._folder
         terms = {
@@ -69,9 +69,9 @@ class StoreDestination(Destination):
             meeting.begin(while_waiting=self._inspect)
             meeting.check()
             self._manifest = folder.read_json(_MANIFEST)
-            self.written = self._read_mask(f"{RUN}/written")
             subset = _packed(layout.subset)
             folder.write(f"{RUN}/subsets/{_digest(subset)}", subset)
+            return self._read_mask(f"{RUN}/written")
 
     def begin(self, row: np.ndarray) -> None:
         with self._hiding():
@@ -223,13 +223,14 @@ class StoreDestination(Destination):
     def _save_own_share(self) -> None:
         row, files = self.row, self._files
         assert row is not None
-        filler, subset = self._filler(row), self._subset()
+        filler, subset, buffers = self._filler(row), self._subset(), BufferPool()
 
-        def save(group: int, read: Callable[[], Iterable[segments.Block]]) -> None:
+        def save(group: int, blocks: Iterable[segments.Block]) -> None:
+            self.check()
             start, stop = files.borders[group : group + 2]
-            rows = np.empty((stop - start, *row.shape[1:]), row.dtype)
+            rows = buffers.empty((stop - start, *row.shape[1:]), row.dtype)
             is_set = np.zeros(len(rows), bool)
-            for numbers, block in read():
+            for numbers, block in blocks:
                 rows[numbers - start], is_set[numbers - start] = block, True
             wanted = True if subset is None else subset[start:stop]
             is_set &= wanted  # since an earlier run may have had more rows
@@ -242,11 +243,11 @@ class StoreDestination(Destination):
         groups, ranks = len(files.borders) - 1, self._ranks
         first, last = (groups * rank // ranks for rank in (self._rank, self._rank + 1))
         found = segments.listed(self._folder, _ROWS)
-        readers = segments.in_groups(self._folder, found, row, files.borders[first : last + 1])
-        with _a_few_at_once() as start:
-            for group, read in enumerate(readers, first):
-                self.check()
-                start(save, group, read)
+        with DaemonExecutor(_SAVED_AT_ONCE, "save") as threads:
+            for some in segments.in_groups(
+                self._folder, found, row, files.borders[first : last + 1]
+            ):
+                first += len(list(threads.map(save, itertools.count(first), some)))
 
     def _require_to_be_alone(self) -> None:
         if self._folder.read_json(_OWNER) != self._id:
@@ -268,24 +269,6 @@ class StoreDestination(Destination):
         if not (content := self._folder.read(name)):
             return np.broadcast_to(True, length)
         return np.unpackbits(np.frombuffer(zlib.decompress(content), "u1"), count=length).view(bool)
-
-
-@contextlib.contextmanager
-def _a_few_at_once() -> Iterator[Callable[..., None]]:
-    executor = DaemonExecutor(_SAVED_AT_ONCE, "save")
-    running: collections.deque[Future[None]] = collections.deque()
-
-    def start(*call: Any) -> None:
-        if len(running) == _SAVED_AT_ONCE:
-            running.popleft().result()
-        running.append(executor.submit(*call))
-
-    try:
-        yield start
-        for future in running:
-            future.result()
-    finally:
-        executor.shutdown()
 
 
 def _packed(mask: np.ndarray | None) -> bytes:

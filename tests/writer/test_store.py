@@ -6,6 +6,7 @@ import shutil
 import traceback
 from pathlib import Path
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -19,7 +20,7 @@ from torch.utils.data import Subset
 
 import dask_torch_data as dtd
 from dask_torch_data._writer import folder, segments
-from tests.support import wait_until
+from tests.support import local_cluster, wait_until
 from tests.writer.support import ROWS, assert_whole, numbers, value_of, write_all
 
 ALL = np.arange(ROWS)
@@ -157,10 +158,35 @@ def test_only_the_rows_that_are_left_are_predicted(store, like):
     assert_whole(result)
 
 
-def test_a_write_that_began_on_a_cluster_goes_on_without_one(cluster, store):
-    with Client(cluster), numbers() as dataset:
-        begin(store, ALL[1:], dataset)
-    assert finish(store, numbers(persist=False))[1] == [0]
+def test_a_write_outlives_its_cluster_and_goes_on_with_another_or_none(cluster, store, tmp_path):
+    def published():
+        dtd.publish("numbers", da.arange(ROWS, chunks=7))
+        return dtd.DaskDataset("numbers", with_index=True)
+
+    with (
+        dask.config.set({"torch-data.timeout": "3s"}),
+        local_cluster(1, processes=False, protocol="tcp") as first,
+        Client(first),
+        pytest.raises(dtd.DataUnavailableError),
+        dtd.Writer(like=published(), store=store) as writer,
+    ):
+        writer.write(ALL[1:], value_of(ALL[1:]))
+        first.close()
+        writer.remaining[0]
+    shutil.copytree(store, tmp_path / "copy")
+    with Client(cluster):
+        result, seen = finish(store, published())
+        dtd.unpublish("numbers")
+    assert seen == finish(tmp_path / "copy", numbers(persist=False))[1] == [0]
+    assert_whole(result)
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "stateless", "block"])
+def test_the_loop_ends_when_no_row_is_left(store, shuffle):
+    begin(store, ALL)
+    with dtd.Writer(like=numbers(persist=False), store=store) as writer:
+        assert list(dtd.DaskDataLoader(writer.remaining, 16, shuffle)) == []
+    assert_whole(writer.result)
 
 
 def test_rows_reach_the_store_with_no_further_call(store, tmp_path):
