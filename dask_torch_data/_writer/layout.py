@@ -60,14 +60,13 @@ class Layout:
         self.column = name or "result"
         whole, rows = numbered_rows(like)
         self.table: Table | None = None
-        self.source: Chunked | None = None
         self.spans: list[Span] = []
         if reader := reader_of(whole):
             reader.check_open()
             first = reader.rows.sources[0]
             sizes = _sizes(first)
             if isinstance(first, Chunked):
-                self.source, self.table = first, first if isinstance(first, Table) else None
+                self.table = first if isinstance(first, Table) else None
                 chunks = first.chunks[:: first.tiles]
                 self.spans = [
                     Span(chunk, 0, size) for chunk, size in zip(chunks, sizes, strict=True)
@@ -81,12 +80,6 @@ class Layout:
         self.scheduler_address = next(
             filter(None, (one.rows.scheduler_address for one in readers)), None
         )
-
-    def keys(self) -> list[Any]:
-        """Return, for each chunk, the key of the source's chunk on the cluster, or ``None``."""
-        if self.source and isinstance(self.source.backend, ClusterBackend):
-            return [self.source.backend.keys[span.chunk] for span in self.spans]
-        return [None] * len(self.axis.sizes)
 
     def index_of(self, chunk: int) -> Any:
         """Return the index of one of the table's chunks."""

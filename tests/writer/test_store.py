@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 import traceback
 from pathlib import Path
 
@@ -184,7 +185,7 @@ def test_a_write_outlives_its_cluster_and_goes_on_with_another_or_none(cluster, 
 @pytest.mark.parametrize("shuffle", [False, True, "stateless", "block"])
 def test_the_loop_ends_when_no_row_is_left(store, shuffle):
     begin(store, ALL)
-    with dtd.Writer(like=numbers(persist=False), store=store) as writer:
+    with dtd.Writer(like=numbers(), store=store) as writer:
         assert list(dtd.DaskDataLoader(writer.remaining, 16, shuffle)) == []
     assert_whole(writer.result)
 
@@ -202,13 +203,14 @@ def test_a_stop_at_any_change_of_the_store_loses_no_row(tmp_path, monkeypatch, l
     """Each state that the store goes through, from an old result to the new one, is run again."""
     store, states, dataset = tmp_path / "scores", [], like()
     monkeypatch.setattr(segments, "GROUP_BYTES", 1000)
-    monkeypatch.setattr("dask_torch_data._writer.store._SAVED_AT_ONCE", 1)
+    one_at_a_time = threading.Lock()
     finish(store, dataset, lambda index: np.zeros(len(index)))
 
     def copying(method):
         def change(self, name, *parts):
-            method(self, name, *parts)
-            states.append(shutil.copytree(store, tmp_path / str(len(states))))
+            with one_at_a_time:
+                method(self, name, *parts)
+                states.append(shutil.copytree(store, tmp_path / str(len(states))))
 
         return change
 
@@ -255,7 +257,7 @@ def test_shuffled_rows_are_not_read_in_ever_smaller_pieces(store, monkeypatch):
     with dtd.Writer(like=dtd.DaskDataset(np.arange(8000)), store=store) as writer:
         writer.write(order, -order)
     assert (writer.result.compute() == -np.arange(8000)).all()
-    assert len(reads) < 64 * 64 / 4
+    assert len(reads) <= 3 * 4 * 128  # for 3 rounds, in 4 pieces, up to 128 files; not 64 * 64
 
 
 def test_rows_outside_a_subset_are_refused_and_missing(store):
