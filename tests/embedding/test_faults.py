@@ -147,3 +147,12 @@ def test_a_cluster_without_workers_and_one_that_is_gone():
         ):
             table.pull([0])
         client.close(timeout=1)
+
+
+def test_a_push_that_is_sent_again_is_applied_once(client):
+    """As after a move, when the answer of the shard's last worker did not arrive."""
+    table = ShardedTable.create("t", 1, 1, shards=1, init="zeros", lr=1)
+    push = {"method": "push", "ids": np.array([0]), "gradients": -np.ones((1, 1), "float32")}
+    for token in (1, 2, 1):
+        table._actors.call({0: {**push, "token": token}})
+    assert table.pull([0]).item() == 2

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 import dask_torch_data as dtd
 from dask_torch_data._writer import staging
 from dask_torch_data.embedding import ShardedTable
-from tests.support import local_cluster, wait_until
+from tests.support import kill_tree, local_cluster, wait_until
 from tests.support.shell import frozen, shell_cluster
 
 pytestmark = pytest.mark.slow
@@ -228,3 +228,18 @@ def test_copies_must_be_a_count(shell, count):
     refused = pytest.raises(ValueError, match=r"torch-data\.copies must be a whole number")
     with dask.config.set({"torch-data.copies": count}), refused:
         dtd.publish("x", ROWS, client=shell.client)
+
+
+def test_the_workers_of_a_job_are_emptied_under_the_jobs_name(shell):
+    """A cluster of batch jobs names the job, which Dask ignores, and then cancels it."""
+    data, job = dtd.publish("x", ROWS, client=shell.client), shell.workers()
+    other = shell.start_worker("--name=other")  # the rest are worker-0, worker-1 and so on
+    try:
+        wait_until(lambda: "other" in shell.workers().values(), 90)
+        assert shell.client.retire_workers(["worker"]) == {}
+        names = shell.workers()
+        holders = shell.client.who_has(futures_of(data)).values()
+        assert all("other" in map(names.get, own) for own in holders)
+    finally:
+        for process in (shell._processes[other], *map(shell.process, job)):
+            kill_tree(process)
