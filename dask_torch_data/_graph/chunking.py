@@ -56,12 +56,14 @@ def as_collection(data: Any, token: str, client: Client) -> Any:
 
 
 def _scattered(pieces: list[Any], token: str, client: Client) -> list[Any]:
-    futures = []
     with Endpoint.of(client).joined() as connections:
-        for number, piece in enumerate(pieces):
-            futures.append(bounded.scatter(client, f"chunk-{token}-{number}", piece))
-            connections.session.call("keep", keys=[futures[-1].key], copies=1)  # while more come
-    return futures
+
+        def send(key: str, piece: Any) -> Any:
+            future = bounded.scatter(client, key, piece)
+            connections.session.call("keep", keys=[key], copies=1)  # in case its worker leaves now
+            return future
+
+        return [send(f"chunk-{token}-{number}", piece) for number, piece in enumerate(pieces)]
 
 
 def _frame(data: Any, token: str, client: Client) -> Any:
