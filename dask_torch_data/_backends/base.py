@@ -17,6 +17,10 @@ from dask_torch_data._graph.stamps import without_stamps
 from dask_torch_data._stats import Counters
 
 
+class StoreTimedOut(DataUnavailableError):
+    """A store's trouble has not passed within the time-out."""
+
+
 class ChunkBackend(ABC):
     """Numbered chunks, given as each one's Dask key and the label of its source."""
 
@@ -117,6 +121,12 @@ class ChunkBackend(ABC):
         return DataUnavailableError(
             f"{self.title(chunk)} cannot be computed: {cause}. Repair or restore what it is read "
             "from, then publish and open the data again."
+        )
+
+    def trouble_error(self, chunk: int, cause: str, timeout: float) -> Exception:
+        return StoreTimedOut(
+            f"{self.title(chunk)} could not be read from its store for {timeout:g} s: {cause}. "
+            "Check the store and the network, or raise torch-data.timeout, and read again."
         )
 
 

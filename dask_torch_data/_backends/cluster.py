@@ -7,26 +7,30 @@ import pickle
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from distributed import KilledWorker
 
-from dask_torch_data._backends.base import ChunkBackend
+from dask_torch_data._backends.base import ChunkBackend, StoreTimedOut
 from dask_torch_data._backends.exchange import Peer, exchange
 from dask_torch_data._backends.locations import NOWHERE, ChunkLocations
 from dask_torch_data._backends.losses import Losses
 from dask_torch_data._backends.request import ChunkRequest, WorkerRequest, divide, needed
 from dask_torch_data._chunks.meta import ChunkMeta, chunk_id
 from dask_torch_data._chunks.sockets import TICK, OnSilence
+from dask_torch_data._chunks.trouble import passing_cause
 from dask_torch_data._context import FetchContext
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError, without_secrets
 from dask_torch_data._transport import no_workers
 from dask_torch_data._transport.connect import seceded
 from dask_torch_data._transport.connection import ConnectionFailed, RetryableError
 from dask_torch_data._transport.endpoint import Endpoint, Owner
 from dask_torch_data._transport.pool import ConnectionPool
-from dask_torch_data._transport.session import SchedulerLost, SchedulerSession
+from dask_torch_data._transport.session import CutOff, SchedulerLost, SchedulerSession
+
+T = TypeVar("T")
 
 # A wait asks the scheduler twice a second, so a request must not grow with the data.
 _LOCATED_AT_ONCE = 1000
@@ -57,6 +61,11 @@ class ClusterBackend(ChunkBackend):
         return self._owner.connect(self._hold)
 
     @property
+    def holder(self) -> str:
+        """The name under which the scheduler knows that these chunks are still in use."""
+        return self._owner.holder
+
+    @property
     def is_same_host(self) -> bool:
         return self.endpoint.reachability.any_on_same_host
 
@@ -79,12 +88,28 @@ class ClusterBackend(ChunkBackend):
             divide(requests, self.locations.worker_of)
             return
         try:
-            self.connections.session.keep_awake_during(context.counters)
+            self._patiently(context, lambda: self.connections).session.keep_awake_during(
+                context.counters
+            )
             with self._reserved(chunks, context) as renew:
                 self._fetch_with_retries(requests, chunks, context, renew)
-        except SchedulerLost:
+        except (SchedulerLost, StoreTimedOut):
             context.timed_out = True
             raise
+
+    def _patiently(self, context: FetchContext, ask: Callable[[], T]) -> T:
+        """Return what ``ask`` gets from the scheduler, as soon as that can be reached again."""
+        deadline = Deadline(context.timeout)
+        while True:
+            try:
+                return ask()
+            except CutOff:
+                if not deadline.pause(context.check):
+                    raise
+                context.counters.add(retries=1)
+
+    def _call(self, context: FetchContext, method: str, **arguments: Any) -> Any:
+        return self._patiently(context, lambda: self.connections.session.call(method, **arguments))
 
     def _fetch_with_retries(
         self,
@@ -93,12 +118,12 @@ class ClusterBackend(ChunkBackend):
         context: FetchContext,
         renew: Callable[[], None],
     ) -> None:
-        since = None  # when there last was progress, once an attempt has failed
+        deadline = None  # until an attempt has failed
         losses = Losses(requests)
         while True:
             worker_of = self.locations.worker_of.copy()
             if (worker_of[chunks] == NOWHERE).any():
-                worker_of, since = self.locate(chunks, context, since, renew)
+                worker_of = self.locate(chunks, context, deadline, renew)
             try:
                 return self._fetch_once(divide(requests, worker_of), context)
             except RetryableError as error:
@@ -106,20 +131,20 @@ class ClusterBackend(ChunkBackend):
                 if failed := isinstance(error, ConnectionFailed):
                     self.locations.suspect(error.worker)
                 if losses.add(error.worker, worker_of == self.locations.number(error.worker)):
-                    since = None  # the time since the last loss went into the function
+                    deadline = None  # the time since the last loss went into the function
                     if failed and (chunk := losses.to_blame()) is not None:
                         raise self._crash_error(context, chunk) from None
                 if (failed or error.silence) and (pool := self._owner.connections):
                     pool.close_idle(error.worker)  # a host that has vanished never closes them
-                context.check()
-                since = since or time.monotonic() - error.silence
-                if (waited := time.monotonic() - since) >= context.timeout:
+                if deadline is None:
+                    deadline = Deadline(context.timeout)
+                    deadline.renew(ago=error.silence)
+                if not deadline.pause(context.check, TICK):
                     raise self._timeout_error(context, error.worker, error.cause) from None
                 context.counters.add(retries=1)
-                time.sleep(min(max(waited - error.silence, 0) / 4, TICK))
 
     def _fetch_once(self, divided: dict[int, list[WorkerRequest]], context: FetchContext) -> None:
-        pool, peers = self.connections, []
+        pool, peers = self._patiently(context, lambda: self.connections), []
         parts_of = {self.locations.workers[number]: parts for number, parts in divided.items()}
         with pool.borrowed(parts_of) as opening:
             for worker, parts in parts_of.items():
@@ -143,8 +168,8 @@ class ClusterBackend(ChunkBackend):
             if silence >= context.timeout:
                 raise RetryableError(worker, "it does not answer, and may be frozen", silence)
             keys = [self.keys[chunk] for part in parts for chunk in part.chunks.tolist()]
-            session = self.connections.session
             try:
+                session = self.connections.session
                 copies = session.workers_with(keys, min(silence, context.timeout - silence))
             except SchedulerLost:
                 return  # the worker may answer yet
@@ -174,13 +199,15 @@ class ClusterBackend(ChunkBackend):
         self,
         chunks: np.ndarray,
         context: FetchContext,
-        since: float | None = None,
+        deadline: Deadline | None = None,
         each_round: Callable[[], None] = lambda: None,
-    ) -> tuple[np.ndarray, float | None]:
-        """Wait until ``chunks`` are in memory. Return each one's worker, and the last progress."""
+    ) -> np.ndarray:
+        """Wait until ``chunks`` are in memory, and return each one's worker."""
         worker_of = np.full(len(self.keys), NOWHERE, np.int32)
         absent, others = chunks, np.setdiff1d(self._worth_locating(), chunks)
-        progress = since or time.monotonic()
+        deadline = deadline or Deadline(context.timeout)
+        # A load that fails again and again is work, but no progress. So it has its own deadline.
+        trouble, least_to_do = Deadline(context.timeout), (len(chunks) + 1, 0)
         reloads, retried = self._reloads, set()
         wait = 0.02  # brief at first: a reader in a Dask task must free its thread, below
         with contextlib.ExitStack() as stack:
@@ -189,29 +216,41 @@ class ClusterBackend(ChunkBackend):
                 awaited, later = absent[:_LOCATED_AT_ONCE], absent[_LOCATED_AT_ONCE:]
                 asked, others = np.concatenate([awaited, others]), others[:0]
                 keys = [self.keys[chunk] for chunk in asked.tolist()]
-                left = max(progress + context.timeout - time.monotonic(), 2 * TICK)
-                reply = self.connections.session.call(
-                    "locate", keys=keys, needed=len(awaited), wait=wait, within=left + TICK
+                within = max(deadline.left, 2 * TICK) + TICK
+                reply = self._call(
+                    context, "locate", keys=keys, needed=len(awaited), wait=wait, within=within
                 )
                 if "failure" in reply:
                     number, cause, pickled = reply["failure"]
-                    if cause and self._loads_ahead and keys[number] not in retried:
+                    raised, keys = _unpickled(pickled), keys[: len(awaited)]
+                    if passing_cause(raised or Exception(cause)):
+                        to_do = len(absent), self._call(context, "unfinished", keys=keys)
+                        if to_do < least_to_do:
+                            least_to_do = to_do
+                            trouble.renew()
+                        if not trouble.pause(context.check):
+                            error = self.trouble_error(awaited[number], cause, context.timeout)
+                            raise error from raised
+                        self._call(context, "retry", keys=keys)
+                        context.counters.add(retries=1)
+                        deadline.renew()
+                    elif cause and self._loads_ahead and keys[number] not in retried:
                         # Its file may have been repaired since that load began.
                         retried.add(keys[number])
-                        self.connections.session.call("retry", keys=[keys[number]])
+                        self._call(context, "retry", keys=[keys[number]])
                         context.counters.add(chunk_loads=1)
                     elif cause or (reloads := reloads - 1) < 0:
-                        raise self._lost_error(awaited[number], cause, pickled)
+                        raise self._lost_error(awaited[number], cause, raised) from raised
                     each_round()
                     continue
                 worker_of[asked] = self.locations.update(asked, reply["workers"])[asked]
                 missing = len(absent)
                 absent = np.concatenate([later, awaited[worker_of[awaited] == NOWHERE]])
                 if not len(absent):
-                    return worker_of, since and progress
+                    return worker_of
                 if reply["advancing"] or len(absent) < missing:
-                    progress = time.monotonic()
-                elif time.monotonic() - progress > context.timeout:
+                    deadline.renew()
+                elif deadline.expired:
                     raise self._stalled_error(context, absent[0])
                 if not reply["has_workers"]:
                     no_workers.report(self.endpoint.address)
@@ -258,7 +297,7 @@ class ClusterBackend(ChunkBackend):
             pickled = session.call("metas", pool=pool, keys=keys, metas=pickled)
         return list(map(pickle.loads, pickled))
 
-    def _lost_error(self, chunk: int, cause: str, pickled: bytes | None) -> Exception:
+    def _lost_error(self, chunk: int, cause: str, raised: BaseException | None) -> Exception:
         if not cause:
             return DataUnavailableError(
                 f"{self.title(chunk)} is lost, and the scheduler has no recipe for it: it was "
@@ -266,18 +305,13 @@ class ClusterBackend(ChunkBackend):
                 "held it has closed. Publish the data again, from files if it must outlive a "
                 "worker."
             )
-        raised = None
-        with contextlib.suppress(Exception):
-            raised = pickle.loads(pickled or b"")
-        error = self.failed_error(chunk, cause)
         if isinstance(raised, KilledWorker):
-            error = DataUnavailableError(
+            return DataUnavailableError(
                 f"{self.title(chunk)} cannot be computed: too many workers died while working on "
                 "it. Give them more memory or use smaller chunks; if they die for other reasons, "
                 "raise distributed.scheduler.allowed-failures. Then publish and open it again."
             )
-        error.__cause__ = raised and without_secrets(raised)
-        return error
+        return self.failed_error(chunk, cause)
 
     def _timeout_error(self, context: FetchContext, worker: str, cause: str) -> Exception:
         context.timed_out = True
@@ -302,3 +336,10 @@ class ClusterBackend(ChunkBackend):
             f"{context.timeout:g} s. Check that the cluster has running workers with memory to "
             "spare, or raise torch-data.timeout."
         )
+
+
+def _unpickled(error: bytes | None) -> BaseException | None:
+    """Return a task's error, if this process has its class."""
+    with contextlib.suppress(Exception):
+        return without_secrets(pickle.loads(error or b""))
+    return None

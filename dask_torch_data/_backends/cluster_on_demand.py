@@ -21,7 +21,7 @@ from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._stats import Counters
 from dask_torch_data._transport.endpoint import Endpoint
-from dask_torch_data._transport.session import SchedulerSession
+from dask_torch_data._transport.session import CutOff, SchedulerSession
 
 
 class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
@@ -48,11 +48,12 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
         self, owner: str, chunks: Sequence[int], spare: int | None, counters: Counters | None = None
     ) -> None:
         # Ending a lease never connects, since that may happen in a finalizer.
-        if connections := self.connections if chunks else self._owner.connections:
-            session = connections.session
-            reply = session.tell("lease", **self._lease(session, owner, chunks, spare))
-            if counters:
-                reply.add_done_callback(functools.partial(_count_loads, counters))
+        with contextlib.suppress(CutOff):  # this is a hint, and a fetch will wait for the scheduler
+            if connections := self.connections if chunks else self._owner.connections:
+                session = connections.session
+                reply = session.tell("lease", **self._lease(session, owner, chunks, spare))
+                if counters:
+                    reply.add_done_callback(functools.partial(_count_loads, counters))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_recipe": None, "_common": None}
@@ -76,10 +77,19 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
     def _reserved(self, chunks: np.ndarray, context: FetchContext) -> Iterator[Callable[[], None]]:
         owner, spare = uuid.uuid4().hex, context.pool_bytes // 2
 
-        def renew() -> None:
+        def lease() -> int | None:
             session = self.connections.session
-            lease = self._lease(session, owner, chunks.tolist(), spare)
-            if (started := session.call_in_order("lease", **lease)) is None:
+            arguments = self._lease(session, owner, chunks.tolist(), spare)
+            started = session.call_in_order("lease", **arguments)
+            if started is None and session.broken:  # and the pool ended with it
+                return lease()
+            if started is None and self._recipe and self.holder != self._owner.name:
+                self._hold(session)  # in a forked child, whose parent has lost its connection
+                return session.call_in_order("lease", **arguments)
+            return started
+
+        def renew() -> None:
+            if (started := self._patiently(context, lease)) is None:
                 raise DataUnavailableError(
                     f"{self.title(chunks[0])} cannot be loaded, because the dataset that was "
                     "first opened has been closed. Keep it open while its copies are read."

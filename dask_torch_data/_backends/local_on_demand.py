@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +20,7 @@ from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
 
 from dask_torch_data import _config, _forking
-from dask_torch_data._backends.base import OnDemandBackend
+from dask_torch_data._backends.base import OnDemandBackend, StoreTimedOut
 from dask_torch_data._backends.exchange import exchange_with_one
 from dask_torch_data._backends.request import ChunkRequest, WorkerRequest
 from dask_torch_data._chunks.buffers import BufferPool
@@ -29,7 +30,9 @@ from dask_torch_data._chunks.meta import describe_chunk
 from dask_torch_data._chunks.protocol import Heartbeat, answer
 from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._chunks.take import Refused, Result
+from dask_torch_data._chunks.trouble import passing_cause
 from dask_torch_data._context import Cancelled, FetchContext
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError, without_secrets
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._stats import Counters
@@ -76,17 +79,22 @@ class LocalOnDemandBackend(OnDemandBackend):
             counters.add(chunk_loads=started)
 
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
-        if self.parent is None:
-            here = InProcessConnection(lambda message: self._answer(message, context.check))
-            return exchange_with_one(self, requests, here, context)
-        with connection_to(self.parent) as parent:
-            on_silence = functools.partial(_check_parent, context)
-            exchange_with_one(self, requests, parent, context, on_silence)
+        try:
+            if self.parent is None:
+                here = InProcessConnection(lambda message: self._answer(message, context.check))
+                return exchange_with_one(self, requests, here, context)
+            with connection_to(self.parent) as parent:
+                on_silence = functools.partial(_check_parent, context)
+                exchange_with_one(self, requests, parent, context, on_silence)
+        except StoreTimedOut:
+            context.timed_out = True
+            raise
 
     def message(
         self, parts: list[WorkerRequest], context: FetchContext, with_specs: bool = False
     ) -> Any:
-        return self.id, "fetch", super().message(parts, context), context.pool_bytes // 2
+        operations = super().message(parts, context)
+        return self.id, "fetch", operations, context.pool_bytes // 2, context.timeout
 
     def respond(self, message: Any, heartbeat: Heartbeat) -> Result:
         """Answer a child's message."""
@@ -132,23 +140,46 @@ class LocalOnDemandBackend(OnDemandBackend):
 
     def _answer(self, message: Any, each_tick: Callable[[], None]) -> Result:
         """Lease the chunks of one message, wait until they are loaded, and take the rows."""
-        _, _, operations, spare = message
+        _, _, operations, spare, timeout = message
         chunks = sorted({chunk for _, ids, _, _ in operations for chunk in ids.tolist()})
         owner = uuid.uuid4().hex
         try:
-            loads, started = self._update(owner, chunks, spare)
-            self._wait(owner, chunks, loads, each_tick)
-            if any(_has_failed(loads[chunk]) for chunk in chunks if chunk not in started):
-                # That load began before this read did, and its file may have been repaired since.
-                loads, again = self._update(owner, chunks, spare)
-                self._wait(owner, chunks, loads, each_tick)
-                started += again
-            for chunk in chunks:
-                loads[chunk].result()
+            loads, started = self._loaded(owner, chunks, spare, Deadline(timeout), each_tick)
             find = functools.partial(self._find, loads)
-            return answer(operations, find, BufferPool(keep=0), chunk_loads=len(started))
+            return answer(operations, find, BufferPool(keep=0), chunk_loads=started)
         finally:
             self._update(owner, [], spare)
+
+    def _loaded(
+        self,
+        owner: str,
+        chunks: list[int],
+        spare: int,
+        deadline: Deadline,
+        each_tick: Callable[[], None],
+    ) -> tuple[Loads, int]:
+        """Return the chunks' loads once all have succeeded, and how many this has started."""
+        started: list[int] = []
+        fewest = len(chunks) + 1
+        for attempt in itertools.count():
+            loads, new = self._update(owner, chunks, spare)
+            started += new
+            self._wait(owner, chunks, loads, each_tick)
+            if not attempt and any(_has_failed(loads[i]) for i in chunks if i not in new):
+                continue  # that load began before this read, and its file may have been repaired
+            errors = {chunk: error for chunk in chunks if (error := loads[chunk].exception())}
+            if not errors:
+                break
+            for error in errors.values():
+                if not passing_cause(error):
+                    raise error
+            if len(errors) < fewest:
+                fewest = len(errors)
+                deadline.renew()
+            if not deadline.pause(each_tick):
+                cause = errors[chunk := min(errors)].__cause__
+                raise self.trouble_error(chunk, repr(cause), deadline.seconds) from cause
+        return loads, len(started)
 
     def _wait(
         self, owner: str, chunks: list[int], loads: Loads, each_tick: Callable[[], None]
@@ -193,7 +224,7 @@ class LocalOnDemandBackend(OnDemandBackend):
 
     def _load(self, loads: Loads) -> None:
         try:
-            values = self._recipe.compute_here(list(loads), threads=False)
+            values = self._recipe.compute_here(list(loads), threads=False, patient=False)
             results = [(value, schema_of(value), opened(value)) for value in values]
         except Exception as error:
             for chunk, load in loads.items():

@@ -9,6 +9,7 @@ import pickle
 import threading
 from typing import Any
 
+from dask_torch_data._chunks.trouble import passing_cause
 from dask_torch_data._errors import hiding_secrets, redacted
 
 
@@ -67,11 +68,17 @@ def _opened_archive(opener: bytes, version: str, process: int) -> tuple[Any, Any
 
 
 def _read(filesystem: Any, paths: list[str]) -> list[bytes]:
-    # Unlike `cat`, this takes no name for a pattern. It too asks a server for many files at once.
-    whole = [None] * len(paths)
-    contents = filesystem.cat_ranges(paths, whole, whole)
-    for path, content in zip(paths, contents, strict=True):
-        if isinstance(content, Exception):
-            content.add_note(f"read_files could not read {path!r}.")
-            raise content
-    return contents
+    """Ask again for what a busy server left out, or a partition of many files might never load."""
+    contents: dict[str, Any] = {}
+    left = paths
+    while left:
+        # Unlike `cat`, this takes no name for a pattern. It too asks for many files at once.
+        whole = [None] * len(left)
+        contents.update(zip(left, filesystem.cat_ranges(left, whole, whole), strict=True))
+        failed = [path for path in left if isinstance(contents[path], Exception)]
+        for path in failed:
+            if len(failed) == len(left) or not passing_cause(contents[path]):
+                contents[path].add_note(f"read_files could not read {path!r}.")
+                raise contents[path]
+        left = failed
+    return [contents[path] for path in paths]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distributed.comm import Comm, connect
+from distributed.comm.core import FatalCommClosedError
 from distributed.core import Status, send_recv
 
 __all__ = ["send_recv"]
@@ -21,6 +22,12 @@ async def open_comm(address: str, timeout: float, connection_args: dict[str, Any
     comm = await connect(address, timeout, **connection_args)
     comm.allow_offload = False  # Dask's thread for large messages does not survive a fork
     return comm
+
+
+def may_still_listen(address: str, error: OSError) -> bool:
+    """Tell whether `open_comm` failed for lack of a network, rather than for a refusal."""
+    is_refused = "ConnectionRefusedError" in str(error.__cause__)  # Dask keeps only its text
+    return not (is_refused or isinstance(error, FatalCommClosedError) or "inproc://" in address)
 
 
 def detach(comm: Any) -> socket.socket:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import threading
 from collections import Counter
@@ -113,6 +114,16 @@ def with_objects_replaced(graph: Graph, replace: Callable[[Any], Any]) -> Graph:
     return {key: visit(task) for key, task in graph.items()}
 
 
+def with_first_steps_through(graph: Graph, run: Callable[..., Any]) -> Graph:
+    """Have each task that needs no other call ``run(function, *args, **kwargs)`` instead."""
+    graph = dict(graph)
+    for key, task in graph.items():
+        if type(task) is Task and not task.dependencies:
+            graph[key] = task = copy.copy(task)
+            task.func = functools.partial(run, task.func)
+    return graph
+
+
 def inlined(graph: Graph, keys: set[Any]) -> Graph:
     """Put those of ``keys`` that are plain values into the tasks that use them."""
     values = {key: graph[key] for key in keys if isinstance(graph[key], DataNode)}
@@ -211,7 +222,7 @@ def stored_lengths(frame: Any) -> list[int] | None:
     """Return the partitions' lengths if they are known without reading them, as for Parquet."""
     from dask.dataframe.dask_expr._expr import Lengths, Literal, Partitions, PartitionsFiltered
     from dask.dataframe.dask_expr.io import FromMap
-    from dask.dataframe.dask_expr.io.parquet import ReadParquetPyarrowFS
+    from dask.dataframe.dask_expr.io.parquet import ReadParquetFSSpec, ReadParquetPyarrowFS
 
     for step in frame.expr.walk():
         chosen = isinstance(step, Partitions) or (
@@ -219,6 +230,8 @@ def stored_lengths(frame: Any) -> list[int] | None:
         )
         if chosen or (isinstance(step, ReadParquetPyarrowFS) and step.calculate_divisions):
             return None  # Dask would give the lengths in the order of the files
+        if isinstance(step, ReadParquetFSSpec) and "http" in step._dataset_info["fs"].protocol:
+            return None  # Dask would open the files with an option that a web server's do not take
     lengths = Lengths(frame.expr).simplify()
     source = lengths.frame if isinstance(lengths, Lengths) else None
     if isinstance(source, FromMap) and source.label == WITH_LENGTHS:

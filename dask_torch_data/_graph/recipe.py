@@ -14,11 +14,15 @@ from dask.system import CPU_COUNT
 from dask.tokenize import tokenize
 from toolz import dissoc
 
+from dask_torch_data import _config
 from dask_torch_data._chunks.lineage import PUBLICATION, name_of, reorders
+from dask_torch_data._chunks.trouble import passing_cause, showing_trouble
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat.graph import Alias, Annotations, DataNode, Graph
 from dask_torch_data._compat.scheduler import packed
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._graph.stores import with_stores_checked
+from dask_torch_data._shipping import ByValue
 
 
 def is_array(collection: Any) -> bool:
@@ -114,18 +118,38 @@ class Recipe:
         return tokenize(repr(self.keys), sorted(map(repr, self.inputs)))
 
     def packed(self) -> Any:
-        return packed((self.keys, self.graph, self.annotations))
+        graph = graph_compat.with_first_steps_through(self.graph, ByValue(showing_trouble))
+        return packed((self.keys, graph, self.annotations))
 
     def compute_here(
-        self, chunks: Sequence[int], *, threads: bool, after_task: Callable[..., None] | None = None
+        self,
+        chunks: Sequence[int],
+        *,
+        threads: bool,
+        after_task: Callable[..., None] | None = None,
+        patient: bool = True,
     ) -> list[Any]:
+        """If ``patient``, wait out a store's passing trouble, and go on from what was done."""
         keys = [self.keys[chunk] for chunk in chunks]
-        graph = _culled(self.graph, keys)
+        graph, deadline = _culled(self.graph, keys), Deadline(_config.seconds("timeout"))
         callbacks = after_task and [(None, None, None, after_task, None)]
-        if not threads:
-            return list(dask.local.get_sync(graph, keys, callbacks=callbacks))
-        with ThreadPoolExecutor(CPU_COUNT) as pool:  # Dask's own pool does not survive a fork
-            return list(dask.threaded.get(graph, keys, pool=pool, callbacks=callbacks))
+        while True:
+            done: dict[Any, Any] = {}
+            try:
+                return _get(graph, keys, threads, cache=done, callbacks=callbacks)
+            except Exception as error:
+                if any(not isinstance(graph[key], DataNode) for key in done):
+                    deadline.renew()
+                if not (patient and passing_cause(error) and deadline.pause()):
+                    raise
+            graph = _culled(graph | {key: DataNode(key, done[key]) for key in done}, keys)
+
+
+def _get(graph: Graph, keys: list[Any], threads: bool, **options: Any) -> list[Any]:
+    if not threads:
+        return list(dask.local.get_sync(graph, keys, **options))
+    with ThreadPoolExecutor(CPU_COUNT) as pool:  # Dask's own pool does not survive a fork
+        return list(dask.threaded.get(graph, keys, pool=pool, **options))
 
 
 def _past_aliases(keys: list[Any], graph: Graph) -> list[Any]:

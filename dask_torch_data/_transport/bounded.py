@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import time
 import uuid
 from typing import Any
 
@@ -15,6 +14,7 @@ from dask_torch_data import _config
 from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._compat import client as client_compat
 from dask_torch_data._compat.task import as_workers_client
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._transport import no_workers, versions
 from dask_torch_data._transport.connect import seceded
@@ -73,13 +73,13 @@ class TimedClient:
 
     def _wait(self, results: concurrent.futures.Future[Any], keys: list[Any]) -> None:
         endpoint, owner = Endpoint.of(self._client), uuid.uuid4().hex
-        timeout, progress = _config.seconds("timeout"), time.monotonic()
+        deadline = Deadline(timeout := _config.seconds("timeout"))
         try:
             while concurrent.futures.wait([results], TICK).not_done:
                 session = endpoint.join(owner).session
                 if session.call("obtainable", keys=keys):
-                    progress = time.monotonic()
-                elif time.monotonic() - progress > timeout:
+                    deadline.renew()
+                elif deadline.expired:
                     raise DataUnavailableError(
                         f"Dask must compute {keys[0]!r} first, but no worker has worked towards it "
                         f"for {timeout:g} s. Check that the cluster at {endpoint.address} has "

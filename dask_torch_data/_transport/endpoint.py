@@ -101,7 +101,7 @@ class Endpoint:
         self._lock = threading.Lock()
         self._connections = None
         self._owners: set[str] = set()
-        self._failure = (0.0, "")  # when and why connecting last failed
+        self._failure = (0.0, SchedulerLost, "")  # when and why connecting last failed
 
     def __reduce__(self) -> tuple[Any, ...]:
         security, reachability = self._security, self.reachability
@@ -115,12 +115,13 @@ class Endpoint:
 
     def _connect(self, asked: float) -> SchedulerSession:
         """Threads that waited through a failed attempt share its error, and do not wait again."""
-        if self._failure[0] > asked:
-            raise SchedulerLost(self._failure[1])
+        failed, kind, message = self._failure
+        if failed > asked:
+            raise kind(message)
         try:
             return SchedulerSession(self.address, self._connection_args())
         except SchedulerLost as error:
-            self._failure = time.monotonic(), str(error)
+            self._failure = time.monotonic(), type(error), str(error)
             raise
 
     def _close(self) -> None:
@@ -157,16 +158,19 @@ class Endpoint:
 class Owner:
     """One backend's use of an endpoint. The scheduler holds the backend's chunks under ``name``.
 
-    A pickled copy holds them under a name of its own. A child process relies on its parent's hold.
+    A pickled copy holds them under a name of its own. A child process relies on its parent's hold,
+    which is named ``holder``.
     """
 
     connections: ConnectionPool | None
     _lock: threading.Lock
     _is_copy: bool  # unpickled, and not connected yet
 
-    def __init__(self, endpoint: Endpoint, is_child: bool = False, is_copy: bool = False) -> None:
+    def __init__(
+        self, endpoint: Endpoint, parent: str | None = None, is_copy: bool = False
+    ) -> None:
         self.endpoint = endpoint
-        self._reset(is_child, is_copy)
+        self._reset(parent, is_copy)
         _forking.watch(self)
 
     def connect(self, hold: Callable[[SchedulerSession], None]) -> ConnectionPool:
@@ -181,7 +185,7 @@ class Owner:
         try:
             connections = self.endpoint.join(self.name)
             with self._lock:
-                if connections is not self.connections and not self._is_child:
+                if connections is not self.connections and self.holder == self.name:
                     hold(connections.session)
                 self.connections = connections
         finally:
@@ -194,13 +198,14 @@ class Owner:
         self.endpoint.leave(self.name)
 
     def after_fork(self) -> None:
-        self._reset(is_child=True, is_copy=False)
+        self._reset(self.holder, is_copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_child = _forking.spawning()
-        return Owner, (self.endpoint, is_child, not is_child)
+        return Owner, (self.endpoint, self.holder if is_child else None, not is_child)
 
-    def _reset(self, is_child: bool, is_copy: bool) -> None:
+    def _reset(self, parent: str | None, is_copy: bool) -> None:
         self.name, self.connections = f"torch-data-{uuid.uuid4().hex}", None
-        self._is_child, self._is_copy, self._closed = is_child, is_copy, False
+        self.holder: str = parent or self.name
+        self._is_copy, self._closed = is_copy, False
         self._lock = threading.Lock()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import time
 from typing import Any
 
 from distributed import Client
 
 from dask_torch_data._compat import client as client_compat
 from dask_torch_data._compat import publishing
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import NameNotFoundError
 from dask_torch_data._transport import versions
 from dask_torch_data._transport.connect import reaching
@@ -42,7 +42,7 @@ def look_up_all(client: Client, names: list[str], wait: float = 0) -> dict[str, 
     """
     for name in names:
         check(name)
-    deadline = time.monotonic() + wait
+    deadline = Deadline(wait)
     with reaching(client):
         while True:
             for name in names:
@@ -50,9 +50,8 @@ def look_up_all(client: Client, names: list[str], wait: float = 0) -> dict[str, 
             found = client.sync(publishing.get_all, client, names, **client_compat.time_limit())
             if not (missing := [name for name in names if name not in found]):
                 return found
-            if time.monotonic() >= deadline:
+            if not deadline.pause(longest=0.05):
                 raise not_found(client, missing[0], wait)
-            time.sleep(0.05)
 
 
 def not_found(client: Client, name: str, waited: float = 0) -> NameNotFoundError:

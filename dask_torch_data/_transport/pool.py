@@ -15,6 +15,7 @@ from typing import Any
 from dask_torch_data import _config
 from dask_torch_data._chunks.sockets import MessageSocket, OnSilence
 from dask_torch_data._compat.comm import PROXY, RUN_ON_WORKER, detach, send_recv
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._server import worker as service
 from dask_torch_data._transport.connection import (
@@ -28,6 +29,7 @@ from dask_torch_data._transport.shared_memory import new_segment
 _SOCKET_SCHEMES = ("tcp://", "tls://")
 _DIRECT_ONLY = 1.0  # seconds for a direct connection before the scheduler is asked to try
 _GRACE = 2.0  # and after the scheduler has shown that the worker is alive
+_FIRST_RETRY, _LAST_RETRY = 2.0, 60.0  # seconds between tries at a worker that was not reached
 
 
 @dataclasses.dataclass
@@ -38,13 +40,23 @@ class Reachability:
     reached: set[str] = dataclasses.field(default_factory=set)
     unreachable: set[str] = dataclasses.field(default_factory=set)
     installed: set[str] = dataclasses.field(default_factory=set)
+    retries: dict[str, Deadline] = dataclasses.field(default_factory=dict)
     any_on_same_host: bool = False  # whether a worker can write to this process's memory
     warned: bool = False
 
     def is_direct(self, worker: str) -> bool:
-        if self.never_direct or not worker.startswith(_SOCKET_SCHEMES):
-            return False
-        return worker not in self.unreachable and bool(self.reached or not self.unreachable)
+        is_promising = worker not in self.unreachable and bool(self.reached or not self.unreachable)
+        return is_promising and self._has_socket(worker)
+
+    def is_due(self, worker: str) -> bool:
+        """Tell whether to try now to reach a worker that is read through the scheduler."""
+        last = self.retries.setdefault(worker, Deadline(_FIRST_RETRY))
+        if is_due := last.expired and self._has_socket(worker):
+            self.retries[worker] = Deadline(min(2 * last.seconds, _LAST_RETRY))
+        return is_due
+
+    def _has_socket(self, worker: str) -> bool:
+        return not self.never_direct and worker.startswith(_SOCKET_SCHEMES)
 
 
 WorkerConnection = MessageSocket | ProxyConnection
@@ -115,6 +127,8 @@ class ConnectionPool:
             if self.reachability.is_direct(worker):
                 self._close_ended()
                 return self.session.start(self._open(worker))
+            if self.reachability.is_due(worker):
+                self.session.start(self._try_again(worker))
             ready.set_result(self._by_proxy(worker))
         return ready
 
@@ -134,9 +148,10 @@ class ConnectionPool:
                     self._give_back(worker, connection)
 
     def _warn_if_proxied(self) -> None:
-        if self.reachability.unreachable and not self.reachability.warned:
+        if not self.reachability.warned and (
+            worker := min(self.reachability.unreachable, default="")
+        ):
             self.reachability.warned = True
-            worker = min(self.reachability.unreachable)
             warnings.warn(
                 f"The Dask worker at {worker} cannot be reached from here, so rows are read "
                 "through the scheduler, which is slower. Open the workers' ports to this machine, "
@@ -174,6 +189,12 @@ class ConnectionPool:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # or asyncio would log that nobody saw it
 
+    async def _try_again(self, worker: str) -> None:
+        """Open a connection for later requests, so that none waits for the outcome."""
+        with contextlib.suppress(OSError, DataUnavailableError):
+            async with asyncio.timeout(_DIRECT_ONLY + _GRACE):
+                self._give_back(worker, await self._open_socket(worker))
+
     async def _try_proxy(self, worker: str, direct: asyncio.Task[MessageSocket]) -> None:
         """Return only if the worker is alive, which tells a firewall from a crash or a freeze."""
         await asyncio.wait([direct], timeout=_DIRECT_ONLY)
@@ -190,6 +211,7 @@ class ConnectionPool:
                 await self._install(worker, send)
                 reply = await upgrade()
             self.reachability.reached.add(worker)
+            self.reachability.unreachable.discard(worker)
             self.reachability.any_on_same_host |= reply["same_host"]
             kind = SharedMemoryConnection if reply["same_host"] else MessageSocket
             return kind(detach(comm), ticking=True)
@@ -208,7 +230,9 @@ class ConnectionPool:
         try:
             return await self.session.request(op=PROXY, worker=worker, msg=message)
         except SchedulerLost as error:
-            raise ConnectionError(error.__cause__) from error  # this may be the worker's doing
+            raise ConnectionError(
+                error.__cause__ or error
+            ) from error  # this may be the worker's doing
         except Exception as error:
             raise DataUnavailableError(
                 f"Rows must come through the scheduler, since the Dask worker at {worker} is not "

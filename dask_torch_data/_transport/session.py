@@ -19,7 +19,14 @@ from distributed.comm import Comm
 
 from dask_torch_data import _config, _forking, _shipping
 from dask_torch_data._chunks.sockets import TICK, OnSilence
-from dask_torch_data._compat.comm import RUN_ON_SCHEDULER, VERSIONS, open_comm, send_recv
+from dask_torch_data._compat.comm import (
+    RUN_ON_SCHEDULER,
+    VERSIONS,
+    may_still_listen,
+    open_comm,
+    outlast_silence,
+    send_recv,
+)
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._server import scheduler
 from dask_torch_data._stats import Counters
@@ -35,6 +42,10 @@ _inherited: list[SchedulerSession] = []
 
 class SchedulerLost(DataUnavailableError):
     """The scheduler is gone or silent, which no other choice of rows would change."""
+
+
+class CutOff(SchedulerLost, ConnectionError):
+    """The connection broke or cannot be made, but the scheduler may be alive. Ask again."""
 
 
 class SchedulerSession:
@@ -118,7 +129,7 @@ class SchedulerSession:
                     on_silence(silence := silence + TICK)
             return future.result()
         except concurrent.futures.CancelledError:
-            raise self._lost_error("the connection was closed") from None
+            raise self._lost_error("the connection was closed", CutOff) from None
         finally:
             future.cancel()
 
@@ -129,15 +140,8 @@ class SchedulerSession:
 
     async def request(self, **message: Any) -> Any:
         """Send one message to the scheduler, and return the reply."""
-        try:
-            comm = self._idle.pop() if self._idle else await self._connect_to_scheduler()
-            try:
-                reply = await send_recv(comm, **message)
-            except BaseException:
-                comm.abort()
-                raise
-        except OSError as error:
-            raise self._lost_error(str(error)) from error
+        comm = self._idle.pop() if self._idle else await self._connect_to_scheduler()
+        reply = await self._exchange(comm, **message)
         self._idle.append(comm)
         return reply
 
@@ -164,16 +168,30 @@ class SchedulerSession:
             comm.abort()
 
     async def _connect_to_scheduler(self) -> Comm:
-        return await self.connect(self.address, _config.seconds("connect-timeout"))
+        try:
+            return await self.connect(self.address, _config.seconds("connect-timeout"))
+        except OSError as error:
+            kind = CutOff if may_still_listen(self.address, error) else SchedulerLost
+            raise self._lost_error(str(error), kind) from error
+
+    async def _exchange(self, comm: Comm, **message: Any) -> Any:
+        try:
+            return await send_recv(comm, **message)
+        except BaseException as error:
+            has_broken = comm.closed()  # or else the scheduler's handler raised this
+            comm.abort()
+            if not isinstance(error, OSError):
+                raise
+            while has_broken and self._idle:  # which have probably broken too
+                self._idle.pop().abort()
+            raise self._lost_error(str(error), CutOff if has_broken else SchedulerLost) from error
 
     async def _attach(self) -> None:
         who = f"The scheduler at {self.address}"
         await install(self.request, RUN_ON_SCHEDULER, scheduler.install, who)
-        comm = self._idle.pop()
-        try:
-            reply = await send_recv(comm, op=scheduler.ATTACH, session=self.id)
-        except OSError as error:
-            raise self._lost_error(str(error)) from error
+        comm, timeout = self._idle.pop(), _config.seconds("timeout")
+        outlast_silence(comm, timeout)  # as does the scheduler's end, which keeps what is held
+        reply = await self._exchange(comm, op=scheduler.ATTACH, session=self.id, timeout=timeout)
         self._tasks = [asyncio.create_task(self._watch(comm))]
         self._idle_timeout = reply["idle_timeout"]
         if self._idle_timeout:
@@ -213,8 +231,8 @@ class SchedulerSession:
 
         return self.wait(self.start(coroutine), give_up)
 
-    def _lost_error(self, cause: str) -> SchedulerLost:
-        return SchedulerLost(
+    def _lost_error(self, cause: str, kind: type[SchedulerLost] = SchedulerLost) -> SchedulerLost:
+        return kind(
             f"Cannot reach the Dask scheduler at {self.address}: {cause}. Check that it is running "
             "and, with TLS, that this process has the certificates. If the cluster is a new one, "
             "publish the data and open the dataset again."

@@ -3,6 +3,10 @@
 import contextlib
 import functools
 import http.server
+import io
+import re
+import socket
+import struct
 import threading
 import traceback
 
@@ -13,6 +17,18 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
     def send_head(self):
         if any(part in self.path for part in self.server.forbidden):
             return self.send_error(403)
+        if (trouble := self.server.trouble(self.path)) == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return self.connection.close()
+        if trouble:
+            return self.send_error(trouble)
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            with open(self.translate_path(self.path), "rb") as file:
+                part = file.read()[int(asked[1]) : int(asked[2]) + 1]
+            self.send_response(206)
+            self.send_header("Content-Length", str(len(part)))
+            self.end_headers()
+            return io.BytesIO(part)
         return super().send_head()
 
     def log_message(self, *message):
@@ -21,10 +37,15 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving(folder):
-    """Yield a server with a ``host``. It refuses paths that contain anything in ``forbidden``."""
+    """Yield a server with a ``host``. It refuses paths that contain anything in ``forbidden``.
+
+    Its ``trouble(path)`` may return a status to answer with, or ``"reset"``.
+    """
     handler = functools.partial(_Handler, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.host, server.forbidden = f"127.0.0.1:{server.server_port}", []
+        server.socket.listen(64)
+        server.trouble = lambda path: None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield server

@@ -1,0 +1,65 @@
+"""Tells a store's passing trouble, which is worth waiting out, from a missing or corrupt file.
+
+Storage libraries share no error types, and Dask passes an error that it cannot pickle on as text.
+So this goes by the names of types, and by the fixed parts of the libraries' messages.
+"""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Callable
+from typing import Any
+
+_STATUS = r"(?:408|429|500|502|503|504)\b"
+_TYPES = re.compile(r"Connect(ion|or)|Timeout|Disconnected|IncompleteRead|Client(OS|Payload)Error")
+_MESSAGES = re.compile(
+    rf"""
+      ^ClientResponseError (?: :\ | \(.*\bstatus= ) {_STATUS}                     # aiohttp
+    | ^HTTP\ Error\ {_STATUS} | ^{_STATUS}\ (?:Client|Server)\ Error              # urllib, requests
+    | ^An\ error\ occurred\ \( (?: {_STATUS}|SlowDown|ServiceUnavailable|InternalError )  # botocore
+    | AWS\ Error\ (?: SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|NETWORK_CONNECTION ) # Arrow
+    | non-2xx\ status\ code:\ {_STATUS} | error\ sending\ request                 # obstore
+    """,
+    re.VERBOSE,
+)
+_NO_NETWORK = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+
+
+def passing_cause(error: BaseException | None) -> BaseException | None:
+    """Return the error, or one of its causes, that says a server is busy or cannot be reached."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if _is_passing(error):
+            return error
+        seen.add(id(error))
+        error = error.__cause__
+    return None
+
+
+def showing_trouble(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a task on a worker, and raise passing trouble in a form that reaches the reader.
+
+    fsspec reports a busy web server as a missing file, with a cause that cannot be pickled.
+    """
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        if (cause := passing_cause(error)) is None or cause is error:
+            raise
+        raise ConnectionError(f"{type(cause).__name__}: {cause}") from None
+
+
+def _is_passing(error: BaseException) -> bool:
+    message = str(error).removeprefix("Exception: ")
+    types = [kind.__name__ for kind in type(error).__mro__]
+    if type(error) in (Exception, OSError):  # a copy, which begins with the type of the original
+        types += re.findall(r"^\w+Error(?=[:(])", message)
+    status = getattr(error, "status", getattr(error, "status_code", None))
+    status = getattr(error, "code", None) if status is None else status
+    return (
+        any(map(_TYPES.search, types))
+        or bool(re.fullmatch(_STATUS, str(status)))
+        or getattr(error, "errno", None) in _NO_NETWORK
+        or bool(_MESSAGES.search(message))
+    )
