@@ -107,3 +107,4 @@ def serve(
             message = connection.receive()
             last = time.monotonic()
             deliver(*respond(message, heartbeat))
+            del message  # which may be large, and the next may be long in coming

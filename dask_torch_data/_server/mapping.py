@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import dataclasses
+import gc
 import pickle
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,10 +18,12 @@ from dask_torch_data._chunks.columns import Column
 from dask_torch_data._chunks.extension import objects
 from dask_torch_data._chunks.protocol import Heartbeat
 from dask_torch_data._chunks.take import Refused, Result, conformed
+from dask_torch_data._compat.comm import has_stopped, threads_of
+from dask_torch_data._server import CALL
 from dask_torch_data._server.row_threads import CallFailed, RowThreads
 
 _WIDE = 1 << 13  # bytes from which a row is worth moving on its own
-_UNUSED_SECONDS = 60.0  # after which a function may have to be sent again
+_ASK_SECONDS = 1.0  # between questions to the scheduler about functions that are not in use
 
 
 class Calls(NamedTuple):
@@ -42,6 +47,15 @@ class Calls(NamedTuple):
         return _as_arrays(self.function(self.rows[number], rng=rng))
 
 
+@dataclasses.dataclass
+class _Kept:
+    """A function, which stays while it is in use or the scheduler knows one of its holders."""
+
+    function: Callable[..., Any]
+    holders: set[str] = dataclasses.field(default_factory=set)
+    was_used: bool = True
+
+
 class MapService:
     """Answers the operation ``"map"`` on a Dask worker.
 
@@ -49,21 +63,23 @@ class MapService:
     list of its dtype and shape if its rows follow as bytes.
     """
 
-    def __init__(self, threads: int) -> None:
-        self._threads = RowThreads(threads)
-        self._functions: dict[str, tuple[Callable[..., Any], float]] = {}  # with their last use
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._loop = worker, asyncio.get_running_loop()
+        self._threads = RowThreads(threads_of(worker))
+        self._functions: dict[str, _Kept] = {}
+        self._watching = asyncio.Lock()
 
     def perform(
         self, heartbeat: Heartbeat, chunks: Iterable[Any], counts: np.ndarray, args: Any
     ) -> Result:
-        (reader, token, pickled), offsets, columns, labels, seeds = args
-        function = self._function(reader, token, pickled, heartbeat)
+        (holder, token, pickled), offsets, columns, labels, seeds = args
+        function = self._function(holder, token, pickled, heartbeat)
         rows = []
         for chunk, picks in zip(chunks, np.split(offsets, counts.cumsum()[:-1]), strict=True):
             rows += _rows_of(chunk, picks.astype(np.intp), columns, labels)
         calls = Calls(function, rows, seeds)
         try:
-            results = self._threads.run(reader, calls.make, len(rows), heartbeat)
+            results = self._threads.run(token, calls.make, len(rows), heartbeat)
             check_structures(results, results[0])
         except CallFailed as failure:
             raise Refused("call failed", *failure.args) from None
@@ -77,29 +93,51 @@ class MapService:
 
         return _batches.apply(column, *results), bulk
 
-    def forget_functions(self) -> None:
-        self._functions.clear()
-
     def _function(
-        self, reader: str, token: str, pickled: bytes | None, heartbeat: Heartbeat
+        self, holder: str, token: str, pickled: bytes | None, heartbeat: Heartbeat
     ) -> Callable[..., Any]:
-        now = time.monotonic()
-        for other, (_, used) in self._functions.copy().items():
-            if other != token and now - used > _UNUSED_SECONDS:
-                self._functions.pop(other, None)
-        if known := self._functions.get(token):
-            function = known[0]
-        elif pickled is None:
-            raise Refused("send specs")
-        else:
+        if (kept := self._functions.get(token)) is None:
+            if pickled is None:
+                raise Refused("send specs")
             try:  # its imports may take long, so the reader needs heartbeats
                 (function,) = self._threads.run(
-                    reader, lambda _: pickle.loads(pickled), 1, heartbeat
+                    token, lambda _: pickle.loads(pickled), 1, heartbeat
                 )
             except CallFailed as failure:
                 raise Refused("loading failed", *failure.args) from None
-        self._functions[token] = function, now
-        return function
+            kept = self._functions.setdefault(token, _Kept(function))
+            asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
+        kept.holders.add(holder)
+        kept.was_used = True
+        return kept.function
+
+    async def _watch(self) -> None:
+        """Drop each function once its datasets have closed, however their processes ended."""
+        if self._watching.locked():
+            return
+        async with self._watching:
+            while self._functions and not has_stopped(self._worker):
+                await asyncio.sleep(_ASK_SECONDS)
+                with contextlib.suppress(OSError, RuntimeError):  # the scheduler is out of reach
+                    if await self._drop_closed():
+                        gc.collect()  # a function is often in a cycle with its globals
+
+    async def _drop_closed(self) -> bool:
+        idle = {}
+        for token, kept in self._functions.copy().items():
+            if not kept.was_used:
+                idle[token] = kept
+            kept.was_used = False
+        if not idle:
+            return False
+        holders = list(set().union(*(kept.holders for kept in idle.values())))
+        call = getattr(self._worker.scheduler, CALL)
+        gone = (await call(method="gone", arguments={"owners": holders}))["result"]
+        for token, kept in idle.items():
+            kept.holders.difference_update(gone)
+            if not (kept.holders or kept.was_used):
+                del self._functions[token]
+        return not idle.keys() <= self._functions.keys()
 
 
 def structure_of(result: Any) -> Any:

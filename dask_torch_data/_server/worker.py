@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from distributed.protocol import to_serialize
 
-from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._chunks.buffers import ExpiringBufferPool
 from dask_torch_data._chunks.handles import Handle, can_open
 from dask_torch_data._chunks.kinds import opened, same_schema, schema_of
 from dask_torch_data._chunks.meta import READABLE, ChunkMeta, chunk_id, describe_chunk
@@ -28,7 +28,6 @@ from dask_torch_data._compat.comm import (
     detach,
     has_stopped,
     is_spilled,
-    threads_of,
 )
 from dask_torch_data._server import PROTOCOL
 from dask_torch_data._server.mapping import MapService
@@ -60,8 +59,8 @@ class RowService:
         self.verified: dict[int, Callable[[], Any]] = {}
         self.parts = PartService(worker)
         self.connections: set[MessageSocket] = set()
-        self.buffers = BufferPool(keep=8)  # for one reader's four fetches of two sources
-        self.mapping = MapService(threads_of(worker))
+        self.buffers = ExpiringBufferPool(keep=8)  # for one reader's four fetches of two sources
+        self.mapping = MapService(worker)
         self.polled = PolledRequests(self.respond)
 
     async def upgrade(self, comm: Any, handle: Handle | None = None) -> Any:
@@ -122,9 +121,6 @@ class RowService:
             serve(connection, self.respond, same_host)
         finally:
             self.connections.discard(connection)
-            if not self.connections:
-                self.buffers.clear()
-                self.mapping.forget_functions()
 
     def _describe(self, key: Any, heartbeat: Heartbeat) -> ChunkMeta:
         chunk = self._look_up(key, heartbeat)

@@ -27,7 +27,7 @@ class MapRequest(ChunkRequest):
     labels : list or None
         Those of the columns, if the rows are dicts.
     function : tuple
-        A name for this reader, a name for the function, and its pickle.
+        The backend's ``holder``, a name for the function, and its pickle.
     blame : callable
         Makes the error for an entry, given its number and the cause.
     """
@@ -56,8 +56,8 @@ class MapRequest(ChunkRequest):
     def message(
         self, ids: np.ndarray, counts: np.ndarray, run: slice, with_specs: bool = False
     ) -> tuple[Any, ...]:
-        reader, token, pickled = self._function
-        function = reader, token, pickled if with_specs or len(pickled) < _LARGE else None
+        holder, token, pickled = self._function
+        function = holder, token, pickled if with_specs or len(pickled) < _LARGE else None
         return self.operation, ids, counts, (function, *self.arguments(run))
 
     def arguments(self, run: slice) -> tuple[Any, ...]:

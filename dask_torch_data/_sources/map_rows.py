@@ -148,12 +148,12 @@ class Mapped(Source):
             return Plan(self.base.plan(rows, buffers).requests, lambda: Fetched(nothing))
         seeds = _with_counters(seeds, number) if self.takes_rng and seeds is not None else None
         stored = self.base.plan(rows, BufferPool(keep=0))
-        if self._pickled is None:
+        if self._pickled is None or not isinstance(self.backend, ClusterBackend):
             return Plan(stored.requests, lambda: self._call_here(stored, rows, seeds, context))
         request = MapRequest(
             stored.requests[0],
             None if None in self.base.dtypes else list(self.base.dtypes),
-            (f"{self._token}-{os.getpid()}", self._token, self._pickled),
+            (self.backend.holder, self._token, self._pickled),
             seeds,
             buffers,
             lambda place, cause: self._error(rows[place], cause),

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -165,20 +166,75 @@ def test_rows_that_nobody_wants_any_more_are_not_made(shell, tmp_path):
     assert len(list(tmp_path.iterdir())) < ROWS
 
 
-def test_readers_take_turns_and_each_ones_requests_keep_their_order(background):
-    threads, made, go = RowThreads(1), [], threading.Event()
+def calls_in_order(background, requests):
+    """Queue requests of ``(reader, name, calls, seconds for each)`` for a thread that is busy."""
+    made, go = [], threading.Event()
+    threads = RowThreads(1, clock=lambda: sum(seconds for _, seconds in made))
 
-    def request(reader, name):
+    def request(reader, name, count, seconds):
         queued = threading.Event()
-        call = lambda number: go.wait(30) and made.append(f"{name}{number}")  # noqa: E731
-        done = background.submit(threads.run, reader, call, 3, queued.set)
+        call = lambda _: go.wait(30) and made.append((name, seconds))  # noqa: E731
+        done = background.submit(threads.run, reader, call, count, queued.set)
         assert queued.wait(30)
         return done
 
-    requests = [request("first", "a"), request("first", "b"), request("second", "c")]
+    pending = [request(*one) for one in requests]
     go.set()
-    assert [len(one.result(30)) for one in requests] == [3] * 3
-    assert " ".join(made) == "a0 a1 c0 a2 c1 b0 c2 b1 b2"
+    assert [len(one.result(30)) for one in pending] == [one[2] for one in requests]
+    return "".join(name for name, _ in made)
+
+
+def test_readers_take_turns_and_each_ones_requests_keep_their_order(background):
+    requests = [("first", "a", 3, 1), ("first", "b", 3, 1), ("second", "c", 3, 1)]
+    assert calls_in_order(background, requests) == "acacacbbb"
+
+
+def test_readers_get_equal_time_however_slow_their_functions_are(background):
+    requests = [("slow", "s", 4, 1000), ("quick", "q", 3000, 1)]
+    assert list(map(len, calls_in_order(background, requests).split("s"))) == [0, *[1000] * 3, 0]
+
+
+def test_a_reader_that_comes_late_is_owed_nothing(background):
+    made, queued = [], threading.Event()
+    threads = RowThreads(1, clock=lambda: len(made))
+
+    def early(number):
+        if number == 100:
+            background.submit(threads.run, "late", lambda _: made.append("l"), 50, queued.set)
+            assert queued.wait(30)
+        made.append("e")
+
+    threads.run("early", early, 200, lambda: None)
+    assert "".join(made) == "e" * 100 + "el" * 50 + "e" * 50
+
+
+def keeping_a_file(path):
+    """Return a function whose copy on a worker has this file for as long as it is in memory."""
+
+    def load():
+        path.touch()
+        function = lambda row: function and row  # noqa: E731  (a reference cycle)
+        weakref.finalize(function, path.unlink)
+        return function
+
+    class Function:
+        def __call__(self, row):
+            return row
+
+        def __reduce__(self):
+            return load, ()
+
+    return Function()
+
+
+def test_a_function_leaves_the_worker_with_its_dataset_and_no_sooner(reader, tmp_path):
+    with opened(keeping_a_file(tmp_path / "open"), reader) as stays_open:
+        assert next(iter(dtd.DaskDataLoader(stays_open, 2, num_workers=1)))[0].tolist() == [0, 1]
+        with opened(keeping_a_file(tmp_path / "closed"), reader) as dataset:
+            assert dataset[7] == (7,) and (tmp_path / "closed").exists()
+        wait_until(lambda: not (tmp_path / "closed").exists())
+        assert (tmp_path / "open").exists()
+    wait_until(lambda: not (tmp_path / "open").exists())
 
 
 def test_a_worker_keeps_a_large_function_between_reads(reader):

@@ -10,11 +10,14 @@ import uuid
 import warnings
 
 import dask
+import dask.array as da
+import psutil
 import pytest
 from distributed import Client
 
 import dask_torch_data as dtd
-from tests.support import ROOT, free_port
+from tests.support import ROOT, free_port, wait_until
+from tests.support.proxy import Proxy
 from tests.support.rows import BATCH, ROWS, check, gives_up, numbered, publish_numbered, read_epoch
 from tests.support.shell import ShellCluster, frozen, shell_cluster
 
@@ -60,6 +63,20 @@ def test_direct_to_workers_false_reads_by_spans(shell, indirect):
     assert 0 < indirect.stats().requests <= relayed(shell) - before < ROWS // BATCH / 2
 
 
+@pytest.mark.slow
+def test_the_buffers_leave_the_cluster_while_other_readers_stay(shell, indirect):
+    def memory():
+        processes = [shell.scheduler, *map(shell.process, shell.workers())]
+        return sum(psutil.Process(one.pid).memory_info().rss for one in processes)
+
+    data = da.ones((2, 1 << 20), chunks=(2, -1), dtype="u1")
+    with dtd.DaskDataset("labels", client=shell.client) as direct, dtd.DaskDataset(data) as wide:
+        assert direct[:][0].sum() and wide[0][0].all()
+        before = memory()
+        assert wide[[0, 1] * 30][0].all()
+        wait_until(lambda: memory() - before < 30e6)
+
+
 def test_on_demand(indirect):
     read_epoch(dtd.DaskDataset(*numbered(), persist=False), shuffle="block")
 
@@ -76,10 +93,8 @@ def test_worker_freezes(shell, indirect):
     check(indirect[:], range(ROWS))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("port", ["refuses", "is silent"])
-def test_contact_address_that_only_the_scheduler_can_reach(tmp_path, port):
-    def translate(contact, real):  # as a NAT would, for the scheduler alone
+def translate_for_the_scheduler(shell, contact, real):
+    def translate():  # as a NAT would
         import distributed.core
 
         def connect(address, *args, connect=distributed.core.connect, **kwargs):
@@ -87,13 +102,37 @@ def test_contact_address_that_only_the_scheduler_can_reach(tmp_path, port):
 
         distributed.core.connect = connect
 
+    shell.client.run_on_scheduler(translate)
+
+
+@pytest.mark.slow
+def test_a_worker_that_could_not_be_reached_is_tried_again(tmp_path):
+    real = f"tcp://127.0.0.1:{free_port()}"
+    with shell_cluster(tmp_path, 0) as shell, Proxy(real) as proxy:
+        translate_for_the_scheduler(shell, proxy.address, real)
+        shell.add_workers(where=[f"--contact-address={proxy.address}", f"--listen-address={real}"])
+        with proxy.cut(), pytest.warns(UserWarning, match=DETOUR):
+            dataset = dtd.DaskDataset(*numbered(), client=shell.client)
+
+        def is_read_directly():
+            before = relayed(shell)
+            check(dataset[:], range(ROWS))
+            return relayed(shell) == before
+
+        with dataset:
+            wait_until(is_read_directly)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("port", ["refuses", "is silent"])
+def test_contact_address_that_only_the_scheduler_can_reach(tmp_path, port):
     with shell_cluster(tmp_path, 1) as shell, socket.socket() as decoy:  # a cluster warns once
         publish_numbered(shell.client)
         decoy.bind(("127.0.0.1", 0))
         if port == "is silent":
             decoy.listen()
         contact, real = (f"tcp://127.0.0.1:{one}" for one in (decoy.getsockname()[1], free_port()))
-        shell.client.run_on_scheduler(translate, contact, real)
+        translate_for_the_scheduler(shell, contact, real)
         where = [f"--contact-address={contact}", f"--listen-address={real}"]
         assert shell.add_workers(1, where=where) == [contact]
         with dask.annotate(workers=contact):
