@@ -16,7 +16,13 @@ from dask_torch_data._backends.base import ChunkBackend, StoreTimedOut
 from dask_torch_data._backends.exchange import Peer, exchange
 from dask_torch_data._backends.locations import NOWHERE, ChunkLocations
 from dask_torch_data._backends.losses import Losses
-from dask_torch_data._backends.request import ChunkRequest, WorkerRequest, divide, needed
+from dask_torch_data._backends.request import (
+    ChunkRequest,
+    MetaRequest,
+    WorkerRequest,
+    divide,
+    needed,
+)
 from dask_torch_data._chunks.meta import ChunkMeta, chunk_id
 from dask_torch_data._chunks.sockets import TICK, OnSilence
 from dask_torch_data._chunks.trouble import passing_cause
@@ -39,6 +45,10 @@ _SUSPICIOUS_SILENCE = 2.0  # seconds after which another worker's copy is prefer
 
 class DataGone(DataUnavailableError):
     """Data was gone before it could be held. For a name, an overwrite may have just replaced it."""
+
+
+class _IndexRequest(MetaRequest):
+    operation = "index"
 
 
 class ClusterBackend(ChunkBackend):
@@ -257,6 +267,11 @@ class ClusterBackend(ChunkBackend):
                 wait = TICK
                 each_round()
                 stack.enter_context(seceded())
+
+    def index_of(self, chunk: int) -> Any:
+        request = _IndexRequest(np.array([chunk], np.intp))
+        self.fetch([request], FetchContext())
+        return request.metas[chunk]
 
     def expect(self, metas: list[ChunkMeta]) -> None:
         super().expect(metas)

@@ -11,8 +11,6 @@ from distributed import Client
 from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data import _batches
-from dask_torch_data._backends.cluster import ClusterBackend
-from dask_torch_data._backends.persisted import PersistedBackend
 from dask_torch_data._chunks.fingerprint import Fingerprint
 from dask_torch_data._concat import BatchedConcatDataset
 from dask_torch_data._context import FetchContext
@@ -84,10 +82,7 @@ class Layout:
     def index_of(self, chunk: int) -> Any:
         """Return the index of one of the table's chunks."""
         assert self.table
-        backend: Any = self.table.backend
-        if isinstance(backend, ClusterBackend):  # also one that loads on demand
-            return PersistedBackend.index_of(backend, chunk)  # type: ignore[arg-type]
-        return backend.index_of(chunk)
+        return self.table.backend.index_of(chunk)
 
     def check_rows(self, numbers: np.ndarray) -> None:
         """Refuse the numbers of rows that the dataset does not have."""
