@@ -112,9 +112,15 @@ class Membership:
 
     def _call(self, method: str, within: float | None = None, **arguments: Any) -> Any:
         arguments["write"] = self.write
-        return self._session.call(
-            "write", within=within or self.timeout, step=method, arguments=arguments
-        )
+        deadline = Deadline(within or self.timeout)
+        while True:
+            try:
+                return self._session.call(
+                    "write", within=deadline.seconds, step=method, arguments=arguments
+                )
+            except ConnectionError:  # but the scheduler may be alive, and asking again does no harm
+                if self._session.broken or not deadline.pause():
+                    raise
 
     def _join(self, **arguments: Any) -> dict[str, Any]:
         deadline = Deadline(self.timeout)
