@@ -13,7 +13,6 @@ import numpy as np
 from dask_torch_data import _config
 from dask_torch_data._backends.cluster import ClusterBackend
 from dask_torch_data._backends.locations import NOWHERE
-from dask_torch_data._backends.request import MetaRequest
 from dask_torch_data._chunks.meta import ChunkMeta
 from dask_torch_data._chunks.sockets import TICK
 from dask_torch_data._context import FetchContext
@@ -44,10 +43,6 @@ def wait_for_copies(session: SchedulerSession, keys: list[Any]) -> None:
                     deadline.seconds,
                 )
                 return
-
-
-class _IndexRequest(MetaRequest):
-    operation = "index"
 
 
 class PersistedBackend(ClusterBackend):
@@ -97,11 +92,6 @@ class PersistedBackend(ClusterBackend):
                     meta["fingerprint"] = other["fingerprint"]
                     break
         return metas
-
-    def index_of(self, chunk: int) -> Any:
-        request = _IndexRequest(np.array([chunk], np.intp))
-        self.fetch([request], FetchContext())
-        return request.metas[chunk]
 
     def _hold(self, session: SchedulerSession) -> None:
         session.call("hold", session=session.id, owner=self._owner.name, keys=self.keys)

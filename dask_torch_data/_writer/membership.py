@@ -19,7 +19,7 @@ from dask_torch_data._errors import DataUnavailableError, NameExistsError
 from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._server.writes import UNAVAILABLE, Failure
 from dask_torch_data._threads import DaemonExecutor
-from dask_torch_data._transport.session import SchedulerLost, SchedulerSession
+from dask_torch_data._transport.session import CutOff, SchedulerLost, SchedulerSession
 
 _ERRORS: dict[str, type[Exception]] = {
     error.__name__: error for error in (ValueError, NameExistsError, DataUnavailableError)
@@ -118,7 +118,7 @@ class Membership:
                 return self._session.call(
                     "write", within=deadline.seconds, step=method, arguments=arguments
                 )
-            except ConnectionError:  # but the scheduler may be alive, and asking again does no harm
+            except CutOff:  # but the scheduler may be alive, and asking again does no harm
                 if self._session.broken or not deadline.pause():
                     raise
 
