@@ -360,8 +360,8 @@ def test_a_state_of_another_order():
 @pytest.mark.parametrize("value", ["lots", -1, float("nan"), float("inf"), [1]])
 def test_a_setting(name, value):
     get = _config.seconds if "timeout" in name else _config.nbytes
-    get = _config.flag if name == "shared-memory" else get
+    get = {"shared-memory": _config.flag, "copies": _config.count}.get(name, get)
     with dask.config.set({f"torch-data.{name}": value}):
-        advised = re.search(r"Set it to (?:a value such as )?('.*'|True)", advice(get, name))[1]
+        advised = re.search(r"Set it to (?:a value such as )?('.*'|True|\d+)", advice(get, name))[1]
     with dask.config.set({f"torch-data.{name}": eval(advised)}):
         assert get(name) > 0
