@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -208,11 +209,11 @@ def test_a_reader_that_comes_late_is_owed_nothing(background):
     assert "".join(made) == "e" * 100 + "el" * 50 + "e" * 50
 
 
-def keeping_a_file(path):
-    """Return a function whose copy on a worker has this file for as long as it is in memory."""
+def keeping_a_file(prefix):
+    """Return a function, each copy of which on a worker has a file while it is in memory."""
 
     def load():
-        path.touch()
+        (path := prefix.with_suffix(f".{uuid.uuid4().hex}")).touch()
         function = lambda row: function and row  # noqa: E731  (a reference cycle)
         weakref.finalize(function, path.unlink)
         return function
@@ -231,10 +232,10 @@ def test_a_function_leaves_the_worker_with_its_dataset_and_no_sooner(reader, tmp
     with opened(keeping_a_file(tmp_path / "open"), reader) as stays_open:
         assert next(iter(dtd.DaskDataLoader(stays_open, 2, num_workers=1)))[0].tolist() == [0, 1]
         with opened(keeping_a_file(tmp_path / "closed"), reader) as dataset:
-            assert dataset[7] == (7,) and (tmp_path / "closed").exists()
-        wait_until(lambda: not (tmp_path / "closed").exists())
-        assert (tmp_path / "open").exists()
-    wait_until(lambda: not (tmp_path / "open").exists())
+            assert dataset[7] == (7,) and any(tmp_path.glob("closed.*"))
+        wait_until(lambda: not any(tmp_path.glob("closed.*")))
+        assert any(tmp_path.glob("open.*"))
+    wait_until(lambda: not any(tmp_path.glob("open.*")))
 
 
 def test_a_worker_keeps_a_large_function_between_reads(reader):

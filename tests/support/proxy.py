@@ -44,6 +44,9 @@ class Proxy:
         with self._lock:
             far = socket.socket()
             if self._is_cut or far.connect_ex(self._target):
+                near.settimeout(5)
+                with contextlib.suppress(OSError):
+                    near.recv(1)  # or Dask might take it for a failure to connect, and try again
                 self.turned_away += 1
                 return _end(near, far)
             self._sockets += near, far
