@@ -6,22 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from dask.tokenize import tokenize
 
 from dask_torch_data._backends.base import ChunkBackend
 from dask_torch_data._backends.exchange import exchange_with_one
 from dask_torch_data._backends.request import ChunkRequest
-from dask_torch_data._batches import is_sparse
 from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.extension import as_numpy
 from dask_torch_data._chunks.kinds import opened
 from dask_torch_data._chunks.meta import ChunkMeta, describe_chunk
 from dask_torch_data._chunks.protocol import answer
 from dask_torch_data._chunks.take import Result
 from dask_torch_data._context import FetchContext
 from dask_torch_data._transport.connection import InProcessConnection
-
-_SAMPLED = 16  # chunks, and rows of each
 
 
 class MemoryBackend(ChunkBackend):
@@ -34,18 +29,6 @@ class MemoryBackend(ChunkBackend):
 
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
         return [self._metas[chunk] for chunk in chunks]
-
-    def digest(self, chunks: range) -> str:
-        """Look at a few rows only, since an array may be mapped from a file of any size."""
-        contents = [self._opened[chunk] for chunk in chunks[:: max(len(chunks) // _SAMPLED, 1)]]
-        columns = [one for it in contents for one in (it if isinstance(it, list) else [it])]
-        samples = [column[:: max(column.shape[0] // _SAMPLED, 1)] for column in columns]
-        return tokenize(
-            [
-                describe_chunk(one if is_sparse(one) else as_numpy(one))["fingerprint"]
-                for one in samples
-            ]
-        )
 
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
         exchange_with_one(self, requests, InProcessConnection(self._respond), context)

@@ -59,11 +59,11 @@ class Agreement:
     ----------
     epoch : dict
         What must be equal: digests of the ``data`` and the ``selection``, and then the options.
-    recipes : str
-        A digest of the Dask keys of on-demand data, which may differ although the rows do not.
+    chunks : str
+        A digest of the data's chunks, which may differ although the rows do not.
     """
 
-    def __init__(self, ranks: Ranks, epoch: dict[str, Any], recipes: str) -> None:
+    def __init__(self, ranks: Ranks, epoch: dict[str, Any], chunks: str) -> None:
         self._ranks, self._epoch = ranks, epoch
         described = json.dumps([epoch, ranks.size, list(ranks.members or ())]).encode()
         self._digest = hashlib.sha256(described).hexdigest()[:16]
@@ -73,11 +73,11 @@ class Agreement:
         self._list = f"{self._digest}/{self._counts[self._digest, 'begun']}"
         _set_status(epoch=epoch)
         _ask(lambda store: store.append(self._list, f"{ranks.rank},"))
-        first = _ask(lambda store: store.compare_set(f"{self._list}/recipes", "", recipes))
-        if first and first.decode() != recipes:
+        first = _ask(lambda store: store.compare_set(f"{self._list}/chunks", "", chunks))
+        if first and first.decode() != chunks:
             warnings.warn(
-                f"{_RULE}, but the ranks' on-demand data has different Dask keys, so it may be "
-                "different data. Publish it once with persist=False, and open it by name.",
+                f"{_RULE}, but the ranks' data has different chunks or Dask keys, so it may be "
+                "different data. Publish it once, and open it by name.",
                 stacklevel=1,
             )
         atexit.unregister(_leave)

@@ -34,7 +34,8 @@ from dask_torch_data._read.rereading import warn_if_rereading
 from dask_torch_data._read.view import View
 from dask_torch_data._samplers import version1
 from dask_torch_data._samplers.base import ResumableSampler
-from dask_torch_data._samplers.options import block_layout, choose_mode, describe
+from dask_torch_data._samplers.description import describe
+from dask_torch_data._samplers.options import block_layout, choose_mode
 
 Shuffle = bool | Literal["stateless", "block"]
 
@@ -266,11 +267,11 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
             # Draws with replacement are right with any seed, and ranks may round weights apart.
             is_seeded = not (mode.is_fixed or isinstance(mode, Weighted))
             options = {key: value for key, value in mode.facts.items() if key != "weights"}
-            data, recipes = describe(self.dataset)
+            data, chunks = describe(self.dataset)
             epoch = {**data, "shuffle": mode.name, "drop_last": bool(self.drop_last), **options}
             epoch |= {"seed": self.seed, "epoch": self.epoch} if is_seeded else {}
             epoch |= {"pad": bool(self._pad), "the start": shard.start}
-            iteration.agreement = Agreement(ranks, epoch, recipes)
+            iteration.agreement = Agreement(ranks, epoch, chunks)
         return iteration
 
 

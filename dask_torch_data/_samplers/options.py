@@ -12,7 +12,6 @@ from typing import Any
 
 import dask
 import numpy as np
-from dask.tokenize import tokenize
 from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
 from torch.utils.data import ConcatDataset
@@ -220,24 +219,3 @@ def _if_it_fits(mode: TorchShuffle) -> TorchShuffle:
             f"{format_bytes(MEMORY_LIMIT)}. Pass shuffle='stateless', which needs no memory."
         )
     return mode
-
-
-def describe(dataset: Any) -> tuple[dict[str, str], str]:
-    """Return digests of a dataset's data and choice of rows, and of its on-demand Dask keys."""
-
-    def own_rows(member: Any) -> Any:
-        selection = reader.rows.selection if (reader := reader_of(member)) else range(len(member))
-        return repr(selection) if isinstance(selection, range) else selection
-
-    def chosen_rows(subset: Any, inner: Any) -> Any:
-        return indices_of(subset).astype(np.int64, copy=False) if readers else len(subset), inner
-
-    readers, data, recipes = View(dataset).readers, list[Any](), []
-    for reader in readers:
-        for source in reader.rows.sources:
-            digest = source.backend.digest(source.chunks)
-            is_known = source.backend is not reader.rows.on_demand or source.name is not None
-            data.append((repr(source.shape), is_known and digest))
-            recipes.append(digest)
-    selection: Any = walk(dataset, own_rows, chosen_rows, lambda _, inner: tokenize(inner))
-    return {"data": tokenize(data), "selection": tokenize(selection)}, tokenize(recipes)

@@ -100,10 +100,6 @@ class RowReader:
         """Return the on-demand chunks that these rows come from."""
         return self._on_demand_chunks(self._rows_at(indices))
 
-    def digest(self) -> list[Any]:
-        """Return values that differ between processes whose sources hold different data."""
-        return [(source.shape, source.backend.digest(source.chunks)) for source in self.sources]
-
     @property
     def scheduler_address(self) -> str | None:
         on_cluster = (one for one in self.backends if isinstance(one, ClusterBackend))

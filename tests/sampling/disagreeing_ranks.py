@@ -103,6 +103,7 @@ CASES = {
     "sample": lambda: run(dtd.DaskDataset(frame().sample(frac=0.5))),
     "in memory": lambda: run(dtd.DaskDataset(np.arange(102) + RANK)),
     "on demand": lambda: run(dtd.DaskDataset(da.random.random(100), persist=False), shuffle=False),
+    "other chunks": lambda: run(dtd.DaskDataset(da.arange(105, chunks=10 + RANK))),
     "split": lambda: run(random_split(numbers(), [50, 50], torch.manual_seed(RANK))[0]),
     "epoch": lambda: run(numbers(103), epoch=RANK),
     "start": lambda: run(numbers(104), start=5 * RANK),

@@ -66,8 +66,9 @@ def test_a_long_epoch_warns_long_before_its_end(told):
     assert all(re.match("warning: .*seed is", rank["long epoch"]) for rank in told)
 
 
-def test_on_demand_data_with_other_keys_is_warned_of(told):
-    assert re.fullmatch("warning: .*different Dask keys.*", "".join(r["on demand"] for r in told))
+@pytest.mark.parametrize("case", ["on demand", "other chunks"])
+def test_data_that_may_be_equal_is_only_warned_of(told, case):
+    assert re.fullmatch("warning: .*different chunks or Dask.*", "".join(r[case] for r in told))
 
 
 def test_an_epoch_on_one_rank_alone_is_an_error_at_the_time_out_or_when_the_others_leave(told):

@@ -6,14 +6,19 @@ import tracemalloc
 import warnings
 from itertools import islice
 
+import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 import torch.distributed as dist
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from scipy.sparse import csr_array
 from torch.utils.data import DataLoader, DistributedSampler
 
 import dask_torch_data as dtd
+from dask_torch_data._samplers.description import describe
 from tests.sampling.helpers import MODES, order_of, samplers
 
 
@@ -186,3 +191,21 @@ def test_shuffle_can_be_switched_off_and_on_again(mode):
     sampler.shuffle = before
     sampler.set_epoch(0)
     assert list(sampler) == order
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda values, chunks: da.from_array(values, chunks),
+        lambda values, chunks: dtd.windows(da.from_array(values, chunks), 3),
+        lambda values, chunks: dtd.map_rows(da.from_array(values, chunks), np.negative),
+        lambda values, chunks: da.from_array(values[:, None], chunks).map_blocks(csr_array),
+        lambda values, chunks: dd.from_pandas(pd.DataFrame({"v": values.astype(str)}), chunks),
+    ],
+)
+def test_ranks_compare_their_data_by_its_values_and_not_by_its_chunks(anywhere, source):
+    first, rechunked, other = (
+        describe(dtd.DaskDataset(source(np.arange(100) + shift, chunks)))[0]
+        for shift, chunks in ((0, 5), (0, 7), (1, 5))
+    )
+    assert first == rechunked != other
