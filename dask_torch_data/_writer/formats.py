@@ -112,7 +112,7 @@ class Parquet:
                     f"A cell of Parquet holds a real number, a time, text or a list of those, but "
                     f"a value is {values.describe(field)}. Flatten it, or split it into a dict."
                 )
-        self._types = pa.Schema.from_pandas(_as_frame(result._meta(row, layout)), False)
+        self._types = pa.Schema.from_pandas(_as_frame(result.meta_for(row, layout)), False)
 
     def save(self, group: int, rows: np.ndarray) -> None:
         import pyarrow as pa
@@ -138,7 +138,7 @@ class Parquet:
         name, parts = f"written-{uuid.uuid4().hex}", []
         for key in result.keys_of(name, layout, self._row):
             if not (file := self._file_of(key[1])):
-                parts.append(result._meta(self._row, layout))
+                parts.append(result.meta_for(self._row, layout))
                 continue
             part = Task(key, pd.read_parquet, f"{self._folder.url}/{file}", storage_options=options)
             is_frame = self._row.dtype.names

@@ -24,7 +24,7 @@ def collection(name: str, layout: Layout, row: np.ndarray, chunks: list[Any]) ->
     if not layout.table:
         sizes = tuple(layout.axis.sizes.tolist()), *((size,) for size in row.shape[1:])
         return da.Array(graph, name, sizes, meta=np.empty((0,) * row.ndim, row.dtype))
-    meta = _meta(row, layout)
+    meta = meta_for(row, layout)
     divisions = layout.table.origin.divisions if _is_lined_up(layout) else None
     return graph_compat.frame_of(graph, meta, divisions or (None,) * (len(chunks) + 1))
 
@@ -32,7 +32,7 @@ def collection(name: str, layout: Layout, row: np.ndarray, chunks: list[Any]) ->
 def check(row: np.ndarray, layout: Layout) -> None:
     """Raise now if no collection could be made of such rows."""
     if layout.table:
-        _meta(row, layout)
+        meta_for(row, layout)
 
 
 def suffix(layout: Layout) -> str:
@@ -68,7 +68,7 @@ def local_indexes(layout: Layout) -> Iterator[Any]:
         yield index[start:stop]
 
 
-def _meta(row: np.ndarray, layout: Layout) -> Any:
+def meta_for(row: np.ndarray, layout: Layout) -> Any:
     """Return an empty frame from which ``to_parquet`` infers the right schema.
 
     It takes any column of objects for text, so bytes and vectors are declared with their Arrow

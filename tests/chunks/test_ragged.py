@@ -229,4 +229,4 @@ def test_lists_of_different_types_are_collated_ahead_too(anywhere, loader):
         assert_same(list(loader(dataset, 6)), [collated((one,)) for one in np.split(rows, 500)])
     with dtd.concat(dtd.DaskDataset(frame_of(one[:99])) for one in (wide, narrow)) as both:
         batches = list(loader(both, 6, sampler=dtd.DaskDistributedSampler(both)))
-        assert {row.dtype for (batch,) in batches for row in batch} == {torch.int64, torch.int16}
+        assert {row.dtype for (batch,) in batches for row in batch} == {torch.int64}

@@ -54,7 +54,8 @@ def test_imbalance_and_spilling_are_named(shell):
     worker = min(shell.client.nthreads())
     futures = shell.client.scatter([np.ones(50_000)] * 8, workers=[worker], hash=False)
     graph = {("x", number): future for number, future in enumerate(futures)}
-    dtd.publish("x", da.Array(graph, "x", ((50_000,) * 8,), float))
+    with dask.config.set({"torch-data.copies": 1}):  # or the other worker would get it too
+        dtd.publish("x", da.Array(graph, "x", ((50_000,) * 8,), float))
     del futures, graph
     imbalance = ("warn", "balance", f"'x' is on 1 of 2 workers, with 100% on {worker}.")
     assert troubles(shell, "x") == [imbalance]

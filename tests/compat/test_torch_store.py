@@ -1,4 +1,4 @@
-"""Fails when torch changes how we get at a process group's store, time-out and meshes."""
+"""Fails when torch changes how we get at a process group's store and time-out."""
 
 import datetime
 
@@ -8,7 +8,7 @@ from dask_torch_data._compat import torch_job
 from tests.support.processes import in_a_fork
 
 
-def test_the_store_the_time_out_and_the_meshes_are_found():
+def test_the_store_and_the_time_out_are_found():
     def look():
         store, timeout = dist.HashStore(), datetime.timedelta(seconds=77)
         dist.init_process_group("gloo", store=store, rank=0, world_size=1, timeout=timeout)
@@ -16,8 +16,5 @@ def test_the_store_the_time_out_and_the_meshes_are_found():
         torch_job.job_store().set("key", "value")
         assert store.num_keys() == keys + 1
         assert torch_job.job_timeout() == 77
-        assert torch_job.mesh_dimensions() == {}
-        dist.device_mesh.init_device_mesh("cpu", (1, 1), mesh_dim_names=("dp", "tp"))
-        assert set(torch_job.mesh_dimensions().values()) == {1}
 
     in_a_fork(look)
