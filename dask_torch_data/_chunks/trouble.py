@@ -57,6 +57,8 @@ def _is_passing(error: BaseException) -> bool:
         types += re.findall(r"^\w+Error(?=[:(])", message)
     status = getattr(error, "status", getattr(error, "status_code", None))
     status = getattr(error, "code", None) if status is None else status
+    if isinstance(response := getattr(error, "response", None), dict):  # botocore
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", status)
     return (
         any(map(_TYPES.search, types))
         or bool(re.fullmatch(_STATUS, str(status)))

@@ -14,6 +14,9 @@ from typing import Any, TypeVar
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from dask_torch_data import _config
+from dask_torch_data._chunks.trouble import passing_cause
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import redacted
 from dask_torch_data._threads import DaemonExecutor
 
@@ -32,6 +35,7 @@ class Folder:
         self._is_local = isinstance(self._fs, LocalFileSystem)
         self.at_once = 1 if self._is_local else _REQUESTS
         self.url = self._root if self._is_local else store.rstrip("/")
+        self._timeout, self._has_answered = _config.seconds("timeout"), False
 
     def __str__(self) -> str:
         return repr(redacted(self.url))
@@ -40,7 +44,7 @@ class Folder:
         """Return the size of each file and folder in a folder, by its name."""
         self._fs.invalidate_cache()
         try:
-            found = self._fs.ls(path := self._path(name), detail=True)
+            found = self.ask(self._fs.ls, path := self._path(name), detail=True)
         except FileNotFoundError:
             return {}
         sizes = {one["name"].rstrip("/"): one["size"] for one in found}
@@ -49,7 +53,7 @@ class Folder:
         return {posixpath.basename(one): size for one, size in sizes.items()}
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
-        return self._fs.cat_file(self._path(name), start=start, end=stop)
+        return self.ask(self._fs.cat_file, self._path(name), start=start, end=stop)
 
     def read_json(self, name: str) -> Any:
         """Return ``None`` if there is no such file."""
@@ -60,7 +64,7 @@ class Folder:
         """Make or replace a file. Nobody sees a part of it."""
         path = self._path(name)
         if not self._is_local:
-            return self._fs.pipe_file(path, b"".join(parts))
+            return self.ask(self._fs.pipe_file, path, b"".join(parts))
         partial = self._path(f"{WORK}/partial-{uuid.uuid4().hex}")
         for one in (partial, path):
             os.makedirs(os.path.dirname(one), exist_ok=True)
@@ -77,7 +81,8 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             if not self._is_local:
                 self._fs.invalidate_cache()
-                self.map(self._fs.rm_file, self._fs.find(path))
+                found = self.ask(self._fs.find, path)
+                self.map(lambda one: self.ask(self._fs.rm_file, one), found)
             elif os.path.isdir(path) and not os.path.islink(path):
                 shutil.rmtree(path)
             else:
@@ -92,6 +97,26 @@ class Folder:
         if self._is_local:
             return list(map(function, items))
         return list(DaemonExecutor(self.at_once, "store").map(function, items))
+
+    def ask(self, request: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """Wait out a busy store, but not a wrong address, nor one that was waited for in vain."""
+        deadline = Deadline(self._timeout)
+        while True:
+            try:
+                answer = request(*arguments, **options)
+            except Exception as error:
+                if not (self._has_answered and passing_cause(error)):
+                    raise
+                if not deadline.pause():
+                    self._has_answered = False
+                    error.add_note(
+                        f"The store {self} was busy or out of reach for {self._timeout:g} s. Run "
+                        "the job again to go on, or raise torch-data.timeout."
+                    )
+                    raise
+            else:
+                self._has_answered = True
+                return answer
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name).rstrip("/")

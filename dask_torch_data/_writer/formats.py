@@ -7,6 +7,7 @@ that right is the one step which makes the result appear.
 from __future__ import annotations
 
 import operator
+import re
 import uuid
 from typing import Any
 
@@ -153,11 +154,16 @@ class Parquet:
 
 
 def is_a_result(entries: dict[str, int]) -> bool:
-    """Tell whether a folder with these names in it is a Zarr store or a Parquet table."""
+    """Tell whether a folder with these names in it is a Zarr store or one Parquet table."""
     if entries.keys() & {Zarr.marker, ".zarray", ".zgroup"}:
         return True
     others = entries.keys() - {WORK, "_metadata", "_common_metadata", "_SUCCESS"}
-    return all(name.endswith(".parquet") for name in others)
+    return all(map(is_part, others))
+
+
+def is_part(name: str) -> bool:
+    """Tell a table's partition from a file such as ``train.parquet``, which is a table itself."""
+    return bool(re.fullmatch(r"part\.\d+\.parquet", name))
 
 
 def _as_frame(values: Any) -> Any:

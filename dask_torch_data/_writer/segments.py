@@ -1,8 +1,8 @@
 """Files of rows as they came, and how they are read back in the order of their numbers.
 
-A segment is named ``<first row>-<last row>-<count>-<bytes>-<anything>``. It has the rows' numbers
-in ascending order as int64, and then the rows as they lie in memory. Rows that hold text are each
-a msgpack list of their fields, and ``count + 1`` offsets of those come before them.
+A segment is named ``<first row>-<last row>-<count>-<bytes>-<tag><anything>``. It has the rows'
+numbers in ascending order as int64, and then the rows as they lie in memory. Rows that hold text
+are each a msgpack list of their fields, and ``count + 1`` offsets of those come before them.
 """
 
 from __future__ import annotations
@@ -59,17 +59,19 @@ class Segment(NamedTuple):
         return numbers, rows
 
 
-def listed(folder: Folder, place: str) -> list[Segment]:
-    """Leave out any file that was cut short, as when its machine lost power."""
+def listed(folder: Folder, place: str, tag: str) -> list[Segment]:
+    """Return those with this tag, but none that was cut short, as when its machine lost power."""
     found = []
     for name, nbytes in sorted(folder.entries(place).items()):
         facts = [int(one) for one in name.split("-")[:4] if one.isdecimal()]
-        if facts[3:] == [nbytes]:
+        if facts[3:] == [nbytes] and name.rpartition("-")[2].startswith(tag):
             found.append(Segment(f"{place}/{name}", *facts[:3]))
     return found
 
 
-def write(folder: Folder, place: str, numbers: np.ndarray, rows: np.ndarray) -> Segment:
+def write(
+    folder: Folder, place: str, numbers: np.ndarray, rows: np.ndarray, tag: str = ""
+) -> Segment:
     if (numbers[1:] < numbers[:-1]).any():
         order = numbers.argsort()
         numbers, rows = numbers.take(order), rows.take(order, 0)
@@ -85,7 +87,7 @@ def write(folder: Folder, place: str, numbers: np.ndarray, rows: np.ndarray) -> 
     else:
         parts.append(raw(rows))
     facts = int(numbers[0]), int(numbers[-1]), len(numbers)
-    name = "-".join(map(str, (*facts, sum(map(len, parts)), uuid.uuid4().hex[:12])))
+    name = "-".join(map(str, (*facts, sum(map(len, parts)), tag + uuid.uuid4().hex[:12])))
     folder.write(f"{place}/{name}", *parts)
     return Segment(f"{place}/{name}", *facts)
 

@@ -3,7 +3,7 @@
 Every block of rows becomes a new segment. When all ranks have finished, they make the result's
 files from the segments, each a share. Until then the store has this folder, in version 1::
 
-    _unfinished/manifest.json   the version, facts about the dataset, and whether all files are made
+    _unfinished/manifest.json   the version, an id, facts about the dataset, whether all is saved
     _unfinished/forms/          the keys, dtypes and shape of a row, as JSON
     _unfinished/rows/           the segments
     _unfinished/run/            what the running job needs, which the next one deletes
@@ -84,7 +84,7 @@ class StoreDestination(Destination):
     def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
         try:
             with self._hiding():
-                segments.write(self._folder, _ROWS, numbers, rows)
+                segments.write(self._folder, _ROWS, numbers, rows, self._manifest.get("id", ""))
         except Exception as error:
             self._failure = error
             raise
@@ -104,7 +104,7 @@ class StoreDestination(Destination):
             if not self._manifest["whole"]:
                 self._save_own_share()
             meeting.meet(self._commit)
-            whole = self._files.open()
+            whole = folder.ask(self._files.open)
             meeting.end()
             if self._rank == 0:
                 folder.remove(_ROWS)
@@ -137,12 +137,15 @@ class StoreDestination(Destination):
                 )
             return None if differ else manifest
         marker = self._kind.marker
-        if not entries.keys() - {WORK} or (marker in entries and self._is_marked()):
+        is_marked = marker in entries and self._is_marked()
+        others = entries.keys() - ({WORK, marker} if is_marked else {WORK})
+        if not others or (is_marked and self._overwrite):
             return None
-        if not formats.is_a_result(entries):
+        if is_marked or not formats.is_a_result(entries):
+            foreign = max(others, key=lambda one: (not formats.is_part(one), one))
             raise FileExistsError(
-                f"A store is a folder of its own, but {folder} has {max(entries)!r}, and is "
-                "neither Zarr nor Parquet. Pass another folder, or empty this one."
+                f"A store is a folder of its own, but {folder} has {foreign!r}, which is no part "
+                "of one. Pass another folder, or empty this one."
             )
         if not self._overwrite:
             raise FileExistsError(
@@ -162,17 +165,34 @@ class StoreDestination(Destination):
             written = np.ones(self.layout.axis.length, bool)
         else:
             folder.write(marker, formats.NOTE)
-            if not manifest:
+            if manifest:
+                self._remove_saved_files()
+            else:
                 folder.remove(_MANIFEST)
                 folder.remove(WORK)
+                folder.clear("", but=[WORK, marker])
                 manifest = {"version": VERSION, "dataset": self._facts, "whole": False}
+                manifest["id"] = self._id[:12]
                 folder.write_json(_MANIFEST, manifest)
-            folder.clear("", but=[WORK, marker])
+            self._manifest = manifest
             written = self._rows_in_segments()
             if not written.any():
                 folder.remove(_FORMS)
         folder.write(f"{RUN}/written", _packed(written))
         folder.write_json(_OWNER, self._id)
+
+    def _remove_saved_files(self) -> None:
+        """Delete what an earlier run made of the result, but nothing that the user put there."""
+        folder = self._folder
+        if self._kind is formats.Parquet:
+            own = set(filter(formats.is_part, folder.entries()))
+        else:
+            own = {key or "c" for form in self._forms() for key, *_ in form}
+        for name in own:
+            folder.remove(name)
+
+    def _forms(self) -> list[Any]:
+        return [self._folder.read_json(f"{_FORMS}/{one}") for one in self._folder.entries(_FORMS)]
 
     def _rows_in_segments(self) -> np.ndarray:
         written = np.zeros(self.layout.axis.length, bool)
@@ -180,13 +200,16 @@ class StoreDestination(Destination):
         def mark(segment: segments.Segment) -> None:
             written[segment.numbers(self._folder)] = True
 
-        self._folder.map(mark, segments.listed(self._folder, _ROWS))
+        self._folder.map(mark, self._segments())
         return written
+
+    def _segments(self) -> list[segments.Segment]:
+        """Leave out those of a job that still runs, although its store has been begun anew."""
+        return segments.listed(self._folder, _ROWS, self._manifest.get("id", ""))
 
     def _stored_row(self, row: np.ndarray | None = None) -> np.ndarray | None:
         """Return an array of no rows like those in the store, which ``row`` must be like too."""
-        forms = [self._folder.read_json(f"{_FORMS}/{one}") for one in self._folder.entries(_FORMS)]
-        rows = [*map(_row_of, forms), *([] if row is None else [row])]
+        rows = [*map(_row_of, self._forms()), *([] if row is None else [row])]
         described = list(dict.fromkeys(values.describe(values.fields_of(one)) for one in rows))
         if len(described) > 1:
             raise ValueError(
@@ -242,7 +265,7 @@ class StoreDestination(Destination):
 
         groups, ranks = len(files.borders) - 1, self._ranks
         first, last = (groups * rank // ranks for rank in (self._rank, self._rank + 1))
-        found = segments.listed(self._folder, _ROWS)
+        found = self._segments()
         with DaemonExecutor(_SAVED_AT_ONCE, "save") as threads:
             for some in segments.in_groups(
                 self._folder, found, row, files.borders[first : last + 1]

@@ -306,6 +306,31 @@ def test_a_folder_of_other_files_is_never_replaced(tmp_path):
     assert files_of(tmp_path) == {tmp_path / "thesis.tex": b"mine"}
 
 
+def test_a_folder_of_several_tables_is_never_replaced(tmp_path):
+    TABLE.to_parquet(tmp_path / "train.parquet")
+    with pytest.raises(FileExistsError, match=r"train\.parquet"):
+        finish(tmp_path, table(), overwrite=True)
+    assert os.listdir(tmp_path) == ["train.parquet"]
+
+
+@pytest.mark.parametrize("like", [numbers, table])
+def test_going_on_keeps_what_the_user_put_in_the_folder(store, like):
+    begin(store, [1], like())
+    (store / "model.pt").write_text("mine")
+    begin(store, [2], like())
+    shutil.rmtree(store / "_unfinished")
+    with pytest.raises(FileExistsError, match=r"model\.pt"):
+        finish(store, like())
+    assert (store / "model.pt").read_text() == "mine"
+
+
+def test_going_on_with_other_partitions_leaves_none_of_the_earlier_ones(store):
+    begin(store, [1], table(), np.negative)
+    TABLE.to_parquet(store / "part.7.parquet")
+    finish(store, table(), np.negative)
+    assert pd.read_parquet(store)["result"].tolist() == list(-ALL)
+
+
 @pytest.mark.parametrize(
     "data", [ALL[:-1], ALL[::-1], np.where(ALL == 7, 0, ALL), dd.from_pandas(TABLE, 1, sort=False)]
 )
@@ -351,6 +376,19 @@ def test_a_job_that_another_has_overtaken_does_not_finish_the_store(store):
         write_all(writer)
         begin(store, [1])
     assert_does_not_open(store)
+
+
+def test_the_rows_of_a_job_whose_store_was_deleted_reach_no_later_result(store):
+    with (
+        pytest.raises(dtd.DataUnavailableError, match="One job at a time"),
+        dtd.Writer(like=numbers(), store=store) as old,
+    ):
+        shutil.rmtree(store)
+        with dtd.Writer(like=numbers(), store=store) as new:
+            old.write(ALL[30:], -value_of(ALL[30:]))
+            wait_until(lambda: list(store.glob("_unfinished/rows/*")))
+            write_all(new)
+    assert_whole(new.result)
 
 
 def test_a_full_disk_stops_the_loop(store, monkeypatch):

@@ -1,11 +1,13 @@
 """Stores on an S3 server that runs on this machine."""
 
+import collections
 import socket
 import subprocess
 import sys
 import traceback
 import uuid
 
+import dask
 import dask.dataframe as dd
 import fsspec
 import pytest
@@ -13,7 +15,8 @@ import zarr
 
 import dask_torch_data as dtd
 from tests.support import ROOT, free_port, kill_tree, wait_until
-from tests.writer.support import ROWS, assert_whole, numbers
+from tests.support.web import all_shown
+from tests.writer.support import ROWS, assert_whole, numbers, write_all
 from tests.writer.test_store import ALL, TABLE, begin, finish, mixed, table
 from tests.writer.test_store_ranks import run
 
@@ -92,6 +95,47 @@ def test_a_table_goes_on(store, options):
     for frame in (result, dd.read_parquet(store, storage_options=options)):
         words = frame["word"].compute()
         assert (list(words.index), list(words)) == (list(TABLE.index), mixed(ALL)["word"])
+
+
+@pytest.fixture
+def trouble(options, monkeypatch):
+    """Return a function that takes one for the status with which a request fails, if any."""
+    from aiobotocore.client import AioBaseClient
+    from botocore.exceptions import ClientError
+
+    call = AioBaseClient._make_api_call
+
+    def begin_trouble(status_of):
+        async def failing(client, operation, arguments):
+            if status := status_of((operation, arguments.get("Key"))):
+                answer = {"Error": {"Code": "Own"}, "ResponseMetadata": {"HTTPStatusCode": status}}
+                raise ClientError(answer, operation)
+            return await call(client, operation, arguments)
+
+        monkeypatch.setattr(AioBaseClient, "_make_api_call", failing)
+
+    return begin_trouble
+
+
+def test_a_write_waits_out_a_busy_store(store, options, trouble):
+    with dtd.Writer(like=numbers(), store=store, storage_options=options) as writer:
+        tries = collections.defaultdict(lambda: iter([503, 429]))
+        trouble(lambda request: next(tries[request], None))
+        write_all(writer)
+    trouble(lambda _: None)
+    assert_whole(writer.result)
+
+
+@pytest.mark.parametrize("status", [503, 403])
+def test_trouble_that_lasts_ends_a_write(store, options, trouble, status):
+    with (
+        dask.config.set({"torch-data.timeout": "1s"}),
+        pytest.raises(OSError) as raised,
+        dtd.Writer(like=numbers(), store=store, storage_options=options) as writer,
+    ):
+        trouble(lambda _: status)
+        write_all(writer)
+    assert ("torch-data.timeout" in all_shown(raised.value)) == (status == 503)
 
 
 def test_an_error_shows_no_secret(options):
