@@ -173,7 +173,8 @@ def test_a_write_outlives_its_cluster_and_goes_on_with_another_or_none(cluster, 
     ):
         writer.write(ALL[1:], value_of(ALL[1:]))
         first.close()
-        writer.remaining[0]
+        # A closed worker in this process may answer for a moment longer, with the right row.
+        wait_until(lambda: writer.remaining[0][0] != 0)
     shutil.copytree(store, tmp_path / "copy")
     with Client(cluster):
         result, seen = finish(store, published())
