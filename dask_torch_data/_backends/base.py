@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -132,6 +132,8 @@ class ChunkBackend(ABC):
 
 class OnDemandBackend(ChunkBackend):
     """A backend that has in memory only the chunks that readers have leased."""
+
+    folders: Collection[str] = ()  # that the chunks are read from, as far as is known
 
     memory: int  # bytes that could be used at most, or 0 if that is not known
     threads: int

@@ -96,6 +96,28 @@ def named_alike_everywhere(collections: list[Any]) -> list[Any]:
     return collections if left else renamed
 
 
+def folders_read(recipe: Recipe) -> set[str]:
+    """Return the folders of the Zarr arrays and of the local files that a recipe reads."""
+    folders: set[str] = set()
+
+    def note(value: Any) -> Any:
+        path = value.path if isinstance(value, OpenFile) else value
+        if isinstance(path, str | os.PathLike) and os.sep in str(path) and _of_file(path):
+            folders.add(os.path.dirname(os.path.realpath(path)))
+        elif stores.is_zarr(value):
+            from dask_torch_data._chunks.zarr_files import local_root
+
+            store = readers.innermost_store(value.store)
+            root = local_root(store)
+            folders.add(
+                f"{os.path.realpath(root) if root else getattr(store, 'path', '')}/{value.path}"
+            )
+        return value
+
+    with_objects_replaced(recipe.graph, lambda one: readers.with_contents_replaced(one, note))
+    return folders
+
+
 def without_stamps(text: str) -> str:
     return re.sub(f"{PUBLICATION}{_STAMP}[0-9a-f]{{16}}", "", text)
 

@@ -12,7 +12,7 @@ from dask.utils import format_bytes
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from dask_torch_data._backends.base import ChunkBackend
+from dask_torch_data._backends.base import ChunkBackend, OnDemandBackend
 from dask_torch_data._backends.cluster_on_demand import ClusterOnDemandBackend
 from dask_torch_data._backends.local_on_demand import LocalOnDemandBackend
 from dask_torch_data._backends.memory import MemoryBackend
@@ -23,7 +23,7 @@ from dask_torch_data._errors import DataUnavailableError, TooLargeError, hiding_
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.direct_reads import with_direct_reads
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._graph.stamps import named_alike_everywhere, stamped
+from dask_torch_data._graph.stamps import folders_read, named_alike_everywhere, stamped
 from dask_torch_data._sources import (
     metadata,
     precompute,
@@ -134,6 +134,7 @@ class Opener:
         labels = [one.label for one in wanted]
         recipe = _with_publication_keys(recipe, wanted)
         backend = self._on_demand_backend(recipe, labels)
+        backend.folders = folders_read(recipe)
         counts = list(map(len, recipe.outputs))
         metas: list[ChunkMeta] = []
         for one, chunks in zip(wanted, _ranges(counts), strict=True):
@@ -142,7 +143,7 @@ class Opener:
         # On-demand chunks may differ from one epoch to the next, as with random augmentation.
         self._finish(backend, wanted, counts, [{**one, "fingerprint": None} for one in metas])
 
-    def _on_demand_backend(self, whole: Recipe, labels: list[str]) -> ChunkBackend:
+    def _on_demand_backend(self, whole: Recipe, labels: list[str]) -> OnDemandBackend:
         whole, is_remote = with_direct_reads(whole)
         endpoint, chunk_labels = self._endpoint, _chunk_labels(whole, labels)
         if endpoint is None:

@@ -40,6 +40,10 @@ class Folder:
     def __str__(self) -> str:
         return repr(redacted(self.url))
 
+    def contains(self, path: str) -> bool:
+        root = os.path.realpath(self._root) if self._is_local else self._root.rstrip("/")
+        return f"{path}/".startswith(f"{root}/")
+
     def entries(self, name: str = "") -> dict[str, int]:
         """Return the size of each file and folder in a folder, by its name."""
         self._fs.invalidate_cache()

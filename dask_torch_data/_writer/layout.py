@@ -52,6 +52,8 @@ class Layout:
         One for each chunk, if the first source is an array or a table.
     subset : array of bool, or None
         Which of the result's rows the dataset has, unless it has all.
+    folders : set of str
+        Those from which the dataset loads chunks on demand.
     """
 
     def __init__(self, like: Any, name: str | None) -> None:
@@ -75,6 +77,8 @@ class Layout:
         self.subset = _as_mask(rows, self.axis.length)
         self._hold = reader.rows.subset(range(0)) if reader and self.table else None
         readers = View(whole).readers
+        pools = filter(None, (one.rows.on_demand for one in readers))
+        self.folders = {folder for pool in pools for folder in pool.folders}
         self.scheduler_address = next(
             filter(None, (one.rows.scheduler_address for one in readers)), None
         )

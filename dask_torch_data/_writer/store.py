@@ -48,6 +48,11 @@ class StoreDestination(Destination):
         self._hiding = functools.partial(hiding_secrets, store, options)
         with self._hiding():
             self._folder = Folder(store, options)
+        if any(map(self._folder.contains, layout.folders)):
+            raise ValueError(
+                f"A store is emptied before the first batch, but like reads its rows from "
+                f"{self._folder} on demand. Write to another folder, and rename it afterwards."
+            )
         self._kind = formats.Parquet if layout.table else formats.Zarr
         self._overwrite, self._id = overwrite, uuid.uuid4().hex
         self._meeting: Meeting | None = None

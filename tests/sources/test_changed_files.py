@@ -15,6 +15,7 @@ import zarr
 import dask_torch_data as dtd
 from dask_torch_data._graph import stamps
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._samplers.description import describe
 from tests.support import run_python
 
 VALUES = np.arange(1.0, 9.0)
@@ -121,6 +122,7 @@ def test_a_shuffle_of_rewritten_files(client, tmp_path, method):
 OPEN_ALL = """
 import pathlib
 import dask_torch_data as dtd
+from dask_torch_data._samplers.description import describe
 from tests.sources.test_changed_files import OPEN
 keys = []
 for how in OPEN.values():
@@ -169,4 +171,4 @@ def test_ranks_with_copies_of_other_dates_agree(client, tmp_path):
     with dtd.DaskDataset(OPEN["zarr"](tmp_path), persist=False) as first:
         write(tmp_path, VALUES)
         with dtd.DaskDataset(OPEN["zarr"](tmp_path), persist=False) as second:
-            assert first._reader.rows.digest() == second._reader.rows.digest()
+            assert describe(first) == describe(second)

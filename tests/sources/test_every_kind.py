@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import uuid
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -164,7 +165,9 @@ def test_publishing_from_memory(name, remote):
 
 def all_kinds(**options):
     sources = {name: kind.source(kind.lazy) for name, kind in KINDS.items()}
-    return dtd.DaskDataset(sources, **options), {name: kind.rows for name, kind in KINDS.items()}
+    with mock.patch("dask_torch_data._sources.alike.check_grids"):  # these windows are unrelated
+        dataset = dtd.DaskDataset(sources, **options)
+    return dataset, {name: kind.rows for name, kind in KINDS.items()}
 
 
 @pytest.mark.slow

@@ -450,3 +450,23 @@ def test_a_later_version_is_refused(store):
     (store / "_unfinished/manifest.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(ValueError, match="has version 2"):
         finish(store, overwrite=True)
+
+
+@pytest.mark.parametrize("kind", ["zarr", "xarray", "parquet"])
+def test_the_store_that_the_dataset_reads_is_never_overwritten(anywhere, tmp_path, kind):
+    path = str(tmp_path / "data")
+    if kind == "parquet":
+        dd.from_pandas(TABLE, npartitions=2, sort=False).to_parquet(path)
+        source = dd.read_parquet(path)["x"]
+    else:
+        xr.Dataset({"x": ("row", ALL)}).to_zarr(path, consolidated=False)
+        source = xr.open_zarr(path, consolidated=False)["x"]
+        source = source if kind == "xarray" else zarr.open_array(f"{path}/x")
+    dataset = dtd.DaskDataset(source, persist=False)
+    os.symlink(path, tmp_path / "link")
+    for store in (path, str(tmp_path / "link")):
+        with pytest.raises(ValueError, match="another folder, and rename"):
+            dtd.Writer(like=dataset, store=store, overwrite=True).__enter__()
+    assert dataset[:][0].tolist() == ALL.tolist()
+    with dtd.Writer(like=dataset, store=f"{path}-scores") as writer:
+        writer.write(ALL, ALL)
