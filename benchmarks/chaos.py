@@ -24,6 +24,7 @@ import argparse
 import asyncio
 import collections
 import contextlib
+import faulthandler
 import itertools
 import logging
 import multiprocessing
@@ -81,6 +82,7 @@ def serve(addresses, scheduler=None):
             await node.finished()
 
     logging.disable()
+    faulthandler.register(signal.SIGUSR1)
     with dask.config.set(SETTINGS):
         asyncio.run(run())
 
@@ -302,6 +304,14 @@ class Cluster:
         theirs.close()
         return ours.recv(), process
 
+    def print_stacks(self):
+        """Show where each worker is, since one of them may have hung."""
+        for address, process in self.workers.items():
+            print(f"\nThe worker at {address}:", file=sys.stderr, flush=True)
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGUSR1)
+                time.sleep(0.5)
+
     def victim(self):
         return self.chance.choice(list(self.workers))
 
@@ -425,6 +435,7 @@ def usage(ranks, scheduler):
 def run(faults, seed, stack):
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     cluster = Cluster(stack, random.Random(seed))
+    stack.push(lambda error, *_: error and cluster.print_stacks())
     publish(f"{folder}/stored")
     belongings = Belongings(cluster.client, f"{folder}/table")
 

@@ -147,7 +147,7 @@ class Follower:
         worker = None if buffer.is_own else get_worker_info()
         self.buffer = buffer
         self._cursor = Cursor(worker.num_workers, worker.id) if worker else Cursor(1, 0)
-        self._view = View(ConcatDataset(readers))  # type: ignore[arg-type]
+        self._view = View(ConcatDataset(readers) if readers[1:] else readers[0])  # type: ignore[arg-type]
         self._starts = dict(zip(self._view.readers, self._view.starts, strict=False))
         self._lock = threading.Lock()
         self._ahead: ReadAhead | None = None

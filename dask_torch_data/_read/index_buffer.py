@@ -180,10 +180,7 @@ class IndexWriter(IndexBuffer):
         on_close, self.on_close = self.on_close, None
         if on_close:
             on_close()
-        if _opening.acquire(blocking=False):
-            if not _writers:
-                os.ftruncate(self._file, 0)
-            _opening.release()
+        call_when_idle(_free_the_file)  # not at once, since the next epoch would need new pages
 
     @property
     def _is_open(self) -> bool:
@@ -202,6 +199,12 @@ class IndexWriter(IndexBuffer):
 _generations = itertools.count(1)
 _writers: dict[int, IndexWriter] = {}  # by slot
 _opening = threading.Lock()
+
+
+def _free_the_file() -> None:
+    with _opening:
+        if not _writers:
+            os.ftruncate(shared_file.own, 0)
 
 
 def open_buffers(reader_id: int, *, of_parent: bool) -> list[IndexBuffer]:
