@@ -163,7 +163,7 @@ def _handed_out(iteration: Iteration, view: View) -> Iterator[Iterator[Any]]:
     drawn = used = 0
     try:
         for size in block_sizes(min(-(-lookahead // 4) or LARGEST_BLOCK, LARGEST_BLOCK)):
-            wanted = min(lookahead, 16 * max(used, 256))  # beyond the next block
+            wanted = min(lookahead, 256 * max(used, 256))  # beyond the next block
             while not iteration.is_drawn and (len(blocks) < 2 or drawn - blocks[0][2] < wanted):
                 items, rows = iteration.draw(size)
                 drawn += max(len(items), len(rows))
