@@ -58,8 +58,11 @@ class Segment(Buffer):
 
 class _SharedPool(ExpiringBufferPool):
     def _allocate(self, nbytes: int) -> Buffer:
-        shares = nbytes >= _WORTH_SHARING and len(_alive) < _MOST_SEGMENTS
-        return (shares and new_segment(nbytes)) or super()._allocate(nbytes)
+        if nbytes >= _WORTH_SHARING and len(_alive) < _MOST_SEGMENTS:
+            segment = new_segment(nbytes)
+            if segment and len(_alive) <= _MOST_SEGMENTS:  # other threads may have made some too
+                return segment
+        return super()._allocate(nbytes)
 
 
 private_buffers: BufferPool = ExpiringBufferPool(_KEEP)

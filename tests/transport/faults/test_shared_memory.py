@@ -9,6 +9,7 @@ import re
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask
@@ -123,6 +124,20 @@ def test_batches_that_are_kept_stay_as_they_were(shell, num_workers):
         kept = list(loader)
         assert 0 < len(shared_files()) <= 32 * max(num_workers, 1)
     check_epoch(loader, kept)
+
+
+def test_threads_that_allocate_at_once_keep_to_the_limit(monkeypatch):
+    def together(nbytes, new_segment=shared_memory.new_segment):
+        barrier.wait(60)
+        return new_segment(nbytes)
+
+    wait_until(lambda: gc.collect() >= 0 and not shared_files())
+    barrier, pool = threading.Barrier(40), shared_memory._SharedPool()
+    monkeypatch.setattr(shared_memory, "new_segment", together)
+    with ThreadPoolExecutor(40) as threads:
+        arrays = list(threads.map(pool.empty, [(BATCH_BYTES,)] * 40, [np.dtype("u1")] * 40))
+    assert [array.nbytes for array in arrays] == [BATCH_BYTES] * 40
+    assert len(shared_files()) <= 32
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
