@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import dask
 import distributed.client
 import distributed.utils
 from distributed import Client, Future, threadpoolexecutor
@@ -63,6 +64,9 @@ def as_current(client: Any) -> Iterator[None]:
 
 
 def make_default(client: Client) -> None:
+    """Do what ``set_as_default=True`` does. Closing the client undoes it."""
+    if not client._set_as_default:
+        client._set_config = dask.config.set(scheduler="dask.distributed")
     distributed.client._set_global_client(client)
 
 

@@ -164,11 +164,9 @@ def _connect(address: str, security: Any) -> Client:
                 thread.submit(
                     asyncio.run, _check_answers(address, security, connect_timeout, timeout)
                 ).result()
+            # Not the default yet, since Dask would leave it so if it fails to connect.
             client = Client(
-                address,
-                security=security,
-                timeout=connect_timeout,
-                set_as_default=current is None,
+                address, security=security, timeout=connect_timeout, set_as_default=False
             )
         except (OSError, TypeError, ValueError, RuntimeError) as error:
             raise DataUnavailableError(
@@ -176,6 +174,8 @@ def _connect(address: str, security: Any) -> Client:
                 f"({str(error) or 'it does not answer'}). Check that it is running, "
                 "that the address is right and, with TLS, that the certificates are configured."
             ) from error
+        if current is None:
+            client_compat.make_default(client)
         _ours[address] = client
         return client
 

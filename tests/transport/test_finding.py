@@ -123,8 +123,18 @@ def test_something_listens_and_never_answers():
 
 
 def test_address_is_a_workers(published):
-    with pytest.raises(dtd.DataUnavailableError, match="address is right"):
+    with pytest.raises(dtd.DataUnavailableError, match="address is right") as kept:
         rows(next(iter(published.nthreads())))
+    assert kept.tb  # which holds the failed client, as a notebook's last error does
+    assert current_client() is None
+    assert dask.config.get("scheduler", None) is None
+
+
+def test_a_client_that_the_package_made_is_the_default_until_it_closes(published):
+    rows(published.scheduler.address)
+    assert dask.config.get("scheduler") == "dask.distributed"
+    current_client().close()
+    assert dask.config.get("scheduler", None) is None
 
 
 @pytest.mark.parametrize("content", [None, "", "[]", '{"type": "Scheduler"}'])
