@@ -42,8 +42,7 @@ def memory(monkeypatch):
         return tracemalloc.get_traced_memory()[0] + bytes_in_memory_files() + in_buffers
 
     monkeypatch.setattr(BufferPool, "_allocate", noting)
-    gc.collect()
-    wait_until(lambda: bytes_in_memory_files() < MIB)  # of earlier tests
+    wait_until(lambda: gc.collect() >= 0 and bytes_in_memory_files() < MIB)  # of earlier tests
     tracemalloc.start()
     yield held
     tracemalloc.stop()
