@@ -18,8 +18,8 @@ from distributed import Client, futures_of
 from toolz import identity
 
 from dask_torch_data import _config
-from dask_torch_data._backends.persisted import PersistedBackend, wait_for_copies
-from dask_torch_data._chunks.lineage import name_of
+from dask_torch_data._cluster import bounded, connect, names, versions
+from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat import publishing
 from dask_torch_data._compat.client import time_limit
@@ -29,11 +29,11 @@ from dask_torch_data._graph.chunking import as_collection
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._graph.stores import make_paths_absolute
 from dask_torch_data._progress import progress_bar
+from dask_torch_data._shipped.chunks.lineage import name_of
 from dask_torch_data._sources import inputs, labelled, metadata
 from dask_torch_data._sources.opener import Input, refuse_if_too_large
 from dask_torch_data._sources.table_columns import to_publish
-from dask_torch_data._transport import bounded, connect, names, versions
-from dask_torch_data._transport.endpoint import Endpoint
+from dask_torch_data._stores.persisted import PersistedBackend, wait_for_copies
 
 _ATTEMPTS = 5
 _NO_DATA: Any = ...

@@ -17,11 +17,11 @@ from dask.tokenize import tokenize
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_torch_data._chunks.files import read_partition
 from dask_torch_data._compat import archives
 from dask_torch_data._compat.graph import WITH_LENGTHS
 from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._listing import Details, matching_files
+from dask_torch_data._shipped.chunks.files import read_partition
 from dask_torch_data._shipping import ByValue
 
 # A worker runs `map_rows` on the rows that it holds, so there should be enough partitions to spread

@@ -24,7 +24,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from dask_torch_data._transport import connect  # noqa: E402
+from dask_torch_data._cluster import connect  # noqa: E402
 from tests.support import local_cluster  # noqa: E402
 
 settings.register_profile(

@@ -20,13 +20,12 @@ LAYERS = """
     _concat _html _catalog _files
     _listing _read
     _sources
-    _backends
+    _stores
     _graph _order _progress
-    _transport
-    _server
-    _rows
-    _batches _indexing _context
-    _chunks _compat
+    _cluster
+    _compat
+    _shipped
+    _indexing _context
     _arguments _config _forking _shipping _stats _threads
     _deadline _errors _platform _shared_file
 """
@@ -135,30 +134,30 @@ def test_there_is_no_cycle():
     graphlib.TopologicalSorter(IMPORTS).prepare()  # raises an error that lists the cycle
 
 
-@pytest.mark.parametrize("name", ["prefetcher", "cursor", "index_buffer", "reservation"])
-def test_the_prefetcher_knows_no_dask(name):
-    assert chains_to(["dask", "distributed"], f"_pipeline.{name}", "_pipeline") == []
+@pytest.mark.parametrize("name", ["_order.steps", "_order.hashing", "_order.mixture"])
+def test_orders_know_no_dask(name):
+    assert name in TREES
+    assert chains_to(["dask", "distributed"], name) == []
 
 
 def test_the_row_reader_knows_no_torch():
     assert chains_to(["torch"], "_sources.row_reader", "_sources") == []
 
 
-def test_samplers_know_neither_the_prefetcher_nor_where_rows_are():
+def test_samplers_do_not_know_where_rows_are():
     wrong = [
         f"{module} -> {other}"
         for module in TREES
         for other in IMPORTS[module]
-        if part_of(module) == "_sampling"
-        if other == "_pipeline.prefetcher"
-        or part_of(other) in ("_sources", "_backends", "_transport")
+        if part_of(module) == "_samplers"
+        if part_of(other) in ("_stores", "_cluster")
     ]
     assert wrong == []
 
 
 def shipped_modules():
     """Yield the servers, and the module of each function that is named in a call of ByValue."""
-    yield from (module for module in TREES if part_of(module) in ("_server", "_chunks"))
+    yield from (module for module in TREES if part_of(module) == "_shipped")
     for module, tree in TREES.items():
         names = {node.name: f"{PACKAGE}.{module}" for node in tree.body if hasattr(node, "name")}
         names.update(imports_in(tree))
@@ -171,7 +170,12 @@ def shipped_modules():
 
 def test_what_is_shipped_to_the_cluster_needs_no_torch():
     shipped = set(shipped_modules())
-    assert {"_server.worker", "_launch.task", "_cli.on_workers", "embedding._shard"} <= shipped
+    assert {
+        "_shipped.server.worker",
+        "_launch.task",
+        "_cli.on_workers",
+        "embedding._shard",
+    } <= shipped
     users = [module for module in chains_from(*shipped, "testing") if uses_torch(module)]
     assert users == ["_launch.programs.rank"]  # in functions that run only in a rank's process
     statements = TREES["_launch.programs.rank"].body

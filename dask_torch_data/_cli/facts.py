@@ -15,14 +15,14 @@ from dask.utils import format_bytes
 from distributed import Client
 
 from dask_torch_data._cli.shell import one_line, table
+from dask_torch_data._cluster import bounded, names
+from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._cluster.pool import ConnectionPool
+from dask_torch_data._cluster.session import SchedulerLost
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._sources import inputs, labelled, metadata
-from dask_torch_data._transport import bounded, names
-from dask_torch_data._transport.endpoint import Endpoint
-from dask_torch_data._transport.pool import ConnectionPool
-from dask_torch_data._transport.session import SchedulerLost
 
 _FROM_WORST = ("lost", "computing", "on demand", "in memory")
 

@@ -17,13 +17,13 @@ from distributed import Client
 from dask_torch_data import _catalog, _config
 from dask_torch_data._cli import files, on_workers
 from dask_torch_data._cli.workers import ask_each, worker_info
+from dask_torch_data._cluster import bounded, names
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import NameExistsError, TooLargeError
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources.opener import Input, refuse_if_too_large
-from dask_torch_data._transport import bounded, names
 
 _IN_PYTHON = "Open it in Python, and pass it to dask_torch_data.publish(name, data)."
 

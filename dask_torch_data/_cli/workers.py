@@ -8,8 +8,8 @@ from typing import Any
 
 from distributed import Client
 
+from dask_torch_data._cluster import names
 from dask_torch_data._compat import client as client_compat
-from dask_torch_data._transport import names
 
 _AT_ONCE = 64
 

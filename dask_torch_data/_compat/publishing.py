@@ -16,9 +16,9 @@ from distributed.protocol import to_serialize
 from packaging.version import Version
 
 from dask_torch_data import _shipping
-from dask_torch_data._compat import published
 from dask_torch_data._compat.client import call_scheduler, scheduler_id, time_limit
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._shipped.compat import published
 
 # The scheduler has this process's version, since any other is refused.
 _BEFORE_2026_6 = Version(distributed.__version__).release < (2026, 6)

@@ -1,6 +1,6 @@
 """What a scheduler's own state says about versions. No worker is asked, since it may be frozen.
 
-This is apart from `_compat.scheduler` because it must load under any version of Dask.
+This is apart from `_shipped.compat.scheduler` because it must load under any version of Dask.
 """
 
 from __future__ import annotations

@@ -11,8 +11,8 @@ import numpy as np
 from distributed import Client
 
 from dask_torch_data import _config
-from dask_torch_data._transport import bounded
-from dask_torch_data._transport.endpoint import Endpoint
+from dask_torch_data._cluster import bounded
+from dask_torch_data._cluster.endpoint import Endpoint
 
 _SMALLEST_CHUNK, LARGEST_CHUNK = 1 << 16, 1 << 25
 _CHUNKS = 16

@@ -12,7 +12,7 @@ from dask_torch_data._compat.readers import with_contents_replaced, with_parquet
 from dask_torch_data._errors import redacted
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._graph.stores import is_zarr
-from dask_torch_data._server.parquet_files import open_file
+from dask_torch_data._shipped.server.parquet_files import open_file
 from dask_torch_data._shipping import ByValue
 
 logger = logging.getLogger(__name__)
@@ -33,8 +33,8 @@ def with_direct_reads(recipe: Recipe) -> tuple[Recipe, bool]:
             return array
         from zarr.storage import FsspecStore, ObjectStore
 
-        from dask_torch_data._chunks.zarr_array import DirectArray, unpickled
-        from dask_torch_data._chunks.zarr_files import Unsupported, ZarrFiles, local_root
+        from dask_torch_data._shipped.chunks.zarr_array import DirectArray, unpickled
+        from dask_torch_data._shipped.chunks.zarr_files import Unsupported, ZarrFiles, local_root
 
         try:
             ZarrFiles.of(array)

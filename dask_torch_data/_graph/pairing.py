@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dask_torch_data._chunks.lineage import is_shuffle, reorders, shuffles_behind
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import Recipe, is_array
+from dask_torch_data._shipped.chunks.lineage import is_shuffle, reorders, shuffles_behind
 
 # Given keys that the scheduler holds, returns the names of the shuffles that they depend on.
 Lineage = Callable[[list[Any]], Sequence[str]]

@@ -15,13 +15,13 @@ from dask.tokenize import tokenize
 from toolz import dissoc
 
 from dask_torch_data import _config
-from dask_torch_data._chunks.lineage import PUBLICATION, name_of, reorders
-from dask_torch_data._chunks.trouble import passing_cause, showing_trouble
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat.graph import Alias, Annotations, DataNode, Graph
-from dask_torch_data._compat.scheduler import packed
 from dask_torch_data._deadline import Deadline
 from dask_torch_data._graph.stores import with_stores_checked
+from dask_torch_data._shipped.chunks.lineage import PUBLICATION, name_of, reorders
+from dask_torch_data._shipped.chunks.trouble import passing_cause, showing_trouble
+from dask_torch_data._shipped.compat.scheduler import packed
 from dask_torch_data._shipping import ByValue
 
 

@@ -24,8 +24,6 @@ from dask.utils import funcname
 from fsspec.core import OpenFile
 from toolz import groupby
 
-from dask_torch_data._chunks import hdf5
-from dask_torch_data._chunks.lineage import PUBLICATION, name_of
 from dask_torch_data._compat import readers
 from dask_torch_data._compat.graph import (
     Graph,
@@ -35,6 +33,8 @@ from dask_torch_data._compat.graph import (
 )
 from dask_torch_data._graph import stores
 from dask_torch_data._graph.recipe import Recipe, is_array
+from dask_torch_data._shipped.chunks import hdf5
+from dask_torch_data._shipped.chunks.lineage import PUBLICATION, name_of
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def folders_read(recipe: Recipe) -> set[str]:
         if isinstance(path, str | os.PathLike) and os.sep in str(path) and _of_file(path):
             folders.add(os.path.dirname(os.path.realpath(path)))
         elif stores.is_zarr(value):
-            from dask_torch_data._chunks.zarr_files import local_root
+            from dask_torch_data._shipped.chunks.zarr_files import local_root
 
             store = readers.innermost_store(value.store)
             root = local_root(store)
@@ -178,8 +178,8 @@ def _of_parts(path: str, options: hdf5.Options, name: str) -> list[str]:
 def _of_zarr(array: Any) -> list[str]:
     from zarr.storage import FsspecStore, MemoryStore, ZipStore
 
-    from dask_torch_data._chunks.zarr_array import metadata_key
-    from dask_torch_data._chunks.zarr_files import local_root
+    from dask_torch_data._shipped.chunks.zarr_array import metadata_key
+    from dask_torch_data._shipped.chunks.zarr_files import local_root
 
     store, key = readers.innermost_store(array.store), metadata_key(array)
     if isinstance(store, MemoryStore):

@@ -10,9 +10,9 @@ import pathlib
 import sys
 from typing import Any
 
-from dask_torch_data._chunks import hdf5
 from dask_torch_data._compat import readers
 from dask_torch_data._compat.graph import Graph, optimise, with_objects_replaced
+from dask_torch_data._shipped.chunks import hdf5
 from dask_torch_data._shipping import ByValue
 
 _FIRST_ADDED_FILTER = 256  # HDF5 has those with lower numbers built in
@@ -37,7 +37,7 @@ def make_paths_absolute(collection: Any) -> None:
 def checked(value: Any) -> Any:
     """Return ``value``, or if it reads a store, an equal one that notices when that is missing."""
     if is_zarr(value):
-        from dask_torch_data._chunks.zarr_array import CheckedArray, unpickled
+        from dask_torch_data._shipped.chunks.zarr_array import CheckedArray, unpickled
 
         if _is_relative(value.store):
             _make_absolute((value := copy.deepcopy(value)).store)
@@ -54,7 +54,7 @@ def checked(value: Any) -> Any:
 def is_zarr(value: Any) -> bool:
     """A subclass from elsewhere may read in a way of its own."""
     kind = type(value)
-    is_ours = kind.__module__ == "dask_torch_data._chunks.zarr_array"
+    is_ours = kind.__module__ == "dask_torch_data._shipped.chunks.zarr_array"
     return is_ours or (kind.__module__, kind.__name__) == ("zarr.core.array", "Array")
 
 
@@ -70,7 +70,7 @@ def hdf5_place(variable: readers.FileVariable) -> tuple[str, hdf5.Options, str] 
 
 
 def _is_relative(store: Any) -> bool:
-    from dask_torch_data._chunks.zarr_files import local_root
+    from dask_torch_data._shipped.chunks.zarr_files import local_root
 
     return (root := local_root(store)) is not None and not os.path.isabs(root)
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data import _batches
 from dask_torch_data._errors import redacted
 from dask_torch_data._html.markup import Content, tag
+from dask_torch_data._shipped import batching
 
 _LONGEST = 60
 _THUMBNAIL = 64  # pixels
@@ -26,7 +26,7 @@ def brief(value: Any) -> str:
 
 
 def column(values: Any) -> list[Content]:
-    if _batches.is_sparse(values):
+    if batching.is_sparse(values):
         return [f"{count:,} nonzero" for count in np.diff(values.indptr)]
     if (images := _as_images(values)) is not None:
         return list(map(_thumbnail, images))

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
-from dask_torch_data import _batches, _indexing
-from dask_torch_data._backends.base import OnDemandBackend
-from dask_torch_data._backends.persisted import PersistedBackend
+from dask_torch_data import _indexing
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import redacted
 from dask_torch_data._read.reader import DatasetReader
+from dask_torch_data._shipped import batching
 from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
+from dask_torch_data._stores.base import OnDemandBackend
+from dask_torch_data._stores.persisted import PersistedBackend
 
 ROWS = 5
 TIMEOUT_SECONDS = 2.0
@@ -90,7 +91,7 @@ def _fill(preview: Preview, first: np.ndarray, context: FetchContext) -> None:
             return
         if len(first):
             (fetched,) = RowReader([source]).read(first, context)
-            preview.rows = _batches.with_objects(fetched.cut(0, len(first)))
+            preview.rows = batching.with_objects(fetched.cut(0, len(first)))
         preview.note = ""
     except Exception as error:
         preview.note = f"Rows cannot be shown. {redacted(error)}"

@@ -23,14 +23,14 @@ from typing import Any
 from distributed import Client
 
 from dask_torch_data._arguments import whole_number
+from dask_torch_data._cluster import versions
+from dask_torch_data._cluster.connect import require_client, seceded
 from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch import job
 from dask_torch_data._launch.failure import Failure
 from dask_torch_data._launch.group import Group
 from dask_torch_data._launch.placement import Slot
 from dask_torch_data._launch.slots import find_slots
-from dask_torch_data._transport import versions
-from dask_torch_data._transport.connect import require_client, seceded
 
 __all__ = ["launch"]
 

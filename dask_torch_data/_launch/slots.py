@@ -8,13 +8,13 @@ from distributed import Client
 from distributed.comm import get_address_host
 
 from dask_torch_data import _config
+from dask_torch_data._cluster import no_workers
 from dask_torch_data._compat.client import time_limit
 from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch.failure import cluster_lost
 from dask_torch_data._launch.placement import GPU, Slot, TooFewGPUs, Worker, place
 from dask_torch_data._launch.worker_info import describe
 from dask_torch_data._shipping import ByValue
-from dask_torch_data._transport import no_workers
 
 POLL_SECONDS = 0.25
 REPLACEMENT_SECONDS = 10  # how long a restart waits for a lost worker that it can do without

@@ -32,11 +32,11 @@ from typing import IO, Any, TypedDict
 import distributed
 from distributed.comm import get_address_host
 
-from dask_torch_data._chunks.system_calls import MOST_BYTES
 from dask_torch_data._launch.environment import rank_environment
 from dask_torch_data._launch.internals import is_wanted
 from dask_torch_data._launch.job import unpack
 from dask_torch_data._launch.programs.rank import COMPLETE
+from dask_torch_data._shipped.chunks.system_calls import MOST_BYTES
 
 POLL_SECONDS = 0.05
 EXIT_SECONDS = 5  # for a rank that has raised to run its exit handlers

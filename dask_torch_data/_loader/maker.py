@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import default_collate
 
-from dask_torch_data import _batches
 from dask_torch_data._order.steps import Steps
 from dask_torch_data._read import batch, rng
 from dask_torch_data._read.indexing import fetch_now
@@ -21,6 +20,7 @@ from dask_torch_data._read.read_ahead import Claim
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.rows import Rows
 from dask_torch_data._read.view import View
+from dask_torch_data._shipped import batching
 
 Function = Callable[[Any], Any]
 Made = tuple[Claim, Iterable[Any]]  # consecutive batches, which may be made only as they are taken
@@ -113,7 +113,7 @@ class BatchMaker:
             own = Rows(rows.origin)
             for reader, size in sizes:
                 next_rows = itemgetter(slice(used[reader], used[reader] + size))
-                own[reader] = [_batches.apply(next_rows, source) for source in rows[reader]]
+                own[reader] = [batching.apply(next_rows, source) for source in rows[reader]]
                 used[reader] += size
             yield own
 

@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import ConcatDataset
 
-from dask_torch_data import _batches, _indexing, _rows
+from dask_torch_data import _indexing
 from dask_torch_data._arguments import takes_rng
-from dask_torch_data._chunks.ragged import Ragged
 from dask_torch_data._read import collate, rng
 from dask_torch_data._read.common_types import in_common_types
 from dask_torch_data._read.padding import pad_together
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.rows import Rows, staging
 from dask_torch_data._read.view import Part, View, is_plain
+from dask_torch_data._shipped import batching, row_types
+from dask_torch_data._shipped.chunks.ragged import Ragged
 
 Ask = Callable[[slice], list[Any]]
 
@@ -37,7 +38,7 @@ class Form(NamedTuple):
 
 COLLATED = Form(collate.collate_batch, collate.collate_rows)
 ROWS = Form(None, lambda rows: rows)
-STACKED = Form(_batches.with_objects, _batches.stack, is_for_a_loader=False)
+STACKED = Form(batching.with_objects, batching.stack, is_for_a_loader=False)
 ONE_ROW = Form(None, operator.itemgetter(0), is_for_a_loader=False)
 
 
@@ -76,7 +77,7 @@ def make_batch(
     if form.of_columns and batch is not None:
         return form.of_columns(batch)
     is_mixed = len(view.members) > 1 and len(own_rows) > 1
-    return form.of_rows(_rows.with_ours_first(own_rows) if is_mixed else own_rows)
+    return form.of_rows(row_types.with_ours_first(own_rows) if is_mixed else own_rows)
 
 
 def make_several(
@@ -86,7 +87,7 @@ def make_several(
 
     The arrays have a line for each batch. ``None`` means that they must be made one by one.
     """
-    columns = itertools.chain(*map(_batches.columns, itertools.chain(*rows.values())))
+    columns = itertools.chain(*map(batching.columns, itertools.chain(*rows.values())))
     if not all(collate.is_numeric(one) or collate.is_text(one) for one in columns):
         return None
     form = Form(lambda batch: collate.collate_several(batch, len(flat)), lambda rows: None, False)
@@ -155,16 +156,16 @@ def _transformed(part: Part, batches: list[Any]) -> Any:
     batch = member._format.arranged(batches)
     if (function := member.batch_transform) is None:
         return batch
-    batch = _batches.with_objects(batch)
-    given = list(_batches.columns(batch))
+    batch = batching.with_objects(batch)
+    given = list(batching.columns(batch))
     options = {"rng": rng.generator_for(member, rng.FOR_BATCH, size)} if takes_rng(function) else {}
     batch = call(part.reader, lambda: function(batch, **options))
-    return _batches.owned(_checked(batch, size), given)
+    return batching.owned(_checked(batch, size), given)
 
 
 def _as_rows(part: Part, batch: Any) -> list[Any]:
     """Split a batch into rows, and apply ``transform``."""
-    member, rows = part.member, _rows.split(_batches.with_objects(batch))
+    member, rows = part.member, row_types.split(batching.with_objects(batch))
     if member.batch_transform is None:  # after which the columns could be any others
         member._format.padding.mark(rows)
     if (function := member.transform) is None:
@@ -179,13 +180,13 @@ def _joined(batches: list[Any], parts: list[Part]) -> Any:
     """Return the members' batches as one, or ``None`` unless they differ only in length."""
     if len(batches) == 1:
         return batches[0]
-    if not {type(one) for batch in batches for one in _batches.columns(batch)} <= _JOINABLE:
+    if not {type(one) for batch in batches for one in batching.columns(batch)} <= _JOINABLE:
         return None
-    forms = [_batches.apply(lambda one: [one.dtype, one.shape[1:]], batch) for batch in batches]
+    forms = [batching.apply(lambda one: [one.dtype, one.shape[1:]], batch) for batch in batches]
     if any(form != forms[0] for form in forms):
         return None
     where = _indexing.inverse(np.concatenate([part.places for part in parts]))
-    return _batches.take(_batches.join(batches), where)
+    return batching.take(batching.join(batches), where)
 
 
 def _asked(ask: Ask, size: int, ours: list[tuple[Part, list[Any]]]) -> list[Any]:
@@ -195,7 +196,7 @@ def _asked(ask: Ask, size: int, ours: list[tuple[Part, list[Any]]]) -> list[Any]
     rows = []
     for place in range(size):
         alone = {
-            part.reader: (part.indices[picks], [_batches.take(one, picks) for one in own])
+            part.reader: (part.indices[picks], [batching.take(one, picks) for one in own])
             for part, own in ours
             if part.reader and len(picks := np.flatnonzero(part.places == place))
         }
@@ -236,7 +237,7 @@ def _interleaved(places: list[np.ndarray], parts: list[list[Any]]) -> list[Any]:
 def _checked(batch: Any, size: int) -> Any:
     if isinstance(batch, list):
         batch = tuple(batch)
-    for column in list(_batches.columns(batch)) or [batch]:
+    for column in list(batching.columns(batch)) or [batch]:
         shape: Sequence[int] = getattr(
             column, "shape", (len(column),) if isinstance(column, list) else ()
         )

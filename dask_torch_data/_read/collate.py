@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from dask_torch_data import _batches
-from dask_torch_data._chunks.extension import objects
-from dask_torch_data._chunks.ragged import Ragged
 from dask_torch_data._compat import torch_loader
 from dask_torch_data._read.packing import pack
 from dask_torch_data._read.padding import padded
-from dask_torch_data._rows import Record, Row
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.extension import objects
+from dask_torch_data._shipped.chunks.ragged import Ragged
+from dask_torch_data._shipped.row_types import Record, Row
 
 _NATIVE = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 _NUMERIC = (torch.Tensor, np.ndarray, np.generic, int, float)
@@ -44,14 +44,14 @@ def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
         return next(_from_ragged(batch, 1, sequence))
     if isinstance(batch, tuple):
         fields = [collate_batch(field, number, tuple) for number, field in enumerate(batch)]
-        return _batches.like(batch, fields) if hasattr(batch, "_fields") else fields
+        return batching.like(batch, fields) if hasattr(batch, "_fields") else fields
     if isinstance(batch, Mapping):
         return {key: collate_batch(field, key) for key, field in batch.items()}
     if isinstance(batch, torch.Tensor):
         return batch
     if isinstance(batch, list):
         return collate_rows(sequence(batch))
-    if _batches.is_sparse(batch):
+    if batching.is_sparse(batch):
         return _from_sparse(batch.tocsr(), name)
     return _from_array(np.asarray(batch), name, sequence)
 
@@ -137,8 +137,8 @@ def _are_mixed_numbers(values: Sequence[Any]) -> bool:
 
 def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_map: Any) -> Any:
     first = values[0]
-    if _batches.is_sparse(first):
-        return collate_batch(_batches.join(values), name)
+    if batching.is_sparse(first):
+        return collate_batch(batching.join(values), name)
     if _are_alike(values):
         return collate_batch(np.array(list(values), first.dtype), name, type(values))
     return torch_loader.collate(values, collate_fn_map=usual)

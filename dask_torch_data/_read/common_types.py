@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import toolz
 
-from dask_torch_data import _batches
-from dask_torch_data._chunks.columns import Column
-from dask_torch_data._chunks.extension import objects
-from dask_torch_data._chunks.kinds import exactly_as, promoted
-from dask_torch_data._chunks.ragged import Ragged
 from dask_torch_data._read.collate import check_fields
 from dask_torch_data._read.padding import Path
 from dask_torch_data._read.rows import Rows
 from dask_torch_data._read.view import View
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.columns import Column
+from dask_torch_data._shipped.chunks.extension import objects
+from dask_torch_data._shipped.chunks.kinds import exactly_as, promoted
+from dask_torch_data._shipped.chunks.ragged import Ragged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ def in_common_types(view: View, rows: Rows, *, as_one_batch: bool) -> None:
     for reader in rows.keys() & members if wanted else ():
         columns = _by_path(members[reader]._format.arranged(rows[reader]))
         new = {id(one): _as(one, wanted[path], path) for path, one in columns if path in wanted}
-        replace = functools.partial(_batches.apply, lambda one, new=new: new.get(id(one), one))
+        replace = functools.partial(batching.apply, lambda one, new=new: new.get(id(one), one))
         rows[reader] = list(map(replace, rows[reader]))
 
 
@@ -105,7 +105,7 @@ def _as(column: Any, wanted: _Type, path: Path) -> Any:
     if type(column) is Ragged:
         rows = column.packed()
         return Ragged.of_lengths(exactly(rows.values), rows.lengths, rows.row_type, rows.missing)
-    if _batches.is_sparse(column):
+    if batching.is_sparse(column):
         return type(column)((exactly(column.data), column.indices, column.indptr), column.shape)
     if column.dtype == object:  # lists of lists
         return objects([row if row is None else exactly(np.asarray(row)) for row in column])

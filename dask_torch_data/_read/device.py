@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dask_torch_data import _batches
+from dask_torch_data._shipped import batching
 
 
 class Transfer:
@@ -150,7 +150,7 @@ def _apply(value: Any, function: Callable[[Any], Any], method: str) -> Any:
         return function(value)
     if isinstance(value, list | tuple):
         items = [_apply(item, function, method) for item in value]
-        return items if isinstance(value, list) else _batches.like(value, items)
+        return items if isinstance(value, list) else batching.like(value, items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = copy.copy(value)
         for field in dataclasses.fields(value):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from torch.utils.data import Dataset
 
-from dask_torch_data import _batches, _indexing
+from dask_torch_data import _indexing
 from dask_torch_data._compat import torch_loader
 from dask_torch_data._order.steps import Steps, as_rows
 from dask_torch_data._read import batch, rng
@@ -19,6 +19,7 @@ from dask_torch_data._read.packing import pack
 from dask_torch_data._read.reader import listed, selection_of
 from dask_torch_data._read.rows import Rows
 from dask_torch_data._read.view import FetchedRows, View, is_plain, plain, reader_of
+from dask_torch_data._shipped import batching
 
 
 class Indexed(Dataset[Any]):
@@ -100,7 +101,7 @@ def _no_rows(view: View, indices: np.ndarray, form: batch.Form) -> Any:
     if form is not batch.STACKED:
         return []
     if not (view.readers and view.is_plain):
-        return _batches.take(view.dataset[:1], indices)
+        return batching.take(view.dataset[:1], indices)
     fetched: FetchedRows = {view.readers[0]: (None, view.readers[0].fetch(indices))}
     return batch.make_batch(view, indices, indices, Rows.of(fetched, 0, 0, "fetch"), form)
 

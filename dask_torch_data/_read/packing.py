@@ -22,7 +22,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from dask_torch_data._chunks.handles import Handle, MemoryFile, can_open, open_handle, transfer
+from dask_torch_data._shipped.chunks.handles import (
+    Handle,
+    MemoryFile,
+    can_open,
+    open_handle,
+    transfer,
+)
 
 _TINY = 3000  # bytes, which a pipe takes in one piece
 _FULL, _EMPTY = b"\1", b"\0"  # a file's first byte, which the parent clears when it has read

@@ -20,6 +20,8 @@ from distributed.system import MEMORY_LIMIT
 from torch.utils.data import get_worker_info
 
 from dask_torch_data import _config, _forking, _indexing, _stats
+from dask_torch_data._cluster import bounded
+from dask_torch_data._cluster.connect import current_client, seceded
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import TooLargeError, redacted
 from dask_torch_data._graph.recipe import is_array
@@ -30,8 +32,6 @@ from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Fetched
 from dask_torch_data._stats import Counters
 from dask_torch_data._threads import DaemonExecutor
-from dask_torch_data._transport import bounded
-from dask_torch_data._transport.connect import current_client, seceded
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from collections import deque
 
 import numpy as np
 
-from dask_torch_data._backends.base import OnDemandBackend
 from dask_torch_data._read.index_buffer import Limits
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.view import View
 from dask_torch_data._sources import blocks
+from dask_torch_data._stores.base import OnDemandBackend
 
 _STRETCHES = 8  # in which the reservation moves through one lookahead
 

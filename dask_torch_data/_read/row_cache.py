@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_torch_data import _batches
 from dask_torch_data._indexing import inverse
+from dask_torch_data._shipped import batching
 
 
 class _Entry(NamedTuple):
@@ -89,7 +89,7 @@ class RowCache:
         if len(parts) == 1:
             return parts[0]
         where = inverse(np.concatenate(places))
-        return [_batches.take(_batches.join(source), where) for source in zip(*parts, strict=True)]
+        return [batching.take(batching.join(source), where) for source in zip(*parts, strict=True)]
 
     def clear(self) -> None:
         """Drop all rows. This waits for no lock, so a finalizer may call it."""

@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dask_torch_data import _batches
 from dask_torch_data._read.padding import Padding
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.view import FetchedRows
+from dask_torch_data._shipped import batching
 
 INDEX = "index"  # the key of a row's number
 
@@ -51,7 +51,7 @@ class Rows(dict[DatasetReader, list[Any]]):
         rows = cls(parts[0].origin)
         for reader in {reader: None for part in parts for reader in part}:
             own = [part[reader] for part in parts if reader in part]
-            rows[reader] = list(map(_batches.join, zip(*own, strict=True)))
+            rows[reader] = list(map(batching.join, zip(*own, strict=True)))
         return rows
 
     @classmethod
@@ -64,7 +64,7 @@ class Rows(dict[DatasetReader, list[Any]]):
             for reader, _, indices in parts:
                 places, batches = staged[reader]
                 picks = np.array([places[row] for row in indices.tolist()])
-                rows[reader] = [_batches.take(batch, picks) for batch in batches]
+                rows[reader] = [batching.take(batch, picks) for batch in batches]
             return rows
         return None
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_torch_data import _batches
-from dask_torch_data._chunks.meta import describe_chunk
 from dask_torch_data._context import FetchContext
 from dask_torch_data._read.view import View, indices_of, reader_of, walk
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.meta import describe_chunk
 from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
@@ -49,6 +49,6 @@ def _sample(source: Source) -> list[Any]:
         count = min(_SAMPLED if stored.row_bytes < _LARGE_ROW else 2, stored.shape[0])
         rows = np.linspace(0, stored.shape[0] - 1, count).astype(np.int64)
         (fetched,) = RowReader([stored]).read(rows, FetchContext())
-        columns = _batches.columns(_batches.with_objects(fetched.cut(0, count)))
+        columns = batching.columns(batching.with_objects(fetched.cut(0, count)))
         _samples[source] = [describe_chunk(column)["fingerprint"] for column in columns]
     return _samples[source]

@@ -16,16 +16,16 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from dask_torch_data._backends.base import OnDemandBackend
-from dask_torch_data._chunks import row_labels
-from dask_torch_data._chunks.lineage import mixes_rows
-from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._cluster import bounded
+from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._shipped.chunks import row_labels
+from dask_torch_data._shipped.chunks.lineage import mixes_rows
+from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._sources.opener import Input
 from dask_torch_data._sources.source import Source
-from dask_torch_data._transport import bounded
-from dask_torch_data._transport.endpoint import Endpoint
+from dask_torch_data._stores.base import OnDemandBackend
 
 BY_POSITION = (
     "To pair them by position, pass the bare values of one of them: .data for xarray, .to_numpy() "

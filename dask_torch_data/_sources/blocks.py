@@ -7,11 +7,11 @@ import functools
 import numpy as np
 from dask.utils import format_bytes
 
-from dask_torch_data._backends.memory import MemoryBackend
 from dask_torch_data._order.layouts import FEWEST_BLOCKS, Layout
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.tiles import Tiles
+from dask_torch_data._stores.memory import MemoryBackend
 
 _MODEST_POOL = 1 << 30
 _SMALL = 8  # a source is small if the pool could hold it this many times

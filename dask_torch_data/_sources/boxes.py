@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._backends.request import ChunkRequest
-from dask_torch_data._chunks.buffers import BufferPool, raw
+from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._sources.chunked import WIDE
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Fetched
+from dask_torch_data._stores.request import ChunkRequest
 
 
 class Boxes(ChunkRequest):

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._backends.base import ChunkBackend
-from dask_torch_data._backends.request import ChunkRequest
-from dask_torch_data._chunks.buffers import BufferPool, raw
-from dask_torch_data._chunks.columns import Column, layout
-from dask_torch_data._chunks.ragged import Ragged, Room, can_join
-from dask_torch_data._chunks.sizes import EVEN
 from dask_torch_data._indexing import inverse
+from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
+from dask_torch_data._shipped.chunks.columns import Column, layout
+from dask_torch_data._shipped.chunks.ragged import Ragged, Room, can_join
+from dask_torch_data._shipped.chunks.sizes import EVEN
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.source import Source
+from dask_torch_data._stores.base import ChunkBackend
+from dask_torch_data._stores.request import ChunkRequest
 
 WIDE = 1 << 13  # bytes from which a row is worth moving on its own
 

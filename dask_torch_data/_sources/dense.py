@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._backends.base import ChunkBackend
-from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.columns import Column
+from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._sources.chunked import Chunked, RowRequest, describe
 from dask_torch_data._sources.source import Fetched, Plan
+from dask_torch_data._stores.base import ChunkBackend
 
 
 class Dense(Chunked):

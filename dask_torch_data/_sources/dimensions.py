@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._sources import alike, labelled
 from dask_torch_data._sources.inputs import is_a
 from dask_torch_data._sources.windows import Windows

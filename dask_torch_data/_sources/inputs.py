@@ -11,10 +11,10 @@ from typing import Any
 import dask
 import numpy as np
 
-from dask_torch_data import _batches
 from dask_torch_data._compat.readers import is_in_memory
 from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._shipped import batching
 from dask_torch_data._sources import stored
 
 _ACCEPTED = (
@@ -35,7 +35,7 @@ def is_pandas(value: Any) -> bool:
 
 
 def is_sparse(value: Any) -> bool:
-    return _batches.is_sparse(value) or is_a(value, "sparse", "SparseArray")
+    return batching.is_sparse(value) or is_a(value, "sparse", "SparseArray")
 
 
 def is_dask_frame(value: Any) -> bool:

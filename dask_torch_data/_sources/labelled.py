@@ -11,8 +11,8 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_torch_data._chunks.row_labels import as_labels
 from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._shipped.chunks.row_labels import as_labels
 from dask_torch_data._sources.inputs import is_a
 
 AxisLabels = dict[Hashable, dict[Hashable, np.ndarray]]  # by dimension, and then by coordinate

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data import _batches
-from dask_torch_data._backends.request import ChunkRequest
-from dask_torch_data._chunks.buffers import BufferPool, raw
-from dask_torch_data._chunks.extension import objects
 from dask_torch_data._errors import DaskTorchDataError
-from dask_torch_data._server.mapping import structure_of, structures_differ
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
+from dask_torch_data._shipped.chunks.extension import objects
+from dask_torch_data._shipped.server.mapping import structure_of, structures_differ
+from dask_torch_data._stores.request import ChunkRequest
 
 _LARGE = 1 << 16  # bytes from which a function is sent only to a worker that asks for it
 
@@ -69,11 +69,11 @@ class MapRequest(ChunkRequest):
         places = self._order[run]
         if self._columns is None:
             size = len(self._order)
-            self._columns = _batches.apply(lambda _: _Column(size, self._buffers), answer)
+            self._columns = batching.apply(lambda _: _Column(size, self._buffers), answer)
         if (found := structure_of(answer)) != (expected := structure_of(self._columns)):
             raise self._blame(places[0], structures_differ(found, expected))
-        views = _batches.apply(lambda part, one: one.receive(places, part), answer, self._columns)
-        return [view for column in _batches.columns(views) for view in column]
+        views = batching.apply(lambda part, one: one.receive(places, part), answer, self._columns)
+        return [view for column in batching.columns(views) for view in column]
 
     def error_for(self, run: slice, reason: str, *details: Any) -> Exception | None:
         if reason == "call failed":
@@ -87,7 +87,7 @@ class MapRequest(ChunkRequest):
         return None
 
     def result(self) -> Any:
-        return _batches.apply(_Column.result, self._columns)
+        return batching.apply(_Column.result, self._columns)
 
 
 class _Column:

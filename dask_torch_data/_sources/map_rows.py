@@ -13,25 +13,25 @@ import numpy as np
 from dask.system import CPU_COUNT
 from dask.utils import funcname
 
-from dask_torch_data import _batches, _rows
 from dask_torch_data._arguments import takes_rng
-from dask_torch_data._backends.cluster import ClusterBackend
-from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.sizes import memory_of
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DaskTorchDataError
-from dask_torch_data._server.mapping import (
+from dask_torch_data._shipped import batching, row_types
+from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.sizes import memory_of
+from dask_torch_data._shipped.server.mapping import (
     Calls,
     as_column,
     check_structures,
     structure_of,
     structures_differ,
 )
-from dask_torch_data._server.row_threads import CallFailed, RowThreads
+from dask_torch_data._shipped.server.row_threads import CallFailed, RowThreads
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.map_request import MapRequest
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._sources.windows import Windows
+from dask_torch_data._stores.cluster import ClusterBackend
 
 # What a row counts for in the read-ahead budget. Until a result has come, it counts for so much
 # that only two batches are fetched. After that it counts for at least the second number, since a
@@ -177,23 +177,23 @@ class Mapped(Source):
     def _call_here(
         self, stored: Plan, rows: np.ndarray, seeds: np.ndarray | None, context: FetchContext
     ) -> Fetched:
-        batch = _batches.with_objects(stored.finish().cut(0, len(rows)))
-        calls = Calls(self._function, _rows.split(batch), seeds)
+        batch = batching.with_objects(stored.finish().cut(0, len(rows)))
+        calls = Calls(self._function, row_types.split(batch), seeds)
         try:
             results = _local_threads.run(self._token, calls.make, len(rows), context.check)
             check_structures(results, results[0])
         except CallFailed as failure:
             place, cause = failure.args
             raise self._error(rows[place], cause) from None
-        return self._noted(_batches.apply(as_column, *results), rows)
+        return self._noted(batching.apply(as_column, *results), rows)
 
     def _noted(self, results: Any, rows: np.ndarray) -> Fetched:
         """Check the results' structure, and learn their size."""
         if self._empty is not None and structure_of(results) != structure_of(self._empty):
             cause = structures_differ(structure_of(results), structure_of(self._empty))
             raise self._error(rows[0], cause)
-        self.row_bytes = sum(map(memory_of, _batches.columns(results))) / len(rows)
-        self._empty = _batches.take(results, np.empty(0, np.intp))
+        self.row_bytes = sum(map(memory_of, batching.columns(results))) / len(rows)
+        self._empty = batching.take(results, np.empty(0, np.intp))
         return Fetched(results)
 
     def _error(self, row: int, cause: str) -> Exception:
@@ -219,9 +219,9 @@ def stacked(results: Any) -> Any:
         if not column.dtype.hasobject or any(type(row) in (str, bytes) for row in column):
             return column
         is_even = len({row.shape for row in column}) == 1
-        return _batches.stack_arrays(list(column)) if is_even else column
+        return batching.stack_arrays(list(column)) if is_even else column
 
-    return _batches.apply(stack, results)
+    return batching.apply(stack, results)
 
 
 def _with_counters(seeds: np.ndarray, number: int) -> np.ndarray:

@@ -10,18 +10,18 @@ import dask
 import numpy as np
 from dask.utils import M
 
-from dask_torch_data._backends.base import ChunkBackend
-from dask_torch_data._chunks.columns import as_declared, unite
-from dask_torch_data._chunks.kinds import same_schema
-from dask_torch_data._chunks.meta import READABLE, ChunkMeta, describe_chunk
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._shipped.chunks.columns import as_declared, unite
+from dask_torch_data._shipped.chunks.kinds import same_schema
+from dask_torch_data._shipped.chunks.meta import READABLE, ChunkMeta, describe_chunk
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.origin import Origin
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.sparse import Sparse
 from dask_torch_data._sources.table import Table
+from dask_torch_data._stores.base import ChunkBackend
 
 
 def declared_shapes(collection: Any) -> list[tuple[int, ...]] | None:

@@ -12,26 +12,26 @@ from dask.utils import format_bytes
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from dask_torch_data._backends.base import ChunkBackend, OnDemandBackend
-from dask_torch_data._backends.cluster_on_demand import ClusterOnDemandBackend
-from dask_torch_data._backends.local_on_demand import LocalOnDemandBackend
-from dask_torch_data._backends.memory import MemoryBackend
-from dask_torch_data._backends.persisted import PersistedBackend
-from dask_torch_data._chunks.meta import ChunkMeta
+from dask_torch_data._cluster import bounded, connect, versions
+from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, TooLargeError, hiding_secrets
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.direct_reads import with_direct_reads
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._graph.stamps import folders_read, named_alike_everywhere, stamped
+from dask_torch_data._shipped.chunks.meta import ChunkMeta
 from dask_torch_data._sources import (
     metadata,
     precompute,
     shards,
 )
 from dask_torch_data._sources.source import Source
-from dask_torch_data._transport import bounded, connect, versions
-from dask_torch_data._transport.endpoint import Endpoint
+from dask_torch_data._stores.base import ChunkBackend, OnDemandBackend
+from dask_torch_data._stores.cluster_on_demand import ClusterOnDemandBackend
+from dask_torch_data._stores.local_on_demand import LocalOnDemandBackend
+from dask_torch_data._stores.memory import MemoryBackend
+from dask_torch_data._stores.persisted import PersistedBackend
 
 
 @dataclasses.dataclass(eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 import dask
 from distributed import Client, futures_of
 
-from dask_torch_data._backends.cluster import DataGone
+from dask_torch_data._cluster import bounded, connect, names, versions
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, redacted
 from dask_torch_data._sources import (
@@ -25,7 +25,7 @@ from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table_columns import TableColumns, refuse_if_changed
 from dask_torch_data._sources.windowed import Windowed
 from dask_torch_data._sources.windows import Windows
-from dask_torch_data._transport import bounded, connect, names, versions
+from dask_torch_data._stores.cluster import DataGone
 
 _ATTEMPTS = 5
 

@@ -12,13 +12,13 @@ from dask.sizeof import sizeof
 from dask.utils import format_bytes, key_split
 from toolz import groupby
 
-from dask_torch_data._backends.persisted import PersistedBackend
-from dask_torch_data._chunks.lineage import name_of
+from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.common import common_results
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._progress import progress_bar
-from dask_torch_data._transport.endpoint import Endpoint
+from dask_torch_data._shipped.chunks.lineage import name_of
+from dask_torch_data._stores.persisted import PersistedBackend
 
 _MOST_BYTES, _MOST_OF_MEMORY = 1 << 30, 0.1
 

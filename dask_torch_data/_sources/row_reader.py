@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data import _batches, _config, _indexing
-from dask_torch_data._backends.base import ChunkBackend, OnDemandBackend
-from dask_torch_data._backends.cluster import ClusterBackend
-from dask_torch_data._backends.request import ChunkRequest, needed
+from dask_torch_data import _config, _indexing
+from dask_torch_data._cluster.shared_memory import private_buffers, shared_buffers
 from dask_torch_data._context import FetchContext
 from dask_torch_data._indexing import Selection
+from dask_torch_data._shipped import batching
 from dask_torch_data._sources.map_rows import Mapped, stacked
 from dask_torch_data._sources.source import Fetched, Plan, Source
-from dask_torch_data._transport.shared_memory import private_buffers, shared_buffers
+from dask_torch_data._stores.base import ChunkBackend, OnDemandBackend
+from dask_torch_data._stores.cluster import ClusterBackend
+from dask_torch_data._stores.request import ChunkRequest, needed
 
 _LARGEST_FETCH = 1 << 28  # a worker has to copy its part of this
 _BOOKKEEPING = 32  # bytes for each row
@@ -83,7 +84,7 @@ class RowReader:
             return self._carry_out(plans, context) + numbers
         order = rows.argsort(kind="stable")
         parts = zip(*self._read_in_halves(rows, seeds, order, context), strict=True)
-        return [Fetched(_batches.join(part), _indexing.inverse(order)) for part in parts] + numbers
+        return [Fetched(batching.join(part), _indexing.inverse(order)) for part in parts] + numbers
 
     def stacked(self, batches: list[Any]) -> list[Any]:
         """Give the results of `map_rows` in one read their final form."""

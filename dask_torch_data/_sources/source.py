@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_torch_data import _batches
-from dask_torch_data._backends.base import ChunkBackend
-from dask_torch_data._backends.request import ChunkRequest
-from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.columns import Column
-from dask_torch_data._chunks.sizes import memory_of
-from dask_torch_data._transport.shared_memory import private_buffers
+from dask_torch_data._cluster.shared_memory import private_buffers
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.columns import Column
+from dask_torch_data._shipped.chunks.sizes import memory_of
+from dask_torch_data._stores.base import ChunkBackend
+from dask_torch_data._stores.request import ChunkRequest
 
 _WORTH_A_VIEW = 1 << 18
 
@@ -27,7 +27,7 @@ class Fetched(NamedTuple):
 
     @property
     def nbytes(self) -> float:
-        return sum(map(memory_of, _batches.columns(self.values)))
+        return sum(map(memory_of, batching.columns(self.values)))
 
     def cut(self, start: int, stop: int) -> Any:
         """Hand over consecutive rows. Each row may be handed over only once."""
@@ -36,20 +36,20 @@ class Fetched(NamedTuple):
             rows = private_buffers.empty((stop - start, *values.shape[1:]), values.dtype)
             return values.take(where[start:stop], 0, rows, "clip")  # which skips a buffered copy
         if where is not None:
-            rows = _batches.take(values, where[start:stop])
-            if _batches.is_sparse(rows):  # its chunks were, and checking again costs a pass
+            rows = batching.take(values, where[start:stop])
+            if batching.is_sparse(rows):  # its chunks were, and checking again costs a pass
                 rows.has_canonical_format = True
             return rows
         if isinstance(values, tuple | dict):
-            return _batches.apply(lambda column: Fetched(column).cut(start, stop), values)
+            return batching.apply(lambda column: Fetched(column).cut(start, stop), values)
         if type(values) is np.ndarray and not values.dtype.hasobject:
             rows = values[start:stop]  # a view keeps all of them alive, so a small one is copied
             return rows if rows.nbytes >= _WORTH_A_VIEW or len(rows) == len(values) else rows.copy()
-        return _batches.take(values, np.arange(start, stop))
+        return batching.take(values, np.arange(start, stop))
 
     def pick(self, rows: np.ndarray) -> Any:
         """Return a copy of any rows."""
-        return _batches.take(self.values, rows if self.where is None else self.where[rows])
+        return batching.take(self.values, rows if self.where is None else self.where[rows])
 
 
 class Plan(NamedTuple):

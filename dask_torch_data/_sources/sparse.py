@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._backends.base import ChunkBackend
-from dask_torch_data._backends.request import ChunkRequest
-from dask_torch_data._chunks.buffers import BufferPool, raw
-from dask_torch_data._chunks.columns import Column
-from dask_torch_data._chunks.take import index_dtype
 from dask_torch_data._indexing import inverse
+from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
+from dask_torch_data._shipped.chunks.columns import Column
+from dask_torch_data._shipped.chunks.take import index_dtype
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.source import Fetched, Plan
+from dask_torch_data._stores.base import ChunkBackend
+from dask_torch_data._stores.request import ChunkRequest
 
 
 class Sparse(Chunked):

@@ -21,8 +21,8 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import parse_bytes
 
-from dask_torch_data._chunks.blend import weighted_mean, weighted_sum
-from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._shipped.chunks.blend import weighted_mean, weighted_sum
+from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources import inputs, labelled
 

@@ -15,15 +15,15 @@ import numpy as np
 from dask.array.core import normalize_chunks, slices_from_chunks
 from dask.tokenize import tokenize
 
-from dask_torch_data._chunks import hdf5
 from dask_torch_data._compat import readers
 from dask_torch_data._graph.chunking import LARGEST_CHUNK, chunk_bytes
 from dask_torch_data._graph.stores import checked
+from dask_torch_data._shipped.chunks import hdf5
 from dask_torch_data._shipping import ByValue
 
 
 def from_zarr(array: Any) -> Any:
-    from dask_torch_data._chunks.zarr_array import is_regular
+    from dask_torch_data._shipped.chunks.zarr_array import is_regular
 
     if not (array.ndim and array.size):
         return np.asarray(checked(array)[...])

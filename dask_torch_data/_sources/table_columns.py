@@ -9,9 +9,9 @@ from typing import Any
 import dask
 import numpy as np
 
-from dask_torch_data._chunks.extension import ARROW_ERRORS, arrow_type, unwrapped
 from dask_torch_data._compat import frame_sources
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._shipped.chunks.extension import ARROW_ERRORS, arrow_type, unwrapped
 from dask_torch_data._sources import inputs
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table import Table

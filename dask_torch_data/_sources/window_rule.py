@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from dask_torch_data._arguments import one_of, whole_number
-from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._sources import labelled
 
 _EDGES = ("drop", "shift")

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_torch_data import _batches
-from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.boxes import Boxes
 from dask_torch_data._sources.dense import Dense
@@ -134,11 +134,11 @@ class Windowed(Source):
         requests, finish = self._base.plan(inner.ravel(), memory)
 
         def fold(column: Any) -> np.ndarray:
-            column = _batches.with_objects(column)
+            column = batching.with_objects(column)
             return column.reshape(len(corners), *self.shape[1:2], *column.shape[1:])
 
         return Plan(
-            requests, lambda: Fetched(_batches.apply(fold, finish().cut(0, inner.size)), where)
+            requests, lambda: Fetched(batching.apply(fold, finish().cut(0, inner.size)), where)
         )
 
     def sizes(self, rows: np.ndarray) -> np.ndarray | float:

@@ -11,11 +11,11 @@ import numpy as np
 
 from dask_torch_data import _indexing
 from dask_torch_data._arguments import one_of
-from dask_torch_data._chunks.slide import Slide
+from dask_torch_data._cluster import connect, names
 from dask_torch_data._errors import redacted
+from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._sources import inputs, labelled, stitch
 from dask_torch_data._sources.window_rule import WindowRule
-from dask_torch_data._transport import connect, names
 
 _SOURCE = "the source"
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from dask_torch_data._arguments import whole_number
+from dask_torch_data._cluster import connect, names
 from dask_torch_data._order.ranks import rank_and_size
-from dask_torch_data._transport import connect, names
 from dask_torch_data._writer import result
 from dask_torch_data._writer.cluster import ClusterDestination
 from dask_torch_data._writer.destination import Destination, LocalDestination

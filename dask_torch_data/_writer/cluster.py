@@ -15,23 +15,23 @@ from dask.tokenize import tokenize
 from distributed import Client, Future
 
 from dask_torch_data import _config
-from dask_torch_data._backends.cluster import ClusterBackend
-from dask_torch_data._backends.cluster_on_demand import ClusterOnDemandBackend
-from dask_torch_data._backends.persisted import PersistedBackend, wait_for_copies
 from dask_torch_data._catalog import put_name, refuse_if_taken
-from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.labels import index_of, labelled
+from dask_torch_data._cluster import connect
+from dask_torch_data._cluster.connection import ConnectionFailed
+from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import publishing
 from dask_torch_data._compat.graph import Graph, Task, TaskRef
 from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._server import worker as worker_service
-from dask_torch_data._server.parts import take_part
+from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.labels import index_of, labelled
+from dask_torch_data._shipped.server import worker as worker_service
+from dask_torch_data._shipped.server.parts import take_part
 from dask_torch_data._shipping import ByValue, dumps
-from dask_torch_data._transport import connect
-from dask_torch_data._transport.connection import ConnectionFailed
-from dask_torch_data._transport.endpoint import Endpoint
+from dask_torch_data._stores.cluster import ClusterBackend
+from dask_torch_data._stores.cluster_on_demand import ClusterOnDemandBackend
+from dask_torch_data._stores.persisted import PersistedBackend, wait_for_copies
 from dask_torch_data._writer import result, values
 from dask_torch_data._writer.destination import Destination
 from dask_torch_data._writer.layout import Layout

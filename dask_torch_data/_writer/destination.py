@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._chunks import parts
-from dask_torch_data._chunks.labels import labelled
+from dask_torch_data._shipped.chunks import parts
+from dask_torch_data._shipped.chunks.labels import labelled
 from dask_torch_data._writer import result, values
 from dask_torch_data._writer.layout import Layout
 

@@ -15,9 +15,9 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data import _config
-from dask_torch_data._chunks.trouble import passing_cause
 from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import redacted
+from dask_torch_data._shipped.chunks.trouble import passing_cause
 from dask_torch_data._threads import DaemonExecutor
 
 T = TypeVar("T")

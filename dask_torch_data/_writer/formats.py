@@ -14,8 +14,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_torch_data._chunks.labels import labelled, text_type
 from dask_torch_data._compat.graph import Task
+from dask_torch_data._shipped.chunks.labels import labelled, text_type
 from dask_torch_data._writer import result, segments, values
 from dask_torch_data._writer.folder import WORK, Folder
 from dask_torch_data._writer.layout import Layout

@@ -10,13 +10,14 @@ import numpy as np
 from distributed import Client
 from torch.utils.data import ConcatDataset, Subset
 
-from dask_torch_data import _batches
-from dask_torch_data._chunks.fingerprint import Fingerprint
+from dask_torch_data._cluster import bounded
 from dask_torch_data._concat import BatchedConcatDataset
 from dask_torch_data._context import FetchContext
 from dask_torch_data._graph.chunking import rows_per_chunk
 from dask_torch_data._indexing import Selection, as_array, as_indices, compose
 from dask_torch_data._read.view import View, reader_of
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.fingerprint import Fingerprint
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.map_rows import Mapped
@@ -24,7 +25,6 @@ from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table import Table
 from dask_torch_data._sources.windowed import Windowed
-from dask_torch_data._transport import bounded
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 1024, 1 << 24
 
@@ -197,8 +197,8 @@ def _checksum(reader: RowReader, numbers: np.ndarray) -> int:
     stored = RowReader([one.base if isinstance(one, Mapped) else one for one in reader.sources])
     fingerprint = Fingerprint(with_checksum=True)
     for fetched in stored.read(numbers, FetchContext()):
-        for column in _batches.columns(fetched.cut(0, len(numbers))):
-            is_sparse = _batches.is_sparse(column)
+        for column in batching.columns(fetched.cut(0, len(numbers))):
+            is_sparse = batching.is_sparse(column)
             for array in (column.data, column.indices.astype(np.int64)) if is_sparse else [column]:
                 fingerprint.add(array)
     return fingerprint.checksum

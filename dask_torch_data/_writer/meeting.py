@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dask_torch_data import _config
+from dask_torch_data._cluster.connect import seceded
 from dask_torch_data._errors import DataUnavailableError, redacted
-from dask_torch_data._transport.connect import seceded
 from dask_torch_data._writer.folder import WORK, Folder
 
 logger = logging.getLogger(__name__)

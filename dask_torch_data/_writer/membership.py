@@ -1,4 +1,4 @@
-"""One rank's part in a write, as the scheduler sees it. See `_server.writes` for the other side."""
+"""One rank's part in a write, as the scheduler sees it. See also `_shipped.server.writes`."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import psutil
 
 from dask_torch_data import _config
-from dask_torch_data._chunks.sockets import TICK
+from dask_torch_data._cluster.session import CutOff, SchedulerLost, SchedulerSession
 from dask_torch_data._compat.torch_job import has_store, job_store
 from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
 from dask_torch_data._order.ranks import rank_and_size
-from dask_torch_data._server.writes import UNAVAILABLE, Failure
+from dask_torch_data._shipped.chunks.sockets import TICK
+from dask_torch_data._shipped.server.writes import UNAVAILABLE, Failure
 from dask_torch_data._threads import DaemonExecutor
-from dask_torch_data._transport.session import CutOff, SchedulerLost, SchedulerSession
 
 _ERRORS: dict[str, type[Exception]] = {
     error.__name__: error for error in (ValueError, NameExistsError, DataUnavailableError)

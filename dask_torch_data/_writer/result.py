@@ -8,8 +8,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_torch_data._chunks.labels import labelled, text_type
 from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._shipped.chunks.labels import labelled, text_type
 from dask_torch_data._writer.layout import Layout
 
 

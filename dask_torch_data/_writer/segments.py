@@ -18,7 +18,7 @@ import msgpack
 import numpy as np
 from toolz import partition_all
 
-from dask_torch_data._chunks.buffers import raw
+from dask_torch_data._shipped.chunks.buffers import raw
 from dask_torch_data._writer.folder import Folder
 from dask_torch_data._writer.meeting import RUN
 

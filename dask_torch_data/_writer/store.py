@@ -23,10 +23,10 @@ from typing import Any
 import numpy as np
 from dask.system import CPU_COUNT
 
-from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._chunks.labels import text_dtype, text_type
-from dask_torch_data._chunks.parts import Missing
 from dask_torch_data._errors import DataUnavailableError, hiding_secrets
+from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.labels import text_dtype, text_type
+from dask_torch_data._shipped.chunks.parts import Missing
 from dask_torch_data._threads import DaemonExecutor
 from dask_torch_data._writer import formats, segments, values
 from dask_torch_data._writer.destination import Destination

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dask_torch_data._chunks.kinds import exactly_as
-from dask_torch_data._chunks.labels import text_dtype, text_type
+from dask_torch_data._shipped.chunks.kinds import exactly_as
+from dask_torch_data._shipped.chunks.labels import text_dtype, text_type
 from dask_torch_data._sources.inputs import is_pandas, is_sparse
 
 Values = np.ndarray | dict[str, np.ndarray]

@@ -18,9 +18,9 @@ from distributed import Client, Future
 from distributed.protocol import to_serialize
 
 from dask_torch_data import _config, _shipping
+from dask_torch_data._cluster import connect
+from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._transport import connect
-from dask_torch_data._transport.endpoint import Endpoint
 from dask_torch_data.embedding._shard import find_shards, new_actor
 
 _WATCH_SECONDS = 0.5  # how long a call runs before the scheduler is asked whether it can succeed

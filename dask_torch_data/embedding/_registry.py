@@ -19,7 +19,7 @@ from distributed import Client, Future
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._compat import publishing
 from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameNotFoundError
-from dask_torch_data._server import PROTOCOL
+from dask_torch_data._shipped.server import PROTOCOL
 from dask_torch_data.embedding._actors import Actors, ask, started
 from dask_torch_data.embedding._layout import PLANES, Settings
 

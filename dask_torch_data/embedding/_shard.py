@@ -21,7 +21,7 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data._errors import hiding_secrets
-from dask_torch_data._server import CALL
+from dask_torch_data._shipped.server import CALL
 
 ADAGRAD_EPSILON = 1e-10  # torch.optim.Adagrad's default
 INIT_BLOCK_VALUES = 1 << 16  # decides the initial values, so it never changes
@@ -34,9 +34,9 @@ Store = tuple[str, dict[str, Any]]  # an fsspec URL and its options
 class Shard:
     """A range of a table's rows, held by a Dask actor.
 
-    Dask never spills, copies or moves an actor. Before its worker leaves, `_server.shards` has a
-    new one `take_over`. The actor's task makes only a blank shard, so that a rerun of it could not
-    bring the initial values back.
+    Dask never spills, copies or moves an actor. Before its worker leaves, `_shipped.server.shards`
+    has a new one `take_over`. The actor's task makes only a blank shard, so that a rerun of it
+    could not bring the initial values back.
 
     The methods are coroutines, so they run on the worker's event loop, one at a time between
     awaits. That is what makes a push atomic. Slow work goes to a thread.

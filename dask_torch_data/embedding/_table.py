@@ -18,8 +18,8 @@ from distributed import Client
 
 from dask_torch_data import _config, _shipping
 from dask_torch_data._arguments import one_of, positive_number, whole_number
+from dask_torch_data._cluster import connect, versions
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError, hiding_secrets
-from dask_torch_data._transport import connect, versions
 from dask_torch_data.embedding import _actors, _batch, _checkpoint, _registry
 from dask_torch_data.embedding._actors import Actors
 from dask_torch_data.embedding._layout import PLANES, Settings

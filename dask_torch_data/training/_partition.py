@@ -10,7 +10,7 @@ import torch
 
 from dask_torch_data._arguments import one_of, positive_number, whole_number
 from dask_torch_data._catalog import named_array, named_series
-from dask_torch_data._transport import bounded, connect
+from dask_torch_data._cluster import bounded, connect
 
 
 def partition(

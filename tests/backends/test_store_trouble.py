@@ -14,7 +14,7 @@ import pytest
 import zarr
 
 import dask_torch_data as dtd
-from dask_torch_data._chunks.trouble import passing_cause
+from dask_torch_data._shipped.chunks.trouble import passing_cause
 from tests.support import web
 from tests.support.rows import gives_up
 from tests.support.shell import shell_cluster

@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from dask_torch_data._chunks.buffers import BufferPool
-from dask_torch_data._transport import shared_memory
+from dask_torch_data._cluster import shared_memory
+from dask_torch_data._shipped.chunks.buffers import BufferPool
 
 BYTE, MIB = np.dtype(np.uint8), 2**20
 

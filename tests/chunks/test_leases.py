@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
-from dask_torch_data._chunks import leases
+from dask_torch_data._shipped.chunks import leases
 
 PATIENCE = 10
 NBYTES = [1, 1, 2, 3, 5, 8, 1, 2]

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_torch_data._chunks import system_calls
-from dask_torch_data._chunks.handles import transfer
-from dask_torch_data._chunks.sockets import MessageSocket
 from dask_torch_data._launch import task
+from dask_torch_data._shipped.chunks import system_calls
+from dask_torch_data._shipped.chunks.handles import transfer
+from dask_torch_data._shipped.chunks.sockets import MessageSocket
 
 SIZES = st.lists(st.integers(0, 40), max_size=12)
 

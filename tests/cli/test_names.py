@@ -10,7 +10,7 @@ from distributed import wait
 
 import dask_torch_data as dtd
 from dask_torch_data._cli import main
-from dask_torch_data._transport.session import SchedulerSession
+from dask_torch_data._cluster.session import SchedulerSession
 from tests.support import wait_until
 
 

@@ -16,12 +16,12 @@ from distributed import Client, Scheduler, Worker
 from distributed.comm import connect, listen
 
 from dask_torch_data import _forking, _shipping
-from dask_torch_data._chunks.sockets import MessageSocket
 from dask_torch_data._compat import client as client_compat
 from dask_torch_data._compat import publishing
-from dask_torch_data._compat.comm import detach
-from dask_torch_data._compat.scheduler import Tasks, packed, unpacked
-from dask_torch_data._server import PROTOCOL, scheduler, worker
+from dask_torch_data._shipped.chunks.sockets import MessageSocket
+from dask_torch_data._shipped.compat.comm import detach
+from dask_torch_data._shipped.compat.scheduler import Tasks, packed, unpacked
+from dask_torch_data._shipped.server import PROTOCOL, scheduler, worker
 from tests.support import wait_until
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dask_torch_data._chunks.lineage import is_shuffle, name_of, reorders, shuffles_behind
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._shipped.chunks.lineage import is_shuffle, name_of, reorders, shuffles_behind
 
 TABLE = pd.DataFrame({"a": [3, 1, 2, 1, 0], "b": range(5)})
 

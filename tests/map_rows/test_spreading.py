@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_torch_data as dtd
-from dask_torch_data._backends import persisted
-from dask_torch_data._compat.placement import Capacity
-from dask_torch_data._server.spreading import Chunk, plan_moves
+from dask_torch_data._shipped.compat.placement import Capacity
+from dask_torch_data._shipped.server.spreading import Chunk, plan_moves
+from dask_torch_data._stores import persisted
 from tests.support import wait_until
 from tests.support.shell import frozen, shell_cluster
 

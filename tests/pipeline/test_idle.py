@@ -13,7 +13,7 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader
 
 import dask_torch_data as dtd
-from dask_torch_data._chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.buffers import BufferPool
 from tests.support import wait_until
 from tests.support.processes import (
     bytes_in_memory_files,

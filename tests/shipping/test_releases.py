@@ -11,9 +11,9 @@ import pytest
 import scipy.sparse
 
 import dask_torch_data as dtd
-from dask_torch_data._chunks.meta import describe_chunk
-from dask_torch_data._compat.scheduler import Tasks
-from dask_torch_data._server import PROTOCOL
+from dask_torch_data._shipped.chunks.meta import describe_chunk
+from dask_torch_data._shipped.compat.scheduler import Tasks
+from dask_torch_data._shipped.server import PROTOCOL
 from dask_torch_data._sources.opening import open_sources
 from tests.support import ROOT, local_cluster, run_python, wait_until
 

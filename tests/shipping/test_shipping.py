@@ -9,10 +9,10 @@ import pytest
 from dask.tokenize import tokenize
 
 from dask_torch_data import _shipping, testing
-from dask_torch_data._chunks import zarr_array
 from dask_torch_data._cli import on_workers
 from dask_torch_data._launch import task, worker_info
-from dask_torch_data._server import PROTOCOL, parquet_files, scheduler, worker
+from dask_torch_data._shipped.chunks import zarr_array
+from dask_torch_data._shipped.server import PROTOCOL, parquet_files, scheduler, worker
 from dask_torch_data._shipping import ByValue, release
 from dask_torch_data.embedding import _shard
 

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import dask_torch_data as dtd
-from dask_torch_data._backends.cluster import ClusterBackend
+from dask_torch_data._stores.cluster import ClusterBackend
 from tests.support import run_python
 
 ORDER, GAPS = "in different orders", "have different gaps"

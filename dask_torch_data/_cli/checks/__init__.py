@@ -10,7 +10,7 @@ from dask_torch_data._cli import facts
 from dask_torch_data._cli.checks import cluster, data, speed
 from dask_torch_data._cli.checks.finding import Finding
 from dask_torch_data._cli.workers import worker_info
-from dask_torch_data._transport import names as published
+from dask_torch_data._cluster import names as published
 
 
 def run(client: Client, names: Sequence[str], seconds: float, batch_size: int) -> Iterator[Finding]:

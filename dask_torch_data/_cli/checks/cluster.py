@@ -14,9 +14,9 @@ from dask_torch_data import _config
 from dask_torch_data._cli.checks.finding import Finding
 from dask_torch_data._cli.shell import one_line
 from dask_torch_data._cli.workers import ask_each
+from dask_torch_data._cluster import versions
+from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._transport import versions
-from dask_torch_data._transport.endpoint import Endpoint
 
 Workers = Mapping[str, Mapping[str, Any]]
 

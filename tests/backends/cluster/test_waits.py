@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 
 import dask_torch_data as dtd
-from dask_torch_data._backends import cluster
-from dask_torch_data._transport import no_workers
+from dask_torch_data._cluster import no_workers
+from dask_torch_data._stores import cluster
 from dask_torch_data.training import partition
 from tests.support import wait_until
 from tests.support.rows import gives_up

@@ -8,7 +8,7 @@ import dask.array as da
 import pytest
 
 import dask_torch_data as dtd
-from dask_torch_data._transport import names
+from dask_torch_data._cluster import names
 from tests.support import kill_tree, local_cluster, wait_until
 from tests.support.rows import ROWS, check, gives_up, publish_numbered, read_epoch
 from tests.support.shell import frozen, shell_cluster

@@ -1,0 +1,91 @@
+"""Dask's ``scatter`` and ``compute`` with a time-out. On a frozen worker, Dask's own never end."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import uuid
+from typing import Any
+
+from dask.core import flatten
+from distributed import Client, Future
+
+from dask_torch_data import _config
+from dask_torch_data._cluster import no_workers, versions
+from dask_torch_data._cluster.connect import seceded
+from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._compat import client as client_compat
+from dask_torch_data._compat.task import as_workers_client
+from dask_torch_data._deadline import Deadline
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._shipped.chunks.sockets import TICK
+
+
+def scatter(client: Client, key: str, chunk: Any) -> Future:
+    """Send one chunk to a worker."""
+    try:
+        if not client.nthreads(**client_compat.time_limit()):
+            no_workers.report(client.scheduler.address)
+        return client_compat.scatter(client, key, chunk)
+    except OSError as error:
+        cause = str(error)
+        if isinstance(error, TimeoutError):
+            cause = f"no worker took it within {_config.seconds('timeout'):g} s"
+        raise DataUnavailableError(
+            f"A chunk could not be sent to the cluster at {client.scheduler.address}: {cause}. "
+            "Check that it has running workers and that none is frozen, or raise "
+            "torch-data.timeout."
+        ) from error
+
+
+def computing(client: Client | None) -> contextlib.AbstractContextManager[Any]:
+    """Have ``compute()`` use ``client`` in this thread, and raise when it stops making progress.
+
+    That includes the calls inside Dask's optimiser, such as for the quantiles of a sort.
+    """
+    if client is None:
+        return contextlib.nullcontext()
+    use = as_workers_client if client_compat.in_task() else client_compat.as_current
+    return use(TimedClient(client))
+
+
+class TimedClient:
+    """Stands in for a client, with a time-out on ``get``."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def get(self, graph: Any, keys: Any, **options: Any) -> Any:
+        versions.require_cluster(self._client, graph)
+        futures = self._client.get(graph, keys, sync=False, **options)
+        results = client_compat.start_gathering(self._client, futures)
+        try:
+            with seceded():
+                if concurrent.futures.wait([results], TICK).not_done:
+                    self._wait(results, list(flatten([keys])))
+            return results.result()
+        finally:
+            for future in flatten([futures]):
+                future.release()
+
+    def _wait(self, results: concurrent.futures.Future[Any], keys: list[Any]) -> None:
+        endpoint, owner = Endpoint.of(self._client), uuid.uuid4().hex
+        deadline = Deadline(timeout := _config.seconds("timeout"))
+        try:
+            while concurrent.futures.wait([results], TICK).not_done:
+                session = endpoint.join(owner).session
+                if session.call("obtainable", keys=keys):
+                    deadline.renew()
+                elif deadline.expired:
+                    raise DataUnavailableError(
+                        f"Dask must compute {keys[0]!r} first, but no worker has worked towards it "
+                        f"for {timeout:g} s. Check that the cluster at {endpoint.address} has "
+                        "running workers and that none is frozen, or raise torch-data.timeout."
+                    )
+                elif not session.call("capacity")["workers"]:
+                    no_workers.report(endpoint.address)
+        finally:
+            endpoint.leave(owner)

@@ -1,0 +1,211 @@
+"""A cluster's address and credentials, and the connection that this process's datasets share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+from distributed import Client
+from distributed.security import Security
+
+from dask_torch_data import _forking
+from dask_torch_data._cluster.connect import current_client, security_for
+from dask_torch_data._cluster.pool import ConnectionPool, Reachability
+from dask_torch_data._cluster.session import SchedulerLost, SchedulerSession
+from dask_torch_data._compat import client as client_compat
+from dask_torch_data._context import Cancelled
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._shipped.compat import gateway
+
+_known: dict[tuple[str, str, bool], Endpoint] = {}
+
+
+class Endpoint:
+    """One cluster. The connection is open for as long as it has an owner."""
+
+    _connections: ConnectionPool | None
+
+    def __init__(
+        self,
+        address: str,
+        identity: str,
+        security: Security | None,
+        role: str,
+        reachability: Reachability,
+    ) -> None:
+        self.address, self.identity, self.reachability = address, identity, reachability
+        self._security, self._role = security, role
+        self.after_fork()
+        _forking.watch(self)
+
+    @staticmethod
+    def of(client: Client) -> Endpoint:
+        address, identity = client.scheduler.address, client_compat.scheduler_id(client)
+        reachability = Reachability(never_direct=client.direct_to_workers is False)
+        role = "worker" if client_compat.belongs_to_worker(client) else "client"
+        fresh = Endpoint(address, identity, client.security, role, reachability)
+        return _known.setdefault((address, identity, reachability.never_direct), fresh)
+
+    def for_this_process(self) -> Endpoint:
+        """Prefer this process's own client: a Dask task has other addresses and credentials."""
+        client = current_client()
+        if (
+            client
+            and client.status == "running"
+            and client_compat.scheduler_id(client) == self.identity
+        ):
+            return Endpoint.of(client)
+        return self
+
+    def join(self, owner: str) -> ConnectionPool:
+        """Return the connection, which is a new one if the last has broken."""
+        asked = time.monotonic()
+        with self._lock:
+            if self._connections and self._connections.session.broken:
+                self._close()
+            if self._connections is None:
+                self._connections = ConnectionPool(self._connect(asked), self.reachability)
+            self._owners.add(owner)
+            return self._connections
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[ConnectionPool]:
+        owner = uuid.uuid4().hex
+        try:
+            yield self.join(owner)
+        finally:
+            self.leave(owner)
+
+    def leave(self, owner: str) -> None:
+        """Free what ``owner`` holds. This runs in finalizers, so it waits for nobody."""
+        if owner not in self._owners:
+            return
+        self._owners.discard(owner)
+        # Again after releasing the lock, since another owner may have left while it was held.
+        while self._connections and not self._owners and self._lock.acquire(blocking=False):
+            try:
+                if not self._owners:
+                    self._close()
+            finally:
+                self._lock.release()
+        if connections := self._connections:  # or the end of the session has freed everything
+            connections.session.tell("release", session=connections.session.id, owner=owner)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._connections = None
+        self._owners: set[str] = set()
+        self._failure = (0.0, SchedulerLost, "")  # when and why connecting last failed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        security, reachability = self._security, self.reachability
+        if _forking.spawning():  # through a pipe, to a process that has no client to borrow from
+            security = security or security_for(self.address)
+        else:
+            reachability = Reachability(reachability.never_direct)
+            if b"PRIVATE KEY" in cloudpickle.dumps(security):  # as every key in PEM format begins
+                security = None  # a private key stays out of pickles that may be stored
+        return Endpoint, (self.address, self.identity, security, self._role, reachability)
+
+    def _connect(self, asked: float) -> SchedulerSession:
+        """Threads that waited through a failed attempt share its error, and do not wait again."""
+        failed, kind, message = self._failure
+        if failed > asked:
+            raise kind(message)
+        try:
+            return SchedulerSession(self.address, self._connection_args())
+        except SchedulerLost as error:
+            self._failure = time.monotonic(), type(error), str(error)
+            raise
+
+    def _close(self) -> None:
+        connections, self._connections = self._connections, None
+        if connections:
+            connections.close()
+
+    def _connection_args(self) -> dict[str, Any]:
+        if self.address.startswith("inproc://") and self.address.split("/")[3] != str(os.getpid()):
+            raise DataUnavailableError(
+                "A cluster made with processes=False can be read only by the process that made it, "
+                "but this is another one. Pass num_workers=0 to the DataLoader, or make the "
+                "cluster with processes=True."
+            )
+        security = self._security or security_for(self.address) or Security()
+        try:
+            args = security.get_connection_args(self._role)
+        except OSError as error:
+            raise self._no_credentials(str(error)) from error
+        if self.address.startswith(("tls://", gateway.SCHEME)) and args["ssl_context"] is None:
+            raise self._no_credentials("none is configured")
+        if self.address.startswith(gateway.SCHEME):
+            gateway.register_scheme()
+        return args
+
+    def _no_credentials(self, cause: str) -> DataUnavailableError:
+        return DataUnavailableError(
+            f"Reading from {self.address} needs a TLS certificate, but {cause}. Connect a Client "
+            "with security= in this process first, or set distributed.comm.tls in Dask's "
+            "configuration."
+        )
+
+
+class Owner:
+    """One backend's use of an endpoint. The scheduler holds the backend's chunks under ``name``.
+
+    A pickled copy holds them under a name of its own. A child process relies on its parent's hold,
+    which is named ``holder``.
+    """
+
+    connections: ConnectionPool | None
+    _lock: threading.Lock
+    _is_copy: bool  # unpickled, and not connected yet
+
+    def __init__(
+        self, endpoint: Endpoint, parent: str | None = None, is_copy: bool = False
+    ) -> None:
+        self.endpoint = endpoint
+        self._reset(parent, is_copy)
+        _forking.watch(self)
+
+    def connect(self, hold: Callable[[SchedulerSession], None]) -> ConnectionPool:
+        """Return working connections, after calling ``hold`` if their session is a new one."""
+        if (connections := self.connections) and not connections.session.broken:
+            return connections
+        if self._closed:
+            raise Cancelled
+        with self._lock:
+            if self._is_copy:
+                self.endpoint, self._is_copy = self.endpoint.for_this_process(), False
+        try:
+            connections = self.endpoint.join(self.name)
+            with self._lock:
+                if connections is not self.connections and self.holder == self.name:
+                    hold(connections.session)
+                self.connections = connections
+        finally:
+            if self._closed:  # meanwhile, when there was not yet anything to free
+                self.close()
+        return connections
+
+    def close(self) -> None:
+        self._closed, self.connections = True, None
+        self.endpoint.leave(self.name)
+
+    def after_fork(self) -> None:
+        self._reset(self.holder, is_copy=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        is_child = _forking.spawning()
+        return Owner, (self.endpoint, self.holder if is_child else None, not is_child)
+
+    def _reset(self, parent: str | None, is_copy: bool) -> None:
+        self.name, self.connections = f"torch-data-{uuid.uuid4().hex}", None
+        self.holder: str = parent or self.name
+        self._is_copy, self._closed = is_copy, False
+        self._lock = threading.Lock()

@@ -1,0 +1,260 @@
+"""This process's connection to a scheduler, on an event loop of its own.
+
+A ``Client`` would not do: a forked loader worker cannot use one, and the user may close theirs.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import threading
+import uuid
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from distributed.comm import Comm
+
+from dask_torch_data import _config, _forking, _shipping
+from dask_torch_data._cluster import versions
+from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._shipped.chunks.sockets import TICK, OnSilence
+from dask_torch_data._shipped.compat.comm import (
+    RUN_ON_SCHEDULER,
+    VERSIONS,
+    may_still_listen,
+    open_comm,
+    outlast_silence,
+    send_recv,
+)
+from dask_torch_data._shipped.server import scheduler
+from dask_torch_data._stats import Counters
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A child must not let its parent's sessions be collected, which would disturb their shared sockets.
+_inherited: list[SchedulerSession] = []
+
+
+class SchedulerLost(DataUnavailableError):
+    """The scheduler is gone or silent, which no other choice of rows would change."""
+
+
+class CutOff(SchedulerLost, ConnectionError):
+    """The connection broke or cannot be made, but the scheduler may be alive. Ask again."""
+
+
+class SchedulerSession:
+    """Calls the scheduler's `ChunkService` from any thread, within one session."""
+
+    def __init__(self, address: str, connection_args: dict[str, Any]) -> None:
+        self.address = address
+        self.id = f"torch-data-{uuid.uuid4().hex}"
+        self.broken = False
+        self._idle_timeout: float | None = None
+        self._counters: weakref.WeakSet[Counters] = weakref.WeakSet()
+        self._connection_args = connection_args
+        self._comms: set[Comm] = set()
+        self._idle: list[Comm] = []
+        self._in_order = asyncio.Lock()
+        self._closing = asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="torch-data-session", daemon=True)
+        _forking.watch(self)
+        self._thread.start()
+        try:
+            self._wait_at_most(self._attach(), _config.seconds("timeout"))
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, method: str, *, within: float | None = None, **arguments: Any) -> Any:
+        """Call a method of the service, and wait at most ``within`` seconds, or the time-out."""
+        return self._wait_at_most(
+            self._call(method, arguments), within or _config.seconds("timeout")
+        )
+
+    def call_while_alive(self, method: str, **arguments: Any) -> Any:
+        """Like `call`, but wait for as long as the scheduler answers other calls."""
+        return self.wait(self.start(self._call(method, arguments)), lambda _: self.call("capacity"))
+
+    def call_in_order(self, method: str, **arguments: Any) -> Any:
+        """Like `call`, but after every earlier `tell`, which therefore cannot pile up."""
+        return self._wait_at_most(
+            self._call_in_order(method, arguments), _config.seconds("timeout")
+        )
+
+    def tell(self, method: str, **arguments: Any) -> concurrent.futures.Future[Any]:
+        """Call a method without waiting. Such calls arrive in order, or not at all."""
+
+        async def tell() -> Any:
+            try:
+                return await self._call_in_order(method, arguments)
+            except Exception:
+                logger.debug("The scheduler did not take %r", method, exc_info=True)
+
+        return self.start(tell())
+
+    def workers_with(self, keys: list[Any], within: float) -> list[list[str]]:
+        """Return the workers that have each key now."""
+        return self.call("locate", keys=keys, needed=0, wait=0, within=within)["workers"]
+
+    def keep_awake_during(self, counters: Counters) -> None:
+        """Keep a scheduler that has an idle time-out up while ``counters`` grow.
+
+        Fetches alone would not do: a slow reader uses rows read ahead for a long time.
+        """
+        if self._idle_timeout and counters not in self._counters:
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                self._loop.call_soon_threadsafe(self._counters.add, counters)
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        try:
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        except RuntimeError:  # the loop has ended
+            coroutine.close()
+            never: concurrent.futures.Future[T] = concurrent.futures.Future()
+            never.cancel()
+            return never
+
+    def wait(self, future: concurrent.futures.Future[T], on_silence: OnSilence | None) -> T:
+        silence = 0.0
+        try:
+            while not future.done() and not concurrent.futures.wait([future], TICK).done:
+                if on_silence:
+                    on_silence(silence := silence + TICK)
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise self._lost_error("the connection was closed", CutOff) from None
+        finally:
+            future.cancel()
+
+    async def connect(self, address: str, timeout: float) -> Comm:
+        comm = await open_comm(address, timeout, self._connection_args)
+        self._comms = {comm, *(other for other in self._comms if not other.closed())}
+        return comm
+
+    async def request(self, **message: Any) -> Any:
+        """Send one message to the scheduler, and return the reply."""
+        comm = self._idle.pop() if self._idle else await self._connect_to_scheduler()
+        reply = await self._exchange(comm, **message)
+        self._idle.append(comm)
+        return reply
+
+    def close(self) -> None:
+        """End the session, which frees all that it holds. This does not wait for the scheduler."""
+        self.broken = True
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._closing.set)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(1)
+
+    def after_fork(self) -> None:
+        _inherited.append(self)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._run_until_closed())
+
+    async def _run_until_closed(self) -> None:
+        await self._closing.wait()
+        for comm in self._comms:
+            with contextlib.suppress(OSError):  # close() also ends the copies in forked children
+                await asyncio.wait_for(comm.close(), TICK)
+            comm.abort()
+
+    async def _connect_to_scheduler(self) -> Comm:
+        try:
+            return await self.connect(self.address, _config.seconds("connect-timeout"))
+        except OSError as error:
+            kind = CutOff if may_still_listen(self.address, error) else SchedulerLost
+            raise self._lost_error(str(error), kind) from error
+
+    async def _exchange(self, comm: Comm, **message: Any) -> Any:
+        try:
+            return await send_recv(comm, **message)
+        except BaseException as error:
+            has_broken = comm.closed()  # or else the scheduler's handler raised this
+            comm.abort()
+            if not isinstance(error, OSError):
+                raise
+            while has_broken and self._idle:  # which have probably broken too
+                self._idle.pop().abort()
+            raise self._lost_error(str(error), CutOff if has_broken else SchedulerLost) from error
+
+    async def _attach(self) -> None:
+        who = f"The scheduler at {self.address}"
+        await install(self.request, RUN_ON_SCHEDULER, scheduler.install, who)
+        comm, timeout = self._idle.pop(), _config.seconds("timeout")
+        outlast_silence(comm, timeout)  # as does the scheduler's end, which keeps what is held
+        reply = await self._exchange(comm, op=scheduler.ATTACH, session=self.id, timeout=timeout)
+        self._tasks = [asyncio.create_task(self._watch(comm))]
+        self._idle_timeout = reply["idle_timeout"]
+        if self._idle_timeout:
+            self._tasks.append(asyncio.create_task(self._keep_awake(self._idle_timeout / 8)))
+
+    async def _watch(self, session: Comm) -> None:
+        with contextlib.suppress(OSError):
+            await session.read()
+        self.broken = True
+
+    async def _keep_awake(self, interval: float) -> None:
+        before = None
+        while not self.broken:
+            counted = sum(
+                counters.totals.rows + counters.totals.requests for counters in self._counters
+            )
+            if counted != before:
+                with contextlib.suppress(SchedulerLost):
+                    await self._call("stay_awake", {})
+            before = counted
+            await asyncio.sleep(interval)
+
+    async def _call_in_order(self, method: str, arguments: dict[str, Any]) -> Any:
+        async with self._in_order:
+            return await self._call(method, arguments)
+
+    async def _call(self, method: str, arguments: dict[str, Any]) -> Any:
+        reply = await self.request(op=scheduler.CALL, method=method, arguments=arguments)
+        if reply is None:
+            raise self._lost_error("it has been replaced")
+        return reply["result"]
+
+    def _wait_at_most(self, coroutine: Coroutine[Any, Any, T], within: float) -> T:
+        def give_up(silence: float) -> None:
+            if silence >= within:
+                raise self._lost_error(f"it has not answered for {silence:g} s")
+
+        return self.wait(self.start(coroutine), give_up)
+
+    def _lost_error(self, cause: str, kind: type[SchedulerLost] = SchedulerLost) -> SchedulerLost:
+        return kind(
+            f"Cannot reach the Dask scheduler at {self.address}: {cause}. Check that it is running "
+            "and, with TLS, that this process has the certificates. If the cluster is a new one, "
+            "publish the data and open the dataset again."
+        )
+
+
+async def install(
+    send: Callable[..., Awaitable[Any]], run: str, code: Callable[..., None], who: str
+) -> None:
+    """Have a scheduler or a worker run ``code``, as ``Client.run`` would, if its versions suit.
+
+    ``send`` sends it one message, and ``run`` is its handler that runs a function.
+    """
+    try:
+        versions.require(who, (await send(op=VERSIONS))["packages"])
+        reply = await send(op=run, function=_shipping.dumps(code))
+    except (OSError, DataUnavailableError):
+        raise
+    except Exception as error:  # the handler is blocked, or the code cannot be unpickled
+        reply = {"status": "error", "exception_text": repr(error)}
+    if reply["status"] != "OK":
+        raise DataUnavailableError(
+            f"{who} could not load the code that serves rows: {reply['exception_text']}. It needs "
+            "NumPy installed, and Client.run allowed."
+        )

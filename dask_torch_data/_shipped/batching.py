@@ -1,0 +1,194 @@
+"""Operations on batches: arrays, sparse matrices and tensors, alone or in tuples and dicts."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._shipped.chunks import ragged
+from dask_torch_data._shipped.chunks.extension import objects
+from dask_torch_data._shipped.chunks.kinds import exactly_as, may_have_rounded, promoted
+
+_IMMUTABLE = frozenset({str, bytes, type(None), int, float, bool})
+
+
+def is_sparse(value: Any) -> bool:
+    scipy = sys.modules.get("scipy.sparse")
+    return scipy is not None and hasattr(scipy, "issparse") and scipy.issparse(value)
+
+
+def like(model: tuple[Any, ...], fields: Sequence[Any]) -> tuple[Any, ...]:
+    """Return a tuple, with the field names of ``model`` if it has any."""
+    return type(model)(*fields) if hasattr(model, "_fields") else tuple(fields)
+
+
+def apply(function: Callable[..., Any], *batches: Any) -> Any:
+    """Call ``function`` on each column of batches of one structure, and keep that structure."""
+    first = batches[0]
+    if isinstance(first, Mapping):
+        return {key: apply(function, *(batch[key] for batch in batches)) for key in first}
+    if isinstance(first, tuple):
+        return like(first, [apply(function, *fields) for fields in zip(*batches, strict=True)])
+    return function(*batches)
+
+
+def columns(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping | tuple):
+        for field in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from columns(field)
+    else:
+        yield batch
+
+
+def take(batch: Any, picks: np.ndarray) -> Any:
+    """Return some rows, sharing nothing with ``batch`` that can be changed."""
+    if type(batch) is np.ndarray:
+        taken = batch.take(picks, 0)
+        return _unshared(taken) if taken.dtype.hasobject else taken
+    if isinstance(batch, Mapping | tuple):
+        return apply(lambda column: take(column, picks), batch)
+    return batch[picks]
+
+
+def with_objects(batch: Any) -> Any:
+    """Return a batch as users get it: with an array of objects for each `Ragged` column."""
+    if ragged.Ragged not in map(type, columns(batch)):
+        return batch
+    return apply(lambda one: np.asarray(one) if type(one) is ragged.Ragged else one, batch)
+
+
+def owned(batch: Any, given: list[Any]) -> Any:
+    """Return what a transform made of the columns ``given``, in memory that nothing else uses.
+
+    A column that passed through is kept, once. Any other is copied, since it may be a view of
+    another column, or a buffer that the transform fills again for the next batch.
+    """
+    unused = set(map(id, given))
+
+    def own(column: Any) -> Any:
+        if id(column) in unused:
+            unused.remove(id(column))
+            return column
+        if hasattr(column, "clone"):
+            return column.clone()
+        if isinstance(column, np.ndarray):
+            return _unshared(column) if column.dtype.hasobject else column.copy()
+        return column.copy() if hasattr(column, "copy") else column
+
+    return apply(own, batch)
+
+
+def join(batches: Sequence[Any]) -> Any:
+    """Return the rows of several batches, one after another."""
+    return batches[0] if len(batches) == 1 else apply(_concatenate, *batches)
+
+
+def stack_arrays(arrays: Sequence[Any]) -> np.ndarray:
+    """Stack NumPy values of one shape, and keep their byte order. No value is changed.
+
+    Numbers beside text or times give an array of objects.
+
+    Raises
+    ------
+    ValueError
+        If the dtype that NumPy would join them into does not hold one of them.
+    """
+    dtypes = _dtypes(arrays)
+    if (dtype := promoted(dtypes)) is None:
+        return objects(arrays)
+    if len(dtypes) > 1:
+        arrays = [_in_dtype(np.asanyarray(one), dtype) for one in arrays]
+    stack = np.ma.stack if any(map(np.ma.isMaskedArray, arrays)) else np.stack
+    return stack(arrays).astype(dtype, copy=False)
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    """Return ``np.asarray(value)``, or ``None`` if that changes an item, as 1 beside "a" is."""
+    array = np.asarray(value)
+    if hasattr(value, "dtype") or not (array.dtype.kind in "US" or may_have_rounded(array)):
+        return array
+    return exactly_as(np.array(value, object), array.dtype)
+
+
+def stack(rows: Sequence[Any]) -> Any:
+    """Make a batch of rows. Values that form no array become an array of objects."""
+    first = rows[0]
+    if not hasattr(first, "is_ragged"):
+        return apply(_stack, *rows)
+
+    def column(field: Any) -> Any:
+        return (objects if first.is_ragged(field) else stack)([row[field] for row in rows])
+
+    if isinstance(first, Mapping):
+        return {key: column(key) for key in first}
+    return tuple(map(column, range(len(first))))
+
+
+def _concatenate(*parts: Any) -> Any:
+    if is_sparse(parts[0]):
+        if len(dtypes := _dtypes(parts)) > 1:
+            for part in parts:
+                _in_dtype(part.tocsr().data, np.result_type(*dtypes))
+        return sys.modules["scipy.sparse"].vstack(parts, format="csr")
+    parts = tuple(filter(len, parts)) or parts[:1]
+    if ragged.can_join(parts):
+        return ragged.join(parts)
+    if len({(part.dtype, part.shape[1:]) for part in parts}) > 1:  # as results of `map_rows` may
+        return objects([row for part in parts for row in np.asarray(part)])
+    return np.concatenate(parts, dtype=parts[0].dtype)  # which keeps the byte order
+
+
+def _stack(*values: Any) -> Any:
+    if all(map(is_sparse, values)):
+        return _concatenate(*values)
+    torch = sys.modules.get("torch")
+    shapes = set(map(_shape_of, values))
+    if None in shapes or len(shapes) > 1:
+        return objects(values)
+    if not (torch and all(map(torch.is_tensor, values))):
+        arrays = list(map(np.asanyarray, values))
+        return stack_arrays(arrays) if promoted(_dtypes(arrays)) is not None else objects(values)
+    stacked = torch.stack(values)
+    for one, row in zip(values, stacked, strict=True) if len(_dtypes(values)) > 1 else ():
+        if not (one.is_floating_point() or one.is_complex() or row.tolist() == one.tolist()):
+            raise _would_change(one.dtype, stacked.dtype)
+    return stacked
+
+
+def _dtypes(values: Sequence[Any]) -> set[Any]:
+    return {one.dtype for one in values}
+
+
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    """Return ``None`` for a value that is no part of an array."""
+    if isinstance(value, bool | int | float | complex):
+        return ()
+    is_array = hasattr(value, "shape") and not (isinstance(value, str | bytes) or is_sparse(value))
+    return tuple(value.shape) if is_array else None
+
+
+def _in_dtype(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if (converted := exactly_as(array, dtype)) is None:
+        raise _would_change(array.dtype, dtype)
+    return converted
+
+
+def _would_change(dtype: Any, joined: Any) -> ValueError:
+    return ValueError(
+        f"A field has one dtype in a batch, but a row has a value of {dtype} that would be changed "
+        f"to join the others as {joined}. Make the transform, or the function of map_rows, return "
+        "one dtype for all rows."
+    )
+
+
+def _unshared(array: np.ndarray) -> np.ndarray:
+    if array.dtype.names:
+        return copy.deepcopy(array)
+    if set(map(type, array.flat)) <= _IMMUTABLE:
+        return array.copy()
+    copies = [value if type(value) in _IMMUTABLE else copy.deepcopy(value) for value in array.flat]
+    return objects(copies).reshape(array.shape)

@@ -1,0 +1,212 @@
+"""Takes rows out of chunks.
+
+Each operation gets opened chunks one at a time, so that spilled ones need not be in memory
+together. It returns a small picklable answer and the bulk bytes that follow it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
+from dask_torch_data._shipped.chunks.columns import Column, Unrepresentable, conform, fits, layout
+from dask_torch_data._shipped.chunks.ragged import Ragged, can_join, missing_in
+from dask_torch_data._shipped.chunks.to_ragged import as_ragged
+
+Result = tuple[Any, list[memoryview]]
+
+_TINY = 1 << 13  # bytes
+_MOST_JOINED = 1 << 11
+
+
+class Refused(Exception):
+    """A request that cannot be answered. Its arguments are the reply."""
+
+
+def perform(
+    operation: str, chunks: Iterable[Any], counts: np.ndarray, args: Any, buffers: BufferPool
+) -> Result:
+    """Run one operation, in which ``counts[i]`` consecutive entries concern the i-th chunk."""
+    if operation == "rows" and (joined := _joined_if_tiny(chunks)) is not None:
+        lengths = np.fromiter(map(len, chunks), np.intp)
+        offsets = args[0] + (lengths.cumsum() - lengths).repeat(counts)
+        chunks, counts, args = [joined], counts.sum(keepdims=True), (offsets, *args[1:])
+    stops = np.cumsum(counts).tolist()
+    runs = zip(chunks, map(slice, [0, *stops], stops), strict=False)
+    takes: dict[str, Callable[..., Result]] = {
+        "rows": _rows,
+        "wide rows": _wide_rows,
+        "sparse": _sparse,
+        "boxes": _boxes,
+        "wide boxes": _wide_boxes,
+    }
+    return takes[operation](runs, buffers, *args)
+
+
+def _joined_if_tiny(chunks: Iterable[Any]) -> np.ndarray | None:
+    """Return one array for chunks that are quicker to copy whole than to take from one by one."""
+    if not isinstance(chunks, list) or getattr(chunks[0], "nbytes", _TINY + 1) > _TINY:
+        return None
+    if set(map(type, chunks)) != {np.ndarray} or len(set(map(attrgetter("dtype"), chunks))) > 1:
+        return None
+    if sum(map(attrgetter("nbytes"), chunks)) > _TINY * min(len(chunks), _MOST_JOINED):
+        return None
+    return np.concatenate(chunks, dtype=chunks[0].dtype)
+
+
+Runs = Iterator[tuple[Any, slice]]
+# A `Ragged` without its values: their dtype, and the rows' lengths, type, and which are missing.
+RaggedHead = tuple[np.dtype, np.ndarray, type, np.ndarray | None]
+
+
+def _rows(
+    runs: Runs,
+    buffers: BufferPool,
+    offsets: np.ndarray,
+    columns: list[Column],
+    outs: Sequence[np.ndarray] = (),
+) -> Result:
+    """Answer with the columns that hold objects, and send the others as bytes.
+
+    For a `Ragged` column the answer is a `RaggedHead`, and its values follow in the column's turn.
+    A reader in this process passes its own arrays as ``outs``, which leaves nothing to be copied.
+    """
+    offsets = offsets.astype(np.intp)
+    outs = outs or [
+        buffers.empty((len(offsets), *shape), dtype) for dtype, shape in map(layout, columns)
+    ]
+    out, dtype = outs[0], outs[0].dtype
+    plain = not dtype.hasobject
+    ragged: list[list[tuple[slice, Ragged]]] = [[] for _ in columns]
+    for chunk, run in runs:
+        if (
+            plain
+            and type(chunk) is np.ndarray
+            and chunk.dtype == dtype
+            and chunk.flags.c_contiguous
+        ):
+            # The chunk's shape has been verified, so "clip" only skips a buffered copy.
+            chunk.take(offsets[run], 0, out[run], "clip")
+            continue
+        picks = offsets[run]
+        for number, values in enumerate(chunk if isinstance(chunk, list) else [chunk]):
+            rows, destination = values[picks], outs[number][run]
+            if destination.dtype.hasobject and (packed := _packed(rows, columns[number])):
+                ragged[number].append((run, packed))
+            else:
+                destination[...] = conformed(rows, columns, number, destination)
+    answer: list[np.ndarray | RaggedHead] = []
+    bulk = []
+    for number, out in enumerate(outs):
+        parts = [part for _, part in ragged[number]]
+        if not out.dtype.hasobject:
+            bulk.append(raw(out))
+        elif can_join(parts) and sum(map(len, parts)) == len(out):
+            answer.append(_head_of(parts))
+            bulk += [raw(part.values) for part in parts]
+        else:
+            for run, part in ragged[number]:
+                out[run] = np.asarray(part)
+            answer.append(out)
+    return answer, bulk
+
+
+def _packed(rows: Any, column: Column) -> Ragged | None:
+    """Return rows as values with offsets, if they can be sent so.
+
+    Strings that are objects already are not: pickling those takes less time than encoding them.
+    """
+    if column[0] != "lists":
+        return rows.packed() if fits(rows, column) else None
+    if (ragged := as_ragged(rows)) is None or not fits(ragged, column):
+        return None
+    ragged = ragged.packed()
+    return dataclasses.replace(ragged, row_type=np.ndarray) if ragged.row_type is list else ragged
+
+
+def _head_of(parts: list[Ragged]) -> RaggedHead:
+    lengths = np.concatenate([part.lengths for part in parts])
+    lengths = lengths.astype(np.min_scalar_type(lengths.max()))
+    return parts[0].values.dtype, lengths, parts[0].row_type, missing_in(parts)
+
+
+def _wide_rows(
+    runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column], outs: Any = ()
+) -> Result:
+    """Send each row straight from its chunk."""
+    rows = []
+    for chunk, run in runs:
+        if type(chunk) is np.ndarray and chunk.dtype == columns[0][1] and chunk.flags.c_contiguous:
+            whole, size = raw(chunk), chunk[0].nbytes
+            rows += [whole[row * size : (row + 1) * size] for row in offsets[run].tolist()]
+        else:
+            rows.append(raw(np.ascontiguousarray(conformed(chunk[offsets[run]], columns))))
+    return [], rows
+
+
+def _sparse(runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column]) -> Result:
+    """Answer with each row's count of values, and send the values, then their columns."""
+    lengths, data, indices = [], [], []
+    index = index_dtype(columns[0])
+    for chunk, run in runs:
+        rows = chunk[offsets[run].astype(np.intp)]
+        lengths.append(np.diff(rows.indptr))
+        data.append(raw(conformed(rows.data, columns)))
+        indices.append(raw(rows.indices.astype(index, copy=False)))
+    return np.concatenate(lengths), data + indices
+
+
+def index_dtype(column: Column) -> np.dtype:
+    return np.dtype(np.int32 if layout(column)[1][0] < 2**31 else np.int64)
+
+
+def _boxes(
+    runs: Runs,
+    buffers: BufferPool,
+    boxes: np.ndarray,
+    columns: list[Column],
+    steps: tuple[int, ...],
+) -> Result:
+    """Send boxes, each given as its corner and its shape, flattened one after another."""
+    corners, shapes = boxes[:, 0], boxes[:, 1]
+    ends = corners + (shapes - 1) * np.array(steps) + 1
+    out = buffers.empty((int(shapes.prod(axis=1).sum()),), columns[0][1])
+    entries = zip(corners.tolist(), ends.tolist(), shapes.tolist(), strict=True)
+    position = 0
+    for chunk, run in runs:
+        plain = type(chunk) is np.ndarray and chunk.dtype == out.dtype
+        for corner, end, shape in itertools.islice(entries, run.stop - run.start):
+            box = chunk[tuple(map(slice, corner, end, steps))]
+            place = out[position : (position := position + math.prod(shape))].reshape(shape)
+            place[...] = box if plain and not out.dtype.hasobject else conformed(box, columns)
+    return ([out], []) if out.dtype.hasobject else ([], [raw(out)])
+
+
+def _wide_boxes(
+    runs: Runs, buffers: BufferPool, boxes: np.ndarray, columns: list[Column], steps: Any
+) -> Result:
+    """Send boxes of consecutive whole rows straight from their chunks."""
+    return [], [
+        raw(np.ascontiguousarray(conformed(chunk[start : start + length], columns)))
+        for chunk, run in runs
+        for start, length in boxes[run, :, 0].tolist()
+    ]
+
+
+def conformed(
+    values: Any, columns: list[Column], number: int = 0, destination: np.ndarray | None = None
+) -> np.ndarray:
+    column = columns[number]
+    if type(values) is np.ndarray and values.dtype == column[1] and column[0] == "values":
+        return values
+    try:
+        return conform(values, column, destination)
+    except Unrepresentable as error:
+        raise Refused("unrepresentable", number, str(error)) from None

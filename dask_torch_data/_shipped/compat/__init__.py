@@ -1,0 +1,1 @@
+"""Non-public interfaces of the scheduler and the workers."""

@@ -1,0 +1,43 @@
+"""Handlers that change or read several of a scheduler's published datasets at one moment.
+
+This is apart from `_shipped.compat.scheduler` because it must load under any version of Dask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dask.utils import stringify
+
+PUT, GET = "torch_data_names_v1_put", "torch_data_names_v1_get"
+
+_IDS = "torch-data-editions"  # where every release looks for the id of a name's publication
+
+
+def add_name_handlers(dask_scheduler: Any) -> None:
+    datasets = dask_scheduler.extensions["publish"].datasets
+
+    def put(entries: Sequence[Any], overwrite: bool, publication_id: str) -> list[Any]:
+        """Publish each name, value and its keys. If names are taken, only return those."""
+        if not overwrite and (taken := [name for name, _, _ in entries if name in datasets]):
+            return taken
+        for name, data, keys in entries:
+            owner = f"published-{stringify(name)}"
+            replaced = set(datasets[name]["keys"]) - set(keys) if name in datasets else ()
+            dask_scheduler.client_desires_keys(keys, owner)
+            dask_scheduler.client_releases_keys(replaced, owner)
+            datasets[name] = {"data": data, "keys": keys}
+            if isinstance(name, str):
+                dask_scheduler.set_metadata([_IDS, name], publication_id)
+        return []
+
+    def get(names: Sequence[str]) -> dict[str, Any]:
+        """Return the value and the publication id of those names that exist."""
+        return {
+            name: [datasets[name]["data"], dask_scheduler.get_metadata([_IDS, name], "")]
+            for name in names
+            if name in datasets
+        }
+
+    dask_scheduler.handlers.update({PUT: put, GET: get})

@@ -1,0 +1,227 @@
+"""Keeps what Dask cannot compute again on several workers, and moves it off those that leave.
+
+One loop compares where things are with where they should be, and starts the missing copies.
+A worker that is about to leave no longer counts as a place, and waits until it has no only copy.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Coroutine, Iterable
+from typing import Any, NamedTuple
+
+from dask_torch_data._shipped.chunks.sockets import TICK
+from dask_torch_data._shipped.compat import departures
+from dask_torch_data._shipped.compat.placement import Placement
+from dask_torch_data._shipped.compat.scheduler import Tasks
+from dask_torch_data._shipped.server import PROTOCOL
+
+logger = logging.getLogger("distributed.scheduler.torch_data")
+
+STALLED_SECONDS = 30.0  # after which a copy that does not even begin is given up
+_CLOSING_SECONDS = 10.0  # for a worker to go once it may. If it is still there, it stays.
+
+
+class Places(NamedTuple):
+    staying: set[str]  # the workers on which a copy counts
+    open: dict[str, int]  # those of them that are not paused, and the bytes that each holds
+
+
+class Kept(ABC):
+    """One kind of thing that is kept: results, the rows of writes, or the shards of tables."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self.keeper, self.tasks, self.placement = keeper, keeper.tasks, keeper.placement
+        keeper.kinds.append(self)
+
+    @abstractmethod
+    def tend(self, places: Places) -> bool:
+        """Start the copies that are missing, and tell whether there still is anything to keep."""
+
+    @abstractmethod
+    def holders(self) -> Iterable[Iterable[str]]:
+        """Yield for each thing the workers that have the whole of it."""
+
+    def spared(self) -> set[str]:
+        """Return the workers that Dask would take for idle, although they are not."""
+        return {worker for workers in self.holders() for worker in workers}
+
+    def only_on(self, workers: set[str], staying: set[str]) -> int:
+        """Return how many things would be lost with ``workers``."""
+        return sum(
+            staying.isdisjoint(own) and not workers.isdisjoint(own) for own in self.holders()
+        )
+
+    def forget(self, worker: str) -> None:  # noqa: B027
+        """Note that a worker has gone."""
+
+
+class Keeper:
+    def __init__(self, tasks: Tasks) -> None:
+        self.tasks, self.placement = tasks, Placement(tasks.scheduler)
+        self.kinds: list[Kept] = []
+        self.results = Results(self)
+        self._leaving: dict[str, float] = {}  # and until when that is believed
+        self._needed_until = 0.0
+        self._tending: asyncio.Task[None] | None = None
+        self._copying: set[asyncio.Task[None]] = set()
+
+    def start(self) -> None:
+        """Call this when there is something new to keep. Until then, the scheduler is as it was."""
+        departures.listen(self.tasks.scheduler, f"{PROTOCOL}_keeper", self)
+        if self._tending is None or self._tending.done():
+            self._tending = asyncio.create_task(self._keep_tending())
+
+    def places(self) -> Places:
+        now = time.monotonic()
+        staying = {one for one in self.placement.answering() if self._leaving.get(one, 0) < now}
+        loads = self.placement.loads()
+        return Places(staying, {one: load for one, load in loads.items() if one in staying})
+
+    def ask_for_worker(self) -> None:
+        self._needed_until = time.monotonic() + 4 * TICK
+        self.start()
+
+    def in_background(self, copy: Coroutine[Any, Any, None]) -> None:
+        self._copying.add(task := asyncio.create_task(copy))
+        task.add_done_callback(self._copying.discard)
+
+    async def call(self, worker: str, *others: str, **message: Any) -> Any:
+        """Send a worker a message, and wait for as long as it and the ``others`` are alive."""
+        reply = asyncio.ensure_future(self.placement.send(worker, message))
+        try:
+            while not (await asyncio.wait([reply], timeout=TICK))[0]:
+                if silent := {worker, *others} - self.placement.alive():
+                    raise ConnectionError(f"{min(silent)} does not answer")
+            return reply.result()
+        finally:
+            reply.cancel()
+
+    def copies_of(self, key: Any) -> int:
+        return self.results.copies.get(key, 0)
+
+    def spared(self) -> set[str]:
+        return {worker for kind in self.kinds for worker in kind.spared()}
+
+    def needs_worker(self) -> bool:
+        return time.monotonic() < self._needed_until
+
+    async def before_leaving(self, workers: set[str], *, can_wait: bool) -> bool:
+        has_warned = False
+        while can_wait and workers & self.placement.alive():
+            # Of workers whose lifetimes end together, one must stay to take what the others have.
+            is_last = not self.places().open.keys() - workers
+            is_needed = is_last and any(any(kind.holders()) for kind in self.kinds)
+            if not is_needed and not await self._empty(workers):
+                return True
+            if not has_warned:
+                has_warned = True
+                logger.warning(
+                    "%s stays beyond its lifetime, until another worker can take the data of "
+                    "dask-torch-data that would be lost with it.",
+                    min(workers),
+                )
+            self.ask_for_worker()
+            await asyncio.sleep(TICK)
+        # Dask itself refuses to retire a worker with a result that it cannot move.
+        stuck = set(await self._empty(workers)) - {self.results}
+        if stuck and self.places().staying - workers:  # rather than the whole cluster closing
+            logger.warning(
+                "%s cannot be retired: no other worker can take the rows of a Writer or a "
+                "ShardedTable. Add a worker that has memory to spare.",
+                ", ".join(sorted(workers)),
+            )
+        return not stuck
+
+    def after_leaving(self, worker: str) -> None:
+        self._leaving.pop(worker, None)
+        for kind in self.kinds:
+            kind.forget(worker)
+
+    async def _empty(self, workers: set[str]) -> list[Kept]:
+        """Copy what only these workers have, and return the kinds for which that is impossible."""
+        self._leaving |= dict.fromkeys(workers, math.inf)
+        before: dict[Kept, int] = {}
+        progress = time.monotonic()
+        while True:
+            staying = self.places().staying
+            left = {kind: count for kind in self.kinds if (count := kind.only_on(workers, staying))}
+            if not left:
+                break
+            self._tend()
+            if left != before or self._copying:
+                before, progress = left, time.monotonic()
+            is_stalled = time.monotonic() - progress > STALLED_SECONDS
+            if is_stalled or not (self._copying or self.results.asked):
+                break
+            await asyncio.sleep(TICK / 5)
+        until = 0 if left else time.monotonic() + _CLOSING_SECONDS
+        self._leaving |= dict.fromkeys(workers & self._leaving.keys(), until)
+        return list(left)
+
+    def _tend(self) -> bool:
+        places = self.places()
+        return sum(kind.tend(places) for kind in self.kinds) > 0
+
+    async def _keep_tending(self) -> None:
+        while self.placement.is_open() and self._tend():
+            await asyncio.sleep(TICK)
+
+
+class Results(Kept):
+    """Results that Dask holds. Its own workers copy them, when they are asked to."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        super().__init__(keeper)
+        self.copies: dict[Any, int] = {}
+        self.asked: dict[Any, list[str]] = {}  # the workers that are getting a copy
+
+    def add(self, keys: Iterable[Any], copies: int) -> None:
+        if new := {key: max(copies, self.copies.get(key, 0)) for key in keys}:
+            self.copies |= new
+            self.keeper.start()
+
+    async def wait(self, keys: list[Any], seconds: float) -> int:
+        """Wait a moment for the copies of ``keys``, and return how many are still missing."""
+        deadline = time.monotonic() + seconds
+        pause = 0.01 + len(keys) / 20_000  # since each round asks again for all that are missing
+        while True:
+            missing = self._copy(keys, self.keeper.places())
+            if not missing or time.monotonic() > deadline:
+                return missing
+            await asyncio.sleep(pause := pause * 1.5)
+
+    def tend(self, places: Places) -> bool:
+        self._copy(list(self.copies), places)
+        return bool(self.copies)
+
+    def holders(self) -> Iterable[Iterable[str]]:
+        return map(self.tasks.workers_with, self.copies)
+
+    def spared(self) -> set[str]:
+        return set()
+
+    def _copy(self, keys: list[Any], places: Places) -> int:
+        """Ask for the copies that results lack, and return how many are on their way."""
+        missing, requests = 0, defaultdict(list)
+        for key in filter(self.copies.__contains__, keys):
+            holders, asked = self.tasks.workers_with(key), self.asked.pop(key, [])
+            lacking = self.copies[key] - len(places.staying.intersection(holders))
+            if not holders and self.tasks.failure(key):
+                del self.copies[key]
+            elif not holders:
+                missing += lacking
+            elif lacking > 0 and (others := places.open.keys() - holders):
+                ranked = sorted((one not in asked, places.open[one], one) for one in others)
+                self.asked[key] = [worker for _, _, worker in ranked[:lacking]]
+                for worker in self.asked[key]:
+                    places.open[worker] += self.tasks.nbytes(key)
+                    requests[worker].append(key)
+        for worker, own in requests.items():
+            self.placement.copy(own, worker)
+        return missing + sum(map(len, requests.values()))

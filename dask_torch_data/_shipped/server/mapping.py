@@ -1,0 +1,206 @@
+"""Runs the function of ``map_rows`` on rows, and turns its results into columns."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_torch_data._shipped import batching, row_types
+from dask_torch_data._shipped.chunks.buffers import raw
+from dask_torch_data._shipped.chunks.columns import Column
+from dask_torch_data._shipped.chunks.extension import objects
+from dask_torch_data._shipped.chunks.protocol import Heartbeat
+from dask_torch_data._shipped.chunks.take import Refused, Result, conformed
+from dask_torch_data._shipped.compat.comm import has_stopped, threads_of
+from dask_torch_data._shipped.server import CALL
+from dask_torch_data._shipped.server.row_threads import CallFailed, RowThreads
+
+_WIDE = 1 << 13  # bytes from which a row is worth moving on its own
+_ASK_SECONDS = 1.0  # between questions to the scheduler about functions that are not in use
+
+
+class Calls(NamedTuple):
+    """A function and its rows.
+
+    Attributes
+    ----------
+    seeds : array of uint64, or None
+        For each row, the key and then the counter of its generator, if the function takes one.
+    """
+
+    function: Callable[..., Any]
+    rows: list[Any]
+    seeds: np.ndarray | None
+
+    def make(self, number: int) -> Any:
+        if self.seeds is None:
+            return _as_arrays(self.function(self.rows[number]))
+        seed = self.seeds[number]
+        rng = np.random.Generator(np.random.Philox(counter=seed[1:], key=int(seed[0])))
+        return _as_arrays(self.function(self.rows[number], rng=rng))
+
+
+@dataclasses.dataclass
+class _Kept:
+    """A function, which stays while it is in use or the scheduler knows one of its holders."""
+
+    function: Callable[..., Any]
+    holders: set[str] = dataclasses.field(default_factory=set)
+    was_used: bool = True
+
+
+class MapService:
+    """Answers the operation ``"map"`` on a Dask worker.
+
+    The answer has the structure of a result. In place of each array stands the whole column, or a
+    list of its dtype and shape if its rows follow as bytes.
+    """
+
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._loop = worker, asyncio.get_running_loop()
+        self._threads = RowThreads(threads_of(worker))
+        self._functions: dict[str, _Kept] = {}
+        self._watching = asyncio.Lock()
+
+    def perform(
+        self, heartbeat: Heartbeat, chunks: Iterable[Any], counts: np.ndarray, args: Any
+    ) -> Result:
+        (holder, token, pickled), offsets, columns, labels, seeds = args
+        function = self._function(holder, token, pickled, heartbeat)
+        rows = []
+        for chunk, picks in zip(chunks, np.split(offsets, counts.cumsum()[:-1]), strict=True):
+            rows += _rows_of(chunk, picks.astype(np.intp), columns, labels)
+        calls = Calls(function, rows, seeds)
+        try:
+            results = self._threads.run(token, calls.make, len(rows), heartbeat)
+            check_structures(results, results[0])
+        except CallFailed as failure:
+            raise Refused("call failed", *failure.args) from None
+        bulk: list[memoryview] = []
+
+        def column(*values: Any) -> Any:
+            if not (_are_alike(values) and values[0].nbytes >= _WIDE):
+                return as_column(*values)
+            bulk.extend(map(raw, values))
+            return [values[0].dtype, values[0].shape]
+
+        return batching.apply(column, *results), bulk
+
+    def _function(
+        self, holder: str, token: str, pickled: bytes | None, heartbeat: Heartbeat
+    ) -> Callable[..., Any]:
+        if (kept := self._functions.get(token)) is None:
+            if pickled is None:
+                raise Refused("send specs")
+            try:  # its imports may take long, so the reader needs heartbeats
+                (function,) = self._threads.run(
+                    token, lambda _: pickle.loads(pickled), 1, heartbeat
+                )
+            except CallFailed as failure:
+                raise Refused("loading failed", *failure.args) from None
+            kept = self._functions.setdefault(token, _Kept(function))
+            asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
+        kept.holders.add(holder)
+        kept.was_used = True
+        return kept.function
+
+    async def _watch(self) -> None:
+        """Drop each function once its datasets have closed, however their processes ended."""
+        if self._watching.locked():
+            return
+        async with self._watching:
+            while self._functions and not has_stopped(self._worker):
+                await asyncio.sleep(_ASK_SECONDS)
+                with contextlib.suppress(OSError, RuntimeError):  # the scheduler is out of reach
+                    if await self._drop_closed():
+                        gc.collect()  # a function is often in a cycle with its globals
+
+    async def _drop_closed(self) -> bool:
+        idle = {}
+        for token, kept in self._functions.copy().items():
+            if not kept.was_used:
+                idle[token] = kept
+            kept.was_used = False
+        if not idle:
+            return False
+        holders = list(set().union(*(kept.holders for kept in idle.values())))
+        call = getattr(self._worker.scheduler, CALL)
+        gone = (await call(method="gone", arguments={"owners": holders}))["result"]
+        for token, kept in idle.items():
+            kept.holders.difference_update(gone)
+            if not (kept.holders or kept.was_used):
+                del self._functions[token]
+        return not idle.keys() <= self._functions.keys()
+
+
+def structure_of(result: Any) -> Any:
+    """Return the tuples and dicts of a result, with ``...`` for each array."""
+    return batching.apply(lambda _: ..., result)
+
+
+def check_structures(results: list[Any], model: Any) -> None:
+    expected = structure_of(model)
+    for number, result in enumerate(results):
+        if (found := structure_of(result)) != expected:
+            raise CallFailed(number, structures_differ(found, expected))
+
+
+def structures_differ(found: Any, expected: Any) -> str:
+    return (
+        f"It must return one structure for all rows, but returned {found} for this row and "
+        f"{expected} for another. Return the same keys or number of fields each time."
+    ).replace("Ellipsis", "array")
+
+
+def as_column(*values: Any) -> np.ndarray:
+    """Stack arrays of one shape and dtype. Any other values are kept as objects."""
+    return batching.stack_arrays(values) if _are_alike(values) else objects(values)
+
+
+def _are_alike(values: tuple[Any, ...]) -> bool:
+    if set(map(type, values)) != {np.ndarray}:
+        return False
+    return len({(value.dtype, value.shape) for value in values}) == 1
+
+
+def _rows_of(
+    chunk: Any, picks: np.ndarray, columns: list[Column], labels: list[Any] | None
+) -> list[Any]:
+    """Return rows as a dataset gives them. The function may change them, so they are copies."""
+    if batching.is_sparse(chunk):
+        rows = chunk[picks]
+        rows.data = conformed(rows.data, columns)
+        return row_types.split(rows)
+    fields = [
+        batching.take(conformed(values[picks], columns, number), np.arange(len(picks)))
+        for number, values in enumerate(chunk if isinstance(chunk, list) else [chunk])
+    ]
+    return row_types.split(dict(zip(labels, fields, strict=True)) if labels else fields[0])
+
+
+def _as_arrays(result: Any) -> Any:
+    """Return a copy in built-in and NumPy types, since the function may fill its arrays again."""
+    if isinstance(result, Mapping) and result:
+        return {key: _as_arrays(field) for key, field in result.items()}
+    if isinstance(result, tuple) and result:
+        return tuple(map(_as_arrays, result))
+    if isinstance(result, str | bytes):
+        return str(result) if isinstance(result, str) else bytes(result)
+    if (array := batching.as_array(result)) is None:
+        raise ValueError(
+            f"The function returned {result!r:.80}, whose items would be changed to join one "
+            "array. Return them as fields of a tuple, or convert them to one type."
+        )
+    if np.ma.isMaskedArray(result) or array.dtype.hasobject:
+        raise TypeError(
+            "The function must return arrays, numbers or strings, alone or in a tuple or dict, "
+            f"but it returned {result!r:.80}. Return a NumPy array that has no mask and no objects."
+        )
+    return array.copy()

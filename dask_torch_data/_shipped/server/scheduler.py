@@ -1,0 +1,210 @@
+"""The handler through which readers hold, load and locate chunks.
+
+Readers use it in place of a ``Client``, which a forked loader worker cannot have. What a reader
+holds is tied to one connection, so it is freed however that reader's process ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+from dask_torch_data._shipped.chunks.leases import Leases
+from dask_torch_data._shipped.chunks.lineage import shuffles_behind
+from dask_torch_data._shipped.compat.comm import NO_REPLY, add_handlers, outlast_silence
+from dask_torch_data._shipped.compat.scheduler import Tasks, unpacked
+from dask_torch_data._shipped.server import CALL, PROTOCOL
+from dask_torch_data._shipped.server.copies import Keeper
+from dask_torch_data._shipped.server.shards import Shards
+from dask_torch_data._shipped.server.spreading import Spreader
+from dask_torch_data._shipped.server.writes import WriteService
+
+ATTACH = f"{PROTOCOL}_attach"
+
+
+def install(dask_scheduler: Any) -> None:
+    service = ChunkService(Tasks(dask_scheduler))
+    add_handlers(dask_scheduler, {ATTACH: service.attach, CALL: service.call})
+
+
+class Pool:
+    """The chunks of one recipe that are in memory now, shared by all of its readers."""
+
+    def __init__(self, tasks: Tasks, name: str, recipe: Any, timeout: float) -> None:
+        self.tasks, self.name = tasks, f"{name}-{PROTOCOL}"  # no other version frees its chunks
+        self.keys, self.graph, self.annotations = recipe
+        self.leases = Leases(timeout)
+        self.owners: set[str] = set()
+        self.metas: dict[int, bytes] = {}
+        self.updating = asyncio.Lock()
+
+    async def update(self, owner: str, chunks: dict[int, int], spare: int | None) -> int:
+        """Replace a lease, and return the number of chunks that this starts to load."""
+        async with self.updating:
+            wanted = dict.fromkeys(self.keys[i] for i in self.leases.update(owner, chunks, spare))
+            held = self.tasks.held(self.name)
+            self.tasks.release(self.name, held - wanted.keys())
+            if new := [key for key in map(self.keys.__getitem__, chunks) if key not in held]:
+                await self.tasks.submit(self.name, new, self.graph, self.annotations)
+            if not self.owners:
+                self.tasks.release(self.name)
+            return len(new)
+
+
+class ChunkService:
+    def __init__(self, tasks: Tasks) -> None:
+        self.tasks = tasks
+        self.holds: dict[str, set[str]] = {}  # by session
+        self.pools: dict[str, Pool] = {}
+        self.spreader = Spreader(tasks)
+        self.keeper = Keeper(tasks)
+        self.shards = Shards(self.keeper)
+        self.writes = WriteService(self.keeper, self.holds, self.pools)
+
+    async def attach(self, comm: Any, session: str, timeout: float = 0.0) -> Any:
+        """Keep a session open for as long as this comm is."""
+        outlast_silence(comm, timeout)
+        self.holds[session] = set()
+        try:
+            with contextlib.suppress(OSError):
+                await comm.write({"idle_timeout": self.tasks.idle_timeout()})
+                await comm.read()
+        finally:
+            for owner in self.holds.pop(session):
+                await self.release(session, owner)
+        for pool in list(self.pools.values()):
+            for owner in pool.leases.owners():
+                if owner.startswith(session):
+                    await pool.update(owner, {}, None)
+        return NO_REPLY
+
+    async def call(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {"result": await getattr(self, method)(**arguments)}
+
+    async def hold(self, session: str, owner: str, keys: list[Any]) -> list[int]:
+        """Keep ``keys`` alive, and return the positions of those that do not exist."""
+        if session in self.holds:
+            self.holds[session].add(owner)
+            self.tasks.hold(owner, keys)
+        return [number for number, key in enumerate(keys) if not self.tasks.known(key)]
+
+    async def compute(self, session: str, owner: str, recipe: Any) -> None:
+        """Add the results of ``recipe`` to what ``owner`` holds."""
+        keys, graph, annotations = await asyncio.to_thread(unpacked, recipe)
+        await self.tasks.submit(owner, keys, graph, annotations)
+        self.tasks.retry(keys)  # what has failed already did so for an earlier caller
+        if owner not in self.holds.get(session, ()):  # the reader left meanwhile
+            self.tasks.release(owner)
+
+    async def open_pool(self, owner: str, pool: str, recipe: Any, timeout: float) -> None:
+        """Let readers lease the chunks of ``recipe`` for as long as ``owner`` exists."""
+        if not any(owner in owners for owners in self.holds.values()):  # it left meanwhile
+            return
+        if pool not in self.pools and recipe is not None:
+            self.pools[pool] = Pool(self.tasks, pool, unpacked(recipe), timeout)
+        if pool in self.pools:
+            self.pools[pool].owners.add(owner)
+
+    async def release(self, session: str, owner: str) -> None:
+        self.holds.get(session, set()).discard(owner)
+        self.tasks.release(owner)
+        for name, pool in list(self.pools.items()):
+            pool.owners.discard(owner)
+            if not pool.owners:
+                del self.pools[name]
+                self.tasks.release(pool.name)
+
+    async def gone(self, owners: list[str]) -> list[str]:
+        """Return those of ``owners`` that no session has any more."""
+        return list(set(owners).difference(*self.holds.values()))
+
+    async def lease(
+        self, pool: str, owner: str, chunks: dict[int, int], spare: int | None
+    ) -> int | None:
+        """Like `Pool.update`, but return ``None`` if the pool no longer exists."""
+        started = await self.pools[pool].update(owner, chunks, spare) if pool in self.pools else 0
+        return started if pool in self.pools else None
+
+    async def locate(self, keys: list[Any], needed: int, wait: float) -> dict[str, Any]:
+        """Say where ``keys`` are, waiting a moment for the first ``needed`` of them."""
+        deadline, pause = time.monotonic() + wait, 0.002
+        for key in keys[:needed]:  # one at a time, so that a poll costs the same for any number
+            while not (self.tasks.workers_with(key) or self.tasks.failure(key)):
+                if time.monotonic() + pause > deadline:
+                    break
+                await asyncio.sleep(pause := min(pause * 1.3, 0.1))
+        workers = list(map(self.tasks.workers_with, keys))
+        pending = [number for number in range(needed) if not workers[number]]
+        for number in pending:
+            if failure := self.tasks.failure(keys[number]):
+                return {"failure": (number, *failure)}
+        advancing = self.tasks.advancing(keys[i] for i in pending)
+        return {"workers": workers, "advancing": advancing, "has_workers": self.tasks.has_workers()}
+
+    async def inspect(self, keys: list[Any]) -> dict[str, Any]:
+        """Like `locate`, with the metadata and sizes of ``keys`` at that same moment."""
+        return {
+            **await self.locate(keys, len(keys), wait=0),
+            "metas": [self.tasks.meta(key, PROTOCOL, None) for key in keys],
+            "nbytes": list(map(self.tasks.nbytes, keys)),
+        }
+
+    async def unfinished(self, keys: list[Any]) -> int:
+        """Return the number of tasks that must still run for ``keys``."""
+        return self.tasks.count_unfinished(keys)
+
+    async def obtainable(self, keys: list[Any]) -> bool:
+        """Tell whether live workers have all of ``keys``, or are working towards them."""
+        return all(map(self.tasks.on_live_worker, keys)) or self.tasks.advancing(keys)
+
+    async def retry(self, keys: list[Any]) -> None:
+        self.tasks.retry(keys)
+
+    async def metas(
+        self, pool: str | None, keys: list[Any], metas: list[bytes | None]
+    ) -> list[bytes | None]:
+        """Record the first reader's pickled `ChunkMeta` of each chunk, and return that."""
+        if pool is None:
+            pairs = zip(keys, metas, strict=True)
+            return [self.tasks.meta(key, PROTOCOL, meta) for key, meta in pairs]
+        kept = self.pools[pool].metas if pool in self.pools else {}
+        return [
+            kept.setdefault(key, meta) if meta else kept.get(key)
+            for key, meta in zip(keys, metas, strict=True)
+        ]
+
+    async def other_metas(self, keys: list[Any]) -> list[list[bytes]]:
+        """Return what readers of other versions have recorded of each chunk."""
+        found = map(self.tasks.metas, keys)
+        return [[meta for version, meta in own.items() if version != PROTOCOL] for own in found]
+
+    async def spread(self, keys: list[Any], wait: float) -> None:
+        await self.spreader.spread(tuple(keys), wait)
+
+    async def keep(self, keys: list[Any], copies: int) -> None:
+        """Keep ``copies`` of those of ``keys`` that Dask may be unable to compute again."""
+        results = self.keeper.results
+        results.add(self.tasks.made_from(keys, results.copies), copies)
+
+    async def missing_copies(self, keys: list[Any], wait: float) -> int:
+        return await self.keeper.results.wait(keys, wait)
+
+    async def keep_shards(self, keys: list[str]) -> None:
+        self.shards.add(keys)
+
+    async def find_shards(self, keys: list[str]) -> list[tuple[str, str] | None]:
+        return list(map(self.shards.find, keys))
+
+    async def write(self, step: str, arguments: dict[str, Any]) -> Any:
+        return await self.writes.call(step, arguments)
+
+    async def shuffles(self, keys: list[Any]) -> list[str]:
+        return sorted(shuffles_behind(keys, self.tasks.dependencies))
+
+    async def capacity(self) -> dict[str, Any]:
+        return self.tasks.capacity()
+
+    async def stay_awake(self) -> None:
+        self.tasks.stay_awake()

@@ -1,0 +1,170 @@
+"""The handlers that serve rows from a Dask worker's memory."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import functools
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import NoneType
+from typing import Any
+
+import numpy as np
+from distributed.protocol import to_serialize
+
+from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool
+from dask_torch_data._shipped.chunks.handles import Handle, can_open
+from dask_torch_data._shipped.chunks.kinds import opened, same_schema, schema_of
+from dask_torch_data._shipped.chunks.meta import READABLE, ChunkMeta, chunk_id, describe_chunk
+from dask_torch_data._shipped.chunks.protocol import Heartbeat, answer, refusal_to_send, serve
+from dask_torch_data._shipped.chunks.sockets import TICK, MessageSocket
+from dask_torch_data._shipped.chunks.take import Refused, Result
+from dask_torch_data._shipped.compat.comm import (
+    NO_REPLY,
+    add_handlers,
+    detach,
+    has_stopped,
+    is_spilled,
+)
+from dask_torch_data._shipped.server import PROTOCOL
+from dask_torch_data._shipped.server.mapping import MapService
+from dask_torch_data._shipped.server.parts import PartService
+from dask_torch_data._shipped.server.polling import PolledRequests
+
+UPGRADE = f"{PROTOCOL}_upgrade"
+FETCH = f"{PROTOCOL}_fetch"
+
+# What a chunk's id stands for: its key, schema and fingerprint.
+ChunkSpecs = dict[int, tuple[Any, Any, int | None]]
+
+
+def install(dask_worker: Any) -> None:
+    """Add the handlers. This is no plugin, so nothing of ours runs when a worker starts."""
+    service = RowService(dask_worker)
+    add_handlers(dask_worker, {UPGRADE: service.upgrade, FETCH: service.fetch})
+
+
+class RowService:
+    """Finds chunks by id, verifies each once, and answers from threads of its own.
+
+    It refers to chunks only weakly, so Dask stays free to move, spill and release them.
+    """
+
+    def __init__(self, worker: Any) -> None:
+        self.worker = worker
+        self.loop = asyncio.get_running_loop()
+        self.verified: dict[int, Callable[[], Any]] = {}
+        self.parts = PartService(worker)
+        self.connections: set[MessageSocket] = set()
+        self.buffers = ExpiringBufferPool(keep=8)  # for one reader's four fetches of two sources
+        self.mapping = MapService(worker)
+        self.polled = PolledRequests(self.respond)
+
+    async def upgrade(self, comm: Any, handle: Handle | None = None) -> Any:
+        """Turn this comm into a `MessageSocket`, and say if the reader's memory can be opened."""
+        same_host = handle is not None and can_open(handle)
+        await comm.write({"same_host": same_host})
+        connection = MessageSocket(detach(comm), ticking=False)
+        self.connections.add(connection)
+        threading.Thread(
+            target=self._serve, args=(connection, same_host), name=UPGRADE, daemon=True
+        ).start()
+        return NO_REPLY
+
+    async def fetch(self, request: bytes) -> dict[str, Any]:
+        """Answer one request in Dask's own format, which the scheduler can pass on.
+
+        If that takes long, the answer is a request to send instead, as ``"ask again"``.
+        """
+        result = await self.polled.answer(pickle.loads(request))
+        if isinstance(result, str):
+            return {"ask again": pickle.dumps(result)}
+        reply, bulk = result
+        try:
+            pickled = pickle.dumps(reply, protocol=5)
+        except Exception as error:
+            pickled, bulk = pickle.dumps(refusal_to_send(reply, error)), []
+        joined = self.buffers.empty((sum(map(len, bulk)),), np.dtype(np.uint8))
+        np.concatenate([joined[:0], *bulk], out=joined)
+        return {"reply": pickled, "bulk": to_serialize(joined)}
+
+    def respond(self, request: Any, heartbeat: Heartbeat) -> Result:
+        """Answer a reader's operations and their `ChunkSpecs`, or a writer's dict."""
+        if isinstance(request, dict):
+            return self.parts.respond(request, heartbeat), []
+        operations, specs = request
+
+        def find(operation: str, ids: np.ndarray) -> Iterable[Any]:
+            if operation == "describe":
+                return (self._describe(specs[id_][0], heartbeat) for id_ in ids.tolist())
+            if operation == "index":
+                if not specs:
+                    raise Refused("send specs")
+                return (self._look_up(specs[id_][0], heartbeat).index for id_ in ids.tolist())
+            chunks = [self.verified.get(id_, _nothing)() for id_ in ids.tolist()]
+            if NoneType not in map(type, chunks):
+                return chunks
+            if not specs:
+                raise Refused("send specs")
+            return self._verify_each(ids.tolist(), specs, heartbeat)
+
+        map_rows = functools.partial(self.mapping.perform, heartbeat)
+        # A chunk that was spilled must be verified again, so it is among the specs.
+        from_disk = any(is_spilled(self.worker, spec[0]) for spec in specs.values())
+        return answer(operations, find, self.buffers, from_disk=from_disk, map_rows=map_rows)
+
+    def _serve(self, connection: MessageSocket, same_host: bool) -> None:
+        try:
+            serve(connection, self.respond, same_host)
+        finally:
+            self.connections.discard(connection)
+
+    def _describe(self, key: Any, heartbeat: Heartbeat) -> ChunkMeta:
+        chunk = self._look_up(key, heartbeat)
+        meta = describe_chunk(chunk, content := opened(chunk))
+        if meta["schema"][0] in READABLE and meta["schema"][1]:
+            self._remember(chunk_id(key, meta), chunk, content)
+        return meta
+
+    def _verify_each(
+        self, ids: list[int], specs: ChunkSpecs, heartbeat: Heartbeat
+    ) -> Iterator[Any]:
+        for position, id_ in enumerate(ids):
+            if (content := self.verified.get(id_, _nothing)()) is None:
+                key, expected, fingerprint = specs[id_]
+                chunk = self._look_up(key, heartbeat)
+                if not same_schema(schema_of(chunk), expected):
+                    raise Refused("changed", position, schema_of(chunk))
+                content = opened(chunk)
+                meta = None if fingerprint is None else describe_chunk(chunk, content)
+                if meta and meta["fingerprint"] != fingerprint:
+                    raise Refused("changed", position)
+                self._remember(id_, chunk, content)
+            yield content
+
+    def _remember(self, id_: int, chunk: Any, content: Any) -> None:
+        self.verified[id_] = weakref.ref(chunk) if content is chunk else lambda: content
+        weakref.finalize(chunk, self.verified.pop, id_, None).atexit = False
+
+    def _look_up(self, key: Any, heartbeat: Heartbeat) -> Any:
+        """Get a chunk on the event loop, the only place where it may be read back from disk."""
+
+        async def get() -> Any:
+            return self.worker.data[key]
+
+        heartbeat()
+        try:
+            lookup = asyncio.run_coroutine_threadsafe(get(), self.loop)
+            while not concurrent.futures.wait([lookup], TICK).done:
+                if has_stopped(self.worker):
+                    raise Refused("missing")
+            return lookup.result()
+        except (KeyError, OSError, RuntimeError):
+            raise Refused("missing") from None
+
+
+def _nothing() -> None:
+    return None

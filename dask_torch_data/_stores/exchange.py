@@ -1,0 +1,82 @@
+"""One attempt at a fetch: a message to each process that has chunks, and its reply.
+
+Every backend fetches through `exchange`. See `_shipped.chunks.protocol` for the messages.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_torch_data._cluster.connection import Connection, ConnectionFailed, RetryableError
+from dask_torch_data._context import FetchContext
+from dask_torch_data._shipped.chunks.sockets import OnSilence
+from dask_torch_data._stores.base import ChunkBackend
+from dask_torch_data._stores.request import ChunkRequest, WorkerRequest, divide
+
+
+class Peer(NamedTuple):
+    """A process that has chunks, and what it is asked for."""
+
+    address: str
+    connection: Connection
+    parts: list[WorkerRequest]
+    on_silence: OnSilence | None
+
+
+def exchange(backend: ChunkBackend, peers: Sequence[Peer], context: FetchContext) -> None:
+    """Send all messages before receiving any reply, so that the peers work at the same time.
+
+    After an error the connections may be in the middle of a reply, and must be closed.
+    """
+    try:
+        for peer in peers:
+            peer.connection.send(backend.message(peer.parts, context), peer.on_silence)
+            context.counters.add(requests=1)
+        for peer in peers:
+            _receive(backend, peer, context)
+    except OSError as error:
+        raise ConnectionFailed(peer.address, error) from error
+
+
+def exchange_with_one(
+    backend: ChunkBackend,
+    requests: Sequence[ChunkRequest],
+    connection: Connection,
+    context: FetchContext,
+    on_silence: OnSilence | None = None,
+) -> None:
+    """Fetch from the one process that has all of the chunks."""
+    for parts in divide(requests, np.zeros(len(backend.keys), np.int8)).values():
+        exchange(backend, [Peer("", connection, parts, on_silence)], context)
+
+
+def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> None:
+    address, connection, parts, on_silence = peer
+    before = connection.received
+    status, *details = connection.receive(on_silence)
+    if status == "send specs":
+        connection.send(backend.message(parts, context, with_specs=True), on_silence)
+        status, *details = connection.receive(on_silence)
+    if status == "missing":
+        raise RetryableError(address, "it does not have a chunk that the scheduler lists there")
+    if status != "ok":
+        raise backend.error_for(parts, status, *details)
+    answers, chunk_loads, from_disk = details
+    destinations = [
+        view
+        for part, answer in zip(parts, answers, strict=True)
+        for view in part.request.receive(part.run, answer)
+    ]
+    connection.receive_bulk(destinations, on_silence)
+    context.counters.add(bytes_fetched=connection.received - before, chunk_loads=chunk_loads)
+    if from_disk:
+        warnings.warn(
+            "A Dask worker is short of memory and has spilled chunks to disk. Reading them back "
+            "is several times slower. Give the workers more memory, or read with persist=False, "
+            "shuffle='block' and a smaller pool_bytes.",
+            stacklevel=1,
+        )

@@ -1,0 +1,46 @@
+"""Chunks in this process's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_torch_data._cluster.connection import InProcessConnection
+from dask_torch_data._context import FetchContext
+from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.kinds import opened
+from dask_torch_data._shipped.chunks.meta import ChunkMeta, describe_chunk
+from dask_torch_data._shipped.chunks.protocol import answer
+from dask_torch_data._shipped.chunks.take import Result
+from dask_torch_data._stores.base import ChunkBackend
+from dask_torch_data._stores.exchange import exchange_with_one
+from dask_torch_data._stores.request import ChunkRequest
+
+
+class MemoryBackend(ChunkBackend):
+    def __init__(self, keys: list[Any], labels: list[str], chunks: Sequence[Any]) -> None:
+        super().__init__(keys, labels)
+        self._opened = list(map(opened, chunks))
+        pairs = zip(chunks, self._opened, strict=True)
+        self._metas = [describe_chunk(*pair, fingerprinted=False) for pair in pairs]
+        self._indexes = [chunk.index if hasattr(chunk, "iloc") else None for chunk in chunks]
+
+    def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
+        return [self._metas[chunk] for chunk in chunks]
+
+    def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
+        exchange_with_one(self, requests, InProcessConnection(self._respond), context)
+
+    def index_of(self, chunk: int) -> Any:
+        return self._indexes[chunk]
+
+    def close(self) -> None:
+        self._opened, self._indexes = [], []
+
+    def _respond(self, operations: list[Any]) -> Result:
+        return answer(operations, self._find, BufferPool(keep=0))
+
+    def _find(self, operation: str, ids: np.ndarray) -> list[Any]:
+        return [self._opened[chunk] for chunk in ids.tolist()]
