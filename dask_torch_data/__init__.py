@@ -31,6 +31,7 @@ if _typing.TYPE_CHECKING:
     from dask_torch_data._samplers.distributed import DaskDistributedSampler
     from dask_torch_data._samplers.prefetch import PrefetchSampler
     from dask_torch_data._sources.map_rows import map_rows
+    from dask_torch_data._sources.packed import pack
     from dask_torch_data._sources.windows import windows
     from dask_torch_data._writer import Writer
 
@@ -56,6 +57,7 @@ __all__ = [
     "named_dataframe",
     "named_series",
     "named_xarray",
+    "pack",
     "publish",
     "read_files",
     "testing",
@@ -84,6 +86,7 @@ _MODULE_OF = {
     "named_dataframe": "_catalog",
     "named_series": "_catalog",
     "named_xarray": "_catalog",
+    "pack": "_sources.packed",
     "publish": "_catalog",
     "read_files": "_files",
     "unpublish": "_catalog",

@@ -70,6 +70,10 @@ class Chunked(Source):
         chunks += self.chunks.start
         return chunks, offsets.astype(self._offset_type)
 
+    def places_of(self, label: Any) -> list[int] | None:
+        """Return the ``places`` of a request for this one column."""
+        return None
+
     def _bytes_before(self) -> np.ndarray:
         nbytes = self.backend.nbytes[self.chunks.start : self.chunks.stop]
         return np.append(0, nbytes.reshape(-1, self.tiles).sum(axis=1).cumsum())

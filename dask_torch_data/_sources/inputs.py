@@ -81,6 +81,8 @@ def _remedy(value: Any) -> str:
     """Say how to turn ``value`` into data with the rows that the user means."""
     if is_a(value, "dask_torch_data._sources.map_rows", "MappedRows"):
         return "map_rows runs on each read, so pass it straight to DaskDataset."
+    if is_a(value, "dask_torch_data._sources.packed", "Packs"):
+        return "pack cuts its rows on each read, so pass it straight to DaskDataset."
     if isinstance(value, Mapping):
         return "Pass a mapping of sources as the dataset's only argument, or one of its values."
     if isinstance(value, numbers.Number) or is_a(value, "dask.dataframe.dask_expr", "Scalar"):

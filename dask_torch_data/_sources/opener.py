@@ -133,7 +133,7 @@ class Opener:
     def _open_on_demand(self, wanted: list[Input], recipe: Recipe) -> None:
         labels = [one.label for one in wanted]
         recipe = _with_publication_keys(recipe, wanted)
-        backend = self._on_demand_backend(recipe, labels)
+        backend = self._on_demand_backend(recipe, labels, [one.publication_id for one in wanted])
         backend.folders = folders_read(recipe)
         counts = list(map(len, recipe.outputs))
         metas: list[ChunkMeta] = []
@@ -143,7 +143,9 @@ class Opener:
         # On-demand chunks may differ from one epoch to the next, as with random augmentation.
         self._finish(backend, wanted, counts, [{**one, "fingerprint": None} for one in metas])
 
-    def _on_demand_backend(self, whole: Recipe, labels: list[str]) -> OnDemandBackend:
+    def _on_demand_backend(
+        self, whole: Recipe, labels: list[str], publications: list[str]
+    ) -> OnDemandBackend:
         whole, is_remote = with_direct_reads(whole)
         endpoint, chunk_labels = self._endpoint, _chunk_labels(whole, labels)
         if endpoint is None:
@@ -157,7 +159,7 @@ class Opener:
                 self._undo.callback(local.close)
                 return local
             common = whole.only([key for key in recipe.inputs if key in whole.graph])
-            backend = ClusterOnDemandBackend(recipe, chunk_labels, endpoint, common)
+            backend = ClusterOnDemandBackend(recipe, chunk_labels, endpoint, common, publications)
             self._undo.callback(backend.close)
             backend.require(recipe.inputs)
         backend.connections.probe(backend.measure())

@@ -21,6 +21,7 @@ from dask_torch_data._sources import (
 )
 from dask_torch_data._sources.map_rows import Mapped, MappedRows
 from dask_torch_data._sources.opener import Input, Opener
+from dask_torch_data._sources.packed import Packs
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table_columns import TableColumns, refuse_if_changed
 from dask_torch_data._sources.windowed import Windowed
@@ -63,7 +64,7 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
         [
             (one.label, one.innermost, one.data)
             for one in arguments
-            if one.name or labelled.is_xarray(one.data)
+            if (one.name or labelled.is_xarray(one.data)) and not one.is_packed
         ]
     )
 
@@ -106,6 +107,13 @@ class _Argument:
         self.name = base if isinstance(base, str) else None
         self.function = value.function if isinstance(value, MappedRows) else None
         self.innermost: Any = self._views[0] if self._views else None
+        self.is_packed = isinstance(value, Packs)
+        if any(isinstance(view, Packs) for view in self._views) and not self.is_packed:
+            raise TypeError(
+                f"pack goes straight into a dataset, but that of {label} is inside windows, "
+                "map_rows or from_table. Pass DaskDataset(pack(...)), with a batch_transform for "
+                "any further step."
+            )
         self.data = data
         self.grid: Sequence[int] = ()  # of its innermost windows, once it has been opened
         if self.function and labelled.is_dataset(data):
@@ -146,6 +154,8 @@ class _Argument:
         for view in self._views:
             if isinstance(view, TableColumns):
                 opened = {None: view.view(opened[None])}
+            elif isinstance(view, Packs):
+                opened = view.view(opened, self.label)
             elif view is self.innermost and view._rule.dims:
                 slides = view._rule.slides_by_name(self.data, self.label)
                 opened = windowed.by_name(opened, variables, slides)
@@ -167,6 +177,8 @@ class _Argument:
         """Return the index of ``data``, which has been opened as ``table``."""
         if inputs.is_a(self.data, "dask.dataframe", "Index"):
             return None  # its labels are its values
+        if self.is_packed:
+            return None  # its labels are those of the documents
         like = graph_compat.meta_of(self.data) if inputs.is_dask_frame(self.data) else self.data
         slide = None
         if isinstance(self.innermost, Windows):
@@ -189,7 +201,7 @@ def _unwrapped(value: Any) -> tuple[Any, list[Any]]:
     """Return the data or the name in ``value``, and the views of it from the inside out."""
     value = value.source if isinstance(value, MappedRows) else value
     views: list[Any] = []
-    while isinstance(value, Windows | TableColumns):
+    while isinstance(value, Windows | TableColumns | Packs):
         value, views = value.source, [value, *views]
     return value, views
 

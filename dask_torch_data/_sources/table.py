@@ -70,6 +70,10 @@ class Table(Chunked):
             table._uneven_sizes = None
         return table
 
+    def places_of(self, label: Any) -> list[int] | None:
+        place = list(self.dtypes).index(label)
+        return [self._places[place] if self._places else place]
+
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         request = RowRequest(
             *self.locate(rows), self._columns, self._subjects, buffers, from_array=False

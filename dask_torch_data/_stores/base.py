@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,12 @@ class ChunkBackend(ABC):
         request = MetaRequest(np.array(chunks, np.intp))
         self.fetch([request], FetchContext())
         return [request.metas[chunk] for chunk in chunks]
+
+    def remembered(
+        self, what: str, chunks: Sequence[int], measure: Callable[[Sequence[int]], list[Any]]
+    ) -> list[Any]:
+        """Return ``measure(chunks)``, or what an earlier reader found, if that saves loads."""
+        return measure(chunks)
 
     def expect(self, metas: list[ChunkMeta]) -> None:
         """Record what every chunk must be like, before any row is read."""
@@ -162,5 +168,6 @@ class OnDemandBackend(ChunkBackend):
         return DataUnavailableError(
             f"{self.title(chunk)} should be {self.schemas[chunk]}, but it loaded as {schema}. "
             "With persist=False, a chunk must have the kind, shape and columns that its Dask "
-            "collection declares, every time. If its files have changed, open them again."
+            "collection declares, every time. If its files have changed, publish and open them "
+            "again."
         )

@@ -29,11 +29,20 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
     _loads_ahead = True
 
     def __init__(
-        self, recipe: Recipe, labels: list[str], endpoint: Endpoint, common: Recipe
+        self,
+        recipe: Recipe,
+        labels: list[str],
+        endpoint: Endpoint,
+        common: Recipe,
+        publications: list[str],
     ) -> None:
-        """``common`` computes those inputs of ``recipe`` that only its readers hold."""
+        """``common`` computes those inputs of ``recipe`` that only its readers hold.
+
+        What is measured of the chunks is kept for as long as all of ``publications`` last.
+        """
         super().__init__(recipe.keys, labels, endpoint)
         self.pool = f"torch-data-pool-{recipe.token()}"
+        self._publications = publications
         self._inputs = list({*recipe.inputs, *common.inputs})
         self._recipe: Any = recipe.packed()  # sent again if the connection breaks
         self._common: Any = common.packed() if common.keys else None
@@ -55,6 +64,11 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
                 if counters:
                     reply.add_done_callback(functools.partial(_count_loads, counters))
 
+    def remembered(
+        self, what: str, chunks: Sequence[int], measure: Callable[[Sequence[int]], list[Any]]
+    ) -> list[Any]:
+        return self._shared_metas(self.pool, [f"{what} {one}" for one in chunks], chunks, measure)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_recipe": None, "_common": None}
 
@@ -70,6 +84,7 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
             owner=self._owner.name,
             pool=self.pool,
             recipe=self._recipe,
+            publications=self._publications,
             timeout=_config.seconds("timeout"),
         )
 

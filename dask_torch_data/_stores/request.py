@@ -113,4 +113,4 @@ def divide(
 
 def needed(requests: Sequence[ChunkRequest]) -> np.ndarray:
     """Return the chunks that these requests take from."""
-    return np.unique(np.concatenate([request.used for request in requests]))
+    return np.unique(np.concatenate([np.empty(0, np.intp), *(one.used for one in requests)]))

@@ -17,6 +17,7 @@ import numpy as np
 
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.columns import Column, Unrepresentable, conform, fits, layout
+from dask_torch_data._shipped.chunks.lists import lengths_in, spans_in
 from dask_torch_data._shipped.chunks.ragged import Ragged, can_join, missing_in
 from dask_torch_data._shipped.chunks.to_ragged import as_ragged
 
@@ -46,6 +47,8 @@ def perform(
         "sparse": _sparse,
         "boxes": _boxes,
         "wide boxes": _wide_boxes,
+        "lengths": _lengths,
+        "spans": _spans,
     }
     return takes[operation](runs, buffers, *args)
 
@@ -198,6 +201,28 @@ def _wide_boxes(
         for chunk, run in runs
         for start, length in boxes[run, :, 0].tolist()
     ]
+
+
+def _lengths(runs: Runs, buffers: BufferPool) -> Result:
+    """Answer with the lengths of all lists in each chunk's one column."""
+    return [lengths_in(_only_column(chunk)) for chunk, _ in runs], []
+
+
+def _spans(runs: Runs, buffers: BufferPool, spans: np.ndarray, column: Column) -> Result:
+    """Send parts of the lists in each chunk's one column, end to end. See `spans_in`."""
+    sizes = spans[:, 3] - spans[:, 2]
+    out, done = buffers.empty((int(sizes.sum()),), column[1]), 0
+    for chunk, run in runs:
+        try:
+            parts = spans_in(_only_column(chunk), spans[run], column)
+        except Unrepresentable as error:
+            raise Refused("unrepresentable", 0, str(error)) from None
+        np.concatenate(parts, out=out[done : (done := done + int(sizes[run].sum()))])
+    return [], [raw(out)]
+
+
+def _only_column(chunk: Any) -> Any:
+    return chunk[0] if isinstance(chunk, list) else chunk
 
 
 def conformed(

@@ -15,6 +15,12 @@ PUT, GET = "torch_data_names_v1_put", "torch_data_names_v1_get"
 _IDS = "torch-data-editions"  # where every release looks for the id of a name's publication
 
 
+def publication_ids(scheduler: Any) -> set[str]:
+    """Return the ids of what the names stand for now."""
+    ids, names = scheduler.get_metadata([_IDS], {}), scheduler.extensions["publish"].datasets
+    return {ids[name] for name in names if name in ids}
+
+
 def add_name_handlers(dask_scheduler: Any) -> None:
     datasets = dask_scheduler.extensions["publish"].datasets
 

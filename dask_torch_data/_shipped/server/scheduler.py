@@ -14,6 +14,7 @@ from typing import Any
 from dask_torch_data._shipped.chunks.leases import Leases
 from dask_torch_data._shipped.chunks.lineage import shuffles_behind
 from dask_torch_data._shipped.compat.comm import NO_REPLY, add_handlers, outlast_silence
+from dask_torch_data._shipped.compat.published import publication_ids
 from dask_torch_data._shipped.compat.scheduler import Tasks, unpacked
 from dask_torch_data._shipped.server import CALL, PROTOCOL
 from dask_torch_data._shipped.server.copies import Keeper
@@ -37,7 +38,7 @@ class Pool:
         self.keys, self.graph, self.annotations = recipe
         self.leases = Leases(timeout)
         self.owners: set[str] = set()
-        self.metas: dict[int, bytes] = {}
+        self.metas: dict[int | str, bytes] = {}
         self.updating = asyncio.Lock()
 
     async def update(self, owner: str, chunks: dict[int, int], spare: int | None) -> int:
@@ -58,6 +59,8 @@ class ChunkService:
         self.tasks = tasks
         self.holds: dict[str, set[str]] = {}  # by session
         self.pools: dict[str, Pool] = {}
+        # What was measured of published recipes outlives their pools. By the pool's name.
+        self.measured: dict[str, tuple[set[str], dict[int | str, bytes]]] = {}
         self.spreader = Spreader(tasks)
         self.keeper = Keeper(tasks)
         self.shards = Shards(self.keeper)
@@ -98,12 +101,16 @@ class ChunkService:
         if owner not in self.holds.get(session, ()):  # the reader left meanwhile
             self.tasks.release(owner)
 
-    async def open_pool(self, owner: str, pool: str, recipe: Any, timeout: float) -> None:
+    async def open_pool(
+        self, owner: str, pool: str, recipe: Any, publications: list[str], timeout: float
+    ) -> None:
         """Let readers lease the chunks of ``recipe`` for as long as ``owner`` exists."""
         if not any(owner in owners for owners in self.holds.values()):  # it left meanwhile
             return
         if pool not in self.pools and recipe is not None:
             self.pools[pool] = Pool(self.tasks, pool, unpacked(recipe), timeout)
+            if all(publications):
+                self.pools[pool].metas = self.measured.setdefault(pool, (set(publications), {}))[1]
         if pool in self.pools:
             self.pools[pool].owners.add(owner)
 
@@ -115,6 +122,9 @@ class ChunkService:
             if not pool.owners:
                 del self.pools[name]
                 self.tasks.release(pool.name)
+        if self.measured:
+            current = publication_ids(self.tasks.scheduler)
+            self.measured = {name: one for name, one in self.measured.items() if one[0] <= current}
 
     async def gone(self, owners: list[str]) -> list[str]:
         """Return those of ``owners`` that no session has any more."""

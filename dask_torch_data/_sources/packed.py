@@ -1,0 +1,227 @@
+"""Rows of one length, cut from documents that are laid end to end."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_torch_data._arguments import whole_number
+from dask_torch_data._indexing import inverse
+from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
+from dask_torch_data._shipped.chunks.ragged import Ragged
+from dask_torch_data._sources.chunked import Chunked
+from dask_torch_data._sources.lengths import lengths_of
+from dask_torch_data._sources.map_rows import MappedRows
+from dask_torch_data._sources.source import Fetched, Plan, Source
+from dask_torch_data._sources.table_columns import TableColumns
+from dask_torch_data._sources.windows import Windows
+from dask_torch_data._stores.request import ChunkRequest
+
+_INT64 = np.dtype(np.int64)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packs:
+    """What `pack` returns. A dataset applies it when it opens the source."""
+
+    source: Any
+    length: int
+    end: int | None
+
+    def view(self, opened: dict[Hashable, Source], label: str) -> dict[Hashable, Source]:
+        found = [
+            (source, name)
+            for source in opened.values()
+            for name, (_, dtype, shape) in source.lists.items()
+            if dtype.kind in "iu" and np.can_cast(dtype, _INT64) and len(shape or ()) < 2
+        ]
+        if len(found) > 1:
+            raise ValueError(
+                f"pack takes one column of lists, but {label} has {[name for _, name in found]}. "
+                f"Choose one, as in column={found[0][1]!r}."
+            )
+        if not found:
+            held = sorted({kind for one in opened.values() for kind in one.dtypes.values()})
+            raise TypeError(
+                f"pack needs a list of integers for each document, but {label} holds "
+                f"{', '.join(held)}. Give the tokens the type pandas.ArrowDtype(pyarrow.list_("
+                "pyarrow.int32())), and read Parquet with dtype_backend='pyarrow'. To cut an array "
+                f"of tokens, use windows(tokens, {self.length}, stride={self.length})."
+            )
+        stream = _Stream(*found[0], self.length, self.end)
+        if 0 < stream.tokens < self.length:
+            raise ValueError(
+                f"pack needs tokens for one whole row, but length={self.length} and {label} has "
+                f"{stream.tokens}. Pass length={stream.tokens} or less."
+            )
+        return {"input_ids": _Tokens(stream), "position_ids": _Positions(stream)}
+
+
+def pack(lists: Any, length: int, *, end: int | None = None, column: Any = None) -> Packs:
+    """Return a source whose row is the next ``length`` tokens of the documents laid end to end.
+
+    A row is a dict of two int64 arrays: ``input_ids``, and ``position_ids``, which count from 0 at
+    the start of each document and of the row. A document may go on in the next row, also across
+    partitions, so only the tokens that do not fill the very last row are left out.
+
+    Nothing is copied on the cluster, and only a row's own tokens travel. Opening a dataset fetches
+    the documents' lengths, and keeps about 10 bytes for each.
+
+    Parameters
+    ----------
+    lists
+        A name, or a Dask or pandas Series or DataFrame, with a list of integers for each document.
+    length : int
+        The number of tokens in a row.
+    end : int, optional
+        A token to put after each document, such as the tokenizer's ``eos_token_id``.
+    column : optional
+        The column to read, if a DataFrame has several that hold lists of integers.
+
+    Examples
+    --------
+    >>> documents = pandas.Series([[5, 6], [7, 8, 9, 10]])
+    >>> DaskDataset(pack(documents, 4, end=0))[0]
+    {'input_ids': array([5, 6, 0, 7]), 'position_ids': array([0, 1, 2, 0])}
+    """
+    if isinstance(lists, MappedRows | Windows | Packs):
+        raise TypeError(
+            "pack needs lists that are stored, but got the result of map_rows, windows or pack. "
+            "Make the lists with map_partitions, and pass that."
+        )
+    return Packs(
+        lists if column is None else TableColumns(lists, [column]),
+        whole_number("length", length, 1),
+        None if end is None else whole_number("end", end, -(2**63), 2**63 - 1),
+    )
+
+
+class _Parts(NamedTuple):
+    """The parts of documents that make some rows, in order. A document's end token counts too."""
+
+    documents: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+class _Stream:
+    """One column's documents, laid end to end."""
+
+    def __init__(self, base: Source, label: Any, length: int, end: int | None) -> None:
+        assert isinstance(base, Chunked)
+        self.base, self.label, self.length, self.end = base, label, length, end
+        self.lengths = lengths_of(base, label)
+        self.borders = np.zeros(len(self.lengths) + 1, np.int64)  # where each document begins
+        np.add(self.lengths, end is not None, out=self.borders[1:], dtype=np.int64)
+        self.tokens = int(self.borders.cumsum(out=self.borders)[-1])
+
+    def document_at(self, tokens: np.ndarray) -> np.ndarray:
+        return self.borders.searchsorted(tokens, "right") - 1
+
+    def parts(self, rows: np.ndarray) -> _Parts:
+        starts = rows.astype(np.int64) * self.length
+        first, last = self.document_at(np.stack([starts, starts + self.length - 1], axis=1)).T
+        counts = last - first + 1
+        documents = np.arange(counts.sum()) + (last + 1 - counts.cumsum()).repeat(counts)
+        begins = self.borders.take(documents)
+        starts, sizes = starts.repeat(counts) - begins, self.borders.take(documents + 1) - begins
+        return _Parts(documents, np.maximum(starts, 0), np.minimum(starts + self.length, sizes))
+
+
+class _Packed(Source):
+    def __init__(self, stream: _Stream) -> None:
+        self._stream, base = stream, stream.base
+        self.backend, self.chunks, self.label = base.backend, base.chunks, f"pack of {base.label}"
+        self.shape = (stream.tokens // stream.length, stream.length)
+        self.dtypes, self.row_bytes = {None: str(_INT64)}, stream.length * _INT64.itemsize
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray | float:
+        return self.row_bytes
+
+    def borders(self) -> np.ndarray:
+        rows, length = self.shape
+        return np.unique(
+            np.minimum(-(-self._stream.borders[self._stream.base.borders()] // length), rows)
+        )
+
+    def chunk_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        stream = self._stream
+        first, last = map(stream.document_at, [starts * stream.length, stops * stream.length - 1])
+        return stream.base.chunk_bytes(first, last + 1)
+
+
+class _Tokens(_Packed):
+    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
+        stream = self._stream
+        documents, starts, stops = stream.parts(rows)
+        lengths = stream.lengths[documents]
+        spans = _Spans(stream, documents, lengths, starts, np.minimum(stops, lengths), buffers)
+
+        def finish() -> Fetched:
+            out = buffers.empty((len(rows) * stream.length,), _INT64)
+            if stream.end is None:
+                out[:] = spans.result()
+            else:
+                ends = (stops - starts).cumsum()[stops > lengths] - 1
+                is_stored = np.ones(len(out), bool)
+                is_stored[ends] = False
+                out[is_stored], out[ends] = spans.result(), stream.end
+            return Fetched(out.reshape(-1, stream.length))
+
+        return Plan([spans], finish)
+
+
+class _Positions(_Packed):
+    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
+        def finish() -> Fetched:
+            _, starts, stops = self._stream.parts(rows)
+            ramp = np.arange(self._stream.length, dtype=_INT64)
+            out = buffers.empty((len(rows), len(ramp)), _INT64)
+            np.concatenate(
+                [ramp[:0], *(ramp[:n] for n in (stops - starts).tolist())], out=out.ravel()
+            )
+            return Fetched(out)
+
+        return Plan([], finish)
+
+
+class _Spans(ChunkRequest):
+    """Asks for parts of documents. An entry is one part."""
+
+    operation = "spans"
+
+    def __init__(
+        self,
+        stream: _Stream,
+        documents: np.ndarray,
+        lengths: np.ndarray,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        buffers: BufferPool,
+    ) -> None:
+        base, label = stream.base, stream.label
+        chunks, offsets = base.locate(documents)
+        subject = "The column" if label is None else f"Column {label!r}"
+        super().__init__(chunks, [f"{subject} of {base.label}"])
+        self.places, self._column, self._buffers = base.places_of(label), base.lists[label], buffers
+        self._spans = np.stack([offsets, lengths, starts, stops], axis=1, dtype=np.int64)
+
+    def begin(self, order: np.ndarray) -> None:
+        self._order, self._sorted = order, self._spans.take(order, 0)
+        sizes = self._sorted[:, 3] - self._sorted[:, 2]
+        values = self._buffers.empty((int(sizes.sum()),), self._column[1])
+        self._parts = Ragged.of_lengths(values, sizes)
+
+    def arguments(self, run: slice) -> tuple[Any, ...]:
+        return self._sorted[run], self._column
+
+    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+        offsets = self._parts.offsets
+        return [raw(self._parts.values)[offsets[run.start] : offsets[run.stop]]]
+
+    def result(self) -> np.ndarray:
+        """Return the tokens in the order asked."""
+        return self._parts[inverse(self._order)].packed().values
