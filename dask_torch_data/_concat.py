@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
@@ -16,11 +16,14 @@ from dask_torch_data._read.view import View, walk
 from dask_torch_data._stats import Stats
 
 
-def concat(datasets: Iterable[Any]) -> BatchedConcatDataset:
+def concat(datasets: Iterable[Any] | Mapping[str, Any]) -> BatchedConcatDataset:
     """Join datasets end to end, as ``a + b`` does. Nothing is copied.
 
     The result is a ``ConcatDataset`` that reads by batches, and has the indexing, ``subset``,
     ``stats`` and ``close`` of a `DaskDataset`. Members may be any datasets with a length.
+
+    A mapping gives the members names. ``proportions`` can then be a mapping too, and the mixture
+    may change at a resume.
 
     Members that were opened with ``with_index=True`` give each row's number in the concatenation,
     whatever number it has in the member. Torch's own ``ConcatDataset`` leaves the members' numbers.
@@ -28,18 +31,29 @@ def concat(datasets: Iterable[Any]) -> BatchedConcatDataset:
     A column has one type in every batch, which holds the values of all members that have no
     transform. A value that would change is an error, and so is a column that only some have.
     """
-    members = None if isinstance(datasets, Dataset | str) else list(datasets)
+    names: tuple[str, ...] = ()
+    if isinstance(datasets, Mapping):
+        names, datasets = tuple(datasets), list(datasets.values())
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"A member's name must be a string, since states keep it, but the names are "
+            f"{names!r:.80}. Convert them with str."
+        )
+    members: Any = None if isinstance(datasets, Dataset | str) else list(datasets)
     if not members or not all(map(_is_dataset, members)):
         raise (ValueError if members == [] else TypeError)(
             f"concat needs a list of one or more datasets, but got {datasets!r:.80}. "
             "Open each name or array with DaskDataset, and pass those in a list."
         )
-    return BatchedConcatDataset(members)
+    joined = BatchedConcatDataset(members)
+    joined.names = names
+    return joined
 
 
 class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
     """A ``ConcatDataset`` that reads a whole batch at once, not row by row."""
 
+    names: tuple[str, ...] = ()  # of the members, if they came in a mapping
     _counts_rows = True  # for members with_index; a subset keeps the numbers of what is inside it
     _known_view: View | None = None
 

@@ -102,7 +102,7 @@ class DaskDataLoader(DataLoader[Any]):
         rank: int | None = None,
         weights: Any = None,
         epoch_size: int | None = None,
-        proportions: Sequence[float] | None = None,
+        proportions: Sequence[float] | Mapping[str, float] | None = None,
         pool_bytes: int | str | None = None,
         **torch_options: Any,
     ) -> None:

@@ -28,7 +28,7 @@ class Mode:
     pool_bytes: int | None = None
     loaded_per_row: float | None = None  # bytes of chunks, unless each row comes once
 
-    def __init__(self, size: int, **facts: int | str) -> None:
+    def __init__(self, size: int, **facts: Any) -> None:
         self.size = size
         self.facts = facts
 

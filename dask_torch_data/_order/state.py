@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
 
 from dask_torch_data._arguments import whole_number
 
@@ -26,6 +29,25 @@ class State(TypedDict):
     exhausted: bool  # whether a loader had run out, so that the next epoch follows
     order: str  # JSON of what decides the order
     replay: Any  # for a sampler from elsewhere, a tuple around the dict that starts it again
+
+
+class Progress(NamedTuple):
+    """All numbers below ``end`` have been used, but for those in ``owed``.
+
+    That is base64, of a bit for each number from the last one backwards.
+    """
+
+    end: int
+    owed: str = ""
+
+    @classmethod
+    def of(cls, end: int, left_over: np.ndarray) -> Progress:
+        bits = np.bincount(end - 1 - left_over).astype(bool)
+        return cls(end, base64.b64encode(np.packbits(bits).tobytes()).decode())
+
+    def left_over(self) -> np.ndarray:
+        bits = np.unpackbits(np.frombuffer(base64.b64decode(self.owed), np.uint8))
+        return self.end - 1 - np.flatnonzero(bits)[::-1]
 
 
 def new_state(
@@ -78,7 +100,7 @@ def differences(state: State, order: Mapping[str, Any]) -> list[str]:
     """Say how the order that a state was saved from differs from this one."""
     saved = json.loads(state["order"])
     return [
-        f"{key} is {saved.get(key)!r:.80} in the state and {value!r} here"
+        f"{key} is {saved.get(key)!r:.80} in the state and {value!r:.80} here"
         for key, value in order.items()
         if saved.get(key) != value
     ]

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import json
 import warnings
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
@@ -16,11 +16,13 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._order.agreement import Agreement, needs_agreement
 from dask_torch_data._order.hashing import derive_key
+from dask_torch_data._order.mixture import Mixture, progress_of, saved_members
 from dask_torch_data._order.modes import Mode, Order
 from dask_torch_data._order.position import Iteration
 from dask_torch_data._order.ranks import Ranks, find_ranks, ranks_of, refuse_to_ignore_a_mesh
 from dask_torch_data._order.shard import Shard
 from dask_torch_data._order.state import (
+    Progress,
     State,
     check_consumed,
     damaged,
@@ -42,7 +44,7 @@ Shuffle = bool | Literal["stateless", "block"]
 
 class _Place(NamedTuple):
     start: int
-    mode: Mode | None = None  # if the epoch began with other blocks than the sampler has now
+    mode: Mode | None = None  # if the rest of this epoch is in another order than later ones
 
 
 class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
@@ -77,9 +79,10 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
     pool_bytes : int or str, optional
         The size of the pool for ``shuffle="block"``, such as ``"512MB"``. By default it is 1 GiB,
         doubled as often as the chunks need and the memory allows.
-    proportions : sequence of float, optional
+    proportions : sequence or mapping of float, optional
         One for each member of a concatenation, which are interleaved in these shares. A member
-        repeats only when it is used up, and goes on in the next epoch where it stopped.
+        repeats only when it is used up, and goes on in the next epoch where it stopped. If the
+        members have names, they, their shares and ``epoch_size`` may change at a resume.
     mesh : DeviceMesh or ProcessGroup, optional
         The ranks that need different rows, such as ``mesh["dp"]``, in place of ``num_replicas``
         and ``rank``. Ranks with the same place in it get the same rows.
@@ -98,7 +101,7 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         weights: Any = None,
         epoch_size: int | None = None,
         pool_bytes: int | str | None = None,
-        proportions: Sequence[float] | None = None,
+        proportions: Sequence[float] | Mapping[str, float] | None = None,
         mesh: Any = None,
     ) -> None:
         super().__init__()  # not torch's constructor, which would fix the rank here and now
@@ -219,23 +222,47 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         return new_state(self.epoch, position, self._order_of(self._next_mode()))
 
     def _place_in(self, state: State) -> tuple[_Place, bool]:
-        mode, earlier = self._mode, None
+        mode, earlier, saved = self._mode, None, json.loads(state["order"])
+        if state["replay"] is not None and saved.get("mode") != "replay":
+            raise ValueError(damaged("replay", "must be None for this order", state["replay"]))
+        if isinstance(mode, Mixture) and mode.members and isinstance(saved.get("members"), dict):
+            return self._place_among_members(state, saved)
         if found := differences(state, self._order_of(mode)):
             earlier = self._with_the_blocks_of(state)
         if found and not earlier:
-            raise ValueError(
-                f"A state resumes only the order that it was saved from, but {'; '.join(found)}. "
-                "Use the same data and options, or start afresh with set_epoch(state['epoch'])."
-            )
-        if state["replay"] is not None:
-            raise ValueError(damaged("replay", "must be None for this order", state["replay"]))
+            raise _another_order(found, isinstance(mode, Mixture))
         start = state_number("position", state["position"], 0, mode.size)
         return _Place(start, earlier), start == mode.size
 
+    def _place_among_members(self, state: State, saved: dict[str, Any]) -> tuple[_Place, bool]:
+        """Let each named member go on where it stopped, whatever else has changed."""
+        options, epoch, members = self._given(), state["epoch"], saved_members(saved["members"])
+        fixed = {"mode": self._mode.name, "seed": self.seed}
+        if options[3] and self._mode.facts["pool_bytes"] < saved.get("pool_bytes", 0):
+            fixed["pool_bytes"] = self._mode.facts["pool_bytes"]
+        if found := differences(state, fixed):
+            raise _another_order(found, is_mixture=True)
+        size = state_number("epoch_size", saved.get("epoch_size"), 1)
+        start = state_number("position", state["position"], 0, size)
+        mode = later = choose_mode(self.dataset, self.shuffle, *options, kept=members)
+        assert isinstance(mode, Mixture)
+        if differences(state, self._order_of(mode)):
+            done = progress_of(members, self.seed, epoch * size, Progress(start))
+            has_ended = start == size
+            start = mode.size if has_ended and options[0] is None else min(start, mode.size)
+            # An epoch that had ended and is now longer may still be left at that.
+            later = mode.going_on(done, self.seed, epoch, mode.size if has_ended else start)
+            mode = mode.going_on(done, self.seed, epoch, start)
+        self._chosen = later
+        return _Place(start, mode), start == mode.size
+
+    def _given(self) -> tuple[Any, Any, Any, Any]:
+        """Return the epoch size, proportions, weights and pool that apply to this ``shuffle``."""
+        return self._options.get(self.shuffle, (*self._for_any_shuffle, None, None))
+
     def _with_the_blocks_of(self, state: State) -> Mode | None:
         """An epoch ends with the blocks and the default pool that it began with."""
-        saved = json.loads(state["order"])
-        options = self._options.get(self.shuffle, (*self._for_any_shuffle, None, None))
+        saved, options = json.loads(state["order"]), self._given()
         pool = options[3] or saved.get("pool_bytes")
         for layout in (block_layout, functools.partial(version1.layout, saved=saved)):
             if self._mode.pool_bytes and saved.get("mode") == self._mode.name:
@@ -249,6 +276,8 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         if not (self._mesh or self._ranks):
             refuse_to_ignore_a_mesh()
         mode, shard, ranks = self._next_mode(), self.shard(resumed=True), self._find_ranks()
+        if isinstance(mode, Mixture) and mode.members:
+            self._chosen = mode
         warn_if_rereading(View(self.dataset).readers, bool(self.shuffle), mode.pool_bytes)
         is_again = self._ended == (self.seed, self.epoch) and not self.position.is_set
         if (
@@ -273,6 +302,19 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
             epoch |= {"pad": bool(self._pad), "the start": shard.start}
             iteration.agreement = Agreement(ranks, epoch, chunks)
         return iteration
+
+
+def _another_order(found: list[str], is_mixture: bool) -> ValueError:
+    remedy = "or start afresh with set_epoch(state['epoch'])."
+    if is_mixture:  # whose epochs follow on from each other, so that this would repeat rows
+        remedy = (
+            "or start a new run with another seed. Shares, members and epoch_size may change in "
+            "a run whose members had names from its start, as in concat({'web': web, ...})."
+        )
+    return ValueError(
+        f"A state resumes only the order that it was saved from, but {'; '.join(found)}. "
+        f"Use the same data and options, {remedy}"
+    )
 
 
 class _Split(Iteration):

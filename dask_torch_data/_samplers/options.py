@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -21,7 +21,7 @@ from dask_torch_data._dataset import DaskDataset
 from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._order.blocks import Blocks
 from dask_torch_data._order.layouts import Layout, join
-from dask_torch_data._order.mixture import LONGEST, Mixture, as_shares
+from dask_torch_data._order.mixture import LONGEST, Member, Mixture, as_shares
 from dask_torch_data._order.modes import Mode, Prefix, Sequential, Stateless, TorchShuffle
 from dask_torch_data._order.weighted import Weighted, WeightedBlocks, check_shape, checked
 from dask_torch_data._read.rereading import pool_for_few_loads
@@ -64,8 +64,9 @@ def choose_mode(
     weights: Any = None,
     pool_bytes: Any = None,
     layout: Callable[[Any, int], Layout] = block_layout,
+    kept: Mapping[str, Member] | None = None,
 ) -> Mode:
-    """Return the mode that the options describe."""
+    """Return the mode that the options describe. ``kept`` has the named members of a state."""
     if not is_dataset(dataset):
         raise TypeError(
             f"A sampler needs a dataset with a length, but got a {type(dataset).__name__}. "
@@ -102,7 +103,7 @@ def choose_mode(
             source_blocks.check_pool_fits(reader.rows, pool)
             reader.pool_bytes = min(reader.pool_bytes, pool)
     if shares:
-        return _mixture(dataset, shares, bool(shuffle), size, pool, layout)
+        return _mixture(dataset, shares, bool(shuffle), size, pool, layout, kept or {})
     blocks = Blocks(layout(dataset, pool), pool) if pool else None
     if weights is not None:
         weights = _load_vector(weights, dataset)
@@ -122,6 +123,15 @@ def choose_mode(
 
 def _shares(proportions: Any, dataset: Any) -> list[Fraction]:
     members = dataset.datasets if isinstance(dataset, ConcatDataset) else []
+    names = list(getattr(dataset, "names", ()))
+    if isinstance(proportions, Mapping):
+        if not names or set(proportions) != set(names):
+            raise ValueError(
+                f"proportions must name each member of a concatenation, but they name "
+                f"{list(proportions)} and the dataset's members are {names or 'unnamed'}. Pass "
+                "concat a mapping with the same keys, and give 0 to a member to leave it out."
+            )
+        proportions = [proportions[name] for name in names]
     if np.shape(proportions) != (len(members),) or not members:
         raise ValueError(
             f"proportions must hold one value for each member of a concatenation, but they are "
@@ -129,10 +139,10 @@ def _shares(proportions: Any, dataset: Any) -> list[Fraction]:
             "concat(datasets) as the dataset. Take any subsets before you join them."
         )
     shares = as_shares(checked(np.asarray(proportions), "proportion", "member"))
-    for number, (member, share) in enumerate(zip(members, shares, strict=True)):
+    for name, member, share in zip(names or itertools.count(), members, shares, strict=False):
         if share and not len(member):  # type: ignore[arg-type]
             raise ValueError(
-                f"A member with a share must have rows, but member {number} is empty. "
+                f"A member with a share must have rows, but member {name!r} is empty. "
                 "Give it the proportion 0."
             )
     return shares
@@ -145,14 +155,43 @@ def _mixture(
     size: int,
     pool: int | None,
     layout_of: Callable[[Any, int], Layout],
+    kept: Mapping[str, Member],
 ) -> Mixture:
-    kind = Stateless if is_shuffled else Sequential
+    kind, names = Stateless if is_shuffled else Sequential, getattr(dataset, "names", ())
     modes: list[Mode] = [kind(len(member)) for member in dataset.datasets]
-    if not pool:
-        return Mixture(kind.name, modes, shares, size)
-    # Each member gets the least pool that mixes its blocks, and its share of the rest.
+    members = {name: member._replace(share="0") for name, member in kept.items()}
+    for number, pools, layout in _divided(pool, dataset.datasets, shares, layout_of):
+        old = kept.get(names[number]) if names else None
+        if layout and old and old.pools != pools:  # its order must stay as it was
+            pools, layout = old.pools, layout_of(dataset.datasets[number], old.pools[0])
+        if layout and int(layout.nbytes.sum()) > pools[1]:  # or a whole shuffle is quicker
+            modes[number] = Blocks(layout, pools[1])
+        if names:
+            mode = modes[number]
+            new = Member(mode.size, str(shares[number]), pools, mode.facts.get("layout", ""))
+            if old and (old.rows, old.layout) != (new.rows, new.layout):
+                raise ValueError(
+                    f"A member goes on only in the rows and chunks that it had, but "
+                    f"{names[number]!r} had {old.rows:,} rows in the state, and has {new.rows:,}"
+                    f"{' in other chunks' * (old.layout != new.layout)} here. Use the same data, "
+                    "or give the member a new name, under which it starts afresh."
+                )
+            members[names[number]] = old._replace(share=new.share) if old else new
+    return Mixture(Blocks.name if pool else kind.name, modes, shares, size, pool, names, members)
+
+
+def _divided(
+    pool: int | None,
+    datasets: list[Any],
+    shares: list[Fraction],
+    layout_of: Callable[[Any, int], Layout],
+) -> list[tuple[int, list[int], Layout | None]]:
+    """Return the number, the pools and the blocks of each member that has a share."""
     used = [number for number, share in enumerate(shares) if share]
-    layouts = {number: layout_of(dataset.datasets[number], pool // len(used)) for number in used}
+    if not pool:
+        return [(number, [], None) for number in used]
+    # Each member gets the least pool that mixes its blocks, and its share of the rest.
+    layouts = {number: layout_of(datasets[number], pool // len(used)) for number in used}
     least = [layout.least_pool for layout in layouts.values()]
     if (rest := pool - sum(least)) < 0:
         raise ValueError(
@@ -161,11 +200,10 @@ def _mixture(
             "the data in smaller chunks."
         )
     per_share = rest / sum(shares, Fraction())
-    for number, layout in layouts.items():
-        blocks = Blocks(layout, layout.least_pool + int(per_share * shares[number]))
-        if int(blocks.nbytes.sum()) > blocks.pool_bytes:  # or a whole shuffle is quicker
-            modes[number] = blocks
-    return Mixture(Blocks.name, modes, shares, size, pool)
+    return [
+        (number, [pool // len(used), one.least_pool + int(per_share * shares[number])], one)
+        for number, one in layouts.items()
+    ]
 
 
 def _load_vector(source: Any, dataset: Any) -> np.ndarray:

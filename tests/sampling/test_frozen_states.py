@@ -183,9 +183,27 @@ def test_a_version_1_state_in_a_distributed_checkpoint_resumes_once_converted(tm
 
 
 FROZEN_2 = json.loads(Path(__file__).with_name("states_v2.json").read_text())
-MAKERS = {**LOADERS, **MIXTURES, **BLOCK_ORDERS}
 
 
+def named(shuffle=True, **shares):
+    dataset = dtd.concat({name: rows({"a": 60, "b": 7, "c": 45}[name]) for name in shares})
+    options = {"pool_bytes": 400} if shuffle == "block" else {}
+    return dtd.DaskDistributedSampler(
+        dataset, shuffle=shuffle, seed=7, proportions=shares, epoch_size=50, **options
+    )
+
+
+# Their states were saved with a=1 and b=1, after a start with a=3 and c=1.
+NAMED = {
+    "named": lambda: named(a=1, b=1),
+    "named, one put back": lambda: named(c=2, b=1, a=1),
+    "named, block": lambda: named("block", a=1, b=1),
+    "named, block, one put back": lambda: named("block", c=2, b=1, a=1),
+}
+MAKERS = {**LOADERS, **MIXTURES, **BLOCK_ORDERS, **NAMED}
+
+
+@pytest.mark.filterwarnings("ignore:.*re-read")
 @pytest.mark.parametrize("name", FROZEN_2)
 def test_a_version_2_state_resumes(name):
     resumed = MAKERS[name]()
