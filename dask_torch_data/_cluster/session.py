@@ -9,6 +9,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import pickle
 import threading
 import uuid
 import weakref
@@ -219,6 +220,8 @@ class SchedulerSession:
             return await self._call(method, arguments)
 
     async def _call(self, method: str, arguments: dict[str, Any]) -> Any:
+        if method in scheduler.SHARED:
+            arguments = {**arguments, "keys": pickle.dumps(arguments["keys"])}
         reply = await self.request(op=scheduler.CALL, method=method, arguments=arguments)
         if reply is None:
             raise self._lost_error("it has been replaced")

@@ -27,14 +27,18 @@ Versions = Mapping[str, Any]  # by package, as Dask reports them
 _PARTS = {"dask": 2, "distributed": 2, "numpy": 1, "pandas": 1, "python": 2}
 ALWAYS = ("dask", "distributed", "numpy")
 
+_of_schedulers: dict[str, Versions] = {}  # by their ids
+
 
 def here() -> Versions:
     return get_versions()["packages"]
 
 
 def of_scheduler(client: Client) -> Versions:
-    with reaching(client):
-        return client_compat.call_scheduler(client, "versions")["packages"]
+    if (scheduler := client_compat.scheduler_id(client)) not in _of_schedulers:
+        with reaching(client):
+            _of_schedulers[scheduler] = client_compat.call_scheduler(client, "versions")["packages"]
+    return _of_schedulers[scheduler]
 
 
 def incompatible(package: str, own: str | None, other: str | None) -> bool:

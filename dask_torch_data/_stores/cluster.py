@@ -81,9 +81,9 @@ class ClusterBackend(ChunkBackend):
 
     def require(self, keys: list[Any]) -> None:
         """Hold tasks that the cluster should have already, or raise `DataGone`."""
-        session = self.connections.session
+        session, keys = self.connections.session, sorted(keys, key=repr)  # as all readers do
         if unknown := session.call("hold", session=session.id, owner=self._owner.name, keys=keys):
-            key = keys[unknown[0]]
+            key = unknown[0]
             label = self.labels[self.keys.index(key) if key in self.keys else 0]
             raise DataGone(
                 f"The data of {label} needs {key!r}, which the "

@@ -43,7 +43,7 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
         super().__init__(recipe.keys, labels, endpoint)
         self.pool = f"torch-data-pool-{recipe.token()}"
         self._publications = publications
-        self._inputs = list({*recipe.inputs, *common.inputs})
+        self._inputs = sorted({*recipe.inputs, *common.inputs}, key=repr)
         self._recipe: Any = recipe.packed()  # sent again if the connection breaks
         self._common: Any = common.packed() if common.keys else None
 

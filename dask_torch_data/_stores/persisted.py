@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,8 +47,16 @@ def wait_for_copies(session: SchedulerSession, keys: list[Any]) -> None:
 
 
 class PersistedBackend(ClusterBackend):
+    _recorded: Sequence[bytes] = ()  # every chunk's pickled metadata, until it has been asked for
+
     def compute(self, recipe: Recipe, report: Callable[[int], None] = lambda done: None) -> None:
         """Bring every chunk into memory. If computing one fails, raise what it raised."""
+        if not recipe.graph and (
+            summary := self.connections.session.call("summary", keys=self.keys)
+        ):
+            workers, self._recorded = pickle.loads(zlib.decompress(summary))
+            self.locations.update(np.arange(len(self.keys)), workers)
+            return
         self.require(recipe.inputs)
         if recipe.graph:
             session = self.connections.session
@@ -74,6 +83,9 @@ class PersistedBackend(ClusterBackend):
         self.locate(np.asarray(chunks), FetchContext())
 
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
+        recorded, self._recorded = self._recorded, ()
+        if recorded:
+            return [pickle.loads(recorded[chunk]) for chunk in chunks]
         keys = [self.keys[chunk] for chunk in chunks]
         return self._shared_metas(None, keys, chunks, self._describe_anew)
 

@@ -127,10 +127,14 @@ def test_the_schedulers_tasks():
                 assert kept == [None, b"1", b"1"] and tasks.metas("b") == {PROTOCOL: b"1"}
 
                 await until(lambda: "a" not in one.data)
+                is_unmoved = tasks.watch(["b"])
+                assert is_unmoved() and not tasks.watch(["b", "a"])()
                 tasks.hold("two", ["a", "unknown"])
                 assert tasks.advancing(["a"])
                 await until(lambda: tasks.workers_with("a"))
+                assert is_unmoved()
                 tasks.release("one")
+                assert not is_unmoved()
                 assert set(node.tasks) == tasks.held("two") == {"a"}
                 assert "one" not in node.clients and "one" not in node.get_events()
                 assert tasks.failure("b") == ("", None)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import time
 import uuid
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from dask._expr import LLGExpr
@@ -143,6 +144,20 @@ class Tasks:
         task = self.scheduler.tasks.get(key)
         return sorted(worker.address for worker in task.who_has or ()) if task else []
 
+    def watch(self, keys: list[Any]) -> Callable[[], bool]:
+        """Return a quick test of whether all ``keys`` are in memory now, and have not moved since.
+
+        It looks at the keys only if something has changed on the cluster, and runs no Python code
+        for each.
+        """
+        tasks = list(map(self.scheduler.tasks.get, keys))
+        if not all(task and task.who_has for task in tasks):
+            return lambda: False
+        places, distinct = attrgetter("who_has"), dict[Any, Any]()
+        before = [distinct.setdefault(one, one) for one in map(frozenset, map(places, tasks))]
+        state = self._state()
+        return lambda: self._state() == state or list(map(places, tasks)) == before
+
     def on_live_worker(self, key: Any) -> bool:
         task = self.scheduler.tasks.get(key)
         return task is not None and _on_live_worker(task)
@@ -204,6 +219,11 @@ class Tasks:
     def stay_awake(self) -> None:
         self.scheduler.idle_since = None
         gateway.stay_awake(self.scheduler)
+
+    def _state(self) -> tuple[int, list[Any]]:
+        """Return a value that changes when a task does, or when a result is copied or dropped."""
+        held = map(attrgetter("address", "nbytes"), self.scheduler.workers.values())
+        return self.scheduler.transition_counter, list(held)
 
     def _unfinished(self, keys: Iterable[Any]) -> Iterator[Any]:
         stack = list(filter(None, map(self.scheduler.tasks.get, keys)))

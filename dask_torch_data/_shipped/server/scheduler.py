@@ -8,7 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import pickle
 import time
+import uuid
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 from dask_torch_data._shipped.chunks.leases import Leases
@@ -23,6 +27,9 @@ from dask_torch_data._shipped.server.spreading import Spreader
 from dask_torch_data._shipped.server.writes import WriteService
 
 ATTACH = f"{PROTOCOL}_attach"
+# The methods that every reader of a name calls with the same keys. Those come pickled, and are
+# only unpickled for the first.
+SHARED = ("hold", "summary", "shuffles")
 
 
 def install(dask_scheduler: Any) -> None:
@@ -54,10 +61,39 @@ class Pool:
             return len(new)
 
 
+class Held:
+    """Keys that are held and described once, however many readers hold them."""
+
+    def __init__(self, tasks: Tasks, keys: list[Any]) -> None:
+        self.tasks, self.keys, self.name = tasks, keys, f"torch-data-held-{uuid.uuid4().hex}"
+        self.owners: set[str] = set()
+        self._is_unmoved: Callable[[], bool] = lambda: False
+        self._summary: bytes | None = None
+
+    def add(self, owner: str) -> bool:
+        """Hold the keys for ``owner`` too, and tell whether all of them are still in memory."""
+        self.owners.add(owner)
+        if self._is_unmoved():
+            return True
+        self.tasks.hold(self.name, self.keys)
+        self._is_unmoved, self._summary = self.tasks.watch(self.keys), None
+        return False
+
+    def summary(self) -> bytes | None:
+        if not self._summary and self._is_unmoved():
+            metas = [self.tasks.meta(key, PROTOCOL, None) for key in self.keys]
+            if all(metas):
+                workers = list(map(self.tasks.workers_with, self.keys))
+                self._summary = zlib.compress(pickle.dumps((workers, metas)), 1)
+        return self._summary
+
+
 class ChunkService:
     def __init__(self, tasks: Tasks) -> None:
         self.tasks = tasks
         self.holds: dict[str, set[str]] = {}  # by session
+        self.held: dict[bytes, Held] = {}  # by their pickled keys
+        self.lineages: dict[bytes, list[str]] = {}
         self.pools: dict[str, Pool] = {}
         # What was measured of published recipes outlives their pools. By the pool's name.
         self.measured: dict[str, tuple[set[str], dict[int | str, bytes]]] = {}
@@ -86,12 +122,18 @@ class ChunkService:
     async def call(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
         return {"result": await getattr(self, method)(**arguments)}
 
-    async def hold(self, session: str, owner: str, keys: list[Any]) -> list[int]:
-        """Keep ``keys`` alive, and return the positions of those that do not exist."""
+    async def hold(self, session: str, owner: str, keys: bytes) -> list[Any]:
+        """Keep ``keys`` alive, and return those that do not exist."""
+        held = self.held.get(keys) or Held(self.tasks, pickle.loads(keys))
         if session in self.holds:
             self.holds[session].add(owner)
-            self.tasks.hold(owner, keys)
-        return [number for number, key in enumerate(keys) if not self.tasks.known(key)]
+            if self.held.setdefault(keys, held).add(owner):
+                return []
+        return [key for key in held.keys if not self.tasks.known(key)]
+
+    async def summary(self, keys: bytes) -> bytes | None:
+        """Return the workers and metadata of keys that have just been held, if all have both."""
+        return self.held[keys].summary() if keys in self.held else None
 
     async def compute(self, session: str, owner: str, recipe: Any) -> None:
         """Add the results of ``recipe`` to what ``owner`` holds."""
@@ -117,6 +159,12 @@ class ChunkService:
     async def release(self, session: str, owner: str) -> None:
         self.holds.get(session, set()).discard(owner)
         self.tasks.release(owner)
+        for keys, held in list(self.held.items()):
+            held.owners.discard(owner)
+            if not held.owners:
+                del self.held[keys]
+                self.tasks.release(held.name)
+                self.lineages.clear()
         for name, pool in list(self.pools.items()):
             pool.owners.discard(owner)
             if not pool.owners:
@@ -210,8 +258,12 @@ class ChunkService:
     async def write(self, step: str, arguments: dict[str, Any]) -> Any:
         return await self.writes.call(step, arguments)
 
-    async def shuffles(self, keys: list[Any]) -> list[str]:
-        return sorted(shuffles_behind(keys, self.tasks.dependencies))
+    async def shuffles(self, keys: bytes) -> list[str]:
+        if (found := self.lineages.get(keys)) is None:
+            found = sorted(shuffles_behind(own := pickle.loads(keys), self.tasks.dependencies))
+            if all(map(self.tasks.known, own)):
+                self.lineages[keys] = found
+        return found
 
     async def capacity(self) -> dict[str, Any]:
         return self.tasks.capacity()
