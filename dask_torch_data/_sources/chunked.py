@@ -79,7 +79,7 @@ class Chunked(Source):
         return np.append(0, nbytes.reshape(-1, self.tiles).sum(axis=1).cumsum())
 
 
-class _InThisProcess(list[np.ndarray]):
+class InThisProcess(list[np.ndarray]):
     """A list that is empty when it arrives in another process."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,7 +117,7 @@ class RowRequest(ChunkRequest):
 
     def arguments(self, run: slice) -> tuple[Any, ...]:
         is_whole = run.stop - run.start == len(self._order) and not self._wide
-        return self._sorted[run], self._columns, _InThisProcess(self.arrays if is_whole else ())
+        return self._sorted[run], self._columns, InThisProcess(self.arrays if is_whole else ())
 
     def receive(self, run: slice, answer: Any) -> list[memoryview]:
         if self._wide:  # each goes straight to its place

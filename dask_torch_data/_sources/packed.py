@@ -12,7 +12,7 @@ from dask_torch_data._arguments import whole_number
 from dask_torch_data._indexing import inverse
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.ragged import Ragged
-from dask_torch_data._sources.chunked import Chunked
+from dask_torch_data._sources.chunked import Chunked, InThisProcess
 from dask_torch_data._sources.lengths import lengths_of
 from dask_torch_data._sources.map_rows import MappedRows
 from dask_torch_data._sources.source import Fetched, Plan, Source
@@ -178,12 +178,11 @@ class _Positions(_Packed):
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         def finish() -> Fetched:
             _, starts, stops = self._stream.parts(rows)
-            ramp = np.arange(self._stream.length, dtype=_INT64)
-            out = buffers.empty((len(rows), len(ramp)), _INT64)
-            np.concatenate(
-                [ramp[:0], *(ramp[:n] for n in (stops - starts).tolist())], out=out.ravel()
-            )
-            return Fetched(out)
+            sizes, out = stops - starts, buffers.empty((len(rows) * self.shape[1],), _INT64)
+            sizes = sizes[sizes > 0]
+            # A running sum of ones, which falls back to 0 where a part begins.
+            out[:1], out[1:], out[sizes[:-1].cumsum()] = 0, 1, 1 - sizes[:-1]
+            return Fetched(out.cumsum(out=out).reshape(-1, self.shape[1]))
 
         return Plan([], finish)
 
@@ -207,21 +206,26 @@ class _Spans(ChunkRequest):
         subject = "The column" if label is None else f"Column {label!r}"
         super().__init__(chunks, [f"{subject} of {base.label}"])
         self.places, self._column, self._buffers = base.places_of(label), base.lists[label], buffers
-        self._spans = np.stack([offsets, lengths, starts, stops], axis=1, dtype=np.int64)
+        self._spans = np.stack([offsets, lengths, starts, stops], dtype=np.int64)
 
     def begin(self, order: np.ndarray) -> None:
-        self._order, self._sorted = order, self._spans.take(order, 0)
-        sizes = self._sorted[:, 3] - self._sorted[:, 2]
+        runs = (np.diff(self.chunks[order], prepend=0) != 0).cumsum()
+        self._order = order[(runs << 40 | self._spans[0, order]).argsort(kind="stable")]
+        self._sorted = self._spans.take(self._order, 1)
+        sizes = self._sorted[3] - self._sorted[2]
         values = self._buffers.empty((int(sizes.sum()),), self._column[1])
         self._parts = Ragged.of_lengths(values, sizes)
 
     def arguments(self, run: slice) -> tuple[Any, ...]:
-        return self._sorted[run], self._column
+        return self._sorted[:, run], self._column, InThisProcess([self._place(run)])
 
     def receive(self, run: slice, answer: Any) -> list[memoryview]:
-        offsets = self._parts.offsets
-        return [raw(self._parts.values)[offsets[run.start] : offsets[run.stop]]]
+        return [raw(self._place(run))]
 
     def result(self) -> np.ndarray:
         """Return the tokens in the order asked."""
         return self._parts[inverse(self._order)].packed().values
+
+    def _place(self, run: slice) -> np.ndarray:
+        values, offsets = self._parts.values, self._parts.offsets
+        return values[offsets[run.start] // values.itemsize : offsets[run.stop] // values.itemsize]

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from dask_torch_data._shipped.chunks.buffers import raw
 from dask_torch_data._shipped.chunks.columns import Column, Unrepresentable, conform, fits
 from dask_torch_data._shipped.chunks.extension import as_numpy
 from dask_torch_data._shipped.chunks.ragged import InPieces, Ragged
@@ -14,49 +18,66 @@ from dask_torch_data._shipped.chunks.ragged import InPieces, Ragged
 def lengths_in(lists: Any) -> np.ndarray:
     """Return the length of each list in an opened column. A missing one has none."""
     if isinstance(lists, Ragged | InPieces):
-        lengths = np.concatenate([piece.lengths for piece in _pieces(lists)])
+        pieces = lists.pieces if isinstance(lists, InPieces) else [lists]
+        lengths = np.concatenate([piece.lengths for piece in pieces])
     else:
         sizes = (len(row) if hasattr(row, "__len__") else 0 for row in as_numpy(lists).tolist())
         lengths = np.fromiter(sizes, int)
     return lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
 
 
-def spans_in(lists: Any, spans: np.ndarray, column: Column) -> list[np.ndarray]:
-    """Return arrays that together hold the values of ``spans``, in their order.
+def copy_spans(
+    runs: Iterable[tuple[Any, slice]], spans: np.ndarray, column: Column, out: np.ndarray
+) -> None:
+    """Fill ``out`` with parts of lists. Each run of ``spans`` comes with its opened column.
 
-    A span is a list's row, the length that it must have, and a start and a stop within it.
+    ``spans`` has four lines: each list's row, the length that it must have, and a start and a stop
+    within it. The rows of a run do not fall.
     """
-    rows, expected, starts, stops = spans.T.astype(np.int64)
-    pieces = _pieces(lists)
-    if not all(fits(piece, column) for piece in pieces):
-        whole = conform(lists[rows], column)
-        _check(np.fromiter(map(len, whole), int), expected)
-        return [one[a:b] for one, a, b in zip(whole, starts.tolist(), stops.tolist(), strict=True)]
-    homes, bounds, first = np.zeros_like(rows), np.empty((2, len(rows)), np.int64), 0
-    for number, piece in enumerate(pieces):
-        own = slice(None) if len(pieces) == 1 else (first <= rows) & (rows < first + len(piece))
-        homes[own], bounds[:, own] = number, piece.offsets[rows[own] + [[-first], [1 - first]]]
-        first += len(piece)
-    begins, ends = bounds // column[1].itemsize
-    _check(ends - begins, expected)
-    starts, stops = begins + starts, begins + stops
-    # Consecutive lists lie end to end, so their spans are one slice.
-    cuts = np.flatnonzero((starts[1:] != stops[:-1]) | (homes[1:] != homes[:-1]))
-    firsts, lasts = np.concatenate([[0], cuts + 1]), np.concatenate([cuts, [-1]])
-    slices = zip(
-        homes[firsts].tolist(), starts[firsts].tolist(), stops[lasts].tolist(), strict=True
-    )
-    return [pieces[home].values[start:stop] for home, start, stop in slices]
+    rows, size = spans[0], out.itemsize
+    lengths, starts, stops = spans[1:] * size  # in bytes, as offsets are
+    places = np.append(0, (stops - starts).cumsum())
+    # Consecutive lists lie end to end, so their spans are copied as one.
+    is_head = np.ones(len(rows), bool)
+    is_head[1:] = (rows[1:] != rows[:-1] + 1) | (starts[1:] > 0) | (stops[:-1] < lengths[:-1])
+    # NumPy would let go of the GIL for each small copy, and then wait for it.
+    target = out.view(np.uint8).data
+    for lists, own, run in _by_piece(runs, rows):
+        if not fits(lists, column):
+            whole = conform(lists[own], column)
+            _check(np.fromiter(map(len, whole), int) * size, lengths[run], size)
+            parts = map(operator.getitem, whole, map(slice, *spans[2:, run].tolist()))
+            np.concatenate(
+                list(parts), out=out[places[run.start] // size : places[run.stop] // size]
+            )
+            continue
+        begins, source = lists.offsets.take(own), raw(lists.values)
+        _check(lists.offsets[1:].take(own) - begins, lengths[run], size)
+        is_head[run.start] = True
+        heads = is_head[run]
+        cuts = itertools.pairwise([*places[run][heads].tolist(), places.item(run.stop)])
+        for begin, (start, stop) in zip((begins + starts[run])[heads].tolist(), cuts, strict=True):
+            target[start:stop] = source[begin : begin + stop - start]
 
 
-def _pieces(lists: Any) -> list[Any]:
-    return lists.pieces if isinstance(lists, InPieces) else [lists]
+def _by_piece(
+    runs: Iterable[tuple[Any, slice]], rows: np.ndarray
+) -> Iterator[tuple[Any, np.ndarray, slice]]:
+    """Yield each piece of a column that has any of the rows, their numbers in it, and their run."""
+    for lists, run in runs:
+        if not isinstance(lists, InPieces):
+            yield lists, rows[run], run
+            continue
+        cuts = itertools.pairwise((rows[run].searchsorted(lists.starts) + run.start).tolist())
+        for piece, first, (start, stop) in zip(lists.pieces, lists.starts, cuts, strict=False):
+            if start < stop:
+                yield piece, rows[start:stop] - first, slice(start, stop)
 
 
-def _check(lengths: np.ndarray, expected: np.ndarray) -> None:
+def _check(lengths: np.ndarray, expected: np.ndarray, size: int) -> None:
     if (differs := lengths != expected).any():
         raise Unrepresentable(
-            f"had a list of {expected[differs][0]} values when it was measured, which now has "
-            f"{lengths[differs][0]}. Make its computation deterministic. If its files have "
-            "changed, publish and open them again."
+            f"had a list of {expected[differs][0] // size} values when it was measured, which now "
+            f"has {lengths[differs][0] // size}. Make its computation deterministic. If its files "
+            "have changed, publish and open them again."
         )

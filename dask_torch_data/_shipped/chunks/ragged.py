@@ -146,8 +146,8 @@ class InPieces:
 
     def __init__(self, pieces: list[Ragged]) -> None:
         self.pieces = pieces
-        self._starts = np.cumsum([0, *map(len, pieces)])
-        self.shape = (int(self._starts[-1]),)
+        self.starts = np.cumsum([0, *map(len, pieces)])
+        self.shape = (int(self.starts[-1]),)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -155,8 +155,8 @@ class InPieces:
     def __getitem__(self, rows: np.ndarray | slice) -> Ragged:
         rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         order = rows.argsort()
-        parts = np.split(rows[order], rows[order].searchsorted(self._starts[1:-1]))
-        places = zip(self.pieces, self._starts, parts, strict=False)
+        parts = np.split(rows[order], rows[order].searchsorted(self.starts[1:-1]))
+        places = zip(self.pieces, self.starts, parts, strict=False)
         taken = [piece[part - start] for piece, start, part in places if len(part)]
         return join(taken or [self.pieces[0][:0]])[order.argsort()]
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.columns import Column, Unrepresentable, conform, fits, layout
-from dask_torch_data._shipped.chunks.lists import lengths_in, spans_in
+from dask_torch_data._shipped.chunks.lists import copy_spans, lengths_in
 from dask_torch_data._shipped.chunks.ragged import Ragged, can_join, missing_in
 from dask_torch_data._shipped.chunks.to_ragged import as_ragged
 
@@ -208,16 +208,15 @@ def _lengths(runs: Runs, buffers: BufferPool) -> Result:
     return [lengths_in(_only_column(chunk)) for chunk, _ in runs], []
 
 
-def _spans(runs: Runs, buffers: BufferPool, spans: np.ndarray, column: Column) -> Result:
-    """Send parts of the lists in each chunk's one column, end to end. See `spans_in`."""
-    sizes = spans[:, 3] - spans[:, 2]
-    out, done = buffers.empty((int(sizes.sum()),), column[1]), 0
-    for chunk, run in runs:
-        try:
-            parts = spans_in(_only_column(chunk), spans[run], column)
-        except Unrepresentable as error:
-            raise Refused("unrepresentable", 0, str(error)) from None
-        np.concatenate(parts, out=out[done : (done := done + int(sizes[run].sum()))])
+def _spans(
+    runs: Runs, buffers: BufferPool, spans: np.ndarray, column: Column, outs: Sequence[np.ndarray]
+) -> Result:
+    """Send parts of the lists in each chunk's one column, end to end. See `_rows` for ``outs``."""
+    out = outs[0] if outs else buffers.empty((int((spans[3] - spans[2]).sum()),), column[1])
+    try:
+        copy_spans(((_only_column(chunk), run) for chunk, run in runs), spans, column, out)
+    except Unrepresentable as error:
+        raise Refused("unrepresentable", 0, str(error)) from None
     return [], [raw(out)]
 
 
