@@ -59,6 +59,10 @@ class DaskDataset(Indexed):
         A fill value for every column of ragged lists, or a mapping of column to fill value. Those
         columns come as one array, padded at the end to the batch's longest list, before the
         transforms. A column goes by its label in a table, and else by its source's key or position.
+    mask : str or mapping, optional
+        The name of a boolean array to add, which is false where ``padding`` has filled a row. It
+        follows the rows' real lengths, whatever their values. For columns whose lengths differ from
+        each other, map each to its mask's name. In a tuple, masks come after the sources.
     """
 
     def __init__(
@@ -70,12 +74,13 @@ class DaskDataset(Indexed):
         persist: bool | None = None,
         with_index: bool = False,
         padding: Any = None,
+        mask: str | Mapping[Any, str] | None = None,
     ) -> None:
         if with_index not in (True, False):
             raise TypeError(f"with_index must be True or False, but it is {with_index!r}.")
         if persist not in (None, True, False):
             raise TypeError(f"persist must be True, False or None, but it is {persist!r}.")
-        check_padding(padding)
+        check_padding(padding, mask)
         self._set_transforms(transform, batch_transform)
         keys: tuple[Any, ...] | None = None
         if len(sources) == 1 and isinstance(sources[0], Mapping):
@@ -100,12 +105,15 @@ class DaskDataset(Indexed):
         self._format = RowFormat(keys, is_table, variables, bool(with_index))
         self._adopt(DatasetReader(RowReader(opened, with_index=bool(with_index))))
         try:
-            if with_index and INDEX in (opened[0].dtypes if is_table else keys or ()):
+            own = [*opened[0].dtypes] if is_table else keys
+            if with_index and INDEX in (own or ()):
                 raise ValueError(
                     f"with_index=True adds the key {INDEX!r} to each row, but the rows have that "
                     "key already. Rename it, or leave it out."
                 )
-            self._format.padding = Padding.of(padding, opened, None if is_table else self._labels())
+            padded = Padding.of(padding, opened, None if is_table else self._labels())
+            taken = [*own, *[INDEX] * bool(with_index)] if own else len(sources)
+            self._format.padding = padded.masking(mask, len(opened), taken, bool(with_index))
         except ValueError:
             self.close()
             raise

@@ -1,4 +1,4 @@
-"""Pads a batch's lists at the end to the longest of them, as ``padding=`` asks."""
+"""Pads a batch's lists at the end to the longest of them, and makes their masks."""
 
 from __future__ import annotations
 
@@ -32,7 +32,17 @@ class Padded(NamedTuple):
 
 
 class Padding(tuple[Padded, ...]):
-    """The columns that one dataset pads, which may be none."""
+    """The columns that one dataset pads, which may be none.
+
+    Attributes
+    ----------
+    masks : mapping
+        The columns that each mask stands for, by its name. Once the masks have been made, they
+        follow the sources' batches, before the rows' numbers. They are padded like any column.
+    """
+
+    masks: Mapping[Any, list[Padded]] = {}
+    _sources = _batches = 0  # the second counts the masks and the rows' numbers too
 
     @classmethod
     def of(cls, padding: Any, sources: list[Source], keys: Sequence[Any] | None) -> Padding:
@@ -64,6 +74,63 @@ class Padding(tuple[Padded, ...]):
             raise _no_lists("this dataset has none", known, sources)
         return cls(columns)
 
+    def masking(
+        self, mask: Any, sources: int, keys: Sequence[Any] | int, with_index: bool
+    ) -> Padding:
+        """Return this with masks. ``keys`` are those of a dict, or the length of a tuple."""
+        if mask is None:
+            return self
+        known = [column.path[-1] for column in self]
+        if not known:
+            raise ValueError(
+                f"A mask shows what is padding, but mask={mask!r} and no column is padded. Pass "
+                "a fill value too, as in padding=0."
+            )
+        masks: dict[Any, list[Padded]] = {}
+        if isinstance(mask, str):  # lists of one length, such as embeddings, are not what is meant
+            masks[mask] = [column for column in self if not column.nothing.shape[1]] or [*self]
+        for label, name in mask.items() if isinstance(mask, Mapping) else ():
+            if label not in known:
+                raise ValueError(
+                    f"A mask is made for a padded column, but {label!r} is not one. Choose from "
+                    f"{known}."
+                )
+            masks.setdefault(name, []).append(self[known.index(label)])
+        added = []
+        for number, name in enumerate(masks):
+            if not isinstance(keys, int) and name in keys:
+                raise ValueError(
+                    f"mask adds the key {name!r} to each row, but the rows have that key already. "
+                    "Give the mask another name, or leave that column out."
+                )
+            path = (keys + number if isinstance(keys, int) else name,)
+            added.append(Padded(sources + number, None, path, np.False_, np.empty((0, 0), bool)))
+        padding = Padding([*self, *added])
+        padding.masks, padding._sources = masks, sources
+        padding._batches = sources + len(masks) + with_index
+        return padding
+
+    def lacks_masks(self, batches: list[Any]) -> bool:
+        return len(batches) < self._batches
+
+    def with_masks(self, batches: list[Any]) -> list[Any]:
+        """Add the masks, unless these rows have been padded before, and so have them."""
+        if not self.lacks_masks(batches):
+            return batches
+        masks = []
+        for name, (first, *others) in self.masks.items():
+            lengths = _lengths(first.among(batches))
+            for other in others:
+                if not np.array_equal(lengths, _lengths(other.among(batches))):
+                    raise ValueError(
+                        f"A mask stands for lists of equal lengths, but those of "
+                        f"{first.path[-1]!r} and {other.path[-1]!r} differ. Name its column, as in "
+                        f"mask={{{first.path[-1]!r}: {name!r}}}."
+                    )
+            small = np.min_scalar_type(width := lengths.max(initial=0))  # quicker to compare
+            masks.append(np.arange(width, dtype=small) < lengths.astype(small)[:, None])
+        return [*batches[: self._sources], *masks, *batches[self._sources :]]
+
     def apply(self, batches: list[Any], widths: Widths | None = None) -> list[Any]:
         """Return the sources' batches with these columns padded, to ``widths`` if given."""
         if self:
@@ -90,7 +157,12 @@ class Padding(tuple[Padded, ...]):
                 (row[outer[0]] if outer else row).fills = own
 
 
-def check_padding(padding: Any) -> None:
+def check_padding(padding: Any, mask: Any) -> None:
+    if not isinstance(mask, str | Mapping | None):
+        raise TypeError(
+            f"mask must be a name or a mapping of column to name, but it is {mask!r:.80}. Pass "
+            "one such as mask='attention_mask'."
+        )
     values = padding.values() if isinstance(padding, Mapping) else [padding]
     is_flag = isinstance(padding, bool)  # which means "pad to the longest" to a tokenizer
     are_numbers = all(isinstance(value, numbers.Number | np.generic) for value in values)
@@ -104,6 +176,7 @@ def check_padding(padding: Any) -> None:
 def pad_together(members: list[tuple[Padding, list[Any]]]) -> list[list[Any]]:
     """Pad several datasets' parts of one batch, each column to its longest list in any of them."""
     widths: dict[Path, int] = {}
+    members = [(padding, padding.with_masks(batches)) for padding, batches in members]
     for padding, batches in members if len(members) > 1 else ():
         for column in padding:
             widths[column.path] = max(widths.get(column.path, 0), _longest(column.among(batches)))
@@ -134,15 +207,16 @@ def padded(lists: Any, fill: np.generic, name: Any, width: int | None = None) ->
     model = (rows or lists)[0]
     out = np.full((len(lists), width, *model.shape[1:]), fill, model.dtype)
     if rows:
-        lengths = np.fromiter(map(len, lists), np.intp)
-        out[np.arange(width) < lengths[:, None]] = np.concatenate(rows)
+        out[np.arange(width) < _lengths(lists)[:, None]] = np.concatenate(rows)
     return out
 
 
+def _lengths(lists: Any) -> np.ndarray:
+    return lists.lengths if isinstance(lists, Ragged) else np.fromiter(map(len, lists), np.intp)
+
+
 def _longest(lists: Any) -> int:
-    if isinstance(lists, Ragged):
-        return int(lists.lengths.max(initial=0))
-    return max(map(len, lists), default=0) if lists.dtype == object else lists.shape[1]
+    return int(_lengths(lists).max(initial=0)) if lists.dtype == object else lists.shape[1]
 
 
 def _as_fill(value: Any, dtype: np.dtype) -> Any:

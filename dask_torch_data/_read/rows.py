@@ -108,12 +108,13 @@ class RowFormat:
 
     def arranged(self, batches: list[Any]) -> Any:
         """Return the sources' batches as a tuple, or as a dict for a mapping or a table."""
+        added = (*(() if self.padding.lacks_masks(batches) else self.padding.masks), INDEX)
         if self.variables:
             rest = iter(batches)
             dicts = [{name: next(rest) for name in names} for names in self.variables]
             batches = [*(own.get(None, own) for own in dicts), *rest]
         if self.is_table:
-            return {**batches[0], INDEX: batches[1]} if self.with_index else batches[0]
+            return {**batches[0], **dict(zip(added, batches[1:], strict=False))}
         if self.keys is None:
             return tuple(batches)
-        return dict(zip((*self.keys, INDEX)[: len(batches)], batches, strict=True))
+        return dict(zip((*self.keys, *added), batches, strict=False))

@@ -29,11 +29,12 @@ def expected(rows):
         "tokens": pad(TOKENS[rows], 0),
         "labels": pad(TOKENS[rows] * -1, -100),
         "row": np.array(rows, "int64"),
+        "mask": pad(TOKENS[rows], 0) > 0,
     }
 
 
 def opened(table=TABLE, cls=dtd.DaskDataset, **options):
-    return cls.from_table(table, padding={"tokens": 0, "labels": -100}, **options)
+    return cls.from_table(table, padding={"tokens": 0, "labels": -100}, mask="mask", **options)
 
 
 class Subclass(dtd.DaskDataset):
@@ -150,3 +151,40 @@ def test_rows_with_more_axes_are_padded_along_their_first():
 def test_bad_padding_is_refused_when_the_dataset_is_opened(table, padding, error, message):
     with pytest.raises(error, match=message):
         dtd.DaskDataset.from_table(table, padding=padding)
+
+
+def test_a_mask_follows_the_lengths_and_not_the_values():
+    ids = objects(np.array([0, 5, 0]), np.array([0]))
+    filled, mask = np.array([[0, 5, 0], [0, 0, 0]]), np.array([[1, 1, 1], [1, 0, 0]], bool)
+    options = {"padding": 0, "mask": "mask", "with_index": True}
+    dataset = dtd.DaskDataset(ids, **options)
+    assert_same(dataset[:], (filled, mask, np.arange(2)))
+    assert_same(via_rows([dataset[0], dataset[1]]), collated(dataset[:]))
+    narrow = objects(np.array([0], "int8"))
+    both = dtd.concat(dtd.DaskDataset({"ids": one}, **options) for one in (ids[:1], narrow))
+    assert_same(both[:], {"ids": filled, "mask": mask, "index": np.arange(2)})
+
+
+def test_columns_of_different_lengths_have_a_mask_each():
+    table = TABLE.assign(labels=TOKENS[::-1], pair=[[1, 2]] * ROWS)
+    with pytest.raises(ValueError, match=r"Name its column, as in mask=\{'tokens': 'mask'\}"):
+        dtd.DaskDataset.from_table(table, padding=0, mask="mask")[:]
+    batch = dtd.DaskDataset.from_table(table, padding=0, mask={"labels": "b", "tokens": "a"})[:]
+    assert_same((batch["a"], batch["b"]), (batch["tokens"] > 0, batch["labels"] > 0))
+    batch = dtd.DaskDataset.from_table(table, ["pair", "tokens"], padding=0, mask="mask")[:]
+    assert_same(batch["mask"], batch["tokens"] > 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"padding": 0, "mask": True}, "mask must be a name"),
+        ({"mask": "mask"}, "no column is padded"),
+        ({"padding": 0, "mask": "row"}, "have that key already"),
+        ({"padding": 0, "mask": "index", "with_index": True}, "have that key already"),
+        ({"padding": {"tokens": 0}, "mask": {"labels": "m"}}, r"Choose from \['tokens'\]"),
+    ],
+)
+def test_a_bad_mask_is_refused_when_the_dataset_is_opened(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        dtd.DaskDataset.from_table(TABLE, **options)
