@@ -25,7 +25,7 @@ if _typing.TYPE_CHECKING:
         NameExistsError,
         NameNotFoundError,
     )
-    from dask_torch_data._files import read_files
+    from dask_torch_data._files import read_files, read_tars
     from dask_torch_data._launch import launch
     from dask_torch_data._loader import DaskDataLoader
     from dask_torch_data._samplers.distributed import DaskDistributedSampler
@@ -60,6 +60,7 @@ __all__ = [
     "pack",
     "publish",
     "read_files",
+    "read_tars",
     "testing",
     "training",
     "unpublish",
@@ -89,6 +90,7 @@ _MODULE_OF = {
     "pack": "_sources.packed",
     "publish": "_catalog",
     "read_files": "_files",
+    "read_tars": "_files",
     "unpublish": "_catalog",
     "windows": "_sources.windows",
 }

@@ -1,13 +1,14 @@
-"""Files as the rows of a table."""
+"""Files, or the samples in tars, as the rows of a table."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import itertools
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,7 +22,7 @@ from dask_torch_data._compat import archives
 from dask_torch_data._compat.graph import WITH_LENGTHS
 from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._listing import Details, matching_files
-from dask_torch_data._shipped.chunks.files import read_partition
+from dask_torch_data._shipped.chunks.files import files_in_tar, read_partition, read_tar
 from dask_torch_data._shipping import ByValue
 
 # A worker runs `map_rows` on the rows that it holds, so there should be enough partitions to spread
@@ -29,6 +30,7 @@ from dask_torch_data._shipping import ByValue
 _PARTITIONS, _LEAST_BYTES, _MOST_BYTES = 128, 1 << 20, 1 << 26
 _COST_OF_A_FILE = 1 << 12  # as bytes, so that a partition does not have a great many tiny files
 _ASKED_AT_ONCE = 16
+_FIRST_FILES = 1000  # of tars, whose extensions become the columns
 _CHANGE_WITH_A_FILE = (
     *("mtime", "created", "updated", "modify", "modificationTime", "LastModified", "Last-Modified"),
     *("ETag", "etag", "CRC", "blob_id", "sha"),
@@ -60,34 +62,10 @@ def read_files(
     """
     import dask.dataframe as dd
 
-    if not isinstance(pattern, str | os.PathLike):
-        raise TypeError(
-            f"pattern must be a string or a path, but it is {pattern!r:.80}. Pass one pattern, "
-            "such as 'photos/**/*.jpg', and join several tables with dask.dataframe.concat."
-        )
-    url = os.fspath(pattern)
-    with hiding_secrets(url, storage_options):
-        filesystem, path = url_to_fs(url, **(storage_options or {}))
-        filesystem.invalidate_cache()
-        if not (found := matching_files(filesystem, path, url)):
-            raise FileNotFoundError(
-                f"read_files needs at least one file, but none matches {url!r}. To read all files "
-                "in a folder and below it, end the pattern with '/**'. For brackets in a name, "
-                "use glob.escape."
-            )
-        paths = sorted(found)
-        details = _with_sizes(filesystem, [found[path] for path in paths])
-        if archive := archives.file_of(filesystem):
-            archive.fs.invalidate_cache()
-        versions = [archive.fs.info(archive.path)] if archive else details
-    starts = list(_starts([one.get("size") or 0 for one in details]))
+    paths, sizes, prefix, options = _listed("read_files", pattern, storage_options)
+    options["prefix"] = prefix
+    starts = list(_starts(sizes))
     bounds = list(itertools.pairwise([*starts, len(paths)]))
-    is_local = isinstance(filesystem, LocalFileSystem)
-    options: dict[str, Any] = {
-        "storage": _packed(filesystem, archive, url, storage_options),
-        "prefix": "" if is_local else filesystem.unstrip_protocol(paths[0]).removesuffix(paths[0]),
-        "stamp": _stamp(versions),
-    }
     with dask.config.set({"dataframe.convert-string": False}):  # the types are final
         return dd.from_map(
             ByValue(read_partition),
@@ -99,6 +77,93 @@ def read_files(
             label=WITH_LENGTHS,
             **options,
         )
+
+
+def read_tars(
+    pattern: str | os.PathLike[str],
+    *,
+    extensions: Iterable[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Return WebDataset shards as a Dask DataFrame: ``key``, and bytes for each extension.
+
+    The files of one tar that share a key are a row. A key is a file's path up to the first dot in
+    its name, and the rest is its extension, in lower case. A file that a row lacks is ``None``.
+    Hidden files, and those with no extension, are left out. A damaged tar is an error.
+
+    Each tar is one partition, in sorted order. They may be compressed.
+
+    Parameters
+    ----------
+    pattern : str or path
+        As for `read_files`.
+    extensions : list of str, optional
+        The columns to make. By default they are those of the first 1,000 files, and any other
+        extension is an error when it is met.
+    storage_options : dict, optional
+        Passed to the file system, for credentials and the like.
+
+    Examples
+    --------
+    >>> shards = read_tars("s3://bucket/train-*.tar")
+    >>> dataset = DaskDataset(map_rows(shards["jpg"], decode), shards["txt"])
+    """
+    import dask.dataframe as dd
+
+    if isinstance(extensions, str):
+        raise TypeError(
+            f"extensions must be a list, but it is {extensions!r}. Pass [{extensions!r}]."
+        )
+    paths, _, _, options = _listed("read_tars", pattern, storage_options)
+    options["has_others"] = extensions is not None
+    if extensions is None:
+        files = (one for path in paths for one in files_in_tar(options["storage"], path, ()))
+        with contextlib.closing(files):
+            extensions = [extension for _, extension, _ in itertools.islice(files, _FIRST_FILES)]
+    options["extensions"] = names = list(
+        dict.fromkeys(one.lstrip(".").lower() for one in extensions)
+    )
+    if not names or "key" in names:
+        raise ValueError(
+            f"read_tars needs extensions other than 'key' for its columns, but has {names}. Name "
+            "the files like '0001.jpg', or choose with extensions=['jpg']."
+        )
+    with dask.config.set({"dataframe.convert-string": False}):  # the types are final
+        meta = read_tar(None, **options)
+        return dd.from_map(ByValue(read_tar), paths, meta=meta, label="read-tars", **options)
+
+
+def _listed(
+    reader: str, pattern: Any, storage_options: Mapping[str, Any] | None
+) -> tuple[list[str], list[int], str, dict[str, Any]]:
+    """Return the files' paths and sizes, what makes a path a URL, and the options for a task."""
+    if not isinstance(pattern, str | os.PathLike):
+        raise TypeError(
+            f"pattern must be a string or a path, but it is {pattern!r:.80}. Pass one pattern, "
+            "such as 'photos/**/*.jpg', and join several tables with dask.dataframe.concat."
+        )
+    url = os.fspath(pattern)
+    with hiding_secrets(url, storage_options):
+        filesystem, path = url_to_fs(url, **(storage_options or {}))
+        filesystem.invalidate_cache()
+        if not (found := matching_files(filesystem, path, url)):
+            raise FileNotFoundError(
+                f"{reader} needs at least one file, but none matches {url!r}. To read all files "
+                "in a folder and below it, end the pattern with '/**'. For brackets in a name, "
+                "use glob.escape."
+            )
+        paths = sorted(found)
+        details = _with_sizes(filesystem, [found[path] for path in paths])
+        if archive := archives.file_of(filesystem):
+            archive.fs.invalidate_cache()
+        versions = [archive.fs.info(archive.path)] if archive else details
+    is_local = isinstance(filesystem, LocalFileSystem)
+    prefix = "" if is_local else filesystem.unstrip_protocol(paths[0]).removesuffix(paths[0])
+    options = {
+        "storage": _packed(filesystem, archive, url, storage_options),
+        "stamp": _stamp(versions),
+    }
+    return paths, [one.get("size") or 0 for one in details], prefix, options
 
 
 def _with_sizes(filesystem: Any, listed: list[Details]) -> list[Details]:
