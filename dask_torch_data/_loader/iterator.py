@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -193,6 +192,5 @@ class _Run:
         return map(pin, batches) if self._transfer.pins else batches
 
     def _hand_out(self, claim: Claim, batches: Iterable[Any]) -> None:
-        sizes = itertools.repeat(claim.steps.size)
-        self._ready = zip(batches, sizes, self._maker.sizes(claim), strict=False)
+        self._ready = zip(batches, claim.steps.sizes, self._maker.sizes(claim), strict=False)
         self._claim, self._used = claim, 0

@@ -74,11 +74,10 @@ class BatchMaker:
 
         Without ``rows``, each batch fetches its own.
         """
-        indices, flat = claim.steps.indices, claim.flat
-        if self._by_runs and rows and flat is not None:
+        if self._by_runs and rows and claim.flat is not None:
             with contextlib.suppress(ValueError):  # which is raised again at its own batch
                 # Its tensors are made when asked for. Hundreds at once would set off the collector.
-                if several := batch.make_several(self.view, indices, flat, rows.copy()):
+                if several := batch.make_several(self.view, claim.steps, claim.flat, rows.copy()):
                     return several
         own = itertools.repeat(None) if rows is None else self._split(claim, rows)
         claims = (claim[number : number + 1] for number in range(len(claim.steps)))
@@ -96,12 +95,16 @@ class BatchMaker:
     def sizes(self, claim: Claim) -> Iterable[Sizes]:
         if claim.flat is None:
             return itertools.repeat([])
-        if len(self.view.members) == 1:
-            return itertools.repeat([(reader, claim.steps.size) for reader in self.view.readers])
-        return (
-            [(reader, len(own)) for reader, _, own in self.view.by_reader(flat)]
-            for flat in claim.flat
-        )
+        starts, sizes, readers = self.view.starts, claim.steps.sizes, self.view.readers
+        if not readers or len(self.view.members) == 1:
+            return map(functools.cache(lambda size: [(one, size) for one in readers]), sizes)
+        members = np.searchsorted(starts[1:], claim.flat, "right")
+        members += (np.arange(len(sizes)) * len(starts)).repeat(sizes)
+        counts = np.bincount(members, minlength=len(sizes) * len(starts)).reshape(-1, len(starts))
+        return [
+            [(reader, size) for reader, size in zip(readers, own, strict=False) if size]
+            for own in counts.tolist()
+        ]
 
     def count(self, **amounts: float) -> None:
         if self._reader:
@@ -118,7 +121,7 @@ class BatchMaker:
             yield own
 
     def _one(self, claim: Claim, rows: Rows | None) -> Any:
-        parts = [] if claim.flat is None else self.view.split(claim.flat[0])
+        parts = [] if claim.flat is None else self.view.split(claim.flat)
         places = {id(part.member): part.places for part in parts}
         with rng.using(rng.BatchSeeds(claim.steps, places, self.holds_up)):
             return guarded(functools.partial(self._made, claim.steps, claim.flat), rows)
@@ -132,8 +135,8 @@ class BatchMaker:
             if flat is None:  # only the dataset knows what the sampler meant
                 return form.of_rows(batch.call(None, functools.partial(ask, slice(None))))
         assert flat is not None
-        rows = fetch_now(view, step, flat[0]) if rows is None else rows
-        return batch.make_batch(view, step.indices[0], flat[0], rows, form, ask)
+        rows = fetch_now(view, step, flat) if rows is None else rows
+        return batch.make_batch(view, step.indices, flat, rows, form, ask)
 
     def _ask(self, item: Any, part: slice) -> list[Any]:
         if not self._is_batched:

@@ -73,7 +73,7 @@ class Threads:
                     wait_seconds=for_rows, held_up_seconds=(waited - for_rows) * by_code
                 )
             count = sum(len(claim.steps) for claim, _ in done.made)
-            size = max(claim.steps.size for claim, _ in done.made)
+            size = sum(len(claim.steps.indices) for claim, _ in done.made) / count
             in_time = _JOB_SECONDS * count / max(done.seconds, 1e-9)
             self._batches = max(
                 int(min(4 * count, self._most_rows / size, in_time, _JOB_BATCHES)), 1

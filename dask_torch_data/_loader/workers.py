@@ -102,7 +102,7 @@ def _dealt(
         asked.append(step)
         used_rows += step.size
         told, untold[number % workers] = untold[number % workers], []
-        yield _Request(limits if number < workers else None, step.positions[0, 0], told)
+        yield _Request(limits if number < workers else None, step.positions[0], told)
 
 
 class _Requests:
@@ -127,7 +127,7 @@ class _Batches(Dataset[Any]):
             self._begin(request.limits)
         self._steps += request.steps
         claim = self._ahead and self._ahead.take(1)
-        if not (self._ahead and claim and claim.steps.positions[0, 0] == request.position):
+        if not (self._ahead and claim and claim.steps.positions[0] == request.position):
             raise RuntimeError("This torch does not deal batches to its loader workers in turn.")
         rng.BatchSeeds(claim.steps, {}, False).seed_global_generators()
         rows = guarded(lambda own: own.rows(self._maker.view), claim)

@@ -15,7 +15,7 @@ _FIRST_BLOCK, LARGEST_BLOCK = 2**10, 2**15
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Steps:
-    """Batches of one size. Each array has a line for each batch.
+    """Consecutive batches, with their rows laid end to end.
 
     They are planned many at a time, since Python would spend longer on a small one than NumPy does.
 
@@ -25,6 +25,8 @@ class Steps:
         The rows, or -1 throughout if only the dataset can tell what the sampler meant.
     positions : array of int
         The rows' places in the global order.
+    borders : array of int
+        Where each batch begins, from 0 on, and where the last ends. No batch is empty.
     key : int
         Stands for the seed and the epoch. A row's randomness follows from it and the position.
     items : list, optional
@@ -33,35 +35,52 @@ class Steps:
 
     indices: np.ndarray
     positions: np.ndarray
+    borders: np.ndarray
     key: int = 0
     items: list[Any] | None = None
 
     @classmethod
-    def one(cls, indices: np.ndarray, key: int = 0) -> Steps:
-        """Return a batch that belongs to no order."""
-        return cls(indices[None], np.arange(len(indices))[None], key)
+    def of_size(cls, size: int, indices: np.ndarray, first: int = 0, key: int = 0) -> Steps:
+        """Return equal batches that belong to no order. Their positions count from ``first``."""
+        positions = np.arange(first, first + len(indices))
+        return cls(indices, positions, np.arange(0, len(indices) + 1, size), key)
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.borders) - 1
 
     def __getitem__(self, batches: slice) -> Steps:
+        start, stop, step = batches.indices(len(self))
+        if step == 1:
+            rows: Any = slice(self.borders[start], self.borders[stop])
+            borders = self.borders[start : stop + 1] - rows.start
+        else:
+            sizes = np.diff(self.borders)[batches]
+            borders = np.append(0, sizes.cumsum())
+            rows = (self.borders[:-1][batches] - borders[:-1]).repeat(sizes)
+            rows += np.arange(len(rows))
         items = self.items and self.items[batches]
-        return Steps(self.indices[batches], self.positions[batches], self.key, items)
+        return Steps(self.indices[rows], self.positions[rows], borders, self.key, items)
 
     @property
     def size(self) -> int:
-        return self.indices.shape[1]
+        """The number of rows in the first batch."""
+        return int(self.borders[1])
+
+    @property
+    def sizes(self) -> list[int]:
+        return (self.borders[1:] - self.borders[:-1]).tolist()
 
     @property
     def are_rows(self) -> bool:
-        return self.items is None or self.indices[0, 0] >= 0
+        return self.items is None or self.indices[0] >= 0
 
     def each(self) -> Iterator[Steps]:
         return (self[number : number + 1] for number in range(len(self)))
 
     def left_to_the_dataset(self) -> Steps:
-        items = self.items or self.indices.tolist()
-        return Steps(np.full_like(self.indices, -1), self.positions, self.key, items)
+        """Return this one batch with no indices."""
+        items = self.items or [self.indices.tolist()]
+        return dataclasses.replace(self, indices=np.full_like(self.indices, -1), items=items)
 
 
 class Batching(NamedTuple):
@@ -96,23 +115,24 @@ def is_batch(item: Any) -> bool:
 
 
 def as_rows(batches: list[Any], length: int) -> np.ndarray | None:
-    """Return batches of one size as an array, unless they hold anything but valid indices."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        rows = np.array([one.tolist() if hasattr(one, "tolist") else one for one in batches])
-        are_integers = rows.dtype.kind in "iu" and rows.ndim == 2  # which a mask is not
+    """Return the batches' indices end to end, unless one is empty or holds anything else."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError, IndexError):
+        lists = [one.tolist() if hasattr(one, "tolist") else one for one in batches]
+        is_mask = not {type(one[0]) for one in lists}.isdisjoint((bool, np.bool_))
+        rows = np.array(lists[0] if len(lists) == 1 else list(itertools.chain(*lists)))
+        are_integers = rows.dtype.kind in "iu" and rows.ndim == 1 and not is_mask
         if are_integers and -length <= rows.min() <= rows.max() < length:
             return rows.astype(np.int64, copy=False) % length
     return None
 
 
-def in_runs(batches: list[Any], length: int) -> Iterator[tuple[np.ndarray, bool]]:
-    """Yield the indices of batches as `Steps` hold them, and whether they are valid."""
-    for size, group in itertools.groupby(batches, len):
-        run = list(group)
-        if (rows := as_rows(run, length)) is not None:
-            yield rows, True
-        elif len(run) > 1:
-            for batch in run:
-                yield from in_runs([batch], length)
-        else:
-            yield np.full((1, max(size, 1)), -1), False
+def in_runs(batches: list[Any], length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the indices and the borders of batches, as `Steps` hold them."""
+    if (rows := as_rows(batches, length)) is not None:
+        yield rows, np.cumsum([0, *map(len, batches)])
+    elif len(batches) == 1:
+        size = max(len(batches[0]), 1)
+        yield np.full(size, -1), np.array([0, size])
+    else:
+        for batch in batches:
+            yield from in_runs([batch], length)

@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset
 
 from dask_torch_data import _indexing
 from dask_torch_data._arguments import takes_rng
+from dask_torch_data._order.steps import Steps
 from dask_torch_data._read import collate, rng
 from dask_torch_data._read.common_types import in_common_types
 from dask_torch_data._read.padding import pad_together
@@ -80,18 +81,16 @@ def make_batch(
     return form.of_rows(row_types.with_ours_first(own_rows) if is_mixed else own_rows)
 
 
-def make_several(
-    view: View, indices: np.ndarray, flat: np.ndarray, rows: Rows
-) -> Iterable[Any] | None:
-    """Collate equal batches of numbers and text as one, and split that, which is much quicker.
+def make_several(view: View, steps: Steps, flat: np.ndarray, rows: Rows) -> Iterable[Any] | None:
+    """Collate batches of numbers and text as one, and split that, which is much quicker.
 
-    The arrays have a line for each batch. ``None`` means that they must be made one by one.
+    ``None`` means that they must be made one by one.
     """
     columns = itertools.chain(*map(batching.columns, itertools.chain(*rows.values())))
     if not all(collate.is_numeric(one) or collate.is_text(one) for one in columns):
         return None
-    form = Form(lambda batch: collate.collate_several(batch, len(flat)), lambda rows: None, False)
-    return make_batch(view, indices.ravel(), flat.ravel(), rows, form)
+    of_columns = functools.partial(collate.collate_several, borders=steps.borders.tolist())
+    return make_batch(view, steps.indices, flat, rows, Form(of_columns, lambda rows: None, False))
 
 
 def runs_user_code(view: View) -> bool:

@@ -41,7 +41,7 @@ def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
                 pass
         return _from_array(batch, name, sequence)
     if type(batch) is Ragged:
-        return next(_from_ragged(batch, 1, sequence))
+        return next(_from_ragged(batch, [0, len(batch)], sequence))
     if isinstance(batch, tuple):
         fields = [collate_batch(field, number, tuple) for number, field in enumerate(batch)]
         return batching.like(batch, fields) if hasattr(batch, "_fields") else fields
@@ -68,22 +68,22 @@ def is_text(column: Any) -> bool:
     return is_objects and set(map(type, column)) <= {str, bytes, type(None)}
 
 
-def collate_several(batch: Any, count: int, sequence: type = list) -> Iterable[Any]:
-    """Collate ``count`` equal parts of plain or text columns, which is quicker than one by one.
+def collate_several(batch: Any, borders: list[int], sequence: type = list) -> Iterable[Any]:
+    """Collate the parts of plain or text columns, which is quicker than one by one.
 
     Each is made when it is asked for, with no Python code in which Ctrl-C could lose a column.
     """
     if isinstance(batch, np.ndarray):
-        split = batch.reshape(count, len(batch) // count, *batch.shape[1:])
+        split = map(batch.__getitem__, map(slice, borders, borders[1:]))
         if is_text(batch):
             return map(sequence, map(np.ndarray.tolist, split))
         if batch.dtype.hasobject:  # lists whose chunks or datasets hold different types
             return [collate_batch(part, None, sequence) for part in split]
         return map(torch.from_numpy, split)
     if isinstance(batch, Ragged):
-        return _from_ragged(batch, count, sequence)
+        return _from_ragged(batch, borders, sequence)
     fields, sequence = (batch.values(), list) if isinstance(batch, dict) else (batch, tuple)
-    parts = zip(*(collate_several(field, count, sequence) for field in fields), strict=True)
+    parts = zip(*(collate_several(field, borders, sequence) for field in fields), strict=True)
     if isinstance(batch, dict):
         return map(dict, map(zip, itertools.repeat(list(batch)), parts))
     return map(list, parts)
@@ -214,17 +214,17 @@ def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
     return torch.from_numpy(np.require(array, native, ["C", "A", "W"]).view(native))
 
 
-def _from_ragged(rows: Ragged, count: int, sequence: type) -> Iterator[Any]:
-    """Gather the values now, and make the tensors of each of ``count`` equal parts when asked.
+def _from_ragged(rows: Ragged, borders: list[int], sequence: type) -> Iterator[Any]:
+    """Gather the values now, and make the tensors of each part when asked.
 
     Rows that need no gathering were joined for this read, so their memory is nobody else's.
     """
-    lengths = rows.lengths.reshape(count, -1)
-    stops = lengths.sum(axis=1).cumsum().tolist()
+    stops = np.append(0, rows.lengths.cumsum())[borders[1:]].tolist()
+    lengths = map(rows.lengths.tolist().__getitem__, map(slice, borders, borders[1:]))
     values = _from_array(rows.packed().values, None, list).numpy()
     parts = map(torch.from_numpy, map(values.__getitem__, map(slice, [0, *stops], stops)))
     # An "unsafe" split is quicker, since autograd is not told that its results are views.
-    return map(sequence, map(torch.Tensor.unsafe_split_with_sizes, parts, lengths.tolist()))
+    return map(sequence, map(torch.Tensor.unsafe_split_with_sizes, parts, lengths))
 
 
 def _tensors_if_numeric(values: Iterable[Any], name: Any) -> list[Any]:

@@ -280,8 +280,8 @@ class Follower:
             if not size or not 0 <= flat.min() <= flat.max() < self._view.length:
                 yield None
             else:
-                flat = flat[: len(flat) // size * size].reshape(-1, size)
-                yield Steps(flat, np.arange(drawn, drawn + flat.size).reshape(flat.shape), key)
+                flat = flat[: len(flat) // size * size]
+                yield Steps.of_size(size, flat, drawn, key)
                 drawn += flat.size
 
     def _claim(self, index_bytes: bytes) -> list[tuple[Claim, range]] | None:

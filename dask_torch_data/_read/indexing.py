@@ -41,7 +41,7 @@ class Indexed(Dataset[Any]):
             rows = as_rows([given], view.length) if reader_of(self) else None
             if rows is None:  # its indices are not our rows
                 return [self[index] for index in given]
-            return _read(view, rows[0], batch.ROWS, lambda part: [self[i] for i in given[part]])
+            return _read(view, rows, batch.ROWS, lambda part: [self[i] for i in given[part]])
         if not fetcher:
             return _read(view, given, batch.ROWS)
         collated = _read(view, given, batch.COLLATED)
@@ -90,7 +90,7 @@ def _read(view: View, index: Any, form: batch.Form, ask: batch.Ask | None = None
         is_cached = all(reader.cache and reader.cache.has_all(own) for reader, _, own in parts)
         if not (is_cached or rng.current_seeds.get()):  # our loader would have told it
             rows = follow(view, view.ours(flat), form.is_for_a_loader)
-        rows = rows or fetch_now(view, Steps.one(indices, key), flat)
+        rows = rows or fetch_now(view, Steps.of_size(len(indices), indices, 0, key), flat)
         rows.origin = "ahead" if is_cached else rows.origin
         for reader, _, own in parts:
             reader.counters.count_batch(len(own))
@@ -107,5 +107,6 @@ def _no_rows(view: View, indices: np.ndarray, form: batch.Form) -> Any:
 
 
 def _collated(view: View, flat: np.ndarray, rows: Rows) -> Iterable[Any] | None:
-    batches = batch.make_several(view, flat, flat, rows)
+    steps = Steps.of_size(flat.shape[1], flat.ravel())
+    batches = batch.make_several(view, steps, steps.indices, rows)
     return batches and zip(map(Collated, zip(batches)))

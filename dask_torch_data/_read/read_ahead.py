@@ -64,9 +64,9 @@ class Claim:
     start: int = 0
 
     def __getitem__(self, batches: slice) -> Claim:
-        start = self.start + (batches.start or 0) * self.steps.size
-        flat = None if self.flat is None else self.flat[batches]
-        return Claim(self.steps[batches], flat, self.fetch, start)
+        steps, first = self.steps[batches], int(self.steps.borders[batches.start or 0])
+        flat = None if self.flat is None else self.flat[first : first + len(steps.indices)]
+        return Claim(steps, flat, self.fetch, self.start + first)
 
     def rows(
         self, view: View, stopping: threading.Event | None = None, part: range | None = None
@@ -185,7 +185,7 @@ class ReadAhead:
         while self._drawn - self.fetched < rows and (steps := next(self._steps, None)):
             for claim in self._resolved(steps):
                 if self._chunks and claim.flat is not None:
-                    self._chunks.add(self._drawn, claim.flat.ravel())
+                    self._chunks.add(self._drawn, claim.flat)
                 self._planned.append(claim)
                 self._drawn += claim.steps.indices.size
         return bool(self._planned)
@@ -195,8 +195,7 @@ class ReadAhead:
             return [Claim(steps, None)]
         with contextlib.suppress(LookupError):  # from a Subset, which will raise it at its batch
             if steps.indices.max() < self._length:
-                flat = self.view.flatten(steps.indices.ravel())
-                return [Claim(steps, flat.reshape(len(steps), -1))]
+                return [Claim(steps, self.view.flatten(steps.indices))]
         if len(steps) == 1:
             return [Claim(steps.left_to_the_dataset(), None)]
         return [claim for one in steps.each() for claim in self._resolved(one)]
@@ -209,7 +208,7 @@ class ReadAhead:
             return None
         fetch = None
         if claims[0].flat is not None and self.view.readers and not self._is_closed:
-            flat = np.concatenate([claim.flat for claim in claims], axis=None)
+            flat = np.concatenate([claim.flat for claim in claims])
             seeds = seeds_of([claim.steps for claim in claims]) if self.view.takes_rng else None
             future = self._executor.submit(
                 self._fetch, flat, seeds, nbytes, stop := threading.Event()
@@ -229,11 +228,13 @@ class ReadAhead:
         for claim in self._planned:
             if claim.flat is None:
                 return claims or [claim], nbytes
-            flat = claim.flat[: max(rows // claim.steps.size, not claims)]
-            ends = self.view.sizes(flat).cumsum()
-            if count := max(int(ends.searchsorted(room - nbytes, "right")), not claims):
+            borders = claim.steps.borders
+            if not (count := max(int(borders[1:].searchsorted(rows, "right")), 0 if claims else 1)):
+                break
+            ends = self.view.sizes(claim.flat[: borders[count]], borders[: count + 1]).cumsum()
+            if count := max(int(ends.searchsorted(room - nbytes, "right")), 0 if claims else 1):
                 claims.append(claim[:count])
-                nbytes, rows = nbytes + ends[count - 1], rows - count * claim.steps.size
+                nbytes, rows = nbytes + ends[count - 1], rows - int(borders[count])
             if count < len(claim.steps):
                 break
         return claims, nbytes

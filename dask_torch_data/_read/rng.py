@@ -29,7 +29,7 @@ class BatchSeeds:
     """
 
     def __init__(self, step: Steps, places: dict[int, np.ndarray], holds_up: bool) -> None:
-        self.key, self.positions = step.key, step.positions[0]
+        self.key, self.positions = step.key, step.positions
         self.places, self.holds_up = places, holds_up
         self._used: Counter[tuple[int, int]] = Counter()
 
@@ -81,7 +81,7 @@ def unplanned_key(rows: int) -> int:
 
 def seeds_of(steps: list[Steps]) -> np.ndarray:
     """Return each row's key and position, which seed its generator in `map_rows`."""
-    positions = np.concatenate([one.positions for one in steps], axis=None)
+    positions = np.concatenate([one.positions for one in steps])
     seeds = np.full((len(positions), 2), steps[0].key, np.uint64)
     seeds[:, 1] = positions
     return seeds

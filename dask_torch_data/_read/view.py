@@ -147,17 +147,14 @@ class View:
         """Leave out the rows of members that are not Dask datasets."""
         return flat if self.length == self.starts[-1] else flat[flat < self.length]
 
-    def sizes(self, flat: np.ndarray) -> np.ndarray:
-        """Return the bytes that each batch is expected to take. ``flat`` has a line for each."""
+    def sizes(self, flat: np.ndarray, borders: np.ndarray) -> np.ndarray:
+        """Return the bytes that each batch is expected to take."""
         sizes = np.zeros(len(flat))
-        for reader, places, own in self.by_reader(flat.ravel()):
-            each = reader.rows.sizes(own)
-            if places is None and np.isscalar(each):
-                sizes += each * flat.shape[1]
-            else:
-                batches = (np.arange(flat.size) if places is None else places) // flat.shape[1]
-                sizes += np.bincount(batches, np.broadcast_to(each, len(own)), len(flat))
-        return sizes
+        for reader, places, own in self.by_reader(flat):
+            if np.isscalar(each := reader.rows.sizes(own)) and places is None:
+                return np.multiply(np.diff(borders), each)
+            sizes[... if places is None else places] = each
+        return np.add.reduceat(sizes, borders[:-1])
 
     def fetch(
         self,

@@ -371,10 +371,10 @@ class _Split(Iteration):
         for left, size in batches:
             while left:
                 count = min(max(next(blocks) // size, 1), left)
-                positions = shard.positions(self.drawn, count * size).reshape(count, size)
+                positions = shard.positions(self.drawn, count * size)
                 rows = self.draw(count * size)[0]
                 items = None if self._batching.size else rows.tolist()
-                yield Steps(rows.reshape(count, size), positions, key, items)
+                yield Steps(rows, positions, np.arange(count + 1) * size, key, items)
                 left -= count
 
 

@@ -288,7 +288,7 @@ class _Replay(Iteration):
         batches = (
             [one if is_batch(one) else [one] for one in items] if self._is_batched else [items]
         )
-        runs = [rows.ravel() for rows, are_valid in in_runs(batches, length) if are_valid]
+        runs = [rows for rows, _ in in_runs(batches, length) if rows[0] >= 0]
         return items, np.concatenate([np.empty(0, np.int64), *runs])
 
     def steps(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
@@ -300,18 +300,13 @@ class _Replay(Iteration):
         done, blocks = self._rows_before, block_sizes()
         while not self.is_drawn:
             items = self._batches(next(blocks), batching)
-            first = 0
-            for rows, are_valid in in_runs(
-                [one if is_batch(one) else [one] for one in items], length
-            ):
-                positions = np.arange(done, done + rows.size).reshape(rows.shape)
-                own = (
-                    items[first : first + len(rows)]
-                    if batching.keeps_items or not are_valid
-                    else None
-                )
-                yield Steps(rows, positions * ranks + getattr(inner, "rank", 0), key, own)
-                done, first = done + rows.size, first + len(rows)
+            first, batches = 0, [one if is_batch(one) else [one] for one in items]
+            for rows, borders in in_runs(batches, length):
+                positions = np.arange(done, done + len(rows)) * ranks + getattr(inner, "rank", 0)
+                done, last = done + len(rows), first + len(borders) - 1
+                own = items[first:last] if batching.keeps_items or rows[0] < 0 else None
+                yield Steps(rows, positions, borders, key, own)
+                first = last
 
     def resumes_after(self) -> tuple[int, int]:
         """Move `unused` past the items that have been handed out, and count all such items."""
