@@ -30,6 +30,7 @@ if _typing.TYPE_CHECKING:
     from dask_torch_data._loader import DaskDataLoader
     from dask_torch_data._samplers.distributed import DaskDistributedSampler
     from dask_torch_data._samplers.prefetch import PrefetchSampler
+    from dask_torch_data._sources.forecast import forecast
     from dask_torch_data._sources.map_rows import map_rows
     from dask_torch_data._sources.packed import pack
     from dask_torch_data._sources.windows import windows
@@ -50,6 +51,7 @@ __all__ = [
     "Writer",
     "concat",
     "embedding",
+    "forecast",
     "launch",
     "list_published",
     "map_rows",
@@ -80,6 +82,7 @@ _MODULE_OF = {
     "PrefetchSampler": "_samplers.prefetch",
     "Writer": "_writer",
     "concat": "_concat",
+    "forecast": "_sources.forecast",
     "launch": "_launch",
     "list_published": "_catalog",
     "map_rows": "_sources.map_rows",

@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._sources import blocks
 
-_MANY_LOADS = 3  # of each chunk in an epoch
-
 _AT_RANDOM = (
     "This order takes rows from all chunks at once, but the data is persist=False, so chunks that "
     "do not fit in the pool are re-read from storage many times in each epoch. Pass "
@@ -33,8 +31,9 @@ def warn_if_rereading(
 
 def pool_for_few_loads(reader: DatasetReader, pool_bytes: int) -> int:
     """Return this pool, or a larger one if each chunk would be loaded many times with it."""
-    if blocks.loads(reader.rows, pool_bytes) >= _MANY_LOADS:
-        while blocks.loads(reader.rows, pool_bytes) > 2:
+    many, few = blocks.tolerated_loads(reader.rows)
+    if blocks.loads(reader.rows, pool_bytes) >= many:
+        while blocks.loads(reader.rows, pool_bytes) > few:
             pool_bytes *= 2
     return pool_bytes
 

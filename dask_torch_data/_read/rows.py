@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from dask_torch_data._read.padding import Padding
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.view import FetchedRows
 from dask_torch_data._shipped import batching
+from dask_torch_data._sources.source import Nested
 
 INDEX = "index"  # the key of a row's number
 
@@ -111,10 +112,20 @@ class RowFormat:
         added = (*(() if self.padding.lacks_masks(batches) else self.padding.masks), INDEX)
         if self.variables:
             rest = iter(batches)
-            dicts = [{name: next(rest) for name in names} for names in self.variables]
+            dicts = [_as_dict(names, rest) for names in self.variables]
             batches = [*(own.get(None, own) for own in dicts), *rest]
         if self.is_table:
             return {**batches[0], **dict(zip(added, batches[1:], strict=False))}
         if self.keys is None:
             return tuple(batches)
-        return dict(zip((*self.keys, *added), batches, strict=False))
+        return _as_dict((*self.keys, *added), batches)
+
+
+def _as_dict(keys: Sequence[Any], batches: Iterable[Any]) -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
+    for key, batch in zip(keys, batches, strict=False):
+        if type(key) is Nested:
+            found.setdefault(key.outer, {})[key.inner] = batch
+        else:
+            found[key] = batch
+    return found

@@ -11,6 +11,7 @@ from dask_torch_data._order.layouts import FEWEST_BLOCKS, Layout
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.tiles import Tiles
+from dask_torch_data._sources.windowed import Windowed
 from dask_torch_data._stores.memory import MemoryBackend
 
 _MODEST_POOL = 1 << 30
@@ -64,15 +65,26 @@ def layout(reader: RowReader, pool_bytes: int) -> Layout:
     if not (found := tiles(reader, pool_bytes)):
         return whole
     grid = found.layout(pool_bytes)
+    if is_forecast(reader):  # whose slabs would not count the chunks of both inputs and targets
+        return grid
     return whole if fits and whole.nbytes.sum() <= grid.nbytes.sum() else grid
 
 
 def loads(reader: RowReader, pool_bytes: int) -> float:
     """Estimate how often the block order loads each on-demand chunk in an epoch."""
     found = tiles(reader, pool_bytes) if reader.on_demand else None
-    if not found or found.nbytes <= 2 * pool_bytes:
+    if not found or found.nbytes <= (1 if is_forecast(reader) else 2) * pool_bytes:
         return 1
     return layout(reader, pool_bytes).nbytes.sum() / found.nbytes
+
+
+def tolerated_loads(reader: RowReader) -> tuple[float, float]:
+    """Return at how many loads of each chunk the default pool grows, and to how few."""
+    return (1.3, 1.3) if is_forecast(reader) else (3, 2)
+
+
+def is_forecast(reader: RowReader) -> bool:
+    return any(isinstance(one, Windowed) and one.is_forecast for one in reader.sources)
 
 
 def tiles(reader: RowReader, pool_bytes: int) -> Tiles | None:

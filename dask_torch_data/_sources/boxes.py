@@ -43,7 +43,8 @@ class Boxes(ChunkRequest):
         parts = np.empty((len(box), 3, 0), np.int64)
         for number, (axis, size, step) in enumerate(zip(array.axes, shape, steps, strict=True)):
             start = corners[box, number]
-            first, last = axis.locate(start)[0], axis.locate(start + (size - 1) * step)[0]
+            end = np.minimum(start + (size - 1) * step, axis.length - 1)  # the rest is padding
+            first, last = axis.locate(start)[0], axis.locate(end)[0]
             crossed = last - first + 1
             entry = np.repeat(np.arange(len(box)), crossed)
             chunk = np.arange(len(entry)) + (first - crossed.cumsum() + crossed)[entry]

@@ -79,6 +79,31 @@ def loaded_coords(data: Any) -> Any:
     return coords
 
 
+def values_of(coord: Any) -> np.ndarray:
+    """Return a coordinate's values. Times with a zone, which NumPy lacks, are pandas' objects."""
+    has_zone = getattr(coord.dtype, "tz", None) is not None
+    return np.asarray(coord.to_index(), object) if has_zone else coord.values
+
+
+def along(values: Any, like: Any, dims: list[Hashable]) -> Any:
+    """Return a ``DataArray`` with ``dims`` first, if it lies on the same grid as ``like``."""
+    for dim in (dim for dim in dims if dim in values.dims):
+        own, theirs = values.indexes.get(dim), like.indexes.get(dim)
+        differs = own is not None and theirs is not None and not own.equals(theirs)
+        if differs or values.sizes[dim] != like.sizes[dim]:
+            raise ValueError(
+                f"values must lie on the source's grid, but their {dim!r} differs. Call "
+                "reindex_like(source) on them, or pass their .data to go by position."
+            )
+    if not set(dims) & set(values.dims):
+        raise ValueError(
+            f"values must have one of the dimensions {dims}, but they have {list(values.dims)}. "
+            "Rename them."
+        )
+    lacking = [dim for dim in dims if dim not in values.dims]
+    return values.variable.set_dims([*lacking, *values.dims]).transpose(*dims, ...)
+
+
 def with_values(like: Any, values: Mapping[Hashable, Any]) -> Any:
     """Return ``like`` with other values for some of its `variables`."""
     if not is_xarray(like):

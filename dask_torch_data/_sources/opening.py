@@ -17,7 +17,6 @@ from dask_torch_data._sources import (
     dimensions,
     inputs,
     labelled,
-    windowed,
 )
 from dask_torch_data._sources.map_rows import Mapped, MappedRows
 from dask_torch_data._sources.opener import Input, Opener
@@ -59,6 +58,8 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
         else _Argument(label, value, base)
         for (label, value), base in zip(given, bases, strict=True)
     ]
+    for argument in arguments:
+        argument.place_windows(client, on_demand=persist is False)
     # Only xarray objects and names have dimensions: the array that a name gives back is bare.
     rows_of_xarray = dimensions.check_sources(
         [
@@ -121,10 +122,16 @@ class _Argument:
                 f"map_rows takes one array or table, but {label} is a Dataset. "
                 "Pass one of its variables."
             )
+
+    def place_windows(self, client: Any, on_demand: bool) -> None:
+        """Work out where the innermost windows lie, which may take a look at a table's times."""
         if isinstance(self.innermost, Windows):
-            if self.name and self.innermost._rule.dims:
-                self.data = labelled.restored(data)
-            self.innermost._rule.check_dims(self.data, label)
+            is_frame = inputs.is_dask_frame(self.data)
+            client = _client_for([Input(self.label, self.data)], client) if is_frame else None
+            with bounded.computing(client):
+                self.innermost = self.innermost._for_opening(self.data, self.label, on_demand)
+            self._given, self._views[0] = self._views[0], self.innermost
+            self.data = self.innermost._data
 
     def inputs(self, persist: bool | None, unique: dict[Any, Input]) -> dict[Hashable, Input]:
         """Return what to open for each variable. Add to ``unique`` what is not there yet."""
@@ -156,12 +163,8 @@ class _Argument:
                 opened = {None: view.view(opened[None])}
             elif isinstance(view, Packs):
                 opened = view.view(opened, self.label)
-            elif view is self.innermost and view._rule.dims:
-                slides = view._rule.slides_by_name(self.data, self.label)
-                opened = windowed.by_name(opened, variables, slides)
             else:
-                view._rule.check_dims(view.source, self.label)
-                opened = {key: windowed.by_position(one, view._rule) for key, one in opened.items()}
+                opened = view._view(opened, self.label)
             first = next(iter(opened.values()))
             if view is self.innermost and isinstance(first, Windowed):
                 self.grid = first.grid
@@ -169,8 +172,8 @@ class _Argument:
             opened = {None: Mapped(opened[None], self.function)}
         for source in opened.values():
             source.name = self.name
-        if self.name and isinstance(self.innermost, Windows):
-            self.innermost._describe(self.data)
+        if isinstance(self.innermost, Windows):
+            self._given._describe(self.innermost)
         return opened
 
     def table_labels(self, table: Source) -> alike.Labels | None:

@@ -52,6 +52,16 @@ class Fetched(NamedTuple):
         return batching.take(self.values, rows if self.where is None else self.where[rows])
 
 
+class Nested(NamedTuple):
+    """The key of a source whose values are ``row[outer][inner]``."""
+
+    outer: Any
+    inner: Any
+
+    def __str__(self) -> str:
+        return f"{self.outer}: {self.inner}"
+
+
 class Plan(NamedTuple):
     """What to fetch for some rows, and what makes the result once that has been done."""
 

@@ -1,4 +1,4 @@
-"""Builds the Dask graph that puts the values of windows back on their grid.
+"""Builds the Dask graphs that put the values of windows back on their grid, and that average each.
 
 Each chunk of values gives a weighted sum to each chunk of the result that it reaches, and each
 chunk of the result adds up its sums. So no task needs more than its neighbourhood.
@@ -11,46 +11,49 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
 import numpy as np
+import toolz
 from dask.array.core import normalize_chunks
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import parse_bytes
 
-from dask_torch_data._shipped.chunks.blend import weighted_mean, weighted_sum
-from dask_torch_data._shipped.chunks.slide import Slide
+from dask_torch_data._shipped.chunks.blend import weighted_mean, weighted_sum, window_sums
+from dask_torch_data._shipped.chunks.slide import Runs, Slide
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources import inputs, labelled
+from dask_torch_data._sources.axis import Axis
+from dask_torch_data._sources.windowed import ChunkedSlide
 
 BLENDS = ("mean", "hann")
 
 
-def as_values(values: Any, windows: int) -> da.Array:
-    """Return a Dask array of numbers with a row for each window, chunked only along its rows."""
-    if isinstance(values, Mapping):
-        raise TypeError(
-            f"stitch takes one array, but values is a mapping of {list(values)!r:.80}. "
-            "Stitch them one at a time."
-        )
+def _as_numbers(values: Any) -> Any:
     values = inputs.as_data(values, "values")
     if inputs.is_sparse(values) or not isinstance(values, np.ndarray | da.Array):
         raise TypeError(
-            f"stitch takes a dense array, but values is a {type(values).__name__}. "
+            f"values must be a dense array, but it is a {type(values).__name__}. "
             "Convert it to a NumPy or Dask array."
         )
     if values.dtype.kind not in "biufc":
         raise TypeError(
-            f"Only numbers can be blended, but values holds {values.dtype}. Convert it with astype."
+            f"Only numbers have a mean, but values holds {values.dtype}. Convert it with astype."
         )
     if math.isnan(values.size):
         raise ValueError(
-            "stitch must know which windows each chunk holds, but values has chunks of unknown "
+            "It must be known which windows each chunk holds, but values has chunks of unknown "
             "size. Call compute_chunk_sizes() on it."
         )
+    return values
+
+
+def as_values(values: Any, windows: int) -> da.Array:
+    """Return a Dask array of numbers with a row for each window, chunked only along its rows."""
+    values = _as_numbers(values)
     if values.shape[:1] != (windows,):
         raise ValueError(
             f"stitch takes one value for each of the {windows} windows, but values has shape "
@@ -76,45 +79,80 @@ def by_position(
     return _stitched(values, (*own[:extra], *shape), dict(enumerate(slides, extra)), blend)
 
 
-def by_name(
-    values: da.Array,
-    data: Any,
-    coords: Any,
-    slides: Mapping[Hashable, Slide],
-    dims: Sequence[Hashable] | None,
-    blend: str,
-) -> Any:
-    """Stitch windows of an xarray object into a ``DataArray`` with those ``coords`` that fit it."""
-    import xarray
+class Leads(NamedTuple):
+    """For ``along``, a value has ``count`` offsets, and the result ``time`` and ``step``."""
 
-    own, cut = values.shape[1:], {dim: slide.size for dim, slide in slides.items()}
-    if dims is None:
-        dims = _dims_of_the_window(own, data, cut)
-    dims = [dims] if isinstance(dims, str) else list(dims)
-    sizes = dict(zip(dims, own, strict=False))
-    if not (len(dims) == len(sizes) == len(own) and cut.items() <= sizes.items()):
-        raise ValueError(
-            f"dims must name each axis of a value once, and among them {cut}, but it is {dims} "
-            f"and a value has shape {own}. Leave out only the first axis, that of the rows."
-        )
-    sizes |= {dim: data.sizes[dim] for dim in slides}
-    by_axis = {list(sizes).index(dim): slide for dim, slide in slides.items()}
-    grid = _stitched(values, list(sizes.values()), by_axis, blend)
-    others = [dim for dim, length in coords.sizes.items() if sizes.get(dim) != length]
-    result = xarray.DataArray(grid, coords.drop_dims(others).coords, dims)
-    result.name = None  # or it would be the graph's
-    return result
+    along: Hashable
+    time: Hashable
+    step: Hashable
+    count: int  # type: ignore[assignment]
+
+
+class Grid(NamedTuple):
+    """The windows of xarray ``data``, and the coordinates that results take where they fit."""
+
+    data: Any
+    coords: Any
+    slides: Mapping[Hashable, Slide]
+    leads: Leads | None = None
+
+    def stitch(self, values: Any, dims: Sequence[Hashable] | None, blend: str) -> Any:
+        """Return a ``DataArray``, or for a mapping of values a ``Dataset``."""
+        import xarray
+
+        if not isinstance(values, Mapping):
+            return self._variable(None, values, dims, blend)
+        variables = {name: self._variable(name, one, dims, blend) for name, one in values.items()}
+        attrs = self.data.attrs if labelled.is_dataset(self.data) else None
+        return xarray.Dataset(variables, attrs=attrs)
+
+    def _variable(self, name: Hashable, values: Any, dims: Any, blend: str) -> Any:
+        import xarray
+
+        slides, leads = dict(self.slides), self.leads
+        values = as_values(values, math.prod(slide.steps for slide in slides.values()))
+        own, cut = values.shape[1:], {dim: slide.size for dim, slide in slides.items()}
+        like = labelled.variables(self.data)
+        like = {name: like[name]} if name in like else like
+        renamed = {leads.along: leads.step} if leads else {}
+        if leads:
+            cut = {leads.step: leads.count, **toolz.dissoc(cut, leads.along)}
+        windows = {
+            key: {(new := renamed.get(dim, dim)): cut.get(new, n) for dim, n in one.sizes.items()}
+            for key, one in like.items()
+            if slides.keys() <= set(one.dims)
+        }
+        if dims is None:
+            dims, fitting = _dims_of_the_window(own, windows, cut, self.data.sizes)
+        else:
+            dims, fitting = [dims] if isinstance(dims, str) else list(dims), list(windows)
+        sizes = dict(zip(dims, own, strict=False))
+        if not (len(dims) == len(sizes) == len(own) and cut.items() <= sizes.items()):
+            raise ValueError(
+                f"dims must name each axis of a value once, and among them {cut}, but it is {dims} "
+                f"and a value has shape {own}. Leave out only the first axis, that of the rows."
+            )
+        sizes |= {dim: self.data.sizes[dim] for dim in slides}
+        if leads:
+            at = dims.index(leads.step)
+            values, dims = da.expand_dims(values, at + 1), [*dims[:at], leads.time, *dims[at:]]
+            slides = {leads.time: slides.pop(leads.along), **slides}
+            sizes[leads.time] = slides[leads.time].steps
+        by_axis = {dims.index(dim): slide for dim, slide in slides.items()}
+        grid = _stitched(values, [sizes[dim] for dim in dims], by_axis, blend)
+        others = [dim for dim, length in self.coords.sizes.items() if sizes.get(dim) != length]
+        result = xarray.DataArray(grid, self.coords.drop_dims(others).coords, dims)
+        result.name = None  # or it would be the graph's
+        if len(fitting) == 1 and (name is None or fitting[0] in (name, None)):
+            result.name, result.attrs = like[fitting[0]].name, like[fitting[0]].attrs
+        return result
 
 
 def _dims_of_the_window(
-    shape: tuple[int, ...], data: Any, cut: Mapping[Hashable, int]
-) -> list[Hashable]:
-    """Name the axes of ``shape`` after the variable whose windows it ends with."""
-    shapes = {
-        one.dims: tuple(cut.get(dim, length) for dim, length in one.sizes.items())
-        for one in labelled.variables(data).values()
-        if cut.keys() <= set(one.dims)
-    }
+    shape: tuple[int, ...], windows: Mapping[Hashable, dict[Hashable, int]], cut: Any, taken: Any
+) -> tuple[list[Hashable], list[Hashable]]:
+    """Name the axes of ``shape`` after the variables whose windows it ends with. List those too."""
+    shapes = {tuple(one): tuple(one.values()) for one in windows.values()}
     fitting = [dims for dims, window in shapes.items() if shape[-len(dims) :] == window]
     longest = [dims for dims in fitting if len(dims) == max(map(len, fitting))]
     if len(longest) != 1:
@@ -122,8 +160,59 @@ def _dims_of_the_window(
             f"Values must end with the shape of one kind of window, but each has {shape}, and the "
             f"windows have {shapes}. Name the axes of a value, as in dims={tuple(cut)}."
         )
-    unused = (name for n in itertools.count() if (name := f"dim_{n}") not in data.sizes)
-    return [*itertools.islice(unused, len(shape) - len(longest[0])), *longest[0]]
+    unused = (name for n in itertools.count() if (name := f"dim_{n}") not in taken)
+    dims = [*itertools.islice(unused, len(shape) - len(longest[0])), *longest[0]]
+    return dims, [name for name, one in windows.items() if tuple(one) == longest[0]]
+
+
+def means(values: Any, lengths: Sequence[int], slides: Sequence[Slide | Runs]) -> da.Array:
+    """Return the mean over each window, for ``slides`` along leading axes of these ``lengths``.
+
+    Along an axis of length 1, ``values`` are the same everywhere. Later axes are taken whole.
+    """
+    values = _as_numbers(values)
+    own = values.shape[: len(slides)]
+    if len(own) < len(slides) or any(n not in (1, m) for n, m in zip(own, lengths, strict=True)):
+        raise ValueError(
+            f"values must begin with the axes that the windows slide over, {tuple(lengths)}, but "
+            f"it has shape {values.shape}. Give an axis that it lacks the length 1."
+        )
+    is_mask, values = values.dtype == bool, da.asanyarray(values)
+    counts: Any = math.prod(values.shape[len(slides) :])
+    for axis in reversed(range(len(slides), values.ndim)):
+        values = _summed(values, axis, Slide.whole(values.shape[axis]))
+    values = values[(..., *[0] * (values.ndim - len(slides)))]
+    for axis, slide in enumerate(slides):
+        if own[axis] != lengths[axis]:
+            continue
+        values, inside = _summed(values, axis, slide), slide.size
+        if isinstance(slide, Slide) and slide.padding and not is_mask:
+            left = slide.end - slide.origins(np.arange(slide.steps))
+            inside = np.minimum(-(-left // slide.dilation), slide.size)
+            values = values / np.expand_dims(inside, tuple(range(1, len(slides) - axis)))
+        else:
+            counts *= inside
+    return da.broadcast_to(values / counts, [slide.steps for slide in slides]).ravel()
+
+
+def _summed(values: da.Array, axis: int, slide: Slide | Runs) -> da.Array:
+    """Add up windows along one axis. The result has a chunk for each in which windows begin."""
+    chunks = Axis(values.chunks[axis])
+    cuts = ChunkedSlide(chunks, slide).borders()
+    first = chunks.locate(slide.spans(cuts[:-1])[0][:, 0])[0].tolist()
+    last = chunks.locate(slide.spans(cuts[1:] - 1)[1][:, -1])[0].tolist()
+    name, add = f"window-sums-{tokenize(values.name, axis, tuple(slide))}", ByValue(window_sums)
+    graph = {}
+    for number, (low, high) in enumerate(zip(first, last, strict=True)):
+        part = tuple(slide.part(*cuts[number : number + 2].tolist()))
+        task = functools.partial(add, axis=axis, first=int(chunks.starts[low]), fields=part)
+        for index in np.ndindex(*values.numblocks[:axis], *values.numblocks[axis + 1 :]):
+            before, after = index[:axis], index[axis:]
+            keys = [(values.name, *before, n, *after) for n in range(low, high + 1)]
+            graph[name, *before, number, *after] = task, keys
+    sizes = (*values.chunks[:axis], tuple(np.diff(cuts).tolist()), *values.chunks[axis + 1 :])
+    meta = np.empty((0,) * values.ndim, np.result_type(values.dtype, np.float64))
+    return da.Array(HighLevelGraph.from_collections(name, graph, [values]), name, sizes, meta=meta)
 
 
 def _stitched(
@@ -202,7 +291,7 @@ def _boxes(start: int, stop: int, grid: Sequence[int]) -> Iterator[tuple[int, li
 def _reached(slide: Slide, steps: range, length: int) -> list[range]:
     """Return the part that these windows span of each chunk of ``length`` that they reach."""
     # Element by element, since dilated windows may pass over whole chunks.
-    firsts, lasts = slide.positions(np.array([steps[0], steps[-1]]))
+    firsts, lasts = np.minimum(slide.positions(np.array([steps[0], steps[-1]])), slide.end - 1)
     spans = set(zip((firsts // length).tolist(), (lasts // length + 1).tolist(), strict=True))
     chunks = sorted(set().union(*itertools.starmap(range, spans)))
     start, stop = int(firsts[0]), int(lasts[-1]) + 1

@@ -104,6 +104,6 @@ def _coarsened(borders: np.ndarray) -> list[np.ndarray]:
 
 def _covered(slides: Sequence[ChunkedSlide], cuts: np.ndarray) -> np.ndarray:
     """Return the length of the chunks that any of the slides reads between each two cuts."""
-    starts, stops = np.sort([slide.chunks_between(cuts) for slide in slides], axis=0).swapaxes(0, 1)
+    starts, stops = np.sort(np.hstack([slide.chunks_between(cuts) for slide in slides]), axis=1)
     starts[1:] = np.maximum(starts[1:], stops[:-1])
     return (stops - starts).sum(axis=0)

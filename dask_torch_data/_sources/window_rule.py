@@ -8,10 +8,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from dask_torch_data._arguments import one_of, whole_number
-from dask_torch_data._shipped.chunks.slide import Slide
+from dask_torch_data._shipped.chunks.slide import Runs, Slide
 from dask_torch_data._sources import labelled
 
-_EDGES = ("drop", "shift")
+_EDGES = ("drop", "shift", "pad")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +25,27 @@ class WindowRule:
     edge: str
     dims: tuple[Hashable, ...] | None  # if size names them
     cuts_axis_0: bool  # whether start or stop is given with no name
+    fill: Any
+    gaps: str
+    runs: Runs | None = None  # in place of the first axis's slide
 
     @classmethod
     def of(
-        cls, source: Any, size: Any, stride: Any, dilation: Any, start: Any, stop: Any, edge: str
+        cls,
+        source: Any,
+        size: Any,
+        stride: Any,
+        dilation: Any,
+        start: Any,
+        stop: Any,
+        edge: str,
+        fill: Any,
+        gaps: str,
     ) -> WindowRule:
+        if fill is not None and edge != "pad":
+            raise ValueError(
+                f"fill applies only to edge='pad', but edge={edge!r}. Pass that, or leave fill out."
+            )
         dims = None
         if isinstance(size, Mapping):
             dims, size = tuple(size), tuple(size.values())
@@ -46,9 +62,11 @@ class WindowRule:
             one_of("edge", edge, _EDGES),
             dims,
             any(one and not isinstance(one, Mapping) for one in (start, stop)),
+            fill,
+            one_of("gaps", gaps, ("refuse", "ignore")),
         )
 
-    def slides(self, shape: Sequence[int], label: str) -> list[Slide]:
+    def slides(self, shape: Sequence[int], label: str) -> list[Any]:
         """Return how the windows move along the leading axes of ``shape``."""
         if len(self.size) > len(shape):
             raise ValueError(
@@ -58,7 +76,7 @@ class WindowRule:
             )
         return [self._slide(axis, shape[axis], label) for axis in range(len(self.size))]
 
-    def slides_by_name(self, data: Any, label: str) -> dict[Hashable, Slide]:
+    def slides_by_name(self, data: Any, label: str) -> dict[Hashable, Any]:
         """Return how the windows move along the dimensions of an xarray object."""
         self.check_dims(data, label)
         dims = self.dims or data.dims
@@ -94,19 +112,45 @@ class WindowRule:
                 f"later axis of {label}. Name the dimension, as in stop={{{first!r}: -1}}."
             )
 
+    def check_fill(self, sources: Mapping[Hashable, Any]) -> None:
+        """Refuse a fill for a variable or a column that these sources lack."""
+        names = [*sources[None].dtypes] if None in sources else [*sources]
+        if isinstance(self.fill, Mapping) and (others := self.fill.keys() - set(names)):
+            raise ValueError(
+                f"fill may name only {[name for name in names if name is not None]}, but it has "
+                f"{others.pop()!r}. Correct the name, or pass one value for all."
+            )
+
+    def moves_in_time(self, axis: int) -> bool:
+        """Tell whether a gap along this axis would matter. Single steps may pair by a shift."""
+        is_cut = bool(self.used[axis].start) or self.used[axis].stop is not None
+        return (
+            self.gaps == "refuse"
+            and self.size[axis] is not None
+            and (self.size[axis] != 1 or is_cut)
+        )
+
     def axis_name(self, axis: int) -> str:
         return repr(self.dims[axis]) if self.dims else f"axis {axis}"
 
-    def _slide(self, axis: int, length: int, label: str) -> Slide:
+    def _slide(self, axis: int, length: int, label: str) -> Slide | Runs:
+        if self.runs and not axis:
+            return self.runs
         used, dilation = range(length)[self.used[axis]], self.dilation[axis]
         size = self.size[axis] or max(-(-len(used) // dilation), 1)
-        if (reach := (size - 1) * dilation + 1) > len(used):
+        reach, is_padded = (size - 1) * dilation + 1, self.edge == "pad"
+        if reach > len(used) and not (is_padded and used):
             raise ValueError(
                 f"A window must fit in its source, but size={size} with dilation={dilation} spans "
                 f"{reach} elements, and {label} has {len(used)} along {self.axis_name(axis)}. Pass "
-                "a smaller size or dilation, or widen start and stop."
+                "a smaller size or dilation, or edge='pad', or widen start and stop."
             )
         stride = min(self.stride[axis], length)  # which keeps origins within 64 bits
+        if is_padded:  # until the end is covered, as long as a window begins before it
+            strides = min(max(-((reach - len(used)) // stride), 0), (len(used) - 1) // stride)
+            padding = max(strides * stride + reach - len(used), 0)
+            stop = used.stop + padding
+            return Slide(used.start, stop, size, stride, dilation, strides + 1, padding)
         strides, rest = divmod(len(used) - reach, stride)
         is_shifted = self.edge == "shift" and rest > 0
         return Slide(used.start, used.stop, size, stride, dilation, strides + 1 + is_shifted)

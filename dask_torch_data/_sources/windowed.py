@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.buffers import BufferPool
-from dask_torch_data._shipped.chunks.slide import Slide
+from dask_torch_data._shipped.chunks.kinds import exactly_as
+from dask_torch_data._shipped.chunks.slide import Runs, Slide
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.boxes import Boxes
+from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._sources.sparse import Sparse
@@ -25,7 +27,7 @@ class ChunkedSlide(NamedTuple):
     """How windows move over the chunks along one axis."""
 
     axis: Axis
-    slide: Slide
+    slide: Slide | Runs
 
     @property
     def steps(self) -> int:
@@ -36,20 +38,26 @@ class ChunkedSlide(NamedTuple):
         return np.unique(np.append(self.slide.steps_before(self.axis.stops), 0))
 
     def chunks_between(self, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return where the chunks start and stop that the steps between each two cuts read."""
-        first = self.axis.locate(self.slide.origins(cuts[:-1]))[0]
-        last = self.axis.locate(self.slide.origins(cuts[1:] - 1) + self.slide.reach - 1)[0]
+        """Return where the chunks start and stop that the steps between each two cuts read.
+
+        Each array has a line for each stretch that a window reads.
+        """
+        first, last = self.slide.spans(cuts[:-1])[0].T, self.slide.spans(cuts[1:] - 1)[1].T
+        first, last = (self.axis.locate(one.ravel())[0].reshape(one.shape) for one in (first, last))
         return self.axis.starts[first], self.axis.stops[last]
 
 
-def by_position(base: Source, rule: WindowRule) -> Windowed:
+def by_position(base: Source, rule: WindowRule, name: Hashable = None) -> Windowed:
     _refuse_sparse(base)
     slides = rule.slides(base.shape if _has_boxes(base) else base.shape[:1], base.label)
-    return Windowed(base, slides, range(len(slides)))
+    return Windowed(base, slides, range(len(slides)), fill=_own(rule.fill, name))
 
 
 def by_name(
-    bases: Mapping[Hashable, Source], variables: Mapping[Hashable, Any], slides: Mapping[Any, Slide]
+    bases: Mapping[Hashable, Source],
+    variables: Mapping[Hashable, Any],
+    slides: Mapping[Any, Slide | Runs],
+    fill: Any,
 ) -> dict[Hashable, Source]:
     """Return the windows of each xarray variable, cut along the dimensions that it has."""
     found = {}
@@ -57,7 +65,7 @@ def by_name(
         _refuse_sparse(base)
         dims = variables[name].dims
         axes = [dims.index(dim) if dim in dims else None for dim in slides]
-        found[name] = Windowed(base, list(slides.values()), axes, is_scalar=not dims)
+        found[name] = Windowed(base, list(slides.values()), axes, not dims, _own(fill, name))
     leader = next(one for one in found.values() if one.axes[0] is not None)
     for one in found.values():
         if one.axes[0] is None:
@@ -74,6 +82,8 @@ class Windowed(Source):
         The axis of ``base`` that each slide moves along, or ``None`` if it has no such axis.
     is_scalar : bool
         Whether ``base`` stands for a 0-d array, whose value is its only row.
+    fill
+        The value of padding, or for a table a mapping that has one for some columns.
     """
 
     borders_from: Windowed | None = None  # for a variable that lacks the grid's first axis
@@ -81,9 +91,10 @@ class Windowed(Source):
     def __init__(
         self,
         base: Source,
-        slides: Sequence[Slide],
+        slides: Sequence[Slide | Runs],
         axes: Sequence[int | None],
         is_scalar: bool = False,
+        fill: Any = None,
     ) -> None:
         self.backend, self.chunks, self.dtypes = base.backend, base.chunks, base.dtypes
         self.label = f"windows of {base.label}"
@@ -91,7 +102,9 @@ class Windowed(Source):
         self.grid = [slide.steps for slide in slides]
         self._per_step = math.prod(self.grid[1:])  # windows at one step along the first axis
         cut = dict(zip(axes, slides, strict=True))
-        self._along = [cut.get(axis, Slide.whole(n)) for axis, n in enumerate(base.shape)]
+        self._along: list[Any] = [
+            cut.get(axis, Slide.whole(n)) for axis, n in enumerate(base.shape)
+        ]
         # The array's axes: those of the grid, and then the others.
         self.order = (*axes, *(axis for axis in range(len(base.shape)) if axis not in axes))
         self._box = tuple(slide.size for slide in self._along)
@@ -102,47 +115,47 @@ class Windowed(Source):
         elements = math.prod(self._box[axis] for axis in (0, *cut_later))
         self._rows_per_window = elements / math.prod(base.shape[axis] for axis in cut_later)
         self.row_bytes = base.row_bytes * self._rows_per_window
-        self._as_boxes = _has_boxes(base) and (bool(cut_later) or self._box[0] >= _WORTH_A_BOX)
+        self.is_forecast = isinstance(slides[0], Runs)
+        self._fill = fill
+        self._padded = [n for n, one in enumerate(self._along) if getattr(one, "padding", 0)]
+        # A window is one box, or one for each piece of a forecast's times that is evenly spaced.
+        self._uneven = axes[0] if self.is_forecast else None
+        self._pieces = [(0, 0, 0)]
+        if self._uneven is not None and _has_boxes(base):
+            self._pieces = self._along[self._uneven].even_pieces()
+        is_long = self._box[0] >= _WORTH_A_BOX * len(self._pieces)
+        self._as_boxes = _has_boxes(base) and (bool(cut_later) or is_long)
 
     @property
     def slides(self) -> list[ChunkedSlide]:
-        """One for each axis in ``order`` of a dense array, and none for any other source."""
-        if not (isinstance(self._base, Dense) and _has_boxes(self._base) and all(self.shape)):
+        """One for each axis in ``order`` of a dense array or a forecast, and else none."""
+        if not ((_has_boxes(self._base) or self.is_forecast) and all(self.shape)):
             return []
+        assert isinstance(self._base, Chunked)
         own = list(map(ChunkedSlide, self._base.axes, self._along))
         # An axis that the array lacks is like one of length 1, at which every window lies.
         lacked = [ChunkedSlide(Axis([1]), Slide.whole(1)._replace(steps=n)) for n in self.grid]
-        return [lacked[n] if axis is None else own[axis] for n, axis in enumerate(self.order)]
+        order = [axis for axis in self.order if axis is None or axis < len(own)]
+        return [lacked[n] if axis is None else own[axis] for n, axis in enumerate(order)]
 
     @property
     def item_bytes(self) -> int:
         """The size of an average element, rounded up."""
-        return -(-int(self._nbytes().sum()) // math.prod(self._base.shape))
+        return -(-int(self._nbytes().sum()) // math.prod(one.axis.length for one in self.slides))
 
     def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
-        corners, where = self._corners(rows), None
+        steps = np.stack([self._steps(rows, axis) for axis in range(len(self._along))])
+        where = None
         if None in self.axes:  # many windows have the same values, which travel once
-            corners, where = np.unique(corners, axis=0, return_inverse=True)
+            steps, where = np.unique(steps, axis=1, return_inverse=True)
             where = where.ravel()
-        if self._as_boxes:
-            assert isinstance(self._base, Dense)
-            dilation = tuple(slide.dilation for slide in self._along)
-            boxes = Boxes(self._base, corners, self._box, dilation, memory)
-            return Plan([boxes], lambda: Fetched(boxes.result().values, where))
-
-        inner = corners[:, :1] + np.arange(self._box[0]) * self._along[0].dilation
-        requests, finish = self._base.plan(inner.ravel(), memory)
-
-        def fold(column: Any) -> np.ndarray:
-            column = batching.with_objects(column)
-            return column.reshape(len(corners), *self.shape[1:2], *column.shape[1:])
-
-        return Plan(
-            requests, lambda: Fetched(batching.apply(fold, finish().cut(0, inner.size)), where)
-        )
+        requests, values = (self._boxes if self._as_boxes else self._rows)(steps, memory)
+        return Plan(requests, lambda: Fetched(self._filled(values(), steps, self._fill), where))
 
     def sizes(self, rows: np.ndarray) -> np.ndarray | float:
-        return self._base.sizes(self._origins(rows, 0)) * self._rows_per_window
+        return (
+            self._base.sizes(self._along[0].origins(self._steps(rows, 0))) * self._rows_per_window
+        )
 
     def borders(self) -> np.ndarray:
         if self.borders_from:
@@ -154,8 +167,8 @@ class Windowed(Source):
     def chunk_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         if (axis := self.axes[0]) is None:
             return np.full(len(starts), self._nbytes().sum())
-        first = self._origins(starts, axis)
-        stop = self._origins(stops - 1, axis) + self._along[axis].reach
+        first = self._along[axis].spans(self._steps(starts, axis))[0][:, 0]
+        stop = self._along[axis].spans(self._steps(stops - 1, axis))[1][:, -1] + 1
         if axis == 0:
             return self._base.chunk_bytes(first, stop)
         chunks = self._first_slide().axis
@@ -169,17 +182,77 @@ class Windowed(Source):
     def _nbytes(self) -> np.ndarray:
         return self.backend.nbytes[self.chunks.start : self.chunks.stop]
 
-    def _corners(self, rows: np.ndarray) -> np.ndarray:
-        return np.stack([self._origins(rows, axis) for axis in range(len(self._along))], axis=1)
+    def _boxes(self, steps: np.ndarray, memory: BufferPool) -> tuple[Any, Callable[[], Any]]:
+        assert isinstance(self._base, Dense)
+        boxes, uneven = [], self._uneven
+        for element, size, dilation in self._pieces:
+            lines = [
+                (slide.only([element]).positions(own)[:, 0], size, dilation)
+                if axis == uneven
+                else (slide.origins(own), slide.size, slide.dilation)
+                for axis, (slide, own) in enumerate(zip(self._along, steps, strict=True))
+            ]
+            corners, shape, dilations = zip(*lines, strict=True)
+            boxes.append(Boxes(self._base, np.stack(corners, axis=1), shape, dilations, memory))
 
-    def _origins(self, rows: np.ndarray, axis: int) -> np.ndarray:
-        """Return where these windows begin along one axis of the base."""
+        def joined() -> np.ndarray:
+            first, *others = (one.result().values for one in boxes)
+            if uneven is None or not others:
+                return first
+            out = memory.empty((len(first), *self._box), first.dtype)
+            return np.concatenate([first, *others], uneven + 1, out)
+
+        return boxes, joined
+
+    def _rows(self, steps: np.ndarray, memory: BufferPool) -> tuple[Any, Callable[[], Any]]:
+        inner = self._along[0].positions(steps[0])
+        if self._padded:
+            inner = np.minimum(inner, self._along[0].end - 1)
+        requests, finish = self._base.plan(inner.ravel(), memory)
+
+        def fold(column: Any) -> np.ndarray:
+            column = batching.with_objects(column)
+            return column.reshape(len(inner), *self.shape[1:2], *column.shape[1:])
+
+        return requests, lambda: batching.apply(fold, finish().cut(0, inner.size))
+
+    def _filled(self, values: Any, steps: np.ndarray, fill: Any) -> Any:
+        if self._padded and isinstance(values, dict):
+            return {key: self._filled(one, steps, _own(fill, key)) for key, one in values.items()}
+        for axis in self._padded:
+            slide = self._along[axis]
+            is_outside = slide.positions(steps[axis]) >= slide.end
+            np.moveaxis(values, axis + 1, 1)[is_outside] = _filler(fill, values.dtype, self.label)
+        return values
+
+    def _steps(self, rows: np.ndarray, axis: int) -> np.ndarray:
+        """Return how far these windows have moved along one axis of the base."""
         if axis not in self.axes:
             return np.zeros(len(rows), np.int64)
-        if len(self.grid) > 1:
-            number = self.axes.index(axis)
-            rows = rows // math.prod(self.grid[number + 1 :]) % self.grid[number]
-        return self._along[axis].origins(rows)
+        if len(self.grid) == 1:
+            return rows
+        number = self.axes.index(axis)
+        return rows // math.prod(self.grid[number + 1 :]) % self.grid[number]
+
+
+def _own(fill: Any, name: Hashable) -> Any:
+    return fill.get(name) if isinstance(fill, Mapping) and name is not None else fill
+
+
+def _filler(fill: Any, dtype: np.dtype, label: str) -> Any:
+    """Return what padding of this type holds: by default its missing value, or else zero."""
+    if dtype.kind == "O":
+        return fill
+    if fill is None:
+        return np.array(None, dtype) if dtype.kind in "fcmM" else np.zeros((), dtype)
+    given = np.asarray(fill)
+    found = given if dtype.kind in "fc" and given.dtype.kind == "f" else exactly_as(given, dtype)
+    if found is None or found.ndim:
+        raise ValueError(
+            f"fill must be one value of the source's type, but it is {fill!r:.80}, and {label} "
+            f"has {dtype}. Pass such a value, or for several variables a dict with one for each."
+        )
+    return found
 
 
 def _has_boxes(base: Source) -> bool:

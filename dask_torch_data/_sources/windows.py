@@ -12,12 +12,14 @@ import numpy as np
 from dask_torch_data import _indexing
 from dask_torch_data._arguments import one_of
 from dask_torch_data._cluster import connect, names
+from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import redacted
 from dask_torch_data._shipped.chunks.slide import Slide
-from dask_torch_data._sources import inputs, labelled, stitch
+from dask_torch_data._sources import inputs, labelled, stitch, timeline, windowed
+from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.window_rule import WindowRule
 
-_SOURCE = "the source"
+SOURCE = "the source"
 
 
 def windows(
@@ -29,11 +31,13 @@ def windows(
     start: int | Mapping[Any, int] = 0,
     stop: int | Mapping[Any, int] | None = None,
     edge: str = "drop",
+    fill: Any = None,
+    gaps: str = "refuse",
 ) -> Windows:
     """Return a source whose row ``k`` is the k-th window of ``source[start:stop]``.
 
-    Nothing is copied on the cluster, and only a window's own elements travel. Gaps in time are not
-    detected: leave those windows out with ``subset``.
+    Nothing is copied on the cluster, and only a window's own elements travel. For inputs and
+    targets in time, use `forecast`.
 
     Parameters
     ----------
@@ -53,9 +57,16 @@ def windows(
     start, stop : int or dict
         The part of axis 0 to use, as in a slice. A dict gives it for dimensions that are in
         ``size``.
-    edge : {"drop", "shift"}, default "drop"
+    edge : {"drop", "shift", "pad"}, default "drop"
         What to do where the last whole window stops short of the end. ``"shift"`` adds one that
-        ends exactly there.
+        ends exactly there. ``"pad"`` adds one that runs past it, even if the source is smaller than
+        a window.
+    fill : value or dict, optional
+        What padding holds, or a dict of that by variable or column. By default it is the type's
+        missing value, such as NaN, and for integers 0.
+    gaps : {"refuse", "ignore"}, default "refuse"
+        What to do if windows slide along a coordinate or an index of times that are not evenly
+        spaced. Months and business days are even.
 
     Returns
     -------
@@ -69,7 +80,10 @@ def windows(
     >>> DaskDataset(patches)[0]["temperature"].shape
     (2, 32, 32)
     """
-    return Windows(source, WindowRule.of(source, size, stride, dilation, start, stop, edge))
+    rule = WindowRule.of(source, size, stride, dilation, start, stop, edge, fill, gaps)
+    if labelled.is_xarray(source) or inputs.is_pandas(source):
+        _refuse_gaps(source, rule, SOURCE)
+    return Windows(source, rule)
 
 
 class Windows:
@@ -134,8 +148,9 @@ class Windows:
             if (missed := slide.origins(steps[-1]) != positions).any():
                 raise ValueError(
                     f"No window begins at {positions[missed].flat[0]} along "
-                    f"{self._rule.axis_name(axis)}, where origins run from {slide.start} to "
-                    f"{slide.origins(slide.steps - 1)} with stride={slide.stride}. Pass one of "
+                    f"{self._rule.axis_name(axis)}, where origins run from {slide.origins(0)} to "
+                    f"{slide.origins(slide.steps - 1)} with stride={slide.stride}"
+                    f"{' between gaps' if self._rule.runs and not axis else ''}. Pass one of "
                     "those, or use stride=1."
                 )
         return np.asarray(np.ravel_multi_index(steps, self.grid))
@@ -153,25 +168,41 @@ class Windows:
         -------
         dict of numpy.ndarray
             Each coordinate as ``isel`` would cut it, with a first axis for the rows unless ``rows``
-            is an int. Times are ``datetime64``, or ``cftime`` objects for other calendars.
+            is an int. Times are ``datetime64``, or ``cftime`` objects for other calendars, or
+            ``Timestamp`` objects if they have a zone. Padding is NaN or NaT.
         """
+        return self._cut_coords(self._by_name, rows)
+
+    def mean(self, values: Any) -> Any:
+        """Return the mean of a mask or a field over each window, lazily, reading it once.
+
+        Parameters
+        ----------
+        values : array, Series or xarray.DataArray
+            Values on the source's grid. xarray's dimensions go by name, and may be fewer. Any other
+            array begins with the axes of `grid`, with length 1 for one that it lacks. A NaN makes
+            its windows NaN. Padding is False in a boolean mask, and otherwise is not counted.
+
+        Returns
+        -------
+        dask.array.Array
+            One float for each row, for ``subset`` or ``weights``.
+
+        Examples
+        --------
+        >>> labelled = dataset.subset(tiles.mean(mask > 0) >= 0.3)
+        """
+        slides = self._slides
+        if inputs.is_dask_frame(values):
+            values = values.optimize().to_dask_array(lengths=True)  # which may join partitions
+        elif inputs.is_pandas(values):
+            values = values.to_numpy()
         if not labelled.is_xarray(data := self._labelled):
-            raise TypeError(
-                f"Only xarray has coordinates, but the source is a {type(data).__name__}. "
-                "Use origins for positions."
-            )
-        steps = self._steps(rows)
-        moves = dict(zip(self._by_name, zip(self._slides, steps, strict=True), strict=True))
-        found = {}
-        for name, coord in self._coords.variables.items():
-            picks = []
-            for axis, (dim, length) in enumerate(coord.sizes.items()):
-                slide, own = moves.get(dim) or (Slide.whole(length), np.zeros_like(steps[0]))
-                others = [other - coord.ndim for other in range(coord.ndim) if other != axis]
-                picks.append(np.expand_dims(slide.positions(own), tuple(others)))
-            values = coord.values
-            found[name] = values[tuple(picks)] if picks else np.full(np.shape(steps[0]), values)
-        return found
+            return stitch.means(values, self._lengths[: len(slides)], slides)
+        dims = list(self._by_name)
+        if inputs.is_a(values, "xarray", "DataArray"):
+            values = labelled.along(values, data, dims)
+        return stitch.means(values, [data.sizes[dim] for dim in dims], slides)
 
     def stitch(
         self, values: Any, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
@@ -183,7 +214,7 @@ class Windows:
 
         Parameters
         ----------
-        values : array, tensor or Dask array
+        values : array, tensor, Dask array, or a dict of those
             One value for each row, in order, such as a `Writer`'s result. Its trailing axes are a
             window's. Any before those, such as classes, come first in the result.
         blend : {"mean", "hann"}, default "mean"
@@ -197,31 +228,77 @@ class Windows:
 
         Returns
         -------
-        dask.array.Array or xarray.DataArray
-            Floating-point values, with NaN where no window lies. For xarray it has the source's
-            coordinates.
+        dask.array.Array, xarray.DataArray, or for a dict a dict or an xarray.Dataset
+            Floating-point values, with NaN where no window lies. For xarray they have the source's
+            coordinates, and the name and attributes of their variable.
         """
         one_of("blend", blend, stitch.BLENDS)
-        values = stitch.as_values(values, math.prod(self.grid))
         if labelled.is_xarray(data := self._labelled):
-            return stitch.by_name(values, data, self._coords, self._by_name, dims, blend)
+            return stitch.Grid(data, self._coords, self._by_name).stitch(values, dims, blend)
         if dims is not None:
             raise TypeError(
                 f"Only xarray has dimension names, but dims is {dims!r} and the source is a "
                 f"{type(data).__name__}. Leave dims out."
             )
-        return stitch.by_position(values, _shape_of(data), self._slides, blend)
+        if isinstance(values, Mapping):
+            return {name: self.stitch(one, blend=blend) for name, one in values.items()}
+        values = stitch.as_values(values, math.prod(self.grid))
+        return stitch.by_position(values, self._lengths, self._slides, blend)
 
     def __repr__(self) -> str:
         rule = self._rule
         size = dict(zip(rule.dims, rule.size, strict=True)) if rule.dims else rule.size
-        source = self.source
-        what = repr(redacted(source)) if isinstance(source, str) else type(source).__name__
-        return f"<Windows of {what}: size={size}, stride={rule.stride}, edge={rule.edge!r}>"
+        return f"<Windows of {self._title}: size={size}, stride={rule.stride}, edge={rule.edge!r}>"
 
-    def _describe(self, published: Any) -> None:
-        """From now on, describe this value of the name, which a dataset has opened."""
-        self.__dict__ = {"source": self.source, "_rule": self._rule, "_data": published}
+    @property
+    def _title(self) -> str:
+        source = self.source
+        return repr(redacted(source)) if isinstance(source, str) else type(source).__name__
+
+    def _for_opening(self, data: Any, label: str, on_demand: bool) -> Windows:
+        """Return these windows over ``data``, which is the source or the value of its name."""
+        opened, is_name = self, isinstance(self.source, str)
+        if is_name:
+            opened = Windows(self.source, self._rule)
+            opened._data = labelled.restored(data) if self._rule.dims else data
+        self._rule.check_dims(opened._data, label)
+        if is_name or inputs.is_dask_frame(data):  # any other was checked at once
+            _refuse_gaps(opened._data, self._rule, label)
+        return opened
+
+    def _view(self, opened: Mapping[Hashable, Source], label: str) -> dict[Hashable, Source]:
+        """Return the windows of each variable, given its source."""
+        rule = self._rule
+        rule.check_fill(opened)
+        if rule.dims:
+            rule.check_dims(self._data, label)
+            slides = rule.slides_by_name(self._data, label)
+            return windowed.by_name(opened, labelled.variables(self._data), slides, rule.fill)
+        return {name: windowed.by_position(one, rule, name) for name, one in opened.items()}
+
+    def _describe(self, opened: Windows) -> None:
+        """From now on, describe what a dataset has opened."""
+        self.__dict__ = dict(vars(opened))
+
+    def _cut_coords(self, slides: Mapping[Hashable, Any], rows: Any) -> dict[Hashable, np.ndarray]:
+        steps = self._steps(rows)
+        moves = dict(zip(slides, zip(slides.values(), steps, strict=True), strict=True))
+        found = {}
+        for name, coord in self._coords.variables.items():
+            picks, is_padding = [], np.zeros((), bool)
+            for axis, (dim, length) in enumerate(coord.sizes.items()):
+                slide, own = moves.get(dim) or (Slide.whole(length), np.zeros_like(steps[0]))
+                others = [other - coord.ndim for other in range(coord.ndim) if other != axis]
+                picks.append(np.expand_dims(slide.positions(own), tuple(others)))
+                if getattr(slide, "padding", 0):
+                    is_padding = is_padding | (picks[-1] >= slide.end)
+                    picks[-1] = np.minimum(picks[-1], slide.end - 1)
+            values = self._coord_values[name]
+            found[name] = values[tuple(picks)] if picks else np.full(np.shape(steps[0]), values)
+            if is_padding.ndim:
+                missing = np.array(None, float if values.dtype.kind in "biu" else values.dtype)
+                found[name] = np.where(is_padding, missing, found[name])
+        return found
 
     def _steps(self, rows: Any) -> tuple[Any, ...]:
         """Return each row's place in the grid, as an array for each axis."""
@@ -244,14 +321,44 @@ class Windows:
         return labelled.loaded_coords(self._labelled)
 
     @functools.cached_property
-    def _by_name(self) -> dict[Hashable, Slide]:
-        return self._rule.slides_by_name(self._labelled, _SOURCE)
+    def _coord_values(self) -> dict[Hashable, np.ndarray]:
+        return {name: labelled.values_of(one) for name, one in self._coords.variables.items()}
 
     @functools.cached_property
-    def _slides(self) -> list[Slide]:
+    def _by_name(self) -> dict[Hashable, Any]:
+        if not labelled.is_xarray(data := self._labelled) and not self._rule.dims:
+            raise TypeError(
+                f"Only xarray has coordinates, but the source is a {type(data).__name__}. "
+                "Use origins for positions."
+            )
+        return self._rule.slides_by_name(self._labelled, SOURCE)
+
+    @functools.cached_property
+    def _slides(self) -> list[Any]:
         if self._rule.dims or labelled.is_dataset(self._data):
             return list(self._by_name.values())
-        return self._rule.slides(_shape_of(self._data), _SOURCE)
+        return self._rule.slides(self._lengths, SOURCE)
+
+    @functools.cached_property
+    def _lengths(self) -> tuple[int, ...]:
+        return _shape_of(self._data)
+
+
+def _refuse_gaps(data: Any, rule: WindowRule, label: str) -> None:
+    if inputs.is_pandas(data) or inputs.is_dask_frame(data):
+        index = (graph_compat.meta_of(data) if inputs.is_dask_frame(data) else data).index
+        if rule.moves_in_time(0) and (index.dtype.kind in "mM" or hasattr(index, "to_timestamp")):
+            bare = data.index.to_frame()[[]]  # or a column with the index's name would count
+            timeline.refuse_gaps(bare, index.name, rule.used[0], label)
+        return
+    dims = (rule.dims or labelled.dims_of(data) or ())[: len(rule.size)]
+    coords = labelled.axis_labels(data, {})
+    for axis, dim in enumerate(dims):
+        times = coords.get(dim, {}).get(dim)
+        if times is not None and times.dtype.kind in "mM" and rule.moves_in_time(axis):
+            steps = np.diff(times)
+            if len(steps) and not (steps[0] and (steps == steps[0]).all()):
+                timeline.refuse_gaps(labelled.restored(data), dim, rule.used[axis], label)
 
 
 def _shape_of(data: Any) -> tuple[int, ...]:
@@ -262,7 +369,7 @@ def _shape_of(data: Any) -> tuple[int, ...]:
         whole = _shape_of(data._data)[len(data.grid) :]
         return math.prod(data.grid), *(slide.size for slide in data._slides), *whole
     if not (hasattr(data, "dtype") and hasattr(data, "shape")):
-        data = inputs.as_data(data, _SOURCE)
+        data = inputs.as_data(data, SOURCE)
     if inputs.is_pandas(data) or inputs.is_dask_frame(data):
         return (len(data),)
     if math.isnan(math.prod(data.shape)):

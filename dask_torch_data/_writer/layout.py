@@ -186,7 +186,8 @@ def facts_of(like: Any) -> dict[str, Any]:
     sources = [one for own in view.readers for one in own.rows.sources]
     checksums = [one.backend.fingerprints[chunk] for one in sources for chunk in one.chunks]
     if None not in checksums:
-        grids = [[axis.sizes.tolist() for axis in getattr(one, "axes", ())] for one in sources]
+        axes = [one.axes if isinstance(one, Chunked) else () for one in sources]
+        grids = [[axis.sizes.tolist() for axis in own] for own in axes]
         chunks = f"{len(checksums)} chunks ({zlib.crc32(repr(grids).encode()):08x})"
         facts[f"checksum of {chunks}"] = zlib.crc32(repr(checksums).encode())
     return facts

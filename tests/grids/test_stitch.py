@@ -148,7 +148,6 @@ VALUES = np.ones((72, 1, 3, 4))
         (HEAT, VALUES, {"blend": "max"}, ValueError, "blend must be one of"),
         (HEAT, VALUES, {"dims": ["time", "lon", "lat"]}, ValueError, "dims must name each axis"),
         (HEAT.data, VALUES, {"dims": HEAT.dims}, TypeError, "Leave dims out"),
-        (HEAT, {"a": VALUES}, {}, TypeError, "one at a time"),
         (HEAT, VALUES.astype(str), {}, TypeError, "Only numbers"),
         (HEAT, da.ones(72)[da.ones(72) > 0], {}, ValueError, "compute_chunk_sizes"),
     ],

@@ -1,4 +1,4 @@
-"""The tasks that stitch windows together. They are sent to the workers as source.
+"""The tasks that stitch windows together, or add each up. They are sent to the workers as source.
 
 A window's weights are a product of one factor for each axis. So windows are added up one axis at a
 time. A window that is wholly NaN was skipped, and has no weight.
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._shipped.chunks.slide import Slide
+from dask_torch_data._shipped.chunks.slide import Slide, restored
 
 # For one axis: its number in the result, a `Slide` as a plain tuple, and a range of positions.
 Along = tuple[int, tuple[int, ...], range]
@@ -85,18 +85,41 @@ def weighted_mean(
     return total.astype(dtype, copy=False)
 
 
+def window_sums(
+    chunks: Sequence[np.ndarray], axis: int, first: int, fields: tuple[Any, ...]
+) -> np.ndarray:
+    """Add up each window along one axis of consecutive chunks, which begin at ``first``."""
+    slide = restored(fields)
+    if any(map(np.ma.isMaskedArray, chunks)):
+        chunks = [np.ma.filled(one.astype(_wide(one.dtype)), np.nan) for one in chunks]
+    values = np.moveaxis(np.concatenate(chunks, axis) if chunks[1:] else chunks[0], axis, 0)
+    length = slide.end - first if isinstance(slide, Slide) else len(values)
+    total = np.zeros((slide.steps, *values.shape[1:]), _wide(values.dtype))
+    places = slide.positions(np.arange(slide.steps)) - first
+    with np.errstate(invalid="ignore"):
+        if slide.steps > slide.size:  # loop over the fewer
+            for own in places.T:
+                own = own[own < length]
+                total[: len(own)] += values[own]
+        else:
+            for step, own in enumerate(places):
+                total[step] = values[own[own < length]].sum(0, total.dtype)
+    return np.moveaxis(total, 0, axis)
+
+
 def _overlap_add(
     windows: np.ndarray, slide: Slide, steps: np.ndarray, positions: range, blend: str
 ) -> np.ndarray:
     """Merge the first two axes, which count windows and their elements, into one of positions."""
     total = np.zeros((len(positions), *windows.shape[2:]), _wide(windows.dtype))
     targets = slide.positions(steps) - positions.start
+    length = max(min(len(positions), slide.end - positions.start), 0)
     weights = np.broadcast_to(_weights(slide.size, blend), targets.shape)
     if len(steps) > slide.size:  # no row or column repeats a target, so loop over the fewer
         windows, targets, weights = windows.swapaxes(0, 1), targets.T, weights.T
     with np.errstate(invalid="ignore"):
         for line, target, weight in zip(windows, targets, weights, strict=True):
-            inside = slice(*target.searchsorted([0, len(positions)]))
+            inside = slice(*target.searchsorted([0, length]))
             total[target[inside]] += line[inside] * weight[inside].reshape(
                 -1, *[1] * (line.ndim - 1)
             )

@@ -1,0 +1,493 @@
+"""Windows whose elements are chosen by their distance in time, and that never lack one."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import functools
+import itertools
+import numbers
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from typing import Any
+
+import dask
+import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_torch_data._arguments import one_of
+from dask_torch_data._cluster import bounded, connect
+from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._graph import pairing
+from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._shipped.chunks import times
+from dask_torch_data._shipped.chunks.slide import Runs, Slide
+from dask_torch_data._shipping import ByValue
+from dask_torch_data._sources import inputs as data_inputs
+from dask_torch_data._sources import labelled, stitch, windowed
+from dask_torch_data._sources.source import Nested, Source
+from dask_torch_data._sources.table import Table
+from dask_torch_data._sources.table_columns import refuse_if_changed
+from dask_torch_data._sources.timeline import Timeline
+from dask_torch_data._sources.window_rule import WindowRule
+from dask_torch_data._sources.windows import SOURCE, Windows
+
+_STEP, _VALID = "step", "valid_time"
+
+
+def forecast(
+    source: Any,
+    inputs: Any,
+    targets: Any,
+    *,
+    along: Hashable = "time",
+    by: Any = None,
+    variables: Any = None,
+    size: Mapping[Any, int | None] | None = None,
+    stride: int | Mapping[Any, int] = 1,
+    edge: str = "drop",
+    fill: Any = None,
+) -> Forecast:
+    """Return a source whose rows are ``{"inputs": ..., "targets": ...}`` at offsets from a time.
+
+    There is a row for each time of the source at which every offset exists in the same series.
+    Only those steps are sent. A value that is NaN exists, so drop such times first.
+
+    Parameters
+    ----------
+    source
+        An xarray object, a pandas or Dask table, or the name of one. Its times must ascend. The
+        rows of each series of a table must be together.
+    inputs, targets : list
+        Offsets from a row's time, in the order wanted: durations, such as ``"-6h"``, or integers.
+        Those count steps of the source's calendar, which may also be months or business days.
+    along : str, default "time"
+        The dimension, column or index that has the times. They may also be integers.
+    by : str or list, optional
+        The columns that tell a table's series apart.
+    variables : list, optional
+        The variables or columns of the targets. By default, all that lie along time. The inputs
+        always have all, static fields too.
+    size : dict, optional
+        For xarray, the size of a patch along other dimensions, as for `windows`.
+    stride : int or dict, default 1
+        The distance from one row to the next. An int is that along the dimensions of ``size``, or
+        without ``size`` that in time. A dict may name both.
+    edge, fill
+        As for `windows`, along the dimensions of ``size``.
+
+    Returns
+    -------
+    Forecast
+        A source for `DaskDataset`, with the methods of `windows`.
+
+    Examples
+    --------
+    >>> f = forecast(era5, ["-6h", "0h"], ["6h", "1D", "5D"], size={"lat": 64, "lon": 64})
+    >>> DaskDataset(f)[0]["targets"]["temperature"].shape
+    (3, 64, 64)
+    >>> f = forecast(sales, range(-27, 1), range(1, 8), along="day", by="shop")
+    """
+    if not isinstance(size, Mapping | None) or along in (size or ()):
+        raise TypeError(
+            f"size must name dimensions other than {along!r}, but it is {size!r}. Pass a dict such "
+            "as {'lat': 64, 'lon': 64}, and choose the times with inputs and targets."
+        )
+    if size and not isinstance(stride, Mapping):
+        stride = dict.fromkeys(size, stride)
+    rule = WindowRule.of(None, {along: 1, **(size or {})}, stride, 1, 0, None, edge, fill, "ignore")
+    wanted = _Wanted(
+        _offsets("inputs", inputs), _offsets("targets", targets), along, _list(by), _list(variables)
+    )
+    made = Forecast(source, rule, wanted)
+    if not (isinstance(source, str) or data_inputs.is_dask_frame(source)):
+        made._found  # noqa: B018
+    return made
+
+
+@dataclasses.dataclass(frozen=True)
+class _Wanted:
+    inputs: list[Any]  # each an int or a Timedelta
+    targets: list[Any]
+    along: Hashable
+    by: list[Hashable]
+    variables: list[Hashable]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Found:
+    """What a forecast is over one value of its source."""
+
+    data: Any
+    timeline: Timeline
+    rule: WindowRule
+    inputs: Runs
+    targets: Runs
+    leads: np.ndarray  # the targets' offsets, as labels
+    variables: list[Hashable]
+
+
+class Forecast(Windows):
+    """What `forecast` returns. It has the methods of `windows`, with these differences.
+
+    The first axis of `grid` counts the times that have a row. A row's origin along it is the
+    position of its own time, which is that of offset 0. `mean` is over inputs and targets together.
+    """
+
+    def __init__(self, source: Any, rule: WindowRule, wanted: _Wanted) -> None:
+        self.source, self._plain_rule, self._wanted = source, rule, wanted
+
+    def coords(self, rows: Any) -> dict[Hashable, np.ndarray]:
+        """Return the coordinates of some rows of an xarray source, as `windows` does.
+
+        Those along time have one value for each row, at its own time. ``"step"`` has the offsets
+        of the targets, and ``"valid_time"`` their times.
+        """
+        found, along, slides = self._found, self._wanted.along, self._by_name
+        coords = self._cut_coords({**slides, along: found.targets.origins_alone()}, rows)
+        for name, coord in self._coords.variables.items():
+            if along in coord.dims:
+                coords[name] = coords[name].squeeze(coord.dims.index(along) - coord.ndim)
+        steps = self._steps(rows)[0]
+        if along in coords:
+            coords[self._issue_time] = coords.pop(along)
+            coords[_VALID] = self._coord_values[along][found.targets.positions(steps)]
+        return {**coords, _STEP: np.tile(found.leads, (*np.shape(steps), 1))}
+
+    def stitch(
+        self, values: Any, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
+    ) -> Any:
+        """Give predictions their labels, lazily, and keep their lead times apart.
+
+        Parameters
+        ----------
+        values : array, tensor, Dask array, or a dict of those
+            One value for each row, in order, shaped like its targets.
+        blend, dims
+            As for `windows`. In ``dims``, the axis of the targets' offsets is ``"step"``.
+
+        Returns
+        -------
+        xarray.DataArray, xarray.Dataset or dask.dataframe.DataFrame
+            For xarray, the dimension of time has the rows' own times, and is followed by ``step``.
+            The coordinate ``valid_time`` is the time that is predicted. A table has a row for each
+            value, with the columns ``by``, ``along``, ``step`` and ``valid_time``.
+        """
+        one_of("blend", blend, stitch.BLENDS)
+        if not labelled.is_xarray(self._labelled):
+            return self._as_table(values)
+        found, along, data = self._found, self._wanted.along, self._labelled
+        if _STEP in data.dims:
+            raise ValueError(
+                f"Lead times come back on a dimension {_STEP!r}, but the source has one already. "
+                "Rename that of the source."
+            )
+        steps, coords = np.arange(found.targets.steps), self._coords
+        labels = coords.isel({along: found.targets.origins(steps)}, missing_dims="ignore")
+        labels = labels.drop_vars({_STEP, _VALID} - {along}, errors="ignore")
+        if along in coords.coords:
+            valid = self._coord_values[along][found.targets.positions(steps)]
+            labels = labels.rename({along: self._issue_time})
+            labels = labels.assign_coords({_VALID: ((self._issue_time, _STEP), valid)})
+        slides = {**self._by_name, along: Slide(0, len(steps), 1, 1, 1, len(steps))}
+        grid = stitch.Grid(
+            data[found.variables] if labelled.is_dataset(data) else data,
+            labels.assign_coords({_STEP: found.leads}),
+            slides,
+            stitch.Leads(along, self._issue_time, _STEP, len(found.leads)),
+        )
+        return grid.stitch(values, dims, blend)
+
+    def __repr__(self) -> str:
+        wanted, grid = self._wanted, self._plain_rule
+        size = dict(zip((grid.dims or ())[1:], grid.size[1:], strict=True))
+        return (
+            f"<Forecast of {self._title}: {len(wanted.inputs)} inputs and {len(wanted.targets)} "
+            f"targets along {wanted.along!r}{f', size={size}' if size else ''}>"
+        )
+
+    def _for_opening(self, data: Any, label: str, on_demand: bool) -> Forecast:
+        opened = Forecast(self.source, self._plain_rule, self._wanted)
+        if isinstance(self.source, str):
+            opened._found = self._find(labelled.restored(data), label)
+        elif data_inputs.is_dask_frame(data):
+            if on_demand:
+                pairing.refuse_if_not_repeatable(Recipe.of([data]), [label])
+            opened._found = self._find(self._found.data if "_found" in vars(self) else data, label)
+        else:
+            opened._found = self._found
+        opened._data = opened._labelled = opened._found.data
+        return opened
+
+    def _view(self, opened: Mapping[Hashable, Source], label: str) -> dict[Hashable, Source]:
+        found, rule = self._found, self._rule
+        slides, data = self._slides[1:], found.data
+        rule.check_fill(opened)
+
+        def cut(bases: Mapping[Hashable, Source], runs: Runs) -> dict[Hashable, Source]:
+            if not labelled.is_xarray(data):
+                return {None: windowed.Windowed(bases[None], [runs], [0])}
+            by_name = dict(zip(self._by_name, [runs, *slides], strict=True))
+            return windowed.by_name(bases, labelled.variables(data), by_name, rule.fill)
+
+        chosen = dict(opened)
+        if labelled.is_dataset(data):
+            chosen = {name: opened[name] for name in found.variables}
+        elif isinstance(table := opened[None], Table) and self._wanted.variables:
+            chosen = {None: table.select(found.variables)}
+        halves = {"inputs": cut(opened, found.inputs), "targets": cut(chosen, found.targets)}
+        return {
+            half if name is None else Nested(half, name): source
+            for half, sources in halves.items()
+            for name, source in sources.items()
+        }
+
+    @property
+    def _rule(self) -> WindowRule:  # type: ignore[override]
+        return self._found.rule
+
+    @property
+    def _issue_time(self) -> Hashable:
+        return "time" if self._wanted.along == _VALID else self._wanted.along
+
+    @functools.cached_property
+    def _found(self) -> _Found:
+        is_lazy = data_inputs.is_dask_frame(self._labelled)
+        with bounded.computing(connect.find_client() if is_lazy else None):
+            return self._find(self._labelled, SOURCE)
+
+    def _find(self, data: Any, label: str) -> _Found:
+        wanted, rule = self._wanted, self._plain_rule
+        variables = _check(data, wanted, rule, label)
+        if not data_inputs.is_dask_frame(data):
+            data = data.copy(deep=False)  # which a later sort in place leaves alone
+        elif pairing.shuffles_of(recipe := Recipe.of([data]), recipe.keys, lambda keys: ()):
+            # It cannot be read on demand, and another run might put its series in another order.
+            refuse_if_changed(data, label)
+            data = data.persist()
+        timeline = Timeline(data, wanted.along, wanted.by)
+        _refuse_flaws(timeline, labelled.is_xarray(data), label)
+        calendar, offsets = _in_steps([*wanted.inputs, *wanted.targets], timeline, label)
+        every = np.unique(offsets)
+        runs = timeline.runs(calendar, every, min(rule.stride[0], max(timeline.borders[-1], 1)))
+        if not runs.steps:
+            raise _no_rows(timeline, calendar, every, label)
+        inputs, targets = map(
+            runs.only, np.split(every.searchsorted(offsets), [len(wanted.inputs)])
+        )
+        leads = np.array(wanted.targets)
+        if leads.dtype == object:
+            leads = (targets.offsets * calendar[1]).astype(f"m8[{timeline.unit}]")
+        rule = dataclasses.replace(
+            rule, runs=runs, dims=rule.dims if labelled.is_xarray(data) else None
+        )
+        return _Found(data, timeline, rule, inputs, targets, leads, variables)
+
+    def _as_table(self, values: Any) -> Any:
+        import dask.dataframe as dd
+
+        found, timeline = self._found, self._found.timeline
+        labels, runs = [*timeline.by, timeline.along], found.targets
+        if not isinstance(values, Mapping):
+            names = [name for name in found.variables if name not in labels]
+            values = {names[0] if len(names) == 1 and names != [None] else "value": values}
+        arrays = {name: stitch.as_values(one, runs.steps) for name, one in values.items()}
+        columns = [*labels, _STEP, _VALID, *arrays]
+        if not arrays or len(set(columns)) < len(columns):
+            raise ValueError(
+                f"The result needs values, and distinct columns, but those would be {columns}. "
+                "Pass a dict of values with other names, or rename the source's columns."
+            )
+        for name, one in arrays.items():
+            if one.shape[1:] != (runs.size,):
+                raise ValueError(
+                    f"A row has one value for each of its {runs.size} targets, but {name!r} has "
+                    f"shape {one.shape}. Pass several outputs, such as quantiles, as a dict."
+                )
+        lengths = tuple(filter(None, next(iter(arrays.values())).chunks[0]))
+        arrays = {name: one.rechunk((lengths, -1)) for name, one in arrays.items()}
+        keys, borders = timeline.keys, timeline.borders
+        is_lazy = data_inputs.is_dask_frame(keys)
+        name = f"stitch-{tokenize(list(arrays.items()), keys, tuple(runs), found.leads)}"
+        graph: dict[Any, Any] = dict(keys.__dask_graph__()) if is_lazy else {}
+        task = functools.partial(ByValue(times.labelled_values), labels=labels, leads=found.leads)
+        for number, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
+            own, ends = runs.part(start, stop), np.array([start, stop - 1])
+            reached = np.append(runs.positions(ends), runs.origins(ends))
+            first, last = int(reached.min()), int(reached.max())
+            if is_lazy:
+                low, high = borders.searchsorted([first, last], "right").tolist()
+                parts, first = keys.__dask_keys__()[low - 1 : high], int(borders[low - 1])
+            else:
+                parts = [keys.iloc[first : last + 1]]
+            call = functools.partial(task, names=list(arrays), first=first, runs=tuple(own))
+            graph[name, number] = call, [(one.name, number, 0) for one in arrays.values()], parts
+        layers = HighLevelGraph.from_collections(name, graph, dependencies=list(arrays.values()))
+        meta = timeline.like.assign(**{_STEP: found.leads[:0]})
+        meta[_VALID] = meta[timeline.along]
+        for column, one in arrays.items():
+            meta[column] = np.empty(0, one.dtype)
+        outputs = [(name, number) for number in range(len(lengths))]
+        return dd.from_graph(dict(layers), meta, [None] * (len(outputs) + 1), outputs, "stitch")
+
+
+def _list(labels: Any) -> list[Any]:
+    if labels is None:
+        return []
+    is_one = isinstance(labels, str) or not isinstance(labels, Iterable)
+    return [labels] if is_one else list(dict.fromkeys(labels))
+
+
+def _offsets(name: str, given: Any) -> list[Any]:
+    import pandas
+
+    def parsed(offset: Any) -> Any:
+        if isinstance(offset, numbers.Integral) and not isinstance(offset, bool | np.timedelta64):
+            return int(offset)
+        has_unit = isinstance(offset, str) and not offset.strip().lstrip("+-").isdigit()
+        if has_unit or isinstance(offset, datetime.timedelta | np.timedelta64):
+            try:
+                # To pandas, "1MS" is a month as a frequency and a millisecond as a duration.
+                if (
+                    "MS" not in str(offset)
+                    and (found := pandas.Timedelta(offset)) is not pandas.NaT
+                ):
+                    return found
+            except ValueError:
+                pass
+        raise ValueError(
+            f"An offset is a duration such as '-6h' or '5D', or an int, but {name} has {offset!r}. "
+            "For months, years or business days, pass ints, which count the source's steps."
+        )
+
+    if isinstance(given, numbers.Integral | Set) and not isinstance(given, np.timedelta64):
+        raise TypeError(
+            f"{name} lists offsets in order, but it is {given!r}. Pass a list or a range, such as "
+            "range(-27, 1) for the last 28 steps, or [1] for the next."
+        )
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    if not (offsets := list(map(parsed, [given] if is_one else given))):
+        raise ValueError(f"{name} needs an offset, but it is {given!r}. Pass one such as [0].")
+    return offsets
+
+
+def _check(data: Any, wanted: _Wanted, rule: WindowRule, label: str) -> list[Hashable]:
+    """Refuse names that the source lacks. Return the variables of the targets."""
+    named = {"variables": wanted.variables}
+    if labelled.is_xarray(data):
+        if wanted.by:
+            raise TypeError(
+                f"by tells a table's series apart, but {label} is xarray. For a row for each "
+                f"series, pass size={dict.fromkeys(wanted.by, 1)}."
+            )
+        known = {"along": list(data.dims), "variables": []}
+        named["along"] = [wanted.along]
+        if labelled.is_dataset(data):
+            known["variables"] = [name for name in data if wanted.along in data[name].dims]
+        elif data.name is not None:
+            known["variables"] = [data.name]
+    elif data_inputs.is_pandas(data) or data_inputs.is_dask_frame(data):
+        if len(rule.size) > 1:
+            raise TypeError(f"size cuts patches of xarray, but {label} is a table. Leave it out.")
+        like = graph_compat.meta_of(data) if dask.is_dask_collection(data) else data
+        columns = list(like.columns) if like.ndim == 2 else [like.name]
+        keys = [*(columns if like.ndim == 2 else ()), *like.index.names]
+        known = {"along": keys, "by": keys, "variables": columns}
+        named |= {"along": [wanted.along], "by": wanted.by}
+    else:
+        raise TypeError(
+            f"forecast takes xarray or a table, but {label} is a {type(data).__name__}. Name its "
+            "axes with xarray.DataArray(array, dims=['time', ...])."
+        )
+    for argument in sorted(named):
+        if unknown := [one for one in named[argument] if one not in known[argument]]:
+            raise ValueError(
+                f"{argument} must be among {known[argument]!r:.300} for {label}, but it has "
+                f"{unknown[0]!r}. Pass one of those."
+            )
+    if labelled.is_xarray(data):
+        rule.check_dims(data, label)
+    return wanted.variables or known["variables"]
+
+
+def _refuse_flaws(timeline: Timeline, is_xarray: bool, label: str) -> None:
+    along, keys = timeline.along, [*timeline.by, timeline.along]
+    sort = f"Call sortby({along!r})" if is_xarray else f"Call sort_values({keys})"
+    once = f"Call drop_duplicates({along if is_xarray else keys!r}), or average them"
+    also = "" if is_xarray else ". If they are of different series, name those columns in by"
+    present = (
+        f"sel({{{along!r}: data[{along!r}].notnull()}})" if is_xarray else f"dropna(subset={keys})"
+    )
+    rules = {
+        "missing": ("Every row needs a time and a series", f"Leave those out with {present}"),
+        "unreadable": (
+            "Times must be dates, durations or whole numbers",
+            "Convert them with to_datetime, to_timedelta or astype(int)",
+        ),
+        "scattered": ("The rows of a series must be together", sort),
+        "falls": ("The times of a series must ascend", sort + also),
+        "repeats": ("A series must have each time once", once + also),
+    }
+    for flaw, (rule, remedy) in rules.items():
+        if flaw in timeline.flaws:
+            apart = " in several places" if flaw == "scattered" else ""
+            raise ValueError(f"{rule}, but {label} has {timeline.show(flaw)}{apart}. {remedy}.")
+
+
+def _in_steps(
+    offsets: list[Any], timeline: Timeline, label: str
+) -> tuple[tuple[str, int, int], np.ndarray]:
+    """Return the calendar that the offsets count in, and how many of its steps each one is."""
+    calendar = timeline.calendar()
+    if durations := [one for one in offsets if not isinstance(one, int)]:
+        if not timeline.has_dates:
+            raise TypeError(
+                f"A duration needs dates or durations as times, but {timeline.along!r} of {label} "
+                f"has only numbers, and an offset is {durations[0]}. Pass ints, which count steps."
+            )
+        if calendar[0] in ("weekdays", "months"):
+            if any(isinstance(one, int) and one for one in offsets):
+                raise ValueError(
+                    f"The steps of {label} are {calendar[0]}, which differ in duration, but the "
+                    "offsets have both ints and durations. Pass only ints."
+                )
+            calendar = timeline.calendar(("elapsed", "local"))
+    step = calendar[1] * (1 if timeline.unit == "ns" else 1000)
+    counts = []
+    for one in offsets:
+        count, rest = (one, 0) if isinstance(one, int) else divmod(_nanoseconds(one), step)
+        if rest or abs(count) >= 2**60:
+            raise ValueError(
+                f"An offset must be a whole number of steps within {label}, but one is {one}, and "
+                f"a step is {_step_of(timeline, calendar)}. Pass a multiple of that."
+            )
+        counts.append(count)
+    return calendar, np.array(counts, np.int64)
+
+
+def _nanoseconds(duration: Any) -> int:
+    return (
+        int(duration.asm8.astype(np.int64))
+        * {"s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}[duration.unit]
+    )
+
+
+def _step_of(timeline: Timeline, calendar: tuple[str, int, int]) -> str:
+    import pandas
+
+    clock, step, _ = calendar
+    if clock == "months" or not timeline.has_dates:
+        return f"{step} months" if timeline.has_dates else str(step)
+    return str(pandas.Timedelta(step, timeline.unit))
+
+
+def _no_rows(
+    timeline: Timeline, calendar: tuple[str, int, int], offsets: np.ndarray, label: str
+) -> ValueError:
+    return ValueError(
+        f"A row needs a time at every offset within one series, but none of the "
+        f"{timeline.borders[-1]:,} times of {label} has them all. The offsets run from "
+        f"{offsets[0]:,} to {offsets[-1]:,} steps of {_step_of(timeline, calendar)}, and there are "
+        f"{calendar[2]:,} gaps. Pass nearer offsets or, if the step is not the one that you mean, "
+        "round or resample the times."
+    )
