@@ -20,6 +20,7 @@ from dask_torch_data._shipped.chunks import times
 from dask_torch_data._shipped.chunks.slide import Runs
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources import inputs, labelled
+from dask_torch_data._sources.window_rule import WindowRule
 
 
 class Timeline:
@@ -144,8 +145,8 @@ class Timeline:
             return Delayed(name, graph).compute()
 
 
-def refuse_gaps(data: Any, along: Hashable, used: slice, label: str) -> None:
-    """Refuse windows along times that are not evenly spaced in the rows that are ``used``."""
+def refuse_gaps(data: Any, along: Hashable, rule: WindowRule, axis: int, label: str) -> None:
+    """Refuse windows along times that are not evenly spaced."""
     timeline, flaw = Timeline(data, along), None
     flaws = timeline.flaws.keys()
     for name in ("missing", "repeats", *["falls"] * ("rises" in flaws)):
@@ -153,8 +154,7 @@ def refuse_gaps(data: Any, along: Hashable, used: slice, label: str) -> None:
             flaw = f"has {timeline.show(name)}"
     if not flaw:
         rows = timeline.gaps(*timeline.calendar())[0]
-        start, stop, _ = used.indices(timeline.borders[-1])
-        if not len(rows := rows[(start < rows) & (rows < stop)]):
+        if not len(rows := rule.gaps_met(axis, int(timeline.borders[-1]), rows, label)):
             return
         flaw = f"has {len(rows):,} {'gaps, the first' if rows[1:].size else 'gap,'} before "
         flaw += f"position {rows[0]:,}"

@@ -121,14 +121,22 @@ class WindowRule:
                 f"{others.pop()!r}. Correct the name, or pass one value for all."
             )
 
-    def moves_in_time(self, axis: int) -> bool:
-        """Tell whether a gap along this axis would matter. Single steps may pair by a shift."""
-        is_cut = bool(self.used[axis].start) or self.used[axis].stop is not None
-        return (
-            self.gaps == "refuse"
-            and self.size[axis] is not None
-            and (self.size[axis] != 1 or is_cut)
-        )
+    def minds_gaps(self, axis: int) -> bool:
+        size = self.size[axis]
+        return self.gaps == "refuse" and size is not None and (size > 1 or self._is_cut(axis))
+
+    def gaps_met(self, axis: int, length: int, gaps: Any, label: str) -> Any:
+        """Return those of the positions after gaps that a window spans.
+
+        Windows with a start or a stop may pair with others by a shift, so there any gap counts.
+        """
+        slide: Any = self._slide(axis, length, label)
+        if self._is_cut(axis):
+            return gaps[(slide.start < gaps) & (gaps < slide.end)]
+        return gaps[slide.steps_before(gaps) > slide.steps_before(gaps - slide.reach + 1)]
+
+    def _is_cut(self, axis: int) -> bool:
+        return bool(self.used[axis].start) or self.used[axis].stop is not None
 
     def axis_name(self, axis: int) -> str:
         return repr(self.dims[axis]) if self.dims else f"axis {axis}"

@@ -65,8 +65,8 @@ def windows(
         What padding holds, or a dict of that by variable or column. By default it is the type's
         missing value, such as NaN, and for integers 0.
     gaps : {"refuse", "ignore"}, default "refuse"
-        What to do if windows slide along a coordinate or an index of times that are not evenly
-        spaced. Months and business days are even.
+        What to do if windows span a gap in a coordinate or an index of times, or if there is one
+        between a given ``start`` and ``stop``. Months and business days have no gaps.
 
     Returns
     -------
@@ -347,18 +347,18 @@ class Windows:
 def _refuse_gaps(data: Any, rule: WindowRule, label: str) -> None:
     if inputs.is_pandas(data) or inputs.is_dask_frame(data):
         index = (graph_compat.meta_of(data) if inputs.is_dask_frame(data) else data).index
-        if rule.moves_in_time(0) and (index.dtype.kind in "mM" or hasattr(index, "to_timestamp")):
+        if rule.minds_gaps(0) and (index.dtype.kind in "mM" or hasattr(index, "to_timestamp")):
             bare = data.index.to_frame()[[]]  # or a column with the index's name would count
-            timeline.refuse_gaps(bare, index.name, rule.used[0], label)
+            timeline.refuse_gaps(bare, index.name, rule, 0, label)
         return
     dims = (rule.dims or labelled.dims_of(data) or ())[: len(rule.size)]
     coords = labelled.axis_labels(data, {})
     for axis, dim in enumerate(dims):
         times = coords.get(dim, {}).get(dim)
-        if times is not None and times.dtype.kind in "mM" and rule.moves_in_time(axis):
+        if times is not None and times.dtype.kind in "mM" and rule.minds_gaps(axis):
             steps = np.diff(times)
             if len(steps) and not (steps[0] and (steps == steps[0]).all()):
-                timeline.refuse_gaps(labelled.restored(data), dim, rule.used[axis], label)
+                timeline.refuse_gaps(labelled.restored(data), dim, rule, axis, label)
 
 
 def _shape_of(data: Any) -> tuple[int, ...]:

@@ -137,6 +137,7 @@ def test_windows_over_uneven_times_are_refused(source, size, keywords):
 def test_gaps_that_no_window_meets_are_accepted():
     for size, start in (1, 0), ((None, 2), 0), ({"lat": 2}, 0), (2, 2):
         assert len(dtd.DaskDataset(dtd.windows(GAPPY, size, start=start)))
+    assert len(dtd.DaskDataset(dtd.windows(GAPPY, 2, stride=2))) == 2
 
 
 def test_gaps_under_a_name_are_refused(client):

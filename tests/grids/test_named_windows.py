@@ -190,7 +190,7 @@ def test_windows_by_name_pair_whatever_the_order_of_the_axes():
         (WEATHER, {"size": {"lat": 0}}, ValueError, "size must be at least 1"),
         (WEATHER, {"size": {"lat": 2}, "stride": {"lon": 2}}, ValueError, "but it has 'lon'"),
         (WEATHER, {"size": {"lat": 2}, "stop": -1}, ValueError, r"stop=\{'lat': -1\}"),
-        (WEATHER, {"size": {"lat": 2}, "edge": "pad"}, ValueError, "edge must be one of"),
+        (WEATHER, {"size": {"lat": 2}, "edge": "wrap"}, ValueError, "edge must be one of"),
         (np.ones(3), {"size": {"lat": 2}}, TypeError, "Only xarray has dimension names"),
         (np.ones(3), {"size": 2, "stride": {"lat": 2}}, TypeError, "only if size does"),
     ],

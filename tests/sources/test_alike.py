@@ -184,7 +184,7 @@ def test_windows_are_labelled_by_where_they_begin(kind):
     past = dtd.windows(kind(WORKING), 5, stop=-1, stride=2)
     assert len(dtd.DaskDataset(past, kind(WORKING[5::2]))) == 28
     with pytest.raises(ValueError, match=GAPS):
-        dtd.DaskDataset(dtd.windows(kind(DAYS.delete(3)), 5), dtd.windows(kind(DAYS.delete(30)), 5))
+        dtd.DaskDataset(*(dtd.windows(kind(DAYS.delete(n)), 5, gaps="ignore") for n in (3, 30)))
 
 
 def test_grids_of_windows():
