@@ -9,7 +9,8 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,29 @@ from dask.utils import format_bytes, format_time
 from dask_torch_data._shared_file import SharedFile
 
 _NOTABLE = 0.1  # the share of the time, or of the batches, from which advice is given
+_BUSY = 0.6  # the share for loader workers, which are ahead of the training unless they are busy
+
+# What to do about each bottleneck.
+_ADVICE = {
+    "no read-ahead": "",  # which is counted, and so has been said
+    "fetching": "Fetching is the limit. Add workers, or store the data in a smaller dtype.",
+    "scheduler": "Rows come through the scheduler, which is the limit. Open the workers' ports to "
+    "this machine, and do not pass direct_to_workers=False.",
+    "recovering": "Reads waited for workers or chunks that were lost. See the workers' logs.",
+    "copying": "Copying rows on this machine is the limit. Use larger batches, or a smaller dtype.",
+    "map_rows": "The function of map_rows is the limit. Make it quicker, or add workers.",
+    "local map_rows": "The function of map_rows is the limit. Make it quicker, or publish the data "
+    "so that it runs on a cluster.",
+    "loading": "Loading chunks is the limit. Add workers, or persist the data.",
+    "local loading": "Loading chunks is the limit. Persist the data, or read it through a cluster.",
+    "reloading": "This order loads each chunk many times. Use shuffle='block'.",
+    "transforms": "Training waited for transforms. Use DaskDataLoader with more threads, or with "
+    "num_workers if they hold the GIL.",
+    "loader workers": "The loader workers are busy with transforms. Make those quicker, or raise "
+    "num_workers.",
+}
+# The time of fetches, in the background too, is counted under the bottleneck that it would be.
+_STAGES = ("fetching", "scheduler", "recovering", "map_rows", "local map_rows", "loading")
 
 # Loader workers keep a copy of their counters in their parent's file. Each locks a record, which a
 # later one adds to once the process has ended.
@@ -59,52 +83,99 @@ class Stats:
 
     def __post_init__(self) -> None:
         self._details = dict.fromkeys(_DETAILS, 0.0)
+        self._process = os.getpid()
 
     @classmethod
     def total(cls, parts: Iterable[Stats]) -> Stats:
         """Add up the statistics of several datasets or processes."""
-        return _from_values(sum((_values(one) for one in parts), _values(cls())))
+        parts = list(parts)
+        total = _from_values(sum(map(_values, parts), _values(cls())))
+        if len({one._process for one in parts}) == 1:  # whose datasets are read at the same time
+            total._details |= {name: max(one._details[name] for one in parts) for name in _SPANS}
+        return total
 
     def __str__(self) -> str:
         if not self.rows:
             return "No rows were read here. To count loader workers too, use stats(workers=True)."
-        seconds = max(self._details["seconds"], self.wait_seconds, 1e-6)
+        seconds = self._seconds
         return "\n".join(
             [
                 f"{self.rows:,} rows in {format_time(seconds)}: {self.requests:,} requests for "
                 f"{format_bytes(self.bytes_fetched)}, {self.retries:,} retries, "
                 f"{self.chunk_loads:,} chunk loads.",
-                f"Waiting for rows took {self.wait_seconds / seconds:.0%} of that time. Transforms "
-                f"ran for {format_time(self.transform_seconds)}, over all threads.",
-                *(list(self._advice(seconds)) or ["Reading is not the bottleneck."]),
+                f"Waiting for rows took {self.wait_seconds / seconds:.0%} of that time"
+                f"{', which is added up over the loader workers' * self._is_of_workers}. "
+                f"Transforms ran for {format_time(self.transform_seconds)}, over all threads.",
+                *self._advice(),
             ]
         )
 
-    def _advice(self, seconds: float) -> Iterator[str]:
-        not_ahead, few = int(self._details["not_read_ahead"]), _NOTABLE * self._details["batches"]
-        if not_ahead > few:
-            yield (
+    @property
+    def _seconds(self) -> float:
+        return max(sum(map(self._details.__getitem__, _SPANS)), self.wait_seconds, 1e-6)
+
+    @property
+    def _is_of_workers(self) -> bool:
+        return self._details["worker_seconds"] > self._details["seconds"]
+
+    def _is_common(self, batches: float) -> bool:
+        return batches > _NOTABLE * self._details["batches"]
+
+    def _advice(self) -> list[str]:
+        advice, not_ahead = [], int(self._details["not_read_ahead"])
+        if self._is_common(not_ahead):
+            advice.append(
                 f"{not_ahead:,} batches were read with no read-ahead. Use DaskDataLoader, or give "
                 "the loader a DaskDistributedSampler or a PrefetchSampler."
             )
-        elif self.wait_seconds > _NOTABLE * seconds and self.chunk_loads:
-            yield "Loading chunks is the limit. Use shuffle='block', add workers, or persist."
-        elif self.wait_seconds > _NOTABLE * seconds:
-            yield "Fetching is the limit. Add workers, or store the data in a smaller dtype."
-        if self.slow_batches - not_ahead > few:
-            yield (
-                f"{self.slow_batches - not_ahead:,} batches were collated row by row. Use "
-                "batch_transform in place of transform, and after_collate in place of collate_fn."
+        if self._is_common(by_row := self.slow_batches - not_ahead):
+            advice.append(
+                f"{by_row:,} batches were collated row by row. Use batch_transform in place of "
+                "transform, and after_collate in place of collate_fn."
             )
-        if self._details["held_up_seconds"] > _NOTABLE * seconds:
-            yield (
-                "Training waited for transforms. To run them ahead, give DaskDataLoader threads, "
-                "or num_workers if they hold the GIL."
-            )
+        advice += filter(None, map(_ADVICE.get, self._bottlenecks()))
+        return advice or ["Reading is not the bottleneck."]
+
+    def _bottlenecks(self) -> list[str]:
+        """Return what has held the training up, with the worst first."""
+        seconds = {self._cause_of_waiting(): self.wait_seconds}
+        if self._is_of_workers:
+            seconds["loader workers"] = self.transform_seconds
+            if sum(seconds.values()) < _BUSY * self._seconds:
+                return []
+        else:
+            seconds["transforms"] = self._details["held_up_seconds"]
+        notable = [name for name in seconds if seconds[name] > _NOTABLE * self._seconds]
+        return sorted(notable, key=seconds.__getitem__, reverse=True)
+
+    def _cause_of_waiting(self) -> str:
+        details, enough = self._details, self.wait_seconds / 2  # to explain the waiting
+        cause = (
+            "recovering"
+            if details["recovering"] > enough
+            else max(_STAGES, key=details.__getitem__)
+        )
+        if sum(map(details.__getitem__, _STAGES)) <= enough:
+            cause = "local loading" if self.chunk_loads else "copying"
+        if cause.endswith("loading") and details["reloads"]:
+            return "reloading"
+        if cause in ("fetching", "copying") and self._is_common(details["not_read_ahead"]):
+            return "no read-ahead"
+        return cause
 
 
-# What the advice needs beyond the public fields. `seconds` runs from the first read to the last.
-_DETAILS = ("seconds", "batches", "not_read_ahead", "held_up_seconds", "warnings")
+# What the advice needs beyond the public fields. The spans run from the first read to the last, in
+# this process and in each loader worker. `reloads` is 1 if the order loads each chunk many times.
+_SPANS = ("seconds", "worker_seconds")
+_DETAILS = (
+    *_SPANS,
+    *_STAGES,
+    "batches",
+    "not_read_ahead",
+    "held_up_seconds",
+    "warnings",
+    "reloads",
+)
 _FIELDS: dict[str, Any] = {field.name: type(field.default) for field in dataclasses.fields(Stats)}
 _RECORD = np.dtype([("reader", np.int64), ("values", np.float64, len(_FIELDS) + len(_DETAILS))])
 
@@ -120,10 +191,17 @@ def _from_values(values: np.ndarray) -> Stats:
 
 
 class Counters:
-    """The `Stats` of one dataset in one process, which several threads add to."""
+    """The `Stats` of one dataset in one process, which several threads add to.
 
-    def __init__(self, reader_id: int = 0) -> None:
-        self.totals = Stats()
+    While it is open, it is reported to the ``scheduler`` at this address, as a reader of ``names``.
+    """
+
+    def __init__(
+        self, reader_id: int = 0, names: Sequence[str] = (), scheduler: str | None = None
+    ) -> None:
+        self.totals, self.names, self.scheduler = Stats(), names, scheduler
+        if reader_id:
+            _open[reader_id] = self
         self._reader_id = reader_id
         self._lock = threading.RLock()
         self._began = 0.0
@@ -140,13 +218,31 @@ class Counters:
             if self._record is not None:
                 self._write_record()
 
+    @contextlib.contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.add(**{stage: time.monotonic() - began})
+
+    def note_order(self, *, reloads: bool) -> None:
+        """Say whether the order loads on-demand chunks many times, as the block order does not."""
+        self.totals._details["reloads"] = reloads
+
+    @property
+    def is_in_a_worker(self) -> bool:
+        return self._record is not None
+
     def count_batch(self, rows: int) -> None:
         now, totals = time.monotonic(), self.totals
         with self._lock:
             self._began = self._began or now
             totals.rows += rows
             totals._details["batches"] += 1
-            totals._details["seconds"] = now - self._began
+            totals._details["seconds" if self._record is None else "worker_seconds"] = (
+                now - self._began
+            )
             if self._record is not None:
                 self._write_record()
 
@@ -160,6 +256,7 @@ class Counters:
 
     def close(self) -> None:
         """Take over what loader workers have counted, and free their records for other datasets."""
+        _open.pop(self._reader_id, None)
         records = _records(shared_file.own)
         for number in np.flatnonzero(records["reader"] == self._reader_id).tolist():
             self._of_workers = self._of_workers + records["values"][number]
@@ -190,7 +287,7 @@ class Counters:
             if is_free():
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, _RECORD.itemsize, offset)
                 if is_free():
-                    self._record = offset
+                    self._record, self.totals._details["seconds"] = offset, 0.0
                     self._write_record()
         return self._record is not None
 
@@ -204,9 +301,45 @@ class Counters:
         return records["values"][records["reader"] == self._reader_id].sum(axis=0)
 
 
+class Recent:
+    """Tells what this process and its loader workers have lately read from one cluster."""
+
+    def __init__(self, scheduler: str) -> None:
+        self._scheduler = scheduler
+        self._earlier = [self._now()[1:]]
+
+    def _now(self) -> tuple[list[Counters], float, dict[int, np.ndarray]]:
+        readers = (reference() for reference in _open.valuerefs())
+        own = [one for one in readers if one and one.scheduler == self._scheduler]
+        values = {one._reader_id: _values(one.snapshot(workers=True)) for one in own}
+        return own, time.monotonic(), values
+
+    def report(self) -> dict[str, Any] | None:
+        """Describe the time since the last call but one, if any dataset is open."""
+        own, now, values = self._now()
+        (began, before), (_, last) = self._earlier[0], self._earlier[-1]
+        self._earlier = [self._earlier[-1], (now, values)]
+        if not own:
+            return None
+        stats = Stats.total(_from_values(values[key] - before.get(key, 0)) for key in values)
+        stats._details["reloads"] = any(one.totals._details["reloads"] for one in own)
+        by_row = stats._is_common(stats.slow_batches - stats._details["not_read_ahead"])
+        others = "training or collating" if by_row else "training"
+        return {
+            "names": sorted({name for one in own for name in one.names}),
+            "rows_per_second": stats.rows / (now - began),
+            "share_waiting": stats.wait_seconds / stats._seconds if stats.rows else None,
+            "bottleneck": [*stats._bottlenecks(), others][0] if stats.rows else None,
+            "advice": stats._advice() if stats.rows else [],
+            "is_active": any((values[key] != last.get(key, 0)).any() for key in values),
+            "is_loader_worker": any(one.is_in_a_worker for one in own),
+        }
+
+
 def _records(file: int) -> np.ndarray:
     size = os.fstat(file).st_size // _RECORD.itemsize * _RECORD.itemsize
     return np.frombuffer(os.pread(file, size, 0), _RECORD)
 
 
+_open: weakref.WeakValueDictionary[int, Counters] = weakref.WeakValueDictionary()
 _choosing = threading.Lock()  # a file lock does not keep this process's threads apart

@@ -5,7 +5,9 @@ Every ``dask`` command loads this module, so each of ours imports what it needs 
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -51,18 +53,46 @@ def main() -> None:
 @scheduler_option
 @json_option
 def list_(scheduler: str | None, as_json: bool) -> None:
-    """List the published names, with their shapes and sizes."""
-    from dask_torch_data._catalog import list_published
+    """List the published names, with their shapes, sizes and ages."""
+    from dask.utils import format_bytes
+
     from dask_torch_data._cli import facts
+    from dask_torch_data._cluster import names
 
     with connected(scheduler) as client:
-        found = facts.of_all(client, list_published(client=client))
+        history, listed = names.history(client), names.listed(client)
+        found = [one.note(history) for one in facts.of_all(client, listed)]
     if as_json:
         print_json([one.as_json() for one in found])
     elif found:
         click.echo(facts.listing(found))
     else:
         click.echo("Nothing is published.", err=True)
+    for name, (_, old_bytes) in history.items():
+        if old_bytes and name not in listed:
+            note = f"{name!r} is unpublished, but in use: it still holds {format_bytes(old_bytes)}."
+            click.echo(printable(note), err=True)
+
+
+@main.command()
+@click.option("--once", is_flag=True, help="Print once, as when the output is not a terminal.")
+@scheduler_option
+@json_option
+def top(once: bool, scheduler: str | None, as_json: bool) -> None:
+    """Show the jobs that are reading, how fast, and what limits them.
+
+    Each rank reports four times a minute. Ctrl-C ends the live view.
+    """
+    from dask_torch_data._cli import jobs
+
+    is_live = not (once or as_json) and sys.stdout.isatty()
+    with connected(scheduler) as client, contextlib.suppress(KeyboardInterrupt):
+        for found in jobs.watch(client):
+            if is_live:
+                click.clear()
+            print_json(found) if as_json else click.echo(jobs.listing(found))
+            if not is_live:
+                break
 
 
 @main.command()
@@ -75,9 +105,10 @@ def describe(name: str, scheduler: str | None, as_json: bool) -> None:
     Nothing is loaded or computed.
     """
     from dask_torch_data._cli import facts
+    from dask_torch_data._cluster import names
 
     with connected(scheduler) as client:
-        found = facts.of(client, name)
+        found = facts.of(client, name).note(names.history(client))
     if as_json:
         print_json(found.as_json())
     else:

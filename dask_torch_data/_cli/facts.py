@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import datetime
 import pickle
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask
@@ -40,6 +41,8 @@ class Facts:
         How many chunks one row crosses.
     rows_along : hashable or None
         For an ``xarray.Dataset``, the first dimension of its largest variable, which has `shape`.
+    old_bytes : int
+        The workers' memory that earlier versions still take, with all of their copies.
     """
 
     name: str
@@ -54,6 +57,15 @@ class Facts:
     chunk_bytes: list[int] | None = None
     workers_with: Sequence[Sequence[str]] = ()
     rows_along: Any = None
+    published: datetime.datetime | None = None
+    old_bytes: int = 0
+
+    def note(self, history: Mapping[Any, tuple[float | None, int]]) -> Facts:
+        when, self.old_bytes = history.get(self.name, (None, 0))
+        self.published = (
+            None if when is None else datetime.datetime.fromtimestamp(int(when)).astimezone()
+        )
+        return self
 
     @property
     def nbytes(self) -> int | None:
@@ -73,6 +85,8 @@ class Facts:
         return {
             **{field: getattr(self, field) for field in fields},
             "bytes": self.nbytes,
+            "old_bytes": self.old_bytes,
+            "published": self.published and self.published.isoformat(),
             "workers": self.by_worker(),
             "problem": self.problem or None,
         }
@@ -172,11 +186,13 @@ def _note_types(facts: Facts, sample: Any) -> None:
 
 
 def listing(found: Sequence[Facts]) -> str:
-    rows = [
-        (one.name, one.kind, _shape(one), _types(one), _size(one), one.chunks or "-", one.state)
-        for one in found
+    rows: list[Sequence[object]] = [
+        ("NAME", "KIND", "SHAPE", "TYPE", "SIZE", "CHUNKS", "STATE", "PUBLISHED", "OLD VERSIONS")
     ]
-    return table([("NAME", "KIND", "SHAPE", "TYPE", "SIZE", "CHUNKS", "STATE"), *rows])
+    for one in found:
+        what = one.name, one.kind, _shape(one), _types(one), _size(one), one.chunks or "-"
+        rows.append((*what, one.state, *_past(one)))
+    return table(rows)
 
 
 def headline(facts: Facts) -> str:
@@ -198,6 +214,7 @@ def description(facts: Facts) -> str:
         ("size", _size(facts)),
         ("chunks", chunks if facts.chunks else "-"),
         ("state", f"{facts.state}: {facts.problem}" if facts.problem else facts.state),
+        *zip(("published", "old versions"), _past(facts), strict=True),
     ]
     tables = [table(rows)]
     if facts.columns:
@@ -206,6 +223,11 @@ def description(facts: Facts) -> str:
         held = [(who, one["chunks"], format_bytes(one["bytes"])) for who, one in shares.items()]
         tables.append(table([("WORKER", "CHUNKS", "SIZE"), *held]))
     return "\n\n".join(tables)
+
+
+def _past(facts: Facts) -> tuple[str, str]:
+    when = f"{facts.published:%Y-%m-%d %H:%M}" if facts.published else "?"
+    return when, format_bytes(facts.old_bytes) if facts.old_bytes else "-"
 
 
 def _shape(facts: Facts) -> str:

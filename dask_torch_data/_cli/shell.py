@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +39,7 @@ def one_line(error: BaseException) -> str:
     explained = isinstance(error, DaskTorchDataError | TypeError | ValueError)
     parts = [str(error) if explained else f"{type(error).__name__}: {error}"]
     text = "\n".join(parts + getattr(error, "__notes__", []))
-    return printable(re.sub(r"\s*\n\s*", " ", text.strip()))
+    return printable(" ".join(filter(None, map(str.strip, text.split("\n")))))
 
 
 def printable(text: object) -> str:

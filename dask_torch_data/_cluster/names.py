@@ -30,6 +30,11 @@ def listed(client: Client) -> list[str]:
     return sorted(name for name in names if isinstance(name, str))
 
 
+def history(client: Client) -> dict[Any, tuple[float | None, int]]:
+    with reaching(client):
+        return client.sync(publishing.history, client, **client_compat.time_limit())
+
+
 def look_up(client: Client, name: str, wait: float = 0) -> Any:
     """Return what is published as ``name``. Its futures are only keys, and hold nothing."""
     return look_up_all(client, [name], wait)[name][0]

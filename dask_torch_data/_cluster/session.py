@@ -9,10 +9,13 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import math
+import os
 import pickle
+import socket
+import sys
 import threading
 import uuid
-import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -31,11 +34,13 @@ from dask_torch_data._shipped.compat.comm import (
     send_recv,
 )
 from dask_torch_data._shipped.server import scheduler
-from dask_torch_data._stats import Counters
+from dask_torch_data._stats import Recent
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+FIRST_REPORT, BETWEEN_REPORTS = 4.0, 15.0  # seconds
 
 # A child must not let its parent's sessions be collected, which would disturb their shared sockets.
 _inherited: list[SchedulerSession] = []
@@ -56,8 +61,6 @@ class SchedulerSession:
         self.address = address
         self.id = f"torch-data-{uuid.uuid4().hex}"
         self.broken = False
-        self._idle_timeout: float | None = None
-        self._counters: weakref.WeakSet[Counters] = weakref.WeakSet()
         self._connection_args = connection_args
         self._comms: set[Comm] = set()
         self._idle: list[Comm] = []
@@ -103,15 +106,6 @@ class SchedulerSession:
     def workers_with(self, keys: list[Any], within: float) -> list[list[str]]:
         """Return the workers that have each key now."""
         return self.call("locate", keys=keys, needed=0, wait=0, within=within)["workers"]
-
-    def keep_awake_during(self, counters: Counters) -> None:
-        """Keep a scheduler that has an idle time-out up while ``counters`` grow.
-
-        Fetches alone would not do: a slow reader uses rows read ahead for a long time.
-        """
-        if self._idle_timeout and counters not in self._counters:
-            with contextlib.suppress(RuntimeError):  # the loop has ended
-                self._loop.call_soon_threadsafe(self._counters.add, counters)
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         try:
@@ -193,27 +187,27 @@ class SchedulerSession:
         comm, timeout = self._idle.pop(), _config.seconds("timeout")
         outlast_silence(comm, timeout)  # as does the scheduler's end, which keeps what is held
         reply = await self._exchange(comm, op=scheduler.ATTACH, session=self.id, timeout=timeout)
-        self._tasks = [asyncio.create_task(self._watch(comm))]
-        self._idle_timeout = reply["idle_timeout"]
-        if self._idle_timeout:
-            self._tasks.append(asyncio.create_task(self._keep_awake(self._idle_timeout / 8)))
+        reporting = self._keep_reporting(reply["idle_timeout"])
+        self._tasks = [asyncio.create_task(self._watch(comm)), asyncio.create_task(reporting)]
 
     async def _watch(self, session: Comm) -> None:
         with contextlib.suppress(OSError):
             await session.read()
         self.broken = True
 
-    async def _keep_awake(self, interval: float) -> None:
-        before = None
+    async def _keep_reporting(self, idle_timeout: float | None) -> None:
+        """Tell the scheduler what is being read, for ``dask torch-data top``.
+
+        That also keeps it from its idle time-out. Fetches would not: a slow reader uses rows that
+        were read ahead for a long time.
+        """
+        recent, pause = Recent(self.address), FIRST_REPORT
         while not self.broken:
-            counted = sum(
-                counters.totals.rows + counters.totals.requests for counters in self._counters
-            )
-            if counted != before:
+            await asyncio.sleep(min(pause, (idle_timeout or math.inf) / 8))
+            pause = BETWEEN_REPORTS
+            if (report := recent.report()) and (idle_timeout or not report["is_loader_worker"]):
                 with contextlib.suppress(SchedulerLost):
-                    await self._call("stay_awake", {})
-            before = counted
-            await asyncio.sleep(interval)
+                    await self._call("report", {"session": self.id, "report": report | _process()})
 
     async def _call_in_order(self, method: str, arguments: dict[str, Any]) -> Any:
         async with self._in_order:
@@ -240,6 +234,16 @@ class SchedulerSession:
             "and, with TLS, that this process has the certificates. If the cluster is a new one, "
             "publish the data and open the dataset again."
         )
+
+
+def _process() -> dict[str, Any]:
+    """Say who this is. The ranks of a job have the same rendezvous, where torch is told of one."""
+    host, pid = socket.gethostname(), os.getpid()
+    master, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    master = host if master in ("localhost", "127.0.0.1", "::1") else master
+    job = f"{master}:{port}" if master and port else f"{host}/{pid}"
+    program = ascii(os.path.basename(sys.argv[0]))[1:-1]
+    return {"job": job, "program": program, "host": host, "pid": pid}
 
 
 async def install(

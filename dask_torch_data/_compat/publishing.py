@@ -62,6 +62,11 @@ async def get_all(client: Client, names: list[str]) -> dict[str, tuple[Any, str]
     return await _call(client, published.GET, names=names)
 
 
+async def history(client: Client) -> dict[Any, tuple[float | None, int]]:
+    """Return when each name was published by us, and the bytes that its old versions still hold."""
+    return {name: (when, old) for name, when, old in await _call(client, published.HISTORY)}
+
+
 async def _call(client: Client, handler: str, **arguments: Any) -> Any:
     if (scheduler := scheduler_id(client)) not in _have_handlers:
         try:

@@ -83,7 +83,8 @@ class DatasetReader:
         return DatasetReader, (self.rows, *for_a_child), {"pool_bytes": self.pool_bytes}
 
     def after_fork(self) -> None:
-        self.counters = Counters(self.id)
+        names = [source.name for source in self.rows.sources if source.name]
+        self.counters = Counters(self.id, names, self.rows.scheduler_address)
         self.cache = RowCache()
         self.reading_ahead: dict[Any, int] = {}
         self.followers: dict[Any, Any] = {}

@@ -25,6 +25,8 @@ def warn_if_rereading(
             problem = _in_blocks(reader, pool_bytes)
         else:
             problem = _AT_RANDOM if is_shuffled else _in_order(reader)
+        is_large = reader.rows.on_demand.nbytes.sum() > reader.pool_bytes
+        reader.counters.note_order(reloads=bool(problem and is_large and not pool_bytes))
         if problem:
             reader.warn_once(problem)
 

@@ -180,7 +180,8 @@ class Mapped(Source):
         batch = batching.with_objects(stored.finish().cut(0, len(rows)))
         calls = Calls(self._function, row_types.split(batch), seeds)
         try:
-            results = _local_threads.run(self._token, calls.make, len(rows), context.check)
+            with context.counters.timing("local map_rows"):
+                results = _local_threads.run(self._token, calls.make, len(rows), context.check)
             check_structures(results, results[0])
         except CallFailed as failure:
             place, cause = failure.args

@@ -14,7 +14,7 @@ from distributed import KilledWorker
 
 from dask_torch_data._cluster import no_workers
 from dask_torch_data._cluster.connect import seceded
-from dask_torch_data._cluster.connection import ConnectionFailed, RetryableError
+from dask_torch_data._cluster.connection import ConnectionFailed, ProxyConnection, RetryableError
 from dask_torch_data._cluster.endpoint import Endpoint, Owner
 from dask_torch_data._cluster.pool import ConnectionPool
 from dask_torch_data._cluster.session import CutOff, SchedulerLost, SchedulerSession
@@ -98,9 +98,8 @@ class ClusterBackend(ChunkBackend):
             divide(requests, self.locations.worker_of)
             return
         try:
-            self._patiently(context, lambda: self.connections).session.keep_awake_during(
-                context.counters
-            )
+            session = self._patiently(context, lambda: self.connections).session
+            context.counters.scheduler = session.address  # a copy may have found another
             with self._reserved(chunks, context) as renew:
                 self._fetch_with_retries(requests, chunks, context, renew)
         except (SchedulerLost, StoreTimedOut):
@@ -129,11 +128,14 @@ class ClusterBackend(ChunkBackend):
         renew: Callable[[], None],
     ) -> None:
         deadline = None  # until an attempt has failed
-        losses = Losses(requests)
+        losses, began = Losses(requests), time.monotonic()
         while True:
             worker_of = self.locations.worker_of.copy()
             if (worker_of[chunks] == NOWHERE).any():
                 worker_of = self.locate(chunks, context, deadline, renew)
+            stage = "loading" if self._loads_ahead and deadline is None else "recovering"
+            context.counters.add(**{stage: time.monotonic() - began})
+            began = time.monotonic()
             try:
                 return self._fetch_once(divide(requests, worker_of), context)
             except RetryableError as error:
@@ -156,12 +158,16 @@ class ClusterBackend(ChunkBackend):
     def _fetch_once(self, divided: dict[int, list[WorkerRequest]], context: FetchContext) -> None:
         pool, peers = self._patiently(context, lambda: self.connections), []
         parts_of = {self.locations.workers[number]: parts for number, parts in divided.items()}
+        began = time.monotonic()
         with pool.borrowed(parts_of) as opening:
             for worker, parts in parts_of.items():
                 on_silence = self._watch(worker, parts, context)
                 connection = pool.wait(worker, opening[worker], on_silence)
                 peers.append(Peer(worker, connection, parts, on_silence))
-            exchange(self, peers, context)
+            in_functions = exchange(self, peers, context)
+        is_relayed = any(isinstance(peer.connection, ProxyConnection) for peer in peers)
+        rest = {"scheduler" if is_relayed else "fetching": time.monotonic() - began - in_functions}
+        context.counters.add(map_rows=in_functions, **rest)
 
     def _watch(self, worker: str, parts: list[WorkerRequest], context: FetchContext) -> OnSilence:
         """Return a callback that, while a worker is silent, looks for another with its chunks."""

@@ -27,17 +27,17 @@ class Peer(NamedTuple):
     on_silence: OnSilence | None
 
 
-def exchange(backend: ChunkBackend, peers: Sequence[Peer], context: FetchContext) -> None:
+def exchange(backend: ChunkBackend, peers: Sequence[Peer], context: FetchContext) -> float:
     """Send all messages before receiving any reply, so that the peers work at the same time.
 
+    Return the most seconds that one of them spent on the functions of `map_rows`.
     After an error the connections may be in the middle of a reply, and must be closed.
     """
     try:
         for peer in peers:
             peer.connection.send(backend.message(peer.parts, context), peer.on_silence)
             context.counters.add(requests=1)
-        for peer in peers:
-            _receive(backend, peer, context)
+        return max([_receive(backend, peer, context) for peer in peers], default=0.0)
     except OSError as error:
         raise ConnectionFailed(peer.address, error) from error
 
@@ -54,7 +54,7 @@ def exchange_with_one(
         exchange(backend, [Peer("", connection, parts, on_silence)], context)
 
 
-def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> None:
+def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> float:
     address, connection, parts, on_silence = peer
     before = connection.received
     status, *details = connection.receive(on_silence)
@@ -65,7 +65,7 @@ def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> None:
         raise RetryableError(address, "it does not have a chunk that the scheduler lists there")
     if status != "ok":
         raise backend.error_for(parts, status, *details)
-    answers, chunk_loads, from_disk = details
+    answers, chunk_loads, from_disk, in_functions = details
     destinations = [
         view
         for part, answer in zip(parts, answers, strict=True)
@@ -80,3 +80,4 @@ def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> None:
             "shuffle='block' and a smaller pool_bytes.",
             stacklevel=1,
         )
+    return in_functions

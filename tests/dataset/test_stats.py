@@ -4,11 +4,16 @@ import os
 import time
 from functools import partial
 
+import dask.array as da
+import numpy as np
 import pytest
+from distributed import Client
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 import dask_torch_data as dtd
 from dask_torch_data import _stats
+from dask_torch_data._sources import blocks
+from tests.support import local_cluster
 from tests.support.pairs import X, Y, rows_of
 
 
@@ -94,3 +99,95 @@ def test_a_slow_training_step_is_not_blamed_on_reading():
     for _ in dtd.DaskDataLoader(dataset, 400):
         time.sleep(0.1)
     assert str(dataset.stats()).endswith("Reading is not the bottleneck.")
+
+
+def advice(dataset, batch_size=50, **options):
+    """Read an epoch, and return what the report says after its figures."""
+    for _ in dtd.DaskDataLoader(dataset, batch_size, **options):
+        pass
+    return "\n".join(str(dataset.stats(workers=True)).splitlines()[2:])
+
+
+def slow_to_load(seconds=0.1, rows=400):
+    def load(chunk):
+        time.sleep(seconds)
+        return chunk
+
+    return da.arange(rows, chunks=40).map_blocks(load, meta=np.empty(0, int))
+
+
+def test_each_member_of_a_concatenation_does_not_dilute_the_time():
+    members = [dtd.DaskDataset(X[:100], Y[:100]) for _ in range(20)]
+    said = advice(dtd.concat(members), shuffle=True, after_collate=slowly)
+    assert "Training waited for transforms" in said
+
+
+@pytest.mark.parametrize("make", [stock, partial(dtd.DaskDataLoader, batch_size=50)])
+def test_loader_workers_are_blamed_only_if_they_are_busy(make):
+    def slower(batch):
+        time.sleep(0.05)
+        return batch
+
+    dataset = dtd.DaskDataset(X[:500], Y[:500], batch_transform=slower)
+    rows_of(make(dataset, num_workers=1))
+    said = str(dataset.stats(workers=True))
+    assert "raise num_workers" in said and "Training waited" not in said
+
+    dataset = dtd.DaskDataset(X[:500], Y[:500], batch_transform=slower)
+    for _ in make(dataset, num_workers=1):
+        time.sleep(0.25)
+    assert str(dataset.stats(workers=True)).endswith("Reading is not the bottleneck.")
+
+
+def test_a_slow_function_of_map_rows_is_named(client):
+    def function(row):
+        time.sleep(0.01)
+        return row
+
+    there, here = (dtd.map_rows(one, function) for one in (da.arange(200, chunks=50), Y[:100]))
+    with dtd.DaskDataset(there) as dataset:
+        assert advice(dataset) == _stats._ADVICE["map_rows"]
+    assert advice(dtd.DaskDataset(here)) == _stats._ADVICE["local map_rows"]
+
+
+@pytest.mark.parametrize("shuffle", [False, "block"])
+def test_slow_loading_is_not_blamed_on_an_order_that_loads_each_chunk_once(
+    anywhere, request, shuffle
+):
+    cause = "loading" if request.node.callspec.params["anywhere"] == "cluster" else "local loading"
+    with dtd.DaskDataset(slow_to_load(), persist=False) as dataset:
+        assert advice(dataset, shuffle=shuffle) == _stats._ADVICE[cause]
+
+
+@pytest.mark.filterwarnings("ignore:This order takes rows")
+def test_an_order_that_loads_chunks_again_is_named_and_the_advice_helps(monkeypatch):
+    monkeypatch.setattr(blocks, "_MODEST_POOL", 4 * 40 * 8)
+    at_random, in_blocks = (
+        dtd.DaskDataset(slow_to_load(0.01, 1600), persist=False) for _ in range(2)
+    )
+    assert advice(at_random, 10, shuffle=True) == _stats._ADVICE["reloading"]
+    assert "block" not in advice(in_blocks, 10, shuffle="block")
+    assert in_blocks.stats().chunk_loads == 40 < at_random.stats().chunk_loads / 2
+
+
+def test_large_rows_are_blamed_on_the_way_that_they_come(client):
+    wide = da.ones((400, 1 << 17), chunks=(100, -1), dtype="uint8")
+    dtd.publish("wide", wide)
+    with dtd.DaskDataset("wide") as dataset:
+        assert advice(dataset, 200) == _stats._ADVICE["fetching"]
+    with (
+        Client(client.scheduler.address, direct_to_workers=False) as relayed,
+        dtd.DaskDataset("wide", client=relayed) as dataset,
+    ):
+        assert advice(dataset, 200) == _stats._ADVICE["scheduler"]
+    here = dtd.DaskDataset(np.ones(wide.shape, wide.dtype))
+    assert advice(here, 200, shuffle=True) == _stats._ADVICE["copying"]
+
+
+@pytest.mark.slow
+def test_waiting_for_a_lost_worker_is_named():
+    with local_cluster(1) as cluster, Client(cluster) as client:
+        dataset = dtd.DaskDataset(slow_to_load())
+        client.restart_workers(list(client.nthreads()))
+        with dataset:
+            assert advice(dataset) == _stats._ADVICE["recovering"]

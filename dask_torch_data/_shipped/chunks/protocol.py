@@ -1,8 +1,8 @@
 """Answers requests for rows, wherever the chunks are.
 
 A message holds a list of operations, each ``(name, chunk ids, counts, arguments)``. The reply is
-``("ok", one answer for each, chunk loads, whether chunks had been spilled)`` followed by the bulk
-bytes, or else ``(reason, number of the operation, *details)``.
+``("ok", one answer for each, chunk loads, whether chunks had been spilled, seconds in map_rows)``
+followed by the bulk bytes, or else ``(reason, number of the operation, *details)``.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def answer(
     Only Dask workers are asked for ``"map"``, which ``map_rows`` performs, and for ``"index"``,
     for which ``find`` gives the index of each table.
     """
-    answers, bulk = [], []
+    answers, bulk, in_functions = [], [], 0.0
     for number, (operation, ids, counts, args) in enumerate(operations):
         try:
             chunks = find(operation, ids)
@@ -49,7 +49,9 @@ def answer(
             if not isinstance(chunks, list):  # views would keep every spilled chunk in memory
                 operation = operation.removeprefix("wide ")
             if operation == "map" and map_rows:
+                began = time.monotonic()
                 small, large = map_rows(chunks, counts, args)
+                in_functions += time.monotonic() - began
             else:
                 small, large = perform(operation, chunks, counts, args, buffers)
         except Refused as refusal:
@@ -58,7 +60,7 @@ def answer(
             return ("failed", number, f"{type(error).__name__}: {error}"), []
         answers.append(small)
         bulk += large
-    return ("ok", answers, chunk_loads, from_disk), bulk
+    return ("ok", answers, chunk_loads, from_disk, in_functions), bulk
 
 
 def refusal_to_send(reply: Any, error: Exception) -> tuple[Any, ...]:

@@ -5,12 +5,14 @@ This is apart from `_shipped.compat.scheduler` because it must load under any ve
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from dask.utils import stringify
 
 PUT, GET = "torch_data_names_v1_put", "torch_data_names_v1_get"
+HISTORY = "torch_data_names_v1_history"
 
 _IDS = "torch-data-editions"  # where every release looks for the id of a name's publication
 
@@ -22,13 +24,40 @@ def publication_ids(scheduler: Any) -> set[str]:
 
 
 def add_name_handlers(dask_scheduler: Any) -> None:
+    if HISTORY in dask_scheduler.handlers:
+        return
     datasets = dask_scheduler.extensions["publish"].datasets
+    versions: list[tuple[Any, list[Any], float]] = []  # each one's name, keys and time
+
+    def is_current(name: Any, keys: list[Any]) -> bool:
+        return name in datasets and datasets[name]["keys"] is keys
+
+    def nbytes(key: Any) -> int:
+        task = dask_scheduler.tasks.get(key)
+        return task.get_nbytes() * len(task.who_has or ()) if task else 0
+
+    def forget_freed() -> None:
+        versions[:] = [one for one in versions if is_current(*one[:2]) or any(map(nbytes, one[1]))]
+
+    def history() -> list[tuple[Any, float | None, int]]:
+        """Return each name, when it was published if it still is, and its old versions' bytes."""
+        forget_freed()
+        counted = {key for entry in datasets.values() for key in entry["keys"]}
+        times, old = {}, dict.fromkeys((name for name, _, _ in versions), 0)
+        for name, keys, when in versions:
+            if is_current(name, keys):
+                times[name] = when
+            old[name] += sum(map(nbytes, set(keys) - counted))
+            counted.update(keys)
+        return [(name, times.get(name), old[name]) for name in old]
 
     def put(entries: Sequence[Any], overwrite: bool, publication_id: str) -> list[Any]:
         """Publish each name, value and its keys. If names are taken, only return those."""
         if not overwrite and (taken := [name for name, _, _ in entries if name in datasets]):
             return taken
+        forget_freed()
         for name, data, keys in entries:
+            versions.append((name, keys := list(keys), time.time()))
             owner = f"published-{stringify(name)}"
             replaced = set(datasets[name]["keys"]) - set(keys) if name in datasets else ()
             dask_scheduler.client_desires_keys(keys, owner)
@@ -46,4 +75,4 @@ def add_name_handlers(dask_scheduler: Any) -> None:
             if name in datasets
         }
 
-    dask_scheduler.handlers.update({PUT: put, GET: get})
+    dask_scheduler.handlers.update({PUT: put, GET: get, HISTORY: history})

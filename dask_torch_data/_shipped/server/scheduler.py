@@ -92,6 +92,7 @@ class ChunkService:
     def __init__(self, tasks: Tasks) -> None:
         self.tasks = tasks
         self.holds: dict[str, set[str]] = {}  # by session
+        self.reports: dict[str, tuple[float, dict[str, Any]]] = {}  # the last of each session
         self.held: dict[bytes, Held] = {}  # by their pickled keys
         self.lineages: dict[bytes, list[str]] = {}
         self.pools: dict[str, Pool] = {}
@@ -111,6 +112,7 @@ class ChunkService:
                 await comm.write({"idle_timeout": self.tasks.idle_timeout()})
                 await comm.read()
         finally:
+            self.reports.pop(session, None)
             for owner in self.holds.pop(session):
                 await self.release(session, owner)
         for pool in list(self.pools.values()):
@@ -268,5 +270,12 @@ class ChunkService:
     async def capacity(self) -> dict[str, Any]:
         return self.tasks.capacity()
 
-    async def stay_awake(self) -> None:
-        self.tasks.stay_awake()
+    async def report(self, session: str, report: dict[str, Any]) -> None:
+        if report.pop("is_active"):
+            self.tasks.stay_awake()
+        if not report.pop("is_loader_worker") and session in self.holds:
+            self.reports[session] = time.monotonic(), report
+
+    async def readers(self) -> list[dict[str, Any]]:
+        """Return the last report of each reader, with its age in seconds."""
+        return [{**one, "age": time.monotonic() - came} for came, one in self.reports.values()]

@@ -1,0 +1,98 @@
+"""`top` shows who is reading, and `list` what holds the memory."""
+
+import datetime
+import json
+import os
+import socket
+import time
+
+import dask.array as da
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader
+
+import dask_torch_data as dtd
+from dask_torch_data._cli import jobs
+from dask_torch_data._cluster import session
+from tests.support import torchrun, wait_until
+
+
+@pytest.fixture(autouse=True)
+def _often(monkeypatch):
+    monkeypatch.setattr(session, "FIRST_REPORT", 0.1)
+    monkeypatch.setattr(session, "BETWEEN_REPORTS", 0.3)
+
+
+def slowly(batch):
+    time.sleep(0.02)
+    return batch
+
+
+@pytest.mark.parametrize(("workers", "cause"), [(0, "transforms"), (1, "loader workers")])
+def test_a_job_is_shown_while_it_is_open(shell, monkeypatch, workers, cause):
+    dtd.publish({"x": np.arange(50_000), "y": np.arange(50_000)})
+    with dtd.DaskDataset("x", "y", batch_transform=slowly) as dataset:
+        for step, _ in enumerate(DataLoader(dataset, 10, num_workers=workers)):
+            if step % 20 == 19 and [one["bottleneck"] for one in shell.json("top")] == [cause]:
+                break
+        (job,) = shell.json("top")
+        assert (job["names"], job["hosts"]) == (["x", "y"], [socket.gethostname()])
+        assert [rank["pid"] for rank in job["ranks"]] == [os.getpid()]
+        assert job["bottleneck"] == cause and 0 < job["rows_per_second"] < 2000
+        assert f"{job['job']}  {job['program']}" in (text := shell("top").stdout) and "x,y" in text
+
+        wait_until(lambda: shell.json("top")[0]["rows_per_second"] == 0)
+        assert shell.json("top")[0]["bottleneck"] is None
+        monkeypatch.setattr(jobs, "_SILENT_SECONDS", 0)
+        assert shell.json("top")[0]["bottleneck"] == "silent"
+    wait_until(lambda: shell("top").stdout == "No job is reading.\n")
+
+
+RANK = """
+import sys, time, torch.distributed as dist
+from click.testing import CliRunner
+import dask_torch_data as dtd
+from dask_torch_data._cli import main
+from dask_torch_data._cluster import session
+
+session.FIRST_REPORT = 0.1
+dist.init_process_group("gloo")
+with dtd.DaskDataset("x"):
+    while (out := CliRunner().invoke(main, "top --json").stdout).count('"pid"') < 2:
+        time.sleep(0.1)
+    dist.barrier()
+    dist.get_rank() or print(out)
+"""
+
+
+@pytest.mark.slow
+def test_the_ranks_of_a_job_are_one_line(shell, tmp_path):
+    dtd.publish("x", np.arange(10))
+    (script := tmp_path / "train.py").write_text(RANK)
+    (job,) = json.loads(torchrun(script, scheduler=shell.client.scheduler.address).stdout)
+    assert (job["program"], job["names"], len(job["ranks"])) == ("train.py", ["x"], 2)
+
+
+def test_list_shows_when_a_name_was_published_and_what_old_versions_hold(shell):
+    def publish():
+        dtd.publish("x", da.arange(1000, chunks=250, dtype="int64"), overwrite=True)
+        return dtd.DaskDataset("x")
+
+    def old_bytes():
+        return shell.json("list")[0]["old_bytes"]
+
+    before = int(time.time())
+    first, second, third = publish(), publish(), publish()
+    shell.client.publish_dataset(z=1)
+    x, z = shell.json("list")
+    assert before <= datetime.datetime.fromisoformat(x["published"]).timestamp() <= time.time()
+    assert (x["bytes"], x["old_bytes"], z["published"]) == (8000, 16_000, None)
+    assert "15.62 kiB" in shell("list").stdout and "15.62 kiB" in shell("describe", "x").stdout
+    first.close()
+    wait_until(lambda: old_bytes() == 8000)
+    second.close()
+    wait_until(lambda: old_bytes() == 0)
+    dtd.unpublish("x")
+    assert "'x' is unpublished, but in use: it still holds 7.81 kiB" in shell("list").stderr
+    third.close()
+    wait_until(lambda: "'x'" not in shell("list").stderr)
