@@ -49,6 +49,29 @@ def without_reading(sampler):
     return sampler
 
 
+def token_budgets():
+    """Print what batches of 16,384 tokens cost to plan, for lengths with a median of 148."""
+    print("\n| max_tokens | first batch, ms | len, ms | peak memory, MB | padding | budget used |")
+    print("|---|---|---|---|---|---|")
+    for rows in (10**6, 10**7):
+        lengths = np.random.default_rng(0).lognormal(5, 1, rows).clip(1, 8192).astype(np.int32)
+        options = {"shuffle": True, "max_tokens": 16384, "lengths": lengths}
+        make = partial(dtd.DaskDataLoader, dtd.DaskDataset(lengths), **options)
+        first = min(seconds_to_draw(make, 1) for _ in range(3))
+        loader, start = make(), time.perf_counter()
+        steps = len(loader)
+        counting = time.perf_counter() - start
+        padded = sum(len(batch) * int(batch.numpy().max()) for (batch,) in loader)
+        tracemalloc.start()
+        seconds_to_draw(make, steps // 4)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        print(
+            f"| {rows:,} rows | {first * 1e3:.0f} | {counting * 1e3:.0f} | "
+            f"{peak / 1e6:.0f} | {1 - lengths.sum() / padded:.1%} | {padded / steps / 16384:.1%} |"
+        )
+
+
 def main():
     sampler = dtd.DaskDistributedSampler
     store = dtd.DaskDataset(da.zeros((10**8, 64), chunks=(10_000, 64), dtype="f4"), persist=False)
@@ -69,6 +92,7 @@ def main():
     for name, make in cases.items():
         results.append(measure(make))
         print(f"| {name} | " + " | ".join(f"{figure:.1f}" for figure in results[-1]) + " |")
+    token_budgets()
 
     first, memory, rate = results[0]
     met = first < MOST_MILLISECONDS and memory < MOST_MEGABYTES and rate >= LEAST_MILLIONS_A_SECOND

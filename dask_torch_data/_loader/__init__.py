@@ -22,6 +22,7 @@ from dask_torch_data._read.device import transfer_to
 from dask_torch_data._samplers.base import ResumableSampler
 from dask_torch_data._samplers.distributed import DaskDistributedSampler, EvenBatches, Shuffle
 from dask_torch_data._samplers.prefetch import PrefetchSampler
+from dask_torch_data._samplers.tokens import TokenBatches, TokenSampler
 
 _own_samplers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that loaders have made
 
@@ -75,6 +76,11 @@ class DaskDataLoader(DataLoader[Any]):
         Whether to repeat the first rows so that all ranks get equally many. By default a shuffled
         epoch does. With ``shuffle=False`` each row comes once, and a rank that would be one batch
         short splits its last in two. With ``pad=False``, ranks may differ by one batch.
+    max_tokens : int, optional
+        In place of ``batch_size``: make batches of similar lengths, whose number of rows times
+        their longest length is at most this. Each row comes once, and the ranks make equal steps.
+    lengths : column name or array-like, optional
+        Each row's length for ``max_tokens``, by default that of the first column of lists.
     mesh, num_replicas, rank, weights, epoch_size, proportions, pool_bytes
         As for `DaskDistributedSampler`.
     **torch_options
@@ -97,6 +103,8 @@ class DaskDataLoader(DataLoader[Any]):
         threads: int | None = None,
         num_workers: int = 0,
         pad: bool | None = None,
+        max_tokens: int | None = None,
+        lengths: Any = None,
         mesh: Any = None,
         num_replicas: int | None = None,
         rank: int | None = None,
@@ -131,8 +139,23 @@ class DaskDataLoader(DataLoader[Any]):
             "pool_bytes": pool_bytes,
         }
         given = [name for name, value in options.items() if value is not None]
-        self._is_even = False
-        if sampler is None and batch_sampler is None:
+        self._is_even, is_own = False, sampler is None and batch_sampler is None
+        if max_tokens is None and lengths is not None:
+            raise ValueError("lengths are for max_tokens, which is None. Pass both, or neither.")
+        if max_tokens is not None and not (
+            batch_size == 1
+            and (is_own or _is_rebuilt(batch_sampler if sampler is None else sampler))
+        ):
+            other = f"batch_size={batch_size}" if batch_size != 1 else "a sampler"
+            raise ValueError(
+                f"max_tokens decides each batch's rows, but {other} was given too. Leave that "
+                "out. The loader takes the options of DaskDistributedSampler itself."
+            )
+        if is_own and max_tokens is not None:
+            options |= {"shuffle": shuffle or False, "seed": seed, "drop_last": drop_last}
+            sampler = TokenSampler(dataset, max_tokens, lengths, **options)
+            _own_samplers.add(sampler)
+        elif is_own:
             self._is_even = pad is None and not shuffle
             options["pad"] = bool(shuffle) if pad is None else pad
             sampler = DaskDistributedSampler(
@@ -162,6 +185,8 @@ class DaskDataLoader(DataLoader[Any]):
             )
         if self._is_even and batch_size:  # torch refuses a batch sampler beside a sampler
             vars(self)["batch_sampler"] = EvenBatches(self.sampler, batch_size, drop_last)
+        elif isinstance(sampler, TokenSampler):
+            vars(self)["batch_sampler"] = TokenBatches(sampler, 1, drop_last)
         source: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
         source = source.sampler if self._groups_indices() else source
         is_ours = getattr(type(source), "__iter__", None) is ResumableSampler.__iter__
@@ -225,7 +250,7 @@ class DaskDataLoader(DataLoader[Any]):
         self.load_state_dict(self._deferred)
         if not isinstance(order := self._order, DaskDistributedSampler):
             return None
-        return sum(count for count, _ in order.shard(resumed=True).batches(self._batching()))
+        return order.batches_left(self._batching())
 
     def _end_the_iteration(self) -> None:
         """A trainer that has counted the batches drops its iterator, which is then no peek."""
@@ -234,12 +259,14 @@ class DaskDataLoader(DataLoader[Any]):
 
     def _groups_indices(self) -> bool:
         """Tell whether the batch sampler does no more than that, so that it need not be run."""
-        return type(self.batch_sampler) in (BatchSampler, EvenBatches)
+        return type(self.batch_sampler) in (BatchSampler, EvenBatches, TokenBatches)
 
     def _batching(self) -> Batching:
         batches: Any = self.batch_sampler
+        if type(batches) is BatchSampler:
+            return Batching(batches.batch_size, batches.drop_last)
         if self._groups_indices():
-            return Batching(batches.batch_size, batches.drop_last, type(batches) is EvenBatches)
+            return batches.batching
         return Batching(is_even=self._is_even, keeps_items=batches is None)
 
     def _plan(self) -> Plan:

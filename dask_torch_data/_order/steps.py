@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_torch_data._order.hashing import derive_key
+
 _FIRST_BLOCK, LARGEST_BLOCK = 2**10, 2**15
 
 
@@ -54,10 +56,7 @@ class Steps:
             rows: Any = slice(self.borders[start], self.borders[stop])
             borders = self.borders[start : stop + 1] - rows.start
         else:
-            sizes = np.diff(self.borders)[batches]
-            borders = np.append(0, sizes.cumsum())
-            rows = (self.borders[:-1][batches] - borders[:-1]).repeat(sizes)
-            rows += np.arange(len(rows))
+            rows, borders = chosen(self.borders, batches)
         items = self.items and self.items[batches]
         return Steps(self.indices[rows], self.positions[rows], borders, self.key, items)
 
@@ -100,6 +99,17 @@ class Batching(NamedTuple):
     drop_last: bool = False
     is_even: bool = False
     keeps_items: bool = False
+
+
+def chosen(borders: np.ndarray, batches: slice | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the places of some batches' rows, and the borders of those laid end to end."""
+    sizes = np.diff(borders)[batches]
+    own = np.append(0, sizes.cumsum())
+    return (borders[:-1][batches] - own[:-1]).repeat(sizes) + np.arange(own[-1]), own
+
+
+def transforms_key(seed: int, epoch: int) -> int:
+    return int(derive_key("transforms", seed, epoch))
 
 
 def block_sizes(largest: int = LARGEST_BLOCK) -> Iterator[int]:

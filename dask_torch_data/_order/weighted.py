@@ -87,13 +87,14 @@ def _owners(ends: np.ndarray, tickets: np.ndarray) -> np.ndarray:
     return rows
 
 
-def check_shape(shape: tuple[int, ...], rows: int) -> None:
+def check_shape(shape: tuple[int, ...], rows: int, name: str = "weights") -> None:
     if shape != (rows,):
-        remedy = "To weight classes, pass class_weights[labels]. For a subset, pass weights[rows]."
+        remedy = "To weight classes, pass class_weights[labels]. " * (name == "weights")
+        remedy += f"For a subset, pass {name}[rows]."
         if math.prod(shape) == rows:
             remedy = "Flatten them with numpy.ravel."
         raise ValueError(
-            f"weights must hold one value per row, but their shape is {shape} and the dataset has "
+            f"{name} must hold one value per row, but their shape is {shape} and the dataset has "
             f"{rows} rows. {remedy}"
         )
 

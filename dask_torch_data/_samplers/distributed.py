@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._order.agreement import Agreement, needs_agreement
-from dask_torch_data._order.hashing import derive_key
+from dask_torch_data._order.budget import Window
 from dask_torch_data._order.mixture import Mixture, progress_of, saved_members
 from dask_torch_data._order.modes import Mode, Order
 from dask_torch_data._order.position import Iteration
@@ -30,7 +30,7 @@ from dask_torch_data._order.state import (
     new_state,
     state_number,
 )
-from dask_torch_data._order.steps import LARGEST_BLOCK, Batching, Steps, block_sizes
+from dask_torch_data._order.steps import LARGEST_BLOCK, Batching, Steps, block_sizes, transforms_key
 from dask_torch_data._order.weighted import Weighted
 from dask_torch_data._read.rereading import warn_if_rereading
 from dask_torch_data._read.view import View
@@ -45,6 +45,7 @@ Shuffle = bool | Literal["stateless", "block"]
 class _Place(NamedTuple):
     start: int
     mode: Mode | None = None  # if the rest of this epoch is in another order than later ones
+    window: Window | None = None  # of a token budget, if one has been begun
 
 
 class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
@@ -184,6 +185,10 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
             return Shard(self._mode.size, start, rank, ranks, "drop")
         return Shard(self._mode.size, start, rank, ranks, "pad" if self._pad else "keep")
 
+    def batches_left(self, batching: Batching) -> int:
+        """Return how many batches this rank makes in the next iteration."""
+        return sum(count for count, _ in self.shard(resumed=True).batches(batching))
+
     def __repr__(self) -> str:
         try:
             shard = self.shard()
@@ -208,6 +213,17 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         place = self.position.place
         return (place and place.mode) or self._mode
 
+    def _window(self) -> Window:
+        place = self.position.place or _Place(0)
+        return place.window or Window(place.start)
+
+    def _cutting(self) -> dict[str, Any]:
+        """Return what decides the batches, if the sampler makes them."""
+        return {}
+
+    def _iteration(self, mode: Mode, shard: Shard, window: Window) -> Split:
+        return Split(self, mode, shard)
+
     def _find_ranks(self) -> Ranks:
         is_told = not (self._rank is self._ranks is None)
         return self._mesh if self._mesh and not is_told else find_ranks(self._rank, self._ranks)
@@ -225,16 +241,20 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         mode, earlier, saved = self._mode, None, json.loads(state["order"])
         if state["replay"] is not None and saved.get("mode") != "replay":
             raise ValueError(damaged("replay", "must be None for this order", state["replay"]))
+        window, _ = _saved_window(saved, state["position"])
+        recut = differences(state, {"budget": None, **self._cutting()}) if window else []
         if isinstance(mode, Mixture) and mode.members and isinstance(saved.get("members"), dict):
-            return self._place_among_members(state, saved)
+            return self._place_among_members(state, saved, bool(recut))
         if found := differences(state, self._order_of(mode)):
             earlier = self._with_the_blocks_of(state)
-        if found and not earlier:
-            raise _another_order(found, isinstance(mode, Mixture))
+        if recut or (found and not earlier):
+            raise _another_order(found + recut, isinstance(mode, Mixture))
         start = state_number("position", state["position"], 0, mode.size)
-        return _Place(start, earlier), start == mode.size
+        return _Place(start, earlier, window), start == mode.size
 
-    def _place_among_members(self, state: State, saved: dict[str, Any]) -> tuple[_Place, bool]:
+    def _place_among_members(
+        self, state: State, saved: dict[str, Any], is_recut: bool
+    ) -> tuple[_Place, bool]:
         """Let each named member go on where it stopped, whatever else has changed."""
         options, epoch, members = self._given(), state["epoch"], saved_members(saved["members"])
         fixed = {"mode": self._mode.name, "seed": self.seed}
@@ -246,15 +266,16 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         start = state_number("position", state["position"], 0, size)
         mode = later = choose_mode(self.dataset, self.shuffle, *options, kept=members)
         assert isinstance(mode, Mixture)
-        if differences(state, self._order_of(mode)):
-            done = progress_of(members, self.seed, epoch * size, Progress(start))
-            has_ended = start == size
+        window, progress = _saved_window(saved, start)
+        if is_recut or differences(state, self._order_of(mode)):
+            done = progress_of(members, self.seed, epoch * size, progress)
+            has_ended, window = start == size, None
             start = mode.size if has_ended and options[0] is None else min(start, mode.size)
             # An epoch that had ended and is now longer may still be left at that.
             later = mode.going_on(done, self.seed, epoch, mode.size if has_ended else start)
             mode = mode.going_on(done, self.seed, epoch, start)
         self._chosen = later
-        return _Place(start, mode), start == mode.size
+        return _Place(start, mode, window), start == mode.size
 
     def _given(self) -> tuple[Any, Any, Any, Any]:
         """Return the epoch size, proportions, weights and pool that apply to this ``shuffle``."""
@@ -291,17 +312,29 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
                 "Call sampler.set_epoch(epoch) before each epoch to get a new one.",
                 stacklevel=5,
             )
-        iteration, self._ended = _Split(self, mode, shard, self._order_of(mode)), None
+        iteration, self._ended = self._iteration(mode, shard, self._window()), None
+        iteration.order  # noqa: B018, since it may refuse the seed
         if needs_agreement(ranks):
             # Draws with replacement are right with any seed, and ranks may round weights apart.
             is_seeded = not (mode.is_fixed or isinstance(mode, Weighted))
             options = {key: value for key, value in mode.facts.items() if key != "weights"}
             data, chunks = describe(self.dataset)
             epoch = {**data, "shuffle": mode.name, "drop_last": bool(self.drop_last), **options}
+            epoch |= self._cutting()
             epoch |= {"seed": self.seed, "epoch": self.epoch} if is_seeded else {}
             epoch |= {"pad": bool(self._pad), "the start": shard.start}
             iteration.agreement = Agreement(ranks, epoch, chunks)
         return iteration
+
+
+def _saved_window(saved: dict[str, Any], position: int) -> tuple[Window | None, Progress]:
+    """Return the window of a token budget that a state is in, and the positions that are used."""
+    if (window := saved.get("window")) is None:
+        return None, Progress(position)
+    is_whole = isinstance(window, list) and list(map(type, window)) == [int, int, int, str]
+    if not (is_whole and 0 <= window[0] <= position <= window[2] and window[1] >= 0):
+        raise ValueError(damaged("window", "must enclose its position", window))
+    return Window(*window[:2]), Progress(*window[2:])
 
 
 def _another_order(found: list[str], is_mixture: bool) -> ValueError:
@@ -317,25 +350,26 @@ def _another_order(found: list[str], is_mixture: bool) -> ValueError:
     )
 
 
-class _Split(Iteration):
+class Split(Iteration):
     """One rank's part of an epoch."""
 
     agreement: Agreement | None = None
 
-    def __init__(
-        self, sampler: DaskDistributedSampler, mode: Mode, shard: Shard, order: dict[str, Any]
-    ) -> None:
+    def __init__(self, sampler: DaskDistributedSampler, mode: Mode, shard: Shard) -> None:
         super().__init__(sampler.epoch)
         self._sampler: DaskDistributedSampler | None = sampler
         self._seed, self._mode, self._shard = sampler.seed, mode, shard
-        self._described, self._batching = order, Batching()
-        self._order: Order | None = mode.order(self._seed, self.epoch)
+        self._described = {**sampler._order_of(mode), **sampler._cutting()}
+        self._batching = Batching()
         self.ranks, self.pool_bytes = shard.ranks, mode.pool_bytes
         self.loaded_per_row = mode.loaded_per_row
 
-    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        assert self._order
-        rows = self._shard.take(self._order, self.drawn, count)
+    @functools.cached_property
+    def order(self) -> Order:
+        return self._mode.order(self._seed, self.epoch)
+
+    def draw(self, count: int) -> tuple[Any, np.ndarray]:
+        rows = self._shard.take(self.order, self.drawn, count)
         self.drawn += len(rows)
         self.is_drawn = self.drawn == len(self._shard)
         if self.is_drawn and self.count:
@@ -363,10 +397,11 @@ class _Split(Iteration):
     def close(self, is_undone: bool) -> None:
         if self.is_complete and self._sampler:
             self._sampler._ended = self._seed, self.epoch
-        self._order = self._sampler = None
+        self._sampler = None
+        vars(self).pop("order", None)
 
     def _steps(self, batches: list[tuple[int, int]]) -> Iterator[Steps]:
-        shard, key = self._shard, int(derive_key("transforms", self._seed, self.epoch))
+        shard, key = self._shard, transforms_key(self._seed, self.epoch)
         blocks = block_sizes()
         for left, size in batches:
             while left:

@@ -106,7 +106,7 @@ def choose_mode(
         return _mixture(dataset, shares, bool(shuffle), size, pool, layout, kept or {})
     blocks = Blocks(layout(dataset, pool), pool) if pool else None
     if weights is not None:
-        weights = _load_vector(weights, dataset)
+        weights = load_vector(weights, dataset, "weights")
         return WeightedBlocks(weights, blocks, size) if blocks else Weighted(weights, rows, size)
     if size > rows:
         raise ValueError(
@@ -206,18 +206,28 @@ def _divided(
     ]
 
 
-def _load_vector(source: Any, dataset: Any) -> np.ndarray:
-    """Return all values of an array, a Dask collection, or a name on the dataset's cluster."""
+def load_vector(source: Any, dataset: Any, name: str) -> np.ndarray:
+    """Return each row's value, from an array, a Dask collection or a published name."""
     if isinstance(source, range):
-        check_shape((len(source),), len(dataset))
+        check_shape((len(source),), len(dataset), name)
     elif is_array(source) and not math.isnan(source.size):  # before it is computed
-        check_shape(source.shape, len(dataset))
+        check_shape(source.shape, len(dataset), name)
     if not isinstance(source, str) and not dask.is_dask_collection(source):
-        return source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
-    addresses = (reader.rows.scheduler_address for reader in View(dataset).readers)
-    address = next(filter(None, addresses), None)
-    with DaskDataset(source, client=address, persist=True) as values:
-        return np.asarray(values[:][0])
+        values = source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
+    else:
+        addresses = (reader.rows.scheduler_address for reader in View(dataset).readers)
+        with DaskDataset(source, client=next(filter(None, addresses), None), persist=True) as one:
+            values = np.asarray(one[:][0])
+    check_shape(values.shape, len(dataset), name)
+    return values
+
+
+def rows_in_the_pool(dataset: Any, pool_bytes: int | None) -> int | None:
+    """Return how many average rows the pool holds, or ``None`` if that limits nothing."""
+    if not (pool_bytes or View(dataset).on_demand):
+        return None
+    layout = block_layout(dataset, pool := pool_bytes or _DEFAULT_POOL_BYTES)
+    return None if (nbytes := int(layout.nbytes.sum())) <= pool else layout.size * pool // nbytes
 
 
 def _default_pool(dataset: Any, shares: list[Fraction] | None) -> int:

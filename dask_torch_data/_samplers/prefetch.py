@@ -15,10 +15,16 @@ from torch.utils.data import DistributedSampler, Sampler
 from dask_torch_data._compat import wrappers
 from dask_torch_data._order import agreement, replay
 from dask_torch_data._order import state as states
-from dask_torch_data._order.hashing import derive_key
 from dask_torch_data._order.position import Iteration
 from dask_torch_data._order.ranks import rank_and_size
-from dask_torch_data._order.steps import Batching, Steps, block_sizes, in_runs, is_batch
+from dask_torch_data._order.steps import (
+    Batching,
+    Steps,
+    block_sizes,
+    in_runs,
+    is_batch,
+    transforms_key,
+)
 from dask_torch_data._samplers.base import ResumableSampler
 from dask_torch_data._samplers.options import is_dataset
 
@@ -294,7 +300,7 @@ class _Replay(Iteration):
     def steps(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
         inner, size = self._owner._innermost(), batching.size
         own_seed, ranks = getattr(inner, "seed", None), getattr(inner, "num_replicas", 1)
-        key = int(derive_key("transforms", seed if own_seed is None else own_seed, self.epoch))
+        key = transforms_key(seed if own_seed is None else own_seed, self.epoch)
         if size:
             self._rows_before = self._start
         done, blocks = self._rows_before, block_sizes()

@@ -4,6 +4,7 @@ The code that first wrote each version saved its states in epoch 3, and gave the
 """
 
 import json
+from itertools import islice
 from pathlib import Path
 
 import dask.array as da
@@ -200,7 +201,23 @@ NAMED = {
     "named, block": lambda: named("block", a=1, b=1),
     "named, block, one put back": lambda: named("block", c=2, b=1, a=1),
 }
-MAKERS = {**LOADERS, **MIXTURES, **BLOCK_ORDERS, **NAMED}
+
+
+def budgeted(ranks=1, **shares):
+    members = {name: np.arange(20_000) + 10**5 * "abc".index(name) for name in shares or "abc"}
+    dataset = dtd.concat({name: dtd.DaskDataset(values) for name, values in members.items()})
+    options = {"max_tokens": 900, "lengths": np.arange(len(dataset)) ** 2 % 101}
+    options.update(proportions=shares or None, num_replicas=ranks, rank=ranks - 1)
+    return dtd.DaskDataLoader(dataset, shuffle="stateless", seed=7, **options)
+
+
+# Their states were saved on one rank, in the second window. The file has the next three batches.
+BUDGETED = {
+    "max_tokens": budgeted,
+    "max_tokens, on three ranks": lambda: budgeted(3),
+    "max_tokens, with one more member": lambda: budgeted(a=1, b=1, c=1),
+}
+MAKERS = {**LOADERS, **MIXTURES, **BLOCK_ORDERS, **NAMED, **BUDGETED}
 
 
 @pytest.mark.filterwarnings("ignore:.*re-read")
@@ -208,6 +225,8 @@ MAKERS = {**LOADERS, **MIXTURES, **BLOCK_ORDERS, **NAMED}
 def test_a_version_2_state_resumes(name):
     resumed = MAKERS[name]()
     resumed.load_state_dict(FROZEN_2[name]["state"])
+    if name in BUDGETED:
+        resumed = [rows_of([batch]) for batch in islice(resumed, 3)]
     assert (rows_of(resumed) if name in LOADERS else list(resumed)) == FROZEN_2[name]["rest"]
 
 

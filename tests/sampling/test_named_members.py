@@ -67,7 +67,7 @@ RUNS = st.lists(
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "block"])
-@settings(max_examples=20, derandomize=True, deadline=None)
+@settings(max_examples=20)
 @given(runs=RUNS, seed=st.integers(0, 99))
 def test_no_row_repeats_before_its_member_is_used_up_whatever_changes(shuffle, runs, seed):
     state, seen = None, []
