@@ -33,6 +33,7 @@ WRAPPED = {
 
 _USUAL = Cluster()
 _POOL = "chunks, then rows in 128 MiB"
+_BY_LENGTH = "exact, then grouped by length"
 
 
 def _ours(
@@ -95,6 +96,10 @@ CONTENDERS = {
     },
     "loader-padded": _ours("DaskDataLoader, padded", "padded"),
     "ours-padded": _ours("stock loader, padded", "padded", stock=True),
+    "pack": Contender(f"{OURS}, pack", "feeds.language.packed", cluster=_USUAL),
+    "max-tokens": Contender(
+        f"{OURS}, max_tokens", "feeds.language.budgeted", shuffle=_BY_LENGTH, cluster=_USUAL
+    ),
     "publish": Contender(f"{OURS}, publish", "publishing.speed", {"ours": True}, "", _USUAL),
     "persist": Contender("Dask's persist", "publishing.speed", {"ours": False}, "", _USUAL),
     "ours-relay": _ours("through the scheduler", "relayed"),
@@ -189,6 +194,25 @@ CONTENDERS = {
     ),
     "huggingface-padded": Contender(
         "Hugging Face datasets, padding collator", "feeds.text.padded", peer="datasets", cap=1
+    ),
+    "huggingface-packed": Contender(
+        "Hugging Face datasets, packed beforehand",
+        "feeds.language.huggingface_packed",
+        peer="datasets",
+        cap=1.5,
+    ),
+    "huggingface-budget": Contender(
+        "Hugging Face datasets",
+        "feeds.language.huggingface_budgeted",
+        shuffle=_BY_LENGTH,
+        peer="datasets",
+        cap=1.5,
+    ),
+    "grain-packed": Contender(
+        "Grain, in RAM", "feeds.language.grain_packed", shuffle="none", peer="grain", cap=1.5
+    ),
+    "grain-budget": Contender(
+        "Grain, in RAM", "feeds.language.grain_budgeted", shuffle=_BY_LENGTH, peer="grain", cap=1.5
     ),
     "litdata": Contender(
         "LitData",

@@ -446,6 +446,27 @@ SECTIONS = {
         ],
         note="The collator gives int64, and `padding` keeps int32.",
     ),
+    "text-packed": Section(
+        [*_on("packed", "pack huggingface-packed grain-packed"), "packed-dense/loader"],
+        [
+            _speed("packed/pack", "packed-dense/loader", "at least", 0.7),
+            _speed("packed/pack", "huggingface-packed", "over", 1),
+            _speed("packed/pack", "grain-packed", "over", 1),
+        ],
+        note="A row is int64 tokens and positions, and the dense rows are as large. `datasets` "
+        "reads a second copy that was packed beforehand. Grain uses `ConcatThenSplitIterDataset`.",
+    ),
+    "text-budget": Section(
+        _on("documents", "max-tokens huggingface-budget grain-budget"),
+        [
+            _speed("documents/max-tokens", "huggingface-budget", "over", 1),
+            _speed("documents/max-tokens", "grain-budget", "over", 1),
+            _figure("documents/max-tokens", "padding", "padding, %", "under", 5),
+        ],
+        ({**SPEED, "padding": "padding, %"},),
+        "A batch has up to 16,384 tokens. Neither peer has such batches, so theirs are cut from "
+        "each 4,096 rows and padded in NumPy.",
+    ),
     "text-objects": Section(
         ["text-arrays/loader", "text-dense/loader", *_on("text-lists", "publish persist")],
         [

@@ -288,6 +288,69 @@ class Tokens(Dense):
         return lengths, values * (np.arange(lengths.max()) < lengths[:, None])
 
 
+class Documents(Tokens):
+    """Lists whose lengths are log-normal, with a mean of about ``shape``.
+
+    A token is its place, counted from 1, when the lists are joined with an end token after each.
+    """
+
+    LONGEST, BUDGET = 8192, 16_384
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        drawn = np.random.default_rng(0).lognormal(math.log(self.shape[0]) - 0.5, 1, self.length)
+        return drawn.clip(1, self.LONGEST).astype("int64")
+
+    @functools.cached_property
+    def borders(self) -> np.ndarray:
+        return np.append(0, (self.lengths + 1).cumsum())
+
+    def features(self, ids: np.ndarray) -> Any:
+        import pyarrow as pa
+
+        lengths = self.lengths[ids]
+        offsets = np.append(0, lengths.cumsum()).astype("int32")
+        tokens = np.arange(offsets[-1]) + (self.borders[ids] + 1 - offsets[:-1]).repeat(lengths)
+        return pa.ListArray.from_arrays(offsets, tokens.astype(self.dtype))
+
+    def matches(self, features: Any, ids: np.ndarray) -> bool:
+        return features.numel() <= self.BUDGET and super().matches(features, ids)
+
+    def in_memory(self) -> list[np.ndarray]:
+        return list(self.features(np.arange(self.length)).to_numpy(zero_copy_only=False))
+
+    def _padded(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lengths = self.lengths[ids]
+        places = np.arange(lengths.max())
+        return lengths, (self.borders[ids, None] + places + 1) * (places < lengths[:, None])
+
+
+class Packed(Documents):
+    """The same lists, read as rows of tokens and their positions. The end token is 0."""
+
+    CONTEXT = 2048
+
+    @property
+    def rows(self) -> int:
+        return int(self.borders[-1]) // self.CONTEXT
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * 8 * self.CONTEXT + 8
+
+    def packed(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        places = ids[:, None] * self.CONTEXT + np.arange(self.CONTEXT)
+        documents = self.borders.searchsorted(places, "right") - 1
+        tokens = (places + 1) * (places + 1 < self.borders[documents + 1])
+        return tokens, places - np.maximum(self.borders[documents], places[:, :1])
+
+    def matches(self, features: Any, ids: np.ndarray) -> bool:
+        return all(map(_same, features, self.packed(ids)))
+
+    def lazy_labels(self) -> da.Array:
+        return da.arange(self.rows, dtype="int64")
+
+
 def _same(found: Any, wanted: np.ndarray) -> bool:
     found = np.asarray(found)
     return found.dtype == wanted.dtype and np.array_equal(found, wanted)
@@ -339,6 +402,9 @@ WORKLOADS = {
     "text-arrays": Tokens("the same as NumPy arrays", 200_000, 4_000, 64, (256,), form="arrays"),
     "text-lists": Tokens("40k of them as Python lists", 40_000, 4_000, 64, (256,), form="lists"),
     "text-dense": Dense("200k x 256 int32 in 50 chunks", 200_000, 4_000, 64, (256,), "int32"),
+    "documents": Documents("50k log-normal lists of about 500 int32", 50_000, 1_000, 32, (500,)),
+    "packed": Packed("those lists in rows of 2,048 tokens", 50_000, 1_000, 8, (500,)),
+    "packed-dense": Dense("12k x 2 x 2048 int64 in 50 chunks", 12_000, 240, 8, (2, 2048), "int64"),
     # Only its sizes are used: the rows must be learnable, so the quality benchmark makes its own.
     "sorted": Dense("50k x 32 float32 in 500 chunks, sorted by label", 50_000, 100, 64, (32,)),
 }
