@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_torch_data._arguments import whole_number
+from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._indexing import inverse
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.ragged import Ragged
@@ -160,31 +161,36 @@ class _Tokens(_Packed):
         lengths = stream.lengths[documents]
         spans = _Spans(stream, documents, lengths, starts, np.minimum(stops, lengths), buffers)
 
-        def finish() -> Fetched:
-            out = buffers.empty((len(rows) * stream.length,), _INT64)
-            if stream.end is None:
-                out[:] = spans.result()
-            else:
-                ends = (stops - starts).cumsum()[stops > lengths] - 1
-                is_stored = np.ones(len(out), bool)
-                is_stored[ends] = False
-                out[is_stored], out[ends] = spans.result(), stream.end
-            return Fetched(out.reshape(-1, stream.length))
-
-        return Plan([spans], finish)
+        return Plan(
+            [spans],
+            lambda: _Narrow(spans.result(stream.end, stops > lengths).reshape(-1, stream.length)),
+        )
 
 
 class _Positions(_Packed):
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         def finish() -> Fetched:
             _, starts, stops = self._stream.parts(rows)
-            sizes, out = stops - starts, buffers.empty((len(rows) * self.shape[1],), _INT64)
-            sizes = sizes[sizes > 0]
-            # A running sum of ones, which falls back to 0 where a part begins.
-            out[:1], out[1:], out[sizes[:-1].cumsum()] = 0, 1, 1 - sizes[:-1]
-            return Fetched(out.cumsum(out=out).reshape(-1, self.shape[1]))
+            sizes, length = stops - starts, self._stream.length
+            small = np.min_scalar_type(length)
+            begins = (
+                ((sizes.cumsum() - sizes) % length).astype(small).repeat(sizes).reshape(-1, length)
+            )
+            return _Narrow(np.subtract(np.arange(length, dtype=small), begins, out=begins))
 
         return Plan([], finish)
+
+
+class _Narrow(Fetched):
+    """Rows that become int64 only when they are handed over, and until then take less memory."""
+
+    def cut(self, start: int, stop: int) -> Any:
+        rows = private_buffers.empty((stop - start, self.values.shape[1]), _INT64)
+        rows[...] = self.values[start:stop]
+        return rows
+
+    def pick(self, rows: np.ndarray) -> Any:
+        return self.values[rows].astype(_INT64)
 
 
 class _Spans(ChunkRequest):
@@ -212,7 +218,7 @@ class _Spans(ChunkRequest):
         runs = (np.diff(self.chunks[order], prepend=0) != 0).cumsum()
         self._order = order[(runs << 40 | self._spans[0, order]).argsort(kind="stable")]
         self._sorted = self._spans.take(self._order, 1)
-        sizes = self._sorted[3] - self._sorted[2]
+        sizes = np.append(self._sorted[3] - self._sorted[2], 1)  # the last is for the end token
         values = self._buffers.empty((int(sizes.sum()),), self._column[1])
         self._parts = Ragged.of_lengths(values, sizes)
 
@@ -222,9 +228,15 @@ class _Spans(ChunkRequest):
     def receive(self, run: slice, answer: Any) -> list[memoryview]:
         return [raw(self._place(run))]
 
-    def result(self) -> np.ndarray:
-        """Return the tokens in the order asked."""
-        return self._parts[inverse(self._order)].packed().values
+    def result(self, end: int | None, is_ended: np.ndarray) -> np.ndarray:
+        """Return the tokens in the order asked, with ``end`` after the parts that are marked."""
+        parts, picks = self._parts, inverse(self._order)
+        if end is not None:
+            if not (limits := np.iinfo(parts.values.dtype)).min <= end <= limits.max:
+                parts = Ragged.of_lengths(parts.values.astype(_INT64), parts.lengths)
+            parts.values[-1] = end
+            picks = np.insert(picks, is_ended.nonzero()[0] + 1, len(picks))
+        return parts[picks].packed().values
 
     def _place(self, run: slice) -> np.ndarray:
         values, offsets = self._parts.values, self._parts.offsets

@@ -68,6 +68,7 @@ def test_rows_are_those_of_plain_concatenation(data, length, end):
     whole = concatenated([one for part in parts for one in part], length, end)
     assert_same(dataset[:], whole)
     rows = data.draw(st.lists(st.integers(0, len(dataset) - 1), max_size=9))
+    dataset.prefetch(rows[::2])
     assert_same(dataset[rows], pick(whole, rows))
     assert_same(dataset[-1], pick(whole, -1))
 
@@ -127,6 +128,35 @@ def test_the_block_order_follows_the_chunks_and_resumes():
     before = [batch for _, batch in zip(range(5), stopped, strict=False)]
     resumed.load_state_dict(stopped.state_dict())
     assert rows_in([*before, *resumed]) == rows_in(whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_models_loss_is_that_of_the_documents_apart(kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=50, max_position_embeddings=16, initializer_range=0.5, **sizes
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    documents = [[token % 49 + 1 for token in one] for one in DOCUMENTS]
+    dataset = dtd.DaskDataset(dtd.pack(in_arrow(documents), 16, end=0))
+    batch = next(iter(dtd.DaskDataLoader(dataset, 8, shuffle=True)))
+
+    labels = batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)
+    packed = model(**batch, labels=labels, use_cache=False)
+
+    ends = [row.eq(0).nonzero()[:, 0] + 1 for row in batch["input_ids"]]
+    rows = map(torch.tensor_split, batch["input_ids"], ends)
+    parts = [part for row in rows for part in row if len(part)]
+    logits = [model(part[None]).logits[0] for part in parts]
+    targets = torch.cat([part[1:] for part in parts])
+    loss = torch.nn.functional.cross_entropy(torch.cat([one[:-1] for one in logits]), targets)
+    assert packed.loss.item() == pytest.approx(loss.item(), rel=1e-5)
+    apart = torch.cat(logits).view_as(packed.logits)
+    assert (packed.logits - apart).abs().max() < 1e-3
+    assert (model(batch["input_ids"]).logits - apart).abs().max() > 0.1  # so the positions matter
 
 
 def logged(folder):
