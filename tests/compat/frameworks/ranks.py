@@ -36,3 +36,10 @@ def example(name, *args):
     ):
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return printed.getvalue()
+
+
+def example_in_the_group(name, *args):
+    """Like `example`, but leave the process group as it is, since the next scenario needs it."""
+    ignored = dict.fromkeys(["init_process_group", "destroy_process_group"], mock.DEFAULT)
+    with mock.patch.multiple("torch.distributed", **ignored):
+        return example(name, *args)

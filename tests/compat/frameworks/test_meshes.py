@@ -1,5 +1,8 @@
 """Two ranks share each copy of a model, and two such pairs share the rows."""
 
+import re
+
+import numpy as np
 import pytest
 
 from tests.compat.frameworks.ranks import ROWS
@@ -47,3 +50,22 @@ def test_a_whole_mesh_splits_between_all_ranks(job):
 
 def test_a_loader_that_was_not_told_asks(job):
     assert "mesh=mesh['dp']" in job.refusal("not told")
+
+
+def losses_and_rows(printed):
+    found = re.findall(r"held-out loss (\S+), rank 0 trained on (\d+) rows", printed)
+    return np.array(found, float).T
+
+
+def test_the_language_model_resumes_on_another_mesh_as_if_it_had_not_stopped(job):
+    whole, resumed = job.results("text")[0][0], job.results("text resumed")[0][1]
+    assert "resuming after step 4" in resumed
+    assert losses_and_rows(resumed)[0] == pytest.approx(losses_and_rows(whole)[0], abs=3e-4)
+    assert (losses_and_rows(whole)[0] < np.log(257) - 0.3).all()
+
+
+def test_the_language_model_goes_on_with_a_fourth_corpus(job):
+    first, second = job.results("text")[0]
+    (before, _), (after, rows) = losses_and_rows(first), losses_and_rows(second)
+    assert "resuming after step 10" in second and (after[:3] < before).all()
+    assert rows.sum() == 10 * 4 and rows[2] == 0 and rows[3] == rows.max()

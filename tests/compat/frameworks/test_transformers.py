@@ -1,4 +1,4 @@
-"""transformers' Trainer and collators, and the two examples that use them, on two ranks."""
+"""transformers' Trainer and collators, and the example that uses them, on two ranks."""
 
 import re
 
@@ -113,22 +113,3 @@ def test_the_trainer_example_gives_the_results_of_one_process(job, tmp_path):
     training, evaluation = printed.splitlines()[-2:]
     assert_read_ahead(training)
     assert_read_ahead(evaluation)
-
-
-@pytest.mark.parametrize("scenario", ["finetuned", "finetuned padded"])
-def test_the_language_model_learns_from_both_corpora_in_their_proportions(job, scenario):
-    (printed,) = job.results(scenario)[0]["printed"]
-    found = re.findall(r"perplexity (\S+), rank 0 trained on (\d+) rows", printed)
-    perplexities, rows = np.array(found, float).T
-    assert (perplexities < 400).all()  # guessing gives 512
-    assert rows.sum() == 30 * 8
-    assert rows[0] / rows.sum() == pytest.approx(0.75, abs=0.05)
-    assert job.warnings(scenario) == ""
-
-
-def test_the_language_model_resumes_exactly(job):
-    whole, resumed = job.results("finetuned")[0], job.results("finetuned resumed")[0]
-    assert "step 30" not in resumed["printed"][0]
-    assert "resuming after step 20" in resumed["printed"][1]
-    assert "saved" not in resumed["printed"][2]  # a finished job only evaluates
-    assert resumed["weights"] == whole["weights"]

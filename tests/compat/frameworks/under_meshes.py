@@ -154,6 +154,12 @@ def in_accelerate(prepared, folder):
     return train(model, steps(loader), accelerator.backward)
 
 
+def language_model(folder, *jobs):
+    return [ranks.example_in_the_group("text_finetune.py", folder, *job.split()) for job in jobs]
+
+
+FOUR_CORPORA = "--steps=20 --tp=1 --mix prose=1 code=1 docstrings=0 tests=2"
+
 ranks.run(
     {
         "unsplit": unsplit,
@@ -161,6 +167,8 @@ ranks.run(
         "mesh": partial(batches, lambda mesh: mesh["dp"]),
         "group": partial(batches, lambda mesh: mesh.get_group("dp")),
         "whole mesh": partial(batches, lambda mesh: mesh),
+        "text": lambda folder: language_model(folder, "--steps=10", FOUR_CORPORA),
+        "text resumed": lambda folder: language_model(folder, "--steps=4 --tp=1", "--steps=10"),
         "lightning": in_lightning,
         "not told": partial(batches, lambda mesh: None),  # and no longer by Lightning either
         "fabric": in_fabric,

@@ -1,14 +1,11 @@
 """Scenarios for test_transformers.py, run by torchrun."""
 
-import hashlib
 import runpy
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 import torch
-import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
 
@@ -91,26 +88,6 @@ def collated(folder):
     return results
 
 
-def example(name, *args):
-    # The next scenario needs the process group.
-    with mock.patch.multiple(
-        dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
-    ):
-        return ranks.example(name, *args)
-
-
-def finetuned(folder, *runs):
-    """Train from the start. The text and the tokenizer of an earlier scenario are used again."""
-    shared = folder.parent / "finetuned"
-    printed = [example("text_finetune.py", shared, "--steps=30", *arguments) for arguments in runs]
-    weights = torch.load(shared / "checkpoint.pt")["model"].values()
-    accelerator.wait_for_everyone()
-    if accelerator.is_main_process:
-        (shared / "checkpoint.pt").unlink()
-    digest = hashlib.sha256(b"".join(one.numpy().tobytes() for one in weights))
-    return {"printed": printed, "weights": digest.hexdigest()}
-
-
 ranks.run(
     {
         "shuffled": trained,
@@ -129,10 +106,7 @@ ranks.run(
         "written": written,
         "written without the last": written_without_the_last,
         "collated": collated,
-        "trainer example": partial(example, "transformers_trainer.py"),
-        "finetuned": lambda folder: finetuned(folder, []),
-        "finetuned resumed": lambda folder: finetuned(folder, ["--stop-at=23"], [], []),
-        "finetuned padded": lambda folder: finetuned(folder, ["--no-packing"]),
+        "trainer example": partial(ranks.example_in_the_group, "transformers_trainer.py"),
     }
 )
 if accelerator.is_main_process:
