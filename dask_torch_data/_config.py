@@ -16,6 +16,7 @@ DEFAULTS: dict[str, Any] = {
     "recipe-limit": "512MiB",
     "shared-memory": True,
     "copies": 2,
+    "cache-limit": None,
 }
 
 dask.config.update_defaults({"torch-data": DEFAULTS})
@@ -29,6 +30,12 @@ def seconds(name: str) -> float:
 def nbytes(name: str) -> int:
     """Return the size ``torch-data.<name>``."""
     return int(_positive(name, parse_bytes, "size"))
+
+
+def nbytes_if_set(name: str) -> int | None:
+    """Return the size ``torch-data.<name>``, which may be 0, or ``None`` if it is not set."""
+    setting = dask.config.get(f"torch-data.{name}", None)
+    return None if setting is None else 0 if setting in (0, "0", "0B") else nbytes(name)
 
 
 def count(name: str) -> int:
@@ -63,5 +70,5 @@ def _positive(name: str, parse: Callable[[Any], float], kind: str) -> float:
         pass
     raise ValueError(
         f"torch-data.{name} must be a positive, finite {kind}, but it is {setting!r}. "
-        f"Set it to a value such as {DEFAULTS[name]!r}."
+        f"Set it to a value such as {DEFAULTS[name] or '8GiB'!r}."
     )

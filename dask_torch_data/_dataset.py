@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -16,6 +17,7 @@ from dask_torch_data._read.indexing import Indexed
 from dask_torch_data._read.padding import Padding, check_padding
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.rows import INDEX, RowFormat
+from dask_torch_data._sources.cache import Cache, checked_setting
 from dask_torch_data._sources.dimensions import check_dataset
 from dask_torch_data._sources.opening import open_sources
 from dask_torch_data._sources.row_reader import RowReader
@@ -63,6 +65,11 @@ class DaskDataset(Indexed):
         The name of a boolean array to add, which is false where ``padding`` has filled a row. It
         follows the rows' real lengths, whatever their values. For columns whose lengths differ from
         each other, map each to its mask's name. In a tuple, masks come after the sources.
+    cache : "auto", bool or directory, default "auto"
+        Whether to keep chunks on this host, where all of the user's processes share them, up to
+        ``torch-data.cache-limit``. ``"auto"`` keeps persisted data that fits, from the second epoch
+        on. ``True`` keeps as many chunks as fit from the first read, and on-demand ones as they
+        were first computed. A directory does the same on that disk.
     """
 
     def __init__(
@@ -75,12 +82,14 @@ class DaskDataset(Indexed):
         with_index: bool = False,
         padding: Any = None,
         mask: str | Mapping[Any, str] | None = None,
+        cache: bool | str | os.PathLike[str] = "auto",
     ) -> None:
         if with_index not in (True, False):
             raise TypeError(f"with_index must be True or False, but it is {with_index!r}.")
         if persist not in (None, True, False):
             raise TypeError(f"persist must be True, False or None, but it is {persist!r}.")
         check_padding(padding, mask)
+        setting = checked_setting(cache)
         self._set_transforms(transform, batch_transform)
         keys: tuple[Any, ...] | None = None
         if len(sources) == 1 and isinstance(sources[0], Mapping):
@@ -94,7 +103,8 @@ class DaskDataset(Indexed):
         if is_table := isinstance(sources[0], TableColumns):
             labels = ["the table"]
         persist = None if persist is None else bool(persist)
-        by_argument = open_sources(list(zip(labels, sources, strict=True)), client, persist)
+        given = list(zip(labels, sources, strict=True))
+        by_argument = open_sources(given, client, persist, setting not in ("auto", False))
         opened = [source for own in by_argument for source in own.values()]
         # An xarray Dataset is a mapping if it is the only source, and a dict within a row if not.
         variables = [tuple(own) for own in by_argument]
@@ -103,8 +113,10 @@ class DaskDataset(Indexed):
         elif keys is None and len(variables) == 1:
             keys = variables.pop()
         self._format = RowFormat(keys, is_table, variables, bool(with_index))
-        self._adopt(DatasetReader(RowReader(opened, with_index=bool(with_index))))
+        rows = RowReader(opened, with_index=bool(with_index), cache=Cache(opened, setting))
+        self._adopt(DatasetReader(rows))
         try:
+            self._reader.begin_epoch()  # so that the cache outlasts each epoch's loader workers
             own = [*opened[0].dtypes] if is_table else keys
             if with_index and INDEX in (own or ()):
                 raise ValueError(

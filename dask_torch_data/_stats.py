@@ -70,6 +70,8 @@ class Stats:
         On-demand chunks that were loaded from storage.
     slow_batches : int
         A loader's batches that were read with no read-ahead, or collated row by row.
+    bytes_from_cache : int
+        Bytes of rows that came from the cache on this host, and so were not fetched.
     """
 
     rows: int = 0
@@ -80,6 +82,7 @@ class Stats:
     transform_seconds: float = 0.0
     chunk_loads: int = 0
     slow_batches: int = 0
+    bytes_from_cache: int = 0
 
     def __post_init__(self) -> None:
         self._details = dict.fromkeys(_DETAILS, 0.0)
@@ -101,8 +104,8 @@ class Stats:
         return "\n".join(
             [
                 f"{self.rows:,} rows in {format_time(seconds)}: {self.requests:,} requests for "
-                f"{format_bytes(self.bytes_fetched)}, {self.retries:,} retries, "
-                f"{self.chunk_loads:,} chunk loads.",
+                f"{format_bytes(self.bytes_fetched)}, {format_bytes(self.bytes_from_cache)} from "
+                f"the cache, {self.retries:,} retries, {self.chunk_loads:,} chunk loads.",
                 f"Waiting for rows took {self.wait_seconds / seconds:.0%} of that time"
                 f"{', which is added up over the loader workers' * self._is_of_workers}. "
                 f"Transforms ran for {format_time(self.transform_seconds)}, over all threads.",

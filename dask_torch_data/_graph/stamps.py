@@ -77,6 +77,12 @@ def stamped(recipe: Recipe) -> Recipe:
     return recipe.renewed({name: f"{_STAMP}{mark % 16**16:016x}" for name, mark in marks.items()})
 
 
+def state_of_files(recipe: Recipe) -> str | None:
+    """Return a value that changes with the files that a recipe reads, if that can be seen."""
+    found = _with_stamps(recipe.graph)[1]
+    return tokenize(sorted(found)) if found and _UNKNOWN not in found else None
+
+
 def named_alike_everywhere(collections: list[Any]) -> list[Any]:
     """Return equal collections, whose keys do not depend on which process called read_parquet.
 

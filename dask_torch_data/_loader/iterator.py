@@ -165,6 +165,7 @@ class _Run:
         view = plan.maker.view
         self.iteration = iteration = plan.sampler.begin(plan.loader_id)
         self._closing.callback(self.position.close, iteration, may_be_a_peek=True)
+        view.begin_epoch()
         limits = limits_of(view, iteration.ranks, iteration.pool_bytes, iteration.loaded_per_row)
         keeps_items = plan.batching.keeps_items or not is_plain(view.dataset)
         batching = plan.batching._replace(keeps_items=keeps_items)

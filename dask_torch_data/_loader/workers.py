@@ -146,6 +146,7 @@ class _Batches(Dataset[Any]):
             self._ahead.close()
         self._maker, worker = BatchMaker(*self._arguments), get_worker_info()
         self._maker.holds_up, self._steps = False, deque[Steps]()
+        self._maker.view.begin_epoch()
         told = iter(lambda: self._steps.popleft() if self._steps else None, ...)
         self._ahead = ReadAhead(self._maker.view, told, limits, worker.num_workers if worker else 1)
 

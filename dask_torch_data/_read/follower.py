@@ -257,7 +257,10 @@ class Follower:
             self._wasted += self._ahead.fetched - self._read
             self._ahead.close()
         elif self.buffer.id == _IN_ORDER:
+            self._view.begin_epoch()
             warn_if_rereading(self._view.readers)
+        elif get_worker_info():
+            self._view.begin_epoch()
         cursor, limits = self._cursor, self.buffer.limits
         cursor.origin, cursor.batch, cursor.stride = position, batch, stride
         self._held, self._ready, self._read = deque(), [], 0

@@ -88,6 +88,7 @@ class DatasetReader:
         self.cache = RowCache()
         self.reading_ahead: dict[Any, int] = {}
         self.followers: dict[Any, Any] = {}
+        self._rows_at_epoch = -np.inf
         self.misses = 0  # how many of a loader's batches in a row no follower has had
         self._executor = DaemonExecutor(_PREFETCH_THREADS, "prefetch")
 
@@ -135,6 +136,15 @@ class DatasetReader:
         batches = self.cache.read(indices, lambda one: self.wait(one, cancelled), fetch_others)
         return list(map(Fetched, batches))
 
+    def begin_epoch(self) -> None:
+        """Open the host's cache if it is time to, before any loader worker reads."""
+        self._rows_at_epoch = self.counters.totals.rows
+        if get_worker_info():
+            self.rows.cache.join_the_parent()
+        elif self.rows.cache.sources and len(self):
+            read = self.counters.snapshot(workers=True).rows * self.rows.row_bytes
+            self.rows.cache.open_if_worthwhile(read, lambda: self.rows.bytes_to_cache)
+
     def wait(self, future: Future[T], stopping: threading.Event | None = None) -> T | None:
         """Wait for a fetch in the background. ``None`` means that a read should ask anew.
 
@@ -180,6 +190,10 @@ class DatasetReader:
             self.counters.report_to_parent()
         try:
             self.check_open()
+            # A sampler that never ends, or none at all, gives no other sign of a new epoch.
+            is_repeating = self.counters.totals.rows - self._rows_at_epoch >= len(self)
+            if is_repeating and (cancelled or self.rows.cache.setting != "auto"):
+                self.begin_epoch()
             with self._waiting(cancelled):
                 return self.rows.read(indices, context, seeds)
         except Exception as error:

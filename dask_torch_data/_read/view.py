@@ -130,6 +130,10 @@ class View:
 
         return walk(self.dataset, in_member, self._subset, in_concat)
 
+    def begin_epoch(self) -> None:
+        for reader in self.readers:
+            reader.begin_epoch()
+
     def split(self, flat: np.ndarray) -> list[Part]:
         """Return the part of each member that has any of these rows."""
         return [

@@ -156,6 +156,7 @@ def _handed_out(iteration: Iteration, view: View) -> Iterator[Iterator[Any]]:
     """Yield blocks of items, which are then handed out at the speed of a list."""
     buffer, lookahead = None, 0
     if view.length:
+        view.begin_epoch()
         limits = limits_of(view, iteration.ranks, iteration.pool_bytes, iteration.loaded_per_row)
         buffer = IndexWriter([reader.id for reader in view.readers], limits)
         lookahead = limits.lookahead

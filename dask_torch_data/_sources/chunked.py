@@ -2,27 +2,44 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dask_torch_data._context import Cancelled
 from dask_torch_data._indexing import inverse
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.columns import Column, layout
 from dask_torch_data._shipped.chunks.ragged import Ragged, Room, can_join
 from dask_torch_data._shipped.chunks.sizes import EVEN
 from dask_torch_data._sources.axis import Axis
-from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.source import Fetched, InSlab, Plan, Source
 from dask_torch_data._stores.base import ChunkBackend
 from dask_torch_data._stores.request import ChunkRequest
+from dask_torch_data._stores.slab import Grid, Slab
 
 WIDE = 1 << 13  # bytes from which a row is worth moving on its own
 
 
 class Chunked(Source):
-    """A source whose chunks are numbered in C order from ``first``."""
+    """A source whose chunks are numbered in C order from ``first``.
+
+    Attributes
+    ----------
+    columns : list
+        Those of a table, or the one of an array.
+    slab : Slab or None
+        The chunks that are cached on this host.
+    """
+
+    columns: list[Column]
+    slab: Slab | None = None
+    is_sparse = False
 
     def __init__(
         self, backend: ChunkBackend, label: str, first: int, sizes: Sequence[Sequence[int]]
@@ -34,8 +51,63 @@ class Chunked(Source):
         self.chunks = range(first, first + len(sizes[0]) * self.tiles)
         self._offset_type = np.min_scalar_type(-max(*sizes[0], 1))  # to keep requests small
         self.row_bytes = float(self._bytes_before()[-1]) / max(self.shape[0], 1)
-        self._usual_size = self.row_bytes
+        self._usual_size = self._stored_row_bytes = self.row_bytes
         self._uneven_sizes: tuple[Axis, np.ndarray] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "slab": None}
+
+    @property
+    def stored(self) -> Chunked:
+        return self
+
+    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
+        if (slab := self.slab) and len(rows) and (columns := slab.columns_with(rows)):
+            return Plan([], lambda: InSlab(self._batch_of(columns), rows))
+        if self.tiles == 1:
+            return self.plan_tile(rows, 0, buffers)
+        plans = [self.plan_tile(rows, tile, buffers) for tile in range(self.tiles)]
+        tiles = (plan.finish().cut(0, len(rows)) for plan in plans)
+        requests = [request for plan in plans for request in plan.requests]
+        return Plan(requests, lambda: Fetched(self._side_by_side(tiles, len(rows), buffers)))
+
+    @abstractmethod
+    def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
+        """Plan to fetch from the backend these rows' parts in one of the chunks that they cross."""
+
+    def columns_in(self, batch: Any) -> list[Any]:
+        return [batch]
+
+    def empty_slab(self) -> Slab:
+        lengths = self.axes[0].sizes.repeat(self.tiles)
+        nbytes = self.bytes_of(np.arange(len(self.chunks)))
+        grid = Grid(lengths, self.tile_shapes, self.axes[0].locate, nbytes)
+        return Slab(grid, self.columns, self.is_sparse)
+
+    def cached_chunk(self, number: int) -> Any:
+        """Return a chunk of the slab as `opened` would, given its number in the backend."""
+        if (slab := self.slab) is None:  # its dataset has been closed
+            raise Cancelled
+        return self._chunk_of(slab.columns_of(number - self.chunks.start))
+
+    def contents(self) -> Any:
+        """Return a value that is equal in two processes only if their slabs would be."""
+        sizes = [axis.sizes.tolist() for axis in self.axes]
+        return self.backend.contents(self.chunks), sizes, self.columns
+
+    def rows_of(self, chunk: int) -> range:
+        """Return the rows of a chunk, which is counted within this source."""
+        axis, number = self.axes[0], chunk // self.tiles
+        return range(axis.starts[number], axis.stops[number])
+
+    def bytes_of(self, chunks: np.ndarray) -> int:
+        """Return about how much memory some chunks take, which are counted within this source."""
+        share = self._usual_size / self._stored_row_bytes if self._stored_row_bytes else 0
+        return round(self.backend.nbytes[self.chunks.start + chunks].sum() * share)
+
+    @functools.cached_property
+    def tile_shapes(self) -> list[tuple[int, ...]]:
+        return list(itertools.product(*(axis.sizes.tolist() for axis in self.axes[1:])))
 
     def expect_sizes(self, by_chunk: list[list[tuple[int, float]]]) -> None:
         """Record how much memory the rows take, given each chunk's runs of rows and their bytes."""
@@ -62,17 +134,26 @@ class Chunked(Source):
         before, locate = self._bytes_before(), self.axes[0].locate
         return before[locate(stops - 1)[0] + 1] - before[locate(starts)[0]]
 
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's first chunk by its number in the backend, and its offset there."""
+    def locate(self, rows: np.ndarray, tile: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Return one of each row's chunks by its number in the backend, and its offset there."""
         chunks, offsets = self.axes[0].locate(rows)
         if self.tiles > 1:
             chunks *= self.tiles
-        chunks += self.chunks.start
+        chunks += self.chunks.start + tile
         return chunks, offsets.astype(self._offset_type)
 
     def places_of(self, label: Any) -> list[int] | None:
         """Return the ``places`` of a request for this one column."""
         return None
+
+    def _batch_of(self, columns: list[Any]) -> Any:
+        return columns[0]
+
+    def _chunk_of(self, columns: list[Any]) -> Any:
+        return columns[0]
+
+    def _side_by_side(self, tiles: Iterable[Any], rows: int, buffers: BufferPool) -> Any:
+        raise NotImplementedError
 
     def _bytes_before(self) -> np.ndarray:
         nbytes = self.backend.nbytes[self.chunks.start : self.chunks.stop]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class Dense(Chunked):
         column: Column,
     ) -> None:
         super().__init__(backend, label, first, sizes)
-        self.column = column
+        self.column, self.columns = column, [column]
         self.dtypes = {None: describe(column)}
         self.subjects = [f"The array {label}"]
 
@@ -33,29 +33,16 @@ class Dense(Chunked):
     def lists(self) -> dict[Any, Column]:
         return {None: self.column} if self.column[0] == "lists" else {}
 
-    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
-        chunks, offsets = self.locate(rows)
-        if self.tiles == 1:
-            whole = RowRequest(
-                chunks, offsets, [self.column], self.subjects, buffers, from_array=True
-            )
-            return Plan([whole], lambda: Fetched(whole.result()[0], whole.where()))
+    def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
+        column = self.column if self.tiles == 1 else (*self.column[:2], self.tile_shapes[tile])
+        request = RowRequest(
+            *self.locate(rows, tile), [column], self.subjects, buffers, from_array=True
+        )
+        return Plan([request], lambda: Fetched(request.result()[0], request.where()))
 
-        kind, dtype, _ = self.column
-        tiles = []
+    def _side_by_side(self, tiles: Iterable[Any], rows: int, buffers: BufferPool) -> np.ndarray:
+        out = buffers.empty((rows, *self.shape[1:]), self.column[1])
         slices = [map(slice, axis.starts.tolist(), axis.stops.tolist()) for axis in self.axes[1:]]
-        for number, place in enumerate(itertools.product(*slices)):
-            column = kind, dtype, tuple(part.stop - part.start for part in place)
-            tile = RowRequest(
-                chunks + number, offsets, [column], self.subjects, buffers, from_array=True
-            )
-            tiles.append((place, tile))
-
-        def assemble() -> Fetched:
-            out = buffers.empty((len(rows), *self.shape[1:]), dtype)
-            for place, tile in tiles:
-                (values,), where = tile.result(), tile.where()
-                out[:, *place] = values if where is None else values[where]
-            return Fetched(out)
-
-        return Plan([tile for _, tile in tiles], assemble)
+        for place, tile in zip(itertools.product(*slices), tiles, strict=True):
+            out[:, *place] = tile
+        return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
 import uuid
@@ -116,7 +117,8 @@ class Mapped(Source):
                 f"in {base.tiles}. Pass a Dask array after rechunk(('auto',"
                 f"{' -1,' * (len(base.shape) - 2)} -1))."
             )
-        self.base, self.takes_rng, self._name = base, takes_rng(function), funcname(function)
+        self.base = copy.copy(base)  # another source may read ``base`` from the cache
+        self.takes_rng, self._name = takes_rng(function), funcname(function)
         self.backend, self.chunks, self.label = base.backend, base.chunks, base.label
         self.shape, self.row_bytes = base.shape[:1], base.row_bytes
         self.dtypes = {None: f"results of {self._name}"}
@@ -129,6 +131,10 @@ class Mapped(Source):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _function=cloudpickle.loads(state["_function"]))
+
+    @property
+    def stored(self) -> Chunked | None:
+        return None if isinstance(self.backend, ClusterBackend) else self.base
 
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         """Plan to fetch the stored rows, which tells their chunks. See `plan_calls`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,12 @@ from dask_torch_data._errors import DataUnavailableError, TooLargeError, hiding_
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.direct_reads import with_direct_reads
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._graph.stamps import folders_read, named_alike_everywhere, stamped
+from dask_torch_data._graph.stamps import (
+    folders_read,
+    named_alike_everywhere,
+    stamped,
+    state_of_files,
+)
 from dask_torch_data._shipped.chunks.meta import ChunkMeta
 from dask_torch_data._sources import (
     metadata,
@@ -59,7 +65,10 @@ def refuse_if_too_large(wanted: Sequence[Input], memory: int, whose: str) -> Non
 class Opener:
     """Makes backends, which ``undo`` closes if anything goes wrong later."""
 
-    def __init__(self, client: Client | None, undo: contextlib.ExitStack) -> None:
+    def __init__(
+        self, client: Client | None, undo: contextlib.ExitStack, is_cached: bool = False
+    ) -> None:
+        self._is_cached = is_cached
         self.sources: dict[Input, Source] = {}
         self._client = client
         self._endpoint = Endpoint.of(client) if client else None
@@ -135,6 +144,10 @@ class Opener:
         recipe = _with_publication_keys(recipe, wanted)
         backend = self._on_demand_backend(recipe, labels, [one.publication_id for one in wanted])
         backend.folders = folders_read(recipe)
+        if self._is_cached:
+            # Equal keys may give other values later, unless files or a publication say otherwise.
+            is_published = all(one.publication_id for one in wanted)
+            backend.version = state_of_files(recipe) or ("" if is_published else uuid.uuid4().hex)
         counts = list(map(len, recipe.outputs))
         metas: list[ChunkMeta] = []
         for one, chunks in zip(wanted, _ranges(counts), strict=True):

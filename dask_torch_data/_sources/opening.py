@@ -34,19 +34,21 @@ Opened = dict[Hashable, Source]
 
 
 def open_sources(
-    given: Sequence[tuple[str, Any]], client: Any, persist: bool | None
+    given: Sequence[tuple[str, Any]], client: Any, persist: bool | None, is_cached: bool = False
 ) -> list[Opened]:
     """Open inputs, each given with what to call it unless it is a name."""
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
-            return _open(given, client, persist)
+            return _open(given, client, persist, is_cached)
         except DataGone as error:  # unless a name was overwritten just now, it stays that way
             if not attempts_left:
                 raise DataUnavailableError(*error.args) from None
     raise AssertionError("unreachable")
 
 
-def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -> list[Opened]:
+def _open(
+    given: Sequence[tuple[str, Any]], client: Any, persist: bool | None, is_cached: bool
+) -> list[Opened]:
     bases = [_unwrapped(value)[0] for _, value in given]
     published: dict[str, tuple[Any, str]] = {}
     if named := list(dict.fromkeys(base for base in bases if isinstance(base, str))):
@@ -77,7 +79,7 @@ def _open(given: Sequence[tuple[str, Any]], client: Any, persist: bool | None) -
     here = [one for one in unique.values() if one not in lazy]
     with contextlib.ExitStack() as undo:
         client = _client_for(lazy, client) if lazy else None
-        opener = Opener(client, undo)
+        opener = Opener(client, undo, is_cached)
         if client and (functions := [one.function for one in arguments if one.function]):
             versions.require_cluster(client, functions)
         opener.open_collections(lazy)

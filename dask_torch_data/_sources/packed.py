@@ -155,6 +155,10 @@ class _Packed(Source):
 
 
 class _Tokens(_Packed):
+    @property
+    def stored(self) -> Chunked:
+        return self._stream.base
+
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         stream = self._stream
         documents, starts, stops = stream.parts(rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,9 @@ from dask_torch_data._cluster.shared_memory import private_buffers, shared_buffe
 from dask_torch_data._context import FetchContext
 from dask_torch_data._indexing import Selection
 from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._sources.cache import Cache
+from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.map_rows import Mapped, stacked
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._stores.base import ChunkBackend, OnDemandBackend
@@ -20,6 +24,7 @@ from dask_torch_data._stores.cluster import ClusterBackend
 from dask_torch_data._stores.request import ChunkRequest, needed
 
 _LARGEST_FETCH = 1 << 28  # a worker has to copy its part of this
+_SAMPLE = 1 << 13  # rows, whose chunks stand for those of a subset
 _BOOKKEEPING = 32  # bytes for each row
 
 
@@ -43,7 +48,9 @@ class RowReader:
         selection: Selection | None = None,
         users: _Users | None = None,
         with_index: bool = False,
+        cache: Cache | None = None,
     ) -> None:
+        self.cache = cache or Cache(sources, False)
         self.with_index = with_index
         self.sources, self.source_rows = sources, sources[0].shape[0]
         self.selection = range(self.source_rows) if selection is None else selection
@@ -63,11 +70,11 @@ class RowReader:
         return len(self.selection)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowReader, (self.sources, self.selection, self._users, self.with_index)
+        return RowReader, (self.sources, self.selection, self._users, self.with_index, self.cache)
 
     def subset(self, indices: Selection) -> RowReader:
         selection = _indexing.compose(self.selection, indices)
-        return RowReader(self.sources, selection, self._users, self.with_index)
+        return RowReader(self.sources, selection, self._users, self.with_index, self.cache)
 
     def read(
         self, indices: np.ndarray, context: FetchContext, seeds: np.ndarray | None = None
@@ -81,7 +88,7 @@ class RowReader:
         rows = self._rows_at(indices)
         numbers = [Fetched(rows.astype(np.int64))] if self.with_index else []
         if plans := self._plan_unless_too_large(rows, seeds, context):
-            return self._carry_out(plans, context) + numbers
+            return self._carry_out(plans, rows, context) + numbers
         order = rows.argsort(kind="stable")
         parts = zip(*self._read_in_halves(rows, seeds, order, context), strict=True)
         return [Fetched(batching.join(part), _indexing.inverse(order)) for part in parts] + numbers
@@ -101,6 +108,18 @@ class RowReader:
         """Return the on-demand chunks that these rows come from."""
         return self._on_demand_chunks(self._rows_at(indices))
 
+    @functools.cached_property
+    def bytes_to_cache(self) -> int:
+        """About the size of the cache's chunks that these rows come from."""
+        if len(self) == self.source_rows:
+            return sum(one.bytes_of(np.arange(len(one.chunks))) for one in self.cache.sources)
+        rows = self._rows_at(np.random.default_rng(0).integers(0, len(self), _SAMPLE))
+        used: dict[Chunked, list[ChunkRequest]] = {stored: [] for stored in self.cache.sources}
+        for source in self.sources:
+            if source.stored in used:
+                used[source.stored] += source.plan(rows, private_buffers).requests
+        return sum(one.bytes_of(needed(own) - one.chunks.start) for one, own in used.items())
+
     @property
     def scheduler_address(self) -> str | None:
         on_cluster = (one for one in self.backends if isinstance(one, ClusterBackend))
@@ -109,6 +128,7 @@ class RowReader:
     def close(self) -> None:
         self._users.discard(id(self))
         if not self._users:
+            self.cache.close()
             private_buffers.clear()
             shared_buffers.clear()
             for backend in self.backends:
@@ -135,9 +155,12 @@ class RowReader:
 
     def _on_demand_chunks(self, rows: np.ndarray) -> np.ndarray:
         sources = [source for source in self.sources if source.backend is self.on_demand]
-        return needed(
-            [one for source in sources for one in source.plan(rows, private_buffers).requests]
-        )
+        plans = [self._plan(source, rows, private_buffers) for source in sources]
+        return needed([request for plan in plans for request in plan.requests])
+
+    def _plan(self, source: Source, rows: np.ndarray, buffers: BufferPool) -> Plan:
+        self.cache.set_aside(source, plan := source.plan(rows, buffers))
+        return plan
 
     def _plan_unless_too_large(
         self, rows: np.ndarray, seeds: np.ndarray | None, context: FetchContext
@@ -150,7 +173,7 @@ class RowReader:
         plans = [
             source.plan_calls(rows, buffers, context, seeds, self.mapped.index(source))
             if isinstance(source, Mapped)
-            else source.plan(rows, buffers)
+            else self._plan(source, rows, buffers)
             for source in self.sources
         ]
         if (pool := self.on_demand) and len(rows) > 1:
@@ -167,14 +190,22 @@ class RowReader:
         for half in np.array_split(places, 2):
             own_seeds = None if seeds is None else seeds[half]
             if plans := self._plan_unless_too_large(rows[half], own_seeds, context):
-                yield [fetched.cut(0, len(half)) for fetched in self._carry_out(plans, context)]
+                fetched = self._carry_out(plans, rows[half], context)
+                yield [source.cut(0, len(half)) for source in fetched]
             else:
                 yield from self._read_in_halves(rows, seeds, half, context)
 
-    def _carry_out(self, plans: list[Plan], context: FetchContext) -> list[Fetched]:
+    def _carry_out(
+        self, plans: list[Plan], rows: np.ndarray, context: FetchContext
+    ) -> list[Fetched]:
+        pairs = list(zip(self.sources, plans, strict=True))
         for backend in self.backends:
             context.check()
-            backend.fetch(self._requests(plans, backend), context)
+            self.cache.note_misses([one for one in pairs if one[0].backend is backend], context)
+            if requests := self._requests(plans, backend):
+                backend.fetch(requests, context)
+        for source, plan in pairs:
+            self.cache.answer(source, plan, rows, context)
         return [plan.finish() for plan in plans]
 
     def _requests(self, plans: list[Plan], backend: ChunkBackend) -> list[ChunkRequest]:

@@ -52,6 +52,14 @@ class Fetched(NamedTuple):
         return batching.take(self.values, rows if self.where is None else self.where[rows])
 
 
+class InSlab(Fetched):
+    """Rows that are still where they are kept, so that cutting them out is their only copy."""
+
+    @property
+    def nbytes(self) -> float:
+        return 0
+
+
 class Nested(NamedTuple):
     """The key of a source whose values are ``row[outer][inner]``."""
 
@@ -102,6 +110,11 @@ class Source(ABC):
     def lists(self) -> dict[Any, Column]:
         """The columns whose rows are lists of numbers, by their keys in ``dtypes``."""
         return {}
+
+    @property
+    def stored(self) -> Any:
+        """The `Chunked` source that its requests are for, unless they must go to the workers."""
+        return None
 
     @abstractmethod
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:

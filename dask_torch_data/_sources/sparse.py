@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from dask_torch_data._stores.request import ChunkRequest
 
 
 class Sparse(Chunked):
+    is_sparse = True
+
     def __init__(
         self,
         backend: ChunkBackend,
@@ -27,28 +29,18 @@ class Sparse(Chunked):
         dtype: np.dtype,
     ) -> None:
         super().__init__(backend, label, first, sizes)
-        self._dtype = dtype
+        self.columns = [("values", dtype, self.shape[1:])]
         self.dtypes = {None: f"sparse {dtype}"}
 
-    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
-        chunks, offsets = self.locate(rows)
-        subject = f"The array {self.label}"
-        tiles = [
-            _SparseRows(
-                chunks + number, offsets, ("values", self._dtype, (width,)), subject, buffers
-            )
-            for number, width in enumerate(self.axes[1].sizes.tolist())
-        ]
+    def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
+        column = (*self.columns[0][:2], self.tile_shapes[tile])
+        request = _SparseRows(*self.locate(rows, tile), column, f"The array {self.label}", buffers)
+        return Plan([request], request.result)
 
-        def finish() -> Fetched:
-            from scipy.sparse import hstack
+    def _side_by_side(self, tiles: Iterable[Any], rows: int, buffers: BufferPool) -> Any:
+        from scipy.sparse import hstack
 
-            if len(tiles) == 1:
-                return tiles[0].result()
-            parts = [tile.result().cut(0, len(rows)) for tile in tiles]
-            return Fetched(hstack(parts, format="csr"))
-
-        return Plan(tiles, finish)
+        return hstack(list(tiles), format="csr")
 
 
 class _SparseRows(ChunkRequest):

@@ -33,7 +33,7 @@ class Table(Chunked):
         labels: tuple[Any, ...] | None,
     ) -> None:
         super().__init__(backend, label, first, sizes)
-        self._columns, self._labels = columns, labels
+        self.columns, self._labels = columns, labels
         self.dtypes = dict(zip(labels or [None], map(describe, columns), strict=False))
         if labels is None:
             self._subjects = [f"The series {label}"]
@@ -47,7 +47,7 @@ class Table(Chunked):
 
     @property
     def lists(self) -> dict[Any, Column]:
-        columns = zip(self.dtypes, self._columns, strict=True)
+        columns = zip(self.dtypes, self.columns, strict=True)
         return {name: column for name, column in columns if column[0] == "lists"}
 
     def select(self, labels: Sequence[Any]) -> Table:
@@ -58,15 +58,15 @@ class Table(Chunked):
         places = [self._labels.index(label) for label in labels]
         table = copy.copy(self)
         table._places, table._labels = places, tuple(labels)
-        table._columns = [self._columns[place] for place in places]
+        table.columns = [self.columns[place] for place in places]
         table._subjects = [self._subjects[place] for place in places]
         table.dtypes = {label: self.dtypes[label] for label in labels}
         # The sizes of rows are known only for all columns together, so this is an upper bound.
-        left_out = _least_bytes(self._columns) - _least_bytes(table._columns)
+        left_out = _least_bytes(self.columns) - _least_bytes(table.columns)
         table.row_bytes = max(self.row_bytes - left_out, 0)
         table._usual_size = max(self._usual_size - left_out, 0)
-        if not any(layout(column)[0].hasobject for column in table._columns):
-            table.row_bytes = table._usual_size = _least_bytes(table._columns)
+        if not any(layout(column)[0].hasobject for column in table.columns):
+            table.row_bytes = table._usual_size = _least_bytes(table.columns)
             table._uneven_sizes = None
         return table
 
@@ -74,18 +74,24 @@ class Table(Chunked):
         place = list(self.dtypes).index(label)
         return [self._places[place] if self._places else place]
 
-    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
+    def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
         request = RowRequest(
-            *self.locate(rows), self._columns, self._subjects, buffers, from_array=False
+            *self.locate(rows), self.columns, self._subjects, buffers, from_array=False
         )
         request.places = self._places
+        return Plan([request], lambda: Fetched(self._batch_of(request.result()), request.where()))
 
-        def finish() -> Fetched:
-            if self._labels is None:
-                return Fetched(request.result()[0], request.where())
-            return Fetched(dict(zip(self._labels, request.result(), strict=True)), request.where())
+    def columns_in(self, batch: Any) -> list[Any]:
+        return [batch] if self._labels is None else list(batch.values())
 
-        return Plan([request], finish)
+    def contents(self) -> Any:
+        return super().contents(), self._places
+
+    def _batch_of(self, columns: list[Any]) -> Any:
+        return columns[0] if self._labels is None else dict(zip(self._labels, columns, strict=True))
+
+    def _chunk_of(self, columns: list[Any]) -> Any:
+        return columns if self._places is None else dict(zip(self._places, columns, strict=True))
 
 
 def _least_bytes(columns: list[Column]) -> int:

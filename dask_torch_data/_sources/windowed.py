@@ -139,6 +139,10 @@ class Windowed(Source):
         return [lacked[n] if axis is None else own[axis] for n, axis in enumerate(order)]
 
     @property
+    def stored(self) -> Any:
+        return self._base.stored
+
+    @property
     def item_bytes(self) -> int:
         """The size of an average element, rounded up."""
         return -(-int(self._nbytes().sum()) // math.prod(one.axis.length for one in self.slides))

@@ -24,6 +24,8 @@ class StoreTimedOut(DataUnavailableError):
 class ChunkBackend(ABC):
     """Numbered chunks, given as each one's Dask key and the label of its source."""
 
+    version = ""  # tells apart chunks with equal keys and no fingerprints
+
     def __init__(self, keys: list[Any], labels: list[str]) -> None:
         self.keys, self.labels = keys, labels
         self.ids = np.arange(len(keys))  # what messages call the chunks
@@ -49,6 +51,11 @@ class ChunkBackend(ABC):
     def digest(self, chunks: range) -> str:
         """Return a value that differs between processes whose chunks hold different data."""
         return tokenize(self.fingerprints[chunks.start : chunks.stop])
+
+    def contents(self, chunks: range) -> Any:
+        """Return a value that is equal only for chunks that hold the same, also in another job."""
+        own = slice(chunks.start, chunks.stop)
+        return self.keys[own], self.fingerprints[own], self.version
 
     @property
     def described_at_once(self) -> int:

@@ -6,13 +6,20 @@ Every backend fetches through `exchange`. See `_shipped.chunks.protocol` for the
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_torch_data._cluster.connection import Connection, ConnectionFailed, RetryableError
+from dask_torch_data._cluster.connection import (
+    Connection,
+    ConnectionFailed,
+    InProcessConnection,
+    RetryableError,
+)
+from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._context import FetchContext
+from dask_torch_data._shipped.chunks.protocol import answer
 from dask_torch_data._shipped.chunks.sockets import OnSilence
 from dask_torch_data._stores.base import ChunkBackend
 from dask_torch_data._stores.request import ChunkRequest, WorkerRequest, divide
@@ -54,6 +61,27 @@ def exchange_with_one(
         exchange(backend, [Peer("", connection, parts, on_silence)], context)
 
 
+def answer_here(
+    backend: ChunkBackend, parts: list[WorkerRequest], chunk: Callable[[int], Any]
+) -> None:
+    """Answer from opened chunks that this process has."""
+
+    def find(operation: str, chunks: np.ndarray) -> list[Any]:
+        return list(map(chunk, chunks.tolist()))
+
+    here = InProcessConnection(lambda message: answer(message, find, private_buffers))
+    here.send([part.request.message(part.chunks, part.counts, part.run) for part in parts], None)
+    status, *details = here.receive(None)
+    if status != "ok":
+        raise backend.error_for(parts, status, *details)
+    here.receive_bulk(_destinations(parts, details[0]), None)
+
+
+def _destinations(parts: list[WorkerRequest], answers: list[Any]) -> list[memoryview]:
+    pairs = zip(parts, answers, strict=True)
+    return [view for part, one in pairs for view in part.request.receive(part.run, one)]
+
+
 def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> float:
     address, connection, parts, on_silence = peer
     before = connection.received
@@ -66,12 +94,7 @@ def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> float:
     if status != "ok":
         raise backend.error_for(parts, status, *details)
     answers, chunk_loads, from_disk, in_functions = details
-    destinations = [
-        view
-        for part, answer in zip(parts, answers, strict=True)
-        for view in part.request.receive(part.run, answer)
-    ]
-    connection.receive_bulk(destinations, on_silence)
+    connection.receive_bulk(_destinations(parts, answers), on_silence)
     context.counters.add(bytes_fetched=connection.received - before, chunk_loads=chunk_loads)
     if from_disk:
         warnings.warn(

@@ -28,12 +28,23 @@ class ChunkRequest(ABC):
     operation: str  # see `_shipped.chunks.take`
     places: list[int] | None = None  # of the columns to take from a table's chunks, if not all
     runs_user_code = False  # which may take any time, and may crash a worker
+    aside = _aside_counts = np.empty(0, np.intp)  # chunks that no worker is asked for
 
     def __init__(self, chunks: np.ndarray, subjects: Sequence[str] = ()) -> None:
         self.chunks, self.subjects = chunks, subjects
         counts = np.bincount(chunks)
         self.used = counts.nonzero()[0]
         self.counts = counts[self.used]
+
+    def set_aside(self, chosen: np.ndarray) -> None:
+        """Leave those of the ``used`` chunks that a mask chooses to the caller. They come last."""
+        self.aside = np.append(self.aside, self.used[chosen])
+        self._aside_counts = np.append(self._aside_counts, self.counts[chosen])
+        self.used, self.counts = self.used[~chosen], self.counts[~chosen]
+
+    def part_set_aside(self) -> WorkerRequest:
+        run = slice(int(self.counts.sum()), len(self.chunks))
+        return WorkerRequest(self, run, self.aside, self._aside_counts)
 
     def message(
         self, ids: np.ndarray, counts: np.ndarray, run: slice, with_specs: bool = False
@@ -98,8 +109,9 @@ def divide(
         by_worker = worker_of[request.used].argsort(kind="stable")
         used, counts = request.used[by_worker], request.counts[by_worker]
         # With keys of 8 or 16 bits, NumPy's stable sort is a radix sort.
-        rank = np.empty(len(worker_of), np.min_scalar_type(len(used)))
-        rank[used] = np.arange(len(used))
+        ranked = np.append(used, request.aside)
+        rank = np.empty(len(worker_of), np.min_scalar_type(len(ranked)))
+        rank[ranked] = np.arange(len(ranked))
         request.begin(rank.take(request.chunks).argsort(kind="stable"))
         workers = worker_of[used]
         cuts = (workers[1:] != workers[:-1]).nonzero()[0] + 1

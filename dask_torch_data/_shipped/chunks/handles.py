@@ -6,6 +6,7 @@ They take no room in ``/dev/shm``, and are freed however their processes end. Th
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import uuid
 import weakref
@@ -15,15 +16,24 @@ from dask_torch_data._shipped.chunks.system_calls import move
 
 Handle = tuple[str, str]  # a path under /proc, and what that path must be a link to
 
+_CLOEXEC = 1
+
+
+def memory_file(name: str) -> int:
+    """Like ``os.memfd_create``, which conda-forge's builds of Python lack."""
+    if not hasattr(os, "O_PATH"):
+        raise OSError("this system has no anonymous files")
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOEXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return int(descriptor)
+
 
 class MemoryFile:
     """An anonymous file, which is closed with this object. Raises ``OSError`` without Linux."""
 
     def __init__(self) -> None:
-        if not hasattr(os, "memfd_create"):
-            raise OSError("this system has no anonymous files")
         name = f"torch-data-{uuid.uuid4().hex}"
-        self.descriptor = os.memfd_create(name)
+        self.descriptor = memory_file(name)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self.handle: Handle = (
             f"/proc/{os.getpid()}/fd/{self.descriptor}",

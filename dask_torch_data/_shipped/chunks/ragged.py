@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 
-_HAS_ARROW = find_spec("pyarrow") is not None  # tables need it, but arrays of lists do not
+HAS_ARROW = find_spec("pyarrow") is not None  # tables need it, but arrays of lists do not
 _MOST_GUESSED = 1 << 25  # bytes
 
 
@@ -109,7 +109,7 @@ class Ragged:
         if self.picks is None:
             values = values[offsets[0] // values.itemsize : offsets[-1] // values.itemsize]
             values, offsets = values.copy() if copy else values, offsets - offsets[0]
-        elif _HAS_ARROW:  # which copies slices of any lengths in one call, as NumPy cannot
+        elif HAS_ARROW:  # which copies slices of any lengths in one call, as NumPy cannot
             _, ends, data = self._as_arrow(bytes).buffers()
             offsets = np.frombuffer(ends, np.int64, len(self) + 1)
             values = np.frombuffer(data, values.dtype, offsets[-1] // values.itemsize)

@@ -1,0 +1,323 @@
+"""Keeps a dataset's chunks on the trainer's host: when to begin, how much to keep, and filling.
+
+Each source has a `Slab` in a `HostFile`, which is named by what its chunks hold. Every process that
+reads takes part in filling it. Nothing that goes wrong here fails a read, which fetches its rows as
+it would with no cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import multiprocessing
+import os
+import resource
+import shutil
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from dask_torch_data import _config, _forking
+from dask_torch_data._cluster.shared_memory import private_buffers
+from dask_torch_data._context import Cancelled, FetchContext
+from dask_torch_data._deadline import Deadline
+from dask_torch_data._errors import DataUnavailableError, redacted
+from dask_torch_data._sources.chunked import Chunked
+from dask_torch_data._sources.source import Plan, Source
+from dask_torch_data._stats import Counters
+from dask_torch_data._stores import host_file
+from dask_torch_data._stores.base import ChunkBackend, OnDemandBackend
+from dask_torch_data._stores.exchange import answer_here
+from dask_torch_data._stores.memory import MemoryBackend
+from dask_torch_data._stores.request import ChunkRequest
+from dask_torch_data._stores.slab import Slab
+from dask_torch_data._threads import DaemonExecutor
+
+logger = logging.getLogger(__name__)
+
+Setting = Literal["auto"] | bool | str  # a string is a folder's absolute path
+Wanted = list[tuple[Chunked, int]]  # chunks, by their numbers in their sources
+
+_FORMAT = 1  # of a slab. It is in a file's name, so that other releases leave the file alone.
+_FEW_EPOCHS = 4
+_FETCH_BYTES = 1 << 24  # at a time, for filling
+_DESCRIPTORS = 8  # of which slabs, with two each, take a quarter at most
+
+_open: weakref.WeakKeyDictionary[Slab, str | None] = weakref.WeakKeyDictionary()  # and its folder
+
+
+def checked_setting(cache: Any) -> Setting:
+    if isinstance(cache, bool | np.bool_):
+        return bool(cache)
+    if not isinstance(cache, str | os.PathLike) or not str(cache) or "://" in str(cache):
+        raise TypeError(
+            f"cache must be 'auto', True, False or a directory on a local disk, but it is "
+            f"{redacted(repr(cache))}. Pass one of those."
+        )
+    if cache == "auto":
+        return "auto"
+    os.makedirs(folder := os.path.abspath(os.path.expanduser(cache)), exist_ok=True)
+    return folder
+
+
+class Cache:
+    """The cache of some sources, which a dataset shares with its subsets."""
+
+    def __init__(self, sources: Sequence[Source], setting: Setting) -> None:
+        self.setting, self._given = setting, sources
+        self._folder = setting if isinstance(setting, str) and setting != "auto" else None
+        stored = dict.fromkeys(source.stored for source in sources if setting)
+        self.sources = [one for one in stored if one and self._is_for(one)]
+        self.is_open = self._has_stopped = False
+        self._limit = 0.0
+        self._refused: set[tuple[Chunked, int]] = set()
+        self.after_fork()
+        _forking.watch(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self._given, self.setting)
+
+    def after_fork(self) -> None:
+        self._executor = DaemonExecutor(1, "cache")
+        self._queued: set[tuple[Chunked, int]] = set()
+        self._closed = threading.Event()
+
+    def open_if_worthwhile(self, read: float, needed: Callable[[], int]) -> None:
+        """Note that an epoch begins, after this process has ``read`` so many bytes.
+
+        ``needed`` gives the size of the chunks that its rows come from.
+        """
+        self._has_stopped = False
+        if self.is_open or not self.sources:
+            return
+        with self._only_logged():
+            if self.setting == "auto":
+                ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+                if not read or needed() > _FEW_EPOCHS * ranks * read:
+                    return
+            limit = self._usual_limit()
+            fits = self.setting != "auto" or self._used() + needed() <= limit
+            if limit:
+                with host_file.turn():
+                    self._attach(limit, may_create=fits)
+
+    def join_the_parent(self) -> None:
+        """In a loader worker, use the files that its parent has opened since it started."""
+        if self.sources and not self.is_open and (parent := multiprocessing.parent_process()):
+            with self._only_logged():
+                self._attach(self._usual_limit(), may_create=False, pid=parent.pid)
+
+    def set_aside(self, source: Source, plan: Plan) -> None:
+        """Take the chunks that are here out of what a plan's requests ask of the backend."""
+        if (stored := source.stored) and (slab := stored.slab):
+            for request in plan.requests:
+                request.set_aside(slab.present.take(request.used - stored.chunks.start))
+
+    def note_misses(self, plans: list[tuple[Source, Plan]], context: FetchContext) -> None:
+        """Have the chunks stored that these plans of one backend still ask for.
+
+        On-demand chunks are stored at once, while they are loaded, and together, since they may
+        come from one random step. The others are fetched in the background.
+        """
+        if not self.is_open or self._has_stopped:
+            return
+        wanted = {
+            (stored, chunk): None
+            for source, plan in plans
+            if (stored := source.stored) and stored.slab
+            for request in plan.requests
+            for chunk in (request.used - stored.chunks.start).tolist()
+        }
+        new = [one for one in wanted if one not in self._refused and one not in self._queued]
+        if new and isinstance(new[0][0].backend, OnDemandBackend):
+            self._fill(new, context)
+            for source, plan in plans:
+                self.set_aside(source, plan)
+        elif new:
+            self._queued.update(new)
+            self._executor.submit(self._fill_in_background, new, context.counters)
+
+    def answer(self, source: Source, plan: Plan, rows: np.ndarray, context: FetchContext) -> None:
+        """Complete what was set aside, once the backend has done the rest."""
+        parts = [request.part_set_aside() for request in plan.requests if len(request.aside)]
+        if source.stored and (parts or not plan.requests):
+            share = 1.0
+            if parts:
+                answer_here(source.backend, parts, source.stored.cached_chunk)
+                entries = sum(len(request.chunks) for request in plan.requests)
+                share = sum(part.counts.sum() for part in parts) / entries
+            nbytes = np.mean(source.sizes(rows)) * len(rows) * share
+            context.counters.add(bytes_from_cache=round(nbytes))
+
+    def close(self) -> None:
+        self._closed.set()
+        sources, self.sources, self.is_open = self.sources, [], False
+        for source in sources:
+            source.slab = None
+
+    def _is_for(self, source: Chunked) -> bool:
+        if isinstance(source.backend, MemoryBackend) or not all(source.shape):
+            return False
+        if self.setting == "auto" and isinstance(source.backend, OnDemandBackend):
+            return False
+        if not (can_hold := all(map(Slab.can_hold, source.columns))) and self.setting != "auto":
+            logger.warning("%s is not cached, since a row has several objects.", source.label)
+        return can_hold
+
+    def _attach(self, limit: float, *, may_create: bool, pid: int | None = None) -> None:
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS
+        if len(_open) + len(self.sources) > most > 0:
+            raise OSError(f"{len(_open)} sources are cached, and `ulimit -n` allows no more")
+        slabs = [source.empty_slab() for source in self.sources]
+        names = list(map(self._name, self.sources, slabs))
+        files = host_file.find(names, pid)
+        if not (may_create or files.keys() == set(names)):
+            return
+        for name, slab in zip(names, slabs, strict=True):
+            if name not in files:
+                files[name] = host_file.HostFile.new(name, self._folder)
+            slab.attach(files[name])
+        for source, slab in zip(self.sources, slabs, strict=True):
+            source.slab, _open[slab] = slab, self._folder
+        self._limit, self.is_open = limit, True
+
+    def _name(self, source: Chunked, slab: Slab) -> str:
+        description = _FORMAT, self._folder, slab.size, source.contents()
+        return hashlib.sha256(repr(description).encode(errors="replace")).hexdigest()[:32]
+
+    def _usual_limit(self) -> float:
+        """Return the most that this process's caches in this place may hold together."""
+        if (limit := _config.nbytes_if_set("cache-limit")) is not None:
+            return limit
+        if self._folder:
+            return (shutil.disk_usage(self._folder).free + self._used()) / 2
+        return (host_file.free_memory() + self._used()) / 4
+
+    def _used(self) -> int:
+        slabs = (one() for one in _open.keyrefs())  # a list, which other threads do not change
+        own = (slab for slab in slabs if slab and _open.get(slab) == self._folder)
+        return sum(dict(slab.file.usage() for slab in own).values())
+
+    def _fill_in_background(self, wanted: Wanted, counters: Counters) -> None:
+        try:
+            with contextlib.suppress(Cancelled, DataUnavailableError):  # a read will ask again
+                self._fill(wanted, FetchContext(counters, cancelled=self._closed))
+        finally:
+            self._queued.difference_update(wanted)
+
+    def _fill(self, wanted: Wanted, context: FetchContext) -> None:
+        for group in _groups(wanted, lambda: min(_FETCH_BYTES, self._limit - self._used())):
+            slabs = {source: slab for source in self.sources if (slab := source.slab)}
+            if self._has_stopped or not slabs:
+                return
+            try:
+                with contextlib.ExitStack() as locks:
+                    deadline = Deadline(context.timeout)
+                    own = {slabs[source].file.usage()[0]: slabs[source] for source, _ in group}
+                    for _, slab in sorted(
+                        own.items()
+                    ):  # in one order, so no two wait on each other
+                        locks.enter_context(slab.file.locked(deadline, context.check))
+                    self._store(
+                        [one for one in group if not slabs[one[0]].present[one[1]]], context
+                    )
+            except (Cancelled, DataUnavailableError):
+                raise
+            except OSError as error:
+                self._has_stopped = True
+                logger.warning("The cache takes no more chunks in this epoch: %s", error)
+            except Exception as error:  # such as a value that only a read of its row should refuse
+                self._refused.update(group)
+                logger.info("%d chunks are not cached: %s", len(group), redacted(repr(error)))
+
+    def _store(self, group: Wanted, context: FetchContext) -> None:
+        nbytes = sum(map(_bytes_of, group))
+        if group and self._used() + nbytes > self._limit:
+            self._has_stopped = True
+        elif group:
+            backend = group[0][0].backend
+            is_large = len(group) == 1 and not isinstance(backend, OnDemandBackend)
+            parts = max(nbytes // _FETCH_BYTES, 1) if is_large else 1
+            for part in range(parts):
+                _copy(backend, group, part, parts, context)
+            for source, chunk in group:
+                _slab_of(source).mark(chunk)
+
+    @contextlib.contextmanager
+    def _only_logged(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, OverflowError) as error:
+            level = logging.INFO if self.setting == "auto" else logging.WARNING
+            logger.log(level, "%s cannot be cached on this host: %s", self._given[0].label, error)
+            self.sources = []
+
+
+def _groups(wanted: Wanted, most_bytes: Callable[[], float]) -> Iterator[Wanted]:
+    """Divide chunks between fetches, in the order of their rows.
+
+    On-demand chunks that begin at one row stay together. A large persisted one is alone.
+    """
+
+    def first_row(one: tuple[Chunked, int]) -> int:
+        return one[0].rows_of(one[1]).start
+
+    ordered = sorted(wanted, key=first_row)
+    units = [[one] for one in ordered]
+    if isinstance(wanted[0][0].backend, OnDemandBackend):
+        units = [list(together) for _, together in itertools.groupby(ordered, first_row)]
+    group: Wanted = []
+    room = most_bytes()
+    for unit in units:
+        nbytes = sum(map(_bytes_of, unit))
+        if group and nbytes > room:
+            yield group
+            group, room = [], most_bytes()
+        group += unit
+        room -= nbytes
+    yield group
+
+
+def _copy(
+    backend: ChunkBackend, group: Wanted, part: int, parts: int, context: FetchContext
+) -> None:
+    """Fetch one of so many parts of each chunk, as a read would, and write it to its slab."""
+    by_tile: dict[tuple[Chunked, int], list[tuple[int, int, range]]] = {}
+    for source, chunk in group:
+        rows = source.rows_of(chunk)
+        first, last = (len(rows) * number // parts for number in (part, part + 1))
+        if first < last:
+            by_tile.setdefault((source, chunk % source.tiles), []).append(
+                (chunk, first, rows[first:last])
+            )
+    plans = [
+        source.plan_tile(
+            np.concatenate([np.arange(rows.start, rows.stop) for _, _, rows in pieces]),
+            tile,
+            private_buffers,
+        )
+        for (source, tile), pieces in by_tile.items()
+    ]
+    requests: list[ChunkRequest] = [one for plan in plans for one in plan.requests]
+    backend.fetch(requests, context)
+    for ((source, _), pieces), plan in zip(by_tile.items(), plans, strict=True):
+        fetched, start = plan.finish(), 0
+        for chunk, first, rows in pieces:
+            batch = fetched.cut(start, start := start + len(rows))
+            _slab_of(source).write(chunk, first, source.columns_in(batch))
+
+
+def _bytes_of(wanted: tuple[Chunked, int]) -> int:
+    source, chunk = wanted
+    return source.bytes_of(np.array([chunk]))
+
+
+def _slab_of(source: Chunked) -> Slab:
+    if source.slab is None:  # its dataset has been closed
+        raise Cancelled
+    return source.slab
