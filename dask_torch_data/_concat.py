@@ -14,6 +14,9 @@ from dask_torch_data._read.indexing import Indexed
 from dask_torch_data._read.reader import selection_of
 from dask_torch_data._read.view import View, walk
 from dask_torch_data._stats import Stats
+from dask_torch_data._templates import described, render
+
+_MOST_SHOWN = 20  # members
 
 
 def concat(datasets: Iterable[Any] | Mapping[str, Any]) -> BatchedConcatDataset:
@@ -96,6 +99,25 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
         """Close every Dask member."""
         for member in self._dask_members():
             member.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__}: {len(self):,} rows of {len(self._view().members):,} datasets>"
+        )
+
+    def _repr_html_(self) -> str:
+        whole: Any = self
+        while not whole._counts_rows:  # a subset shows what it was taken from
+            whole = whole.datasets[0].dataset
+        members, rows = whole.datasets, len(whole)
+        table: list[Any] = [("member", "rows", "share", "dataset")]
+        for name, one in zip(
+            whole.names or range(len(members)), members[:_MOST_SHOWN], strict=False
+        ):
+            table.append((name, len(one), len(one) / max(rows, 1), described(one)))
+        summary = f"{len(self):,} rows{f' of {rows:,}' * (whole is not self)}"
+        notes = [f"and {len(members) - _MOST_SHOWN:,} more members"] * (len(members) > _MOST_SHOWN)
+        return render("card", self, summary, table=table, notes=notes)
 
     def _view(self) -> View:
         """It is that of a copy, so that no reference cycle keeps the members open."""

@@ -222,7 +222,7 @@ class DaskDataset(Indexed):
 
     def _repr_html_(self) -> str:
         has_transform = bool(self.transform or self.batch_transform)
-        return _html.render(type(self).__name__, self._reader, self._labels(), has_transform)
+        return _html.view(self, self._reader, self._labels(), has_transform)
 
     def _labels(self) -> list[Any]:
         """Return the key or position of each array or table that is read."""

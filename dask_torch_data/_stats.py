@@ -17,6 +17,7 @@ import numpy as np
 from dask.utils import format_bytes, format_time
 
 from dask_torch_data._shared_file import SharedFile
+from dask_torch_data._templates import render
 
 _NOTABLE = 0.1  # the share of the time, or of the batches, from which advice is given
 _BUSY = 0.6  # the share for loader workers, which are ahead of the training unless they are busy
@@ -112,6 +113,19 @@ class Stats:
                 *self._advice(),
             ]
         )
+
+    def _repr_html_(self) -> str:
+        if not self.rows:
+            return render("card", self, str(self))
+        seconds = self._seconds
+        whose = " of loader workers" * self._is_of_workers
+        facts = {"waiting for rows": self.wait_seconds / seconds}
+        facts["in transforms"] = self.transform_seconds / seconds
+        for name in (name for name, kind in _FIELDS.items() if kind is int and name != "rows"):
+            value = getattr(self, name)
+            facts[name.replace("_", " ")] = format_bytes(value) if "bytes" in name else value
+        summary = f"{self.rows:,} rows in {format_time(seconds)}{whose}"
+        return render("card", self, summary, facts=facts, advice=self._advice())
 
     @property
     def _seconds(self) -> float:

@@ -27,6 +27,7 @@ LAYERS = """
     _shipped
     _indexing _context
     _arguments _config _forking _shipping _stats _threads
+    _templates
     _deadline _errors _platform _shared_file
 """
 EXCEPTIONS = {

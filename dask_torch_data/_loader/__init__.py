@@ -23,6 +23,7 @@ from dask_torch_data._samplers.base import ResumableSampler
 from dask_torch_data._samplers.distributed import DaskDistributedSampler, EvenBatches, Shuffle
 from dask_torch_data._samplers.prefetch import PrefetchSampler
 from dask_torch_data._samplers.tokens import TokenBatches, TokenSampler
+from dask_torch_data._templates import described, render
 
 _own_samplers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that loaders have made
 
@@ -231,6 +232,25 @@ class DaskDataLoader(DataLoader[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pools": deque()}
+
+    def _repr_html_(self) -> str:
+        where = f"{self.threads} threads" if self.threads else "the training thread"
+        facts = {
+            "dataset": described(self.dataset),
+            "order": described(self._order),
+            "batches": f"of {self.batch_size:,} rows" if self.batch_size else "as the order gives",
+            "transforms run on": f"{self.num_workers} loader workers"
+            if self.num_workers
+            else where,
+            "device": str(self.device or "cpu"),
+        }
+        if iteration := self._order.position.current:
+            facts["batches handed out"] = f"{iteration.batches:,}"
+        try:
+            summary = f"{len(self):,} batches in an epoch"
+        except (TypeError, ValueError):  # the sampler has no length, or does not know its rank yet
+            summary = ""
+        return render("card", self, summary, facts=facts)
 
     def _state_for_a_trainer(self, is_over: bool, is_ahead: bool) -> dict[str, Any]:
         """A trainer may end an epoch early, or hold one batch that it has not used yet."""

@@ -31,6 +31,7 @@ from dask_torch_data._sources.table_columns import refuse_if_changed
 from dask_torch_data._sources.timeline import Timeline
 from dask_torch_data._sources.window_rule import WindowRule
 from dask_torch_data._sources.windows import SOURCE, Windows
+from dask_torch_data._templates import brief
 
 _STEP, _VALID = "step", "valid_time"
 
@@ -205,6 +206,14 @@ class Forecast(Windows):
             f"<Forecast of {self._title}: {len(wanted.inputs)} inputs and {len(wanted.targets)} "
             f"targets along {wanted.along!r}{f', size={size}' if size else ''}>"
         )
+
+    def _settings(self) -> dict[str, str]:
+        def text(value: Any) -> str:  # pandas would write -6h as "-1 days +18:00:00"
+            is_back = hasattr(value, "total_seconds") and value.total_seconds() < 0
+            return f"-{text(-value)}" if is_back else str(value).removeprefix("0 days ")
+
+        lists = {**vars(self._wanted), "along": [self._wanted.along]}
+        return {name: brief(", ".join(map(text, own)), 240) for name, own in lists.items() if own}
 
     def _for_opening(self, data: Any, label: str, on_demand: bool) -> Forecast:
         opened = Forecast(self.source, self._plain_rule, self._wanted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -18,6 +19,7 @@ from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._sources import inputs, labelled, stitch, timeline, windowed
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.window_rule import WindowRule
+from dask_torch_data._templates import render
 
 SOURCE = "the source"
 
@@ -249,6 +251,27 @@ class Windows:
         rule = self._rule
         size = dict(zip(rule.dims, rule.size, strict=True)) if rule.dims else rule.size
         return f"<Windows of {self._title}: size={size}, stride={rule.stride}, edge={rule.edge!r}>"
+
+    def _repr_html_(self) -> str:
+        data: Any = self
+        while isinstance(data, Windows):
+            data = vars(data).get("_data", data.source)
+        summary, table = f"of {self._title}", []
+        with contextlib.suppress(TypeError, ValueError):  # as for chunks of unknown size
+            if not (isinstance(data, str) or inputs.is_dask_frame(data)):  # which take the cluster
+                axes = self._rule.dims or labelled.dims_of(self._data) or range(len(self.grid))
+                table = [("axis", "windows"), *zip(axes, self.grid, strict=False)]
+                summary += f", {math.prod(self.grid):,} rows"
+        notes = [] if table else ["The grid is not known until the source has been looked at."]
+        return render("card", self, summary, facts=self._settings(), table=table, notes=notes)
+
+    def _settings(self) -> dict[str, str]:
+        rule = self._rule
+        lengths = {"size": rule.size, "stride": rule.stride, "dilation": rule.dilation}
+        facts = {
+            name: " \N{MULTIPLICATION SIGN} ".join(map(str, own)) for name, own in lengths.items()
+        }
+        return {**facts, "edge": rule.edge}
 
     @property
     def _title(self) -> str:

@@ -12,6 +12,7 @@ from typing import Any, Self
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._cluster import connect, names
 from dask_torch_data._order.ranks import rank_and_size
+from dask_torch_data._templates import brief, described, render
 from dask_torch_data._writer import result
 from dask_torch_data._writer.cluster import ClusterDestination
 from dask_torch_data._writer.destination import Destination, LocalDestination
@@ -106,6 +107,7 @@ class Writer:
         self._destination: Destination | None = None  # while the block runs
         self._staging: Staging | None = None  # from the first row on
         self._result: Any = None
+        self._rows = 0  # that this process has written
         self._remaining: Any = None
         self._left = threading.Event()
 
@@ -159,6 +161,7 @@ class Writer:
             destination.layout.check_rows(numbers)
             if len(numbers):
                 self._staging_for(batch, destination).add(numbers, batch)
+                self._rows += len(numbers)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._pid != os.getpid() or (destination := self._destination) is None:
@@ -209,6 +212,18 @@ class Writer:
                 "has not. Read writer.result after the with block."
             )
         return self._result
+
+    def _repr_html_(self) -> str:
+        state = "not begun" if self._pid is None else "writing" if self._destination else "failed"
+        facts: dict[str, Any] = {"to": brief(self._store or self._name or "its result", 240)}
+        if self._like is not None:
+            facts["like"] = described(self._like)
+        if (remaining := self._remaining) is not None:
+            facts["rows for all ranks to write"] = len(remaining)
+        facts["rows written by this process"] = self._rows
+        if self._rows:
+            facts["values"] = self._described
+        return render("card", self, state if self._result is None else "finished", facts=facts)
 
     def _open(self, layout: Layout) -> Destination:
         rank, size = rank_and_size()

@@ -20,7 +20,7 @@ def test_it_is_stored_without_outputs():
 def test_it_runs_in_a_real_kernel(tmp_path):
     notebook = nbformat.read(PATH, as_version=4)
     # A busy machine must not fail this test.
-    patient = "from dask_torch_data._html import preview; preview.TIMEOUT_SECONDS = 30"
+    patient = "from dask_torch_data import _html; _html.TIMEOUT_SECONDS = 30"
     notebook.cells.insert(0, nbformat.v4.new_code_cell(patient))
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

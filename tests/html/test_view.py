@@ -1,6 +1,7 @@
 import base64
 import io
 import signal
+import sys
 import threading
 from html.parser import HTMLParser
 
@@ -14,7 +15,7 @@ import xarray as xr
 from PIL import Image
 
 import dask_torch_data as dtd
-from dask_torch_data._html import preview
+from dask_torch_data import _html
 from dask_torch_data._stats import Stats
 from tests.support import local_cluster, wait_until
 
@@ -46,7 +47,7 @@ class View(HTMLParser):
 
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
-    monkeypatch.setattr(preview, "TIMEOUT_SECONDS", 30)  # a busy machine must not fail these tests
+    monkeypatch.setattr(_html, "TIMEOUT_SECONDS", 30)  # a busy machine must not fail these tests
 
 
 def test_sources_places_and_first_rows_are_shown(client):
@@ -154,7 +155,7 @@ def test_a_frozen_or_dead_cluster_does_not_block_it(monkeypatch):
     with local_cluster(1) as cluster:
         dataset = dtd.DaskDataset(da.arange(10, chunks=5), client=cluster)
         ((worker, nanny),) = [(one.worker_address, one) for one in cluster.workers.values()]
-        monkeypatch.setattr(preview, "TIMEOUT_SECONDS", 0.3)
+        monkeypatch.setattr(_html, "TIMEOUT_SECONDS", 0.3)
         psutil.Process(nanny.pid).send_signal(signal.SIGSTOP)
         try:
             view = View(dataset)
@@ -166,3 +167,65 @@ def test_a_frozen_or_dead_cluster_does_not_block_it(monkeypatch):
         assert dataset[7] == (7,)
     with dataset:
         assert "0: Rows " in View(dataset).text
+
+
+def text_of(thing):
+    return " ".join(View(thing).text.split())
+
+
+def test_images_are_shown_as_numbers_without_pillow(monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert f"[{PIXELS.flat[0]}, {PIXELS.flat[1]}, " in text_of(dtd.DaskDataset(PIXELS))
+
+
+def test_a_concatenation_shows_its_members_and_their_shares():
+    joined = dtd.concat({"<web>": dtd.DaskDataset(np.arange(3000)), "code": list(range(1000))})
+    text = text_of(joined)
+    assert "4,000 rows" in text and "<web> 3,000 75% DaskDataset: 3,000 rows" in text
+    assert "code 1,000 25%" in text
+    assert "5 rows of 4,000" in (text := text_of(joined.subset(slice(9)).subset(slice(5))))
+    assert "<web> 3,000" in text
+    assert "and 80 more members" in text_of(dtd.concat([dtd.DaskDataset(np.arange(3))] * 100))
+
+
+def test_a_loader_shows_its_order_and_its_place_and_does_not_move():
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(np.arange(100)), 10, shuffle=True, seed=7)
+    assert "10 batches in an epoch" in (text := text_of(loader)) and "seed 7" in text
+    batches = iter(loader)
+    next(batches), next(batches)
+    before = loader.state_dict()
+    assert "batches handed out 2" in text_of(loader) and loader.state_dict() == before
+    assert "in an epoch" not in text_of(dtd.DaskDataLoader(loader.dataset, 2, sampler=iter([1, 2])))
+
+
+def test_windows_show_their_grid_unless_that_takes_the_cluster():
+    field = xr.DataArray(np.ones((10, 20)), dims=("time", "x"))
+    text = text_of(dtd.windows(field, {"time": 3, "x": 5}, stride={"x": 5}))
+    assert "32 rows" in text and "time 8 x 4" in text and "3 \N{MULTIPLICATION SIGN} 5" in text
+    assert "not known" in text_of(dtd.windows(dtd.windows("no such name", 3), 2))
+    x = da.arange(9, chunks=3)
+    assert "not known" in text_of(dtd.windows(x[x > 2], 2))
+    text = text_of(dtd.forecast(field, inputs=[-1, 0], targets=[2]))
+    assert "7 rows" in text and "inputs -1, 0 targets 2" in text
+
+
+def test_a_writer_shows_how_far_it_is(tmp_path):
+    writer = dtd.Writer(like=dtd.DaskDataset(np.arange(6)), store=tmp_path / "scores.zarr")
+    assert "not begun" in text_of(writer) and "scores.zarr" in text_of(writer)
+    with writer:
+        writer.write([0, 1], np.ones(2, "float32"))
+        text = text_of(writer)
+        assert "to write 6 rows written by this process 2" in text and "float32" in text
+        writer.write([2, 3, 4, 5], np.ones(4, "float32"))
+    assert "finished" in text_of(writer)
+    with pytest.raises(KeyError), dtd.Writer(like=dtd.DaskDataset(np.arange(6))) as writer:
+        raise KeyError
+    assert "failed" in text_of(writer)
+
+
+def test_statistics_show_their_figures_and_their_advice():
+    dataset = dtd.DaskDataset(np.arange(2000), transform=lambda row: row)
+    assert "No rows were read" in text_of(dataset.stats())
+    list(dtd.DaskDataLoader(dataset, 100))
+    text = text_of(dataset.stats())
+    assert "2,000 rows in" in text and "slow batches 20" in text and "row by row" in text
