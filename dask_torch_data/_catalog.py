@@ -23,6 +23,7 @@ from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat import publishing
 from dask_torch_data._compat.client import time_limit
+from dask_torch_data._compat.layers import futures_in
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
 from dask_torch_data._graph import pairing
 from dask_torch_data._graph.chunking import as_collection
@@ -215,7 +216,7 @@ def _as_collection(data: Any, client: Client) -> Any:
 
 def _lazy(label: str, collection: Any) -> Any:
     make_paths_absolute(collection)
-    recipe = Recipe.of([collection])
+    recipe = Recipe.of([collection], on_demand=True)
     pairing.refuse_if_not_repeatable(recipe, [label])
     return _with_new_keys(collection) if recipe.graph else collection
 
@@ -313,6 +314,8 @@ def _named(name: str, client: Any, wait: float, kind: str) -> Any:
             )
         lazy = labelled.collections(value)
         with bounded.computing(client):
+            if not futures_in(list(lazy.values())):
+                return value
             recipe = Recipe.of(list(lazy.values()))
         if not recipe.inputs:
             return value

@@ -68,7 +68,7 @@ class Stats:
     transform_seconds : float
         Time in the transforms, and in a `DaskDataLoader`'s ``collate_fn`` and ``after_collate``.
     chunk_loads : int
-        On-demand chunks that were loaded from storage.
+        Reads of storage for on-demand chunks. A chunk that needs several counts each of them.
     slow_batches : int
         A loader's batches that were read with no read-ahead, or collated row by row.
     bytes_from_cache : int

@@ -125,7 +125,7 @@ def of_all(client: Client, listed: Sequence[str]) -> list[Facts]:
 
 def _of_collection(connections: ConnectionPool, name: str, value: Any) -> Facts:
     meta = graph_compat.meta_of(value)
-    recipe = Recipe.of([value], join_files=False)  # as when it is opened
+    recipe = Recipe.of([value], on_demand=True)  # as when it is opened
     facts = Facts(name, chunks=len(recipe.keys), state="on demand")
     _note_types(facts, meta)
     if is_array(value):

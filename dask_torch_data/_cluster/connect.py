@@ -14,12 +14,13 @@ from typing import Any
 
 import dask
 import distributed
-from distributed import Client, Security, futures_of
+from distributed import Client, Security
 from distributed.comm import connect
 
 from dask_torch_data import _config
 from dask_torch_data._compat import client as client_compat
 from dask_torch_data._compat import publishing
+from dask_torch_data._compat.layers import futures_in
 from dask_torch_data._errors import DataUnavailableError, hiding_secrets, redacted
 from dask_torch_data._shipped.compat import gateway
 
@@ -93,7 +94,7 @@ def wait_until_submitted(collections: Sequence[Any]) -> None:
 
     Dask's ``persist`` returns before it has sent them.
     """
-    futures = futures_of(list(collections))
+    futures = futures_in(collections)
     for client in {one.client for one in futures if one.client and not one.done()}:
         if client.status == "running" and not client.asynchronous and client not in _inherited:
             with reaching(client):

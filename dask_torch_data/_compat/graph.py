@@ -18,15 +18,16 @@ from dask._task_spec import (
     TaskRef,
     _execute_subgraph,
     convert_legacy_graph,
-    cull,
 )
 from dask.base import collections_to_expr
 from dask.core import flatten
 from dask.tokenize import tokenize
+from dask.typing import DaskCollection, Key
 
-__all__ = ["Alias", "DataNode", "GraphNode", "Task", "TaskRef", "cull"]
+from dask_torch_data._shipped.compat.tasks import Graph
 
-Graph = dict[Any, GraphNode]
+__all__ = ["Alias", "DataNode", "Graph", "GraphNode", "Task", "TaskRef"]
+
 Annotations = dict[str, dict[Any, Any]]
 
 # The label of a `from_map` whose second iterable holds the lengths of its partitions.
@@ -36,8 +37,8 @@ _sharing = threading.Lock()
 
 
 def optimise(
-    collections: Sequence[Any], tuned: bool = True
-) -> tuple[Graph, Annotations, list[list[Any]]]:
+    collections: Sequence[DaskCollection], tuned: bool = True
+) -> tuple[Graph, Annotations, list[list[Key]]]:
     """Optimise arrays together, or frames together. Also return each one's keys.
 
     Tuning is the stage that joins a frame's small files, and that merges the graphs of arrays.

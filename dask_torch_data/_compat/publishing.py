@@ -11,12 +11,13 @@ from typing import Any
 
 import distributed
 from dask.base import collections_to_expr
-from distributed import Client, Future, futures_of
+from distributed import Client, Future
 from distributed.protocol import to_serialize
 from packaging.version import Version
 
 from dask_torch_data import _shipping
 from dask_torch_data._compat.client import call_scheduler, scheduler_id, time_limit
+from dask_torch_data._compat.layers import futures_in
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._shipped.compat import published
 
@@ -34,7 +35,7 @@ async def put_all(
     A name that is taken raises ``KeyError``, with the name as its argument.
     """
     entries = [
-        [name, to_serialize(value), [future.key for future in futures_of(value)]]
+        [name, to_serialize(value), [future.key for future in futures_in([value])]]
         for name, value in values.items()
     ]
     await flush(client)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,21 +13,36 @@ import dask.local
 import dask.threaded
 from dask.system import CPU_COUNT
 from dask.tokenize import tokenize
-from toolz import dissoc
+from dask.typing import DaskCollection, Key
+from distributed.protocol import Serialized
+from toolz import dissoc, groupby
 
 from dask_torch_data import _config
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat.graph import Alias, Annotations, DataNode, Graph
+from dask_torch_data._compat.layers import as_patterns, futures_in
 from dask_torch_data._deadline import Deadline
 from dask_torch_data._graph.stores import with_stores_checked
 from dask_torch_data._shipped.chunks.lineage import PUBLICATION, name_of, reorders
 from dask_torch_data._shipped.chunks.trouble import passing_cause, showing_trouble
 from dask_torch_data._shipped.compat.scheduler import packed
+from dask_torch_data._shipped.compat.tasks import (
+    all_keys,
+    pattern_rows,
+    reads_for,
+    renamed,
+    tasks_for,
+)
 from dask_torch_data._shipping import ByValue
 
 
-def is_array(collection: Any) -> bool:
+def is_array(collection: object) -> bool:
     return hasattr(type(collection), "numblocks")  # a Delayed has every attribute
+
+
+def is_persisted(collection: DaskCollection) -> bool:
+    """Tell whether its chunks are futures, with no step on top."""
+    return bool(futures_in([collection])) and not Recipe.of([collection], on_demand=True).graph
 
 
 @dataclasses.dataclass
@@ -34,47 +50,65 @@ class Recipe:
     """A graph, and the keys of each collection's chunks in C order.
 
     A key that the graph lacks belongs to a future, so a persisted collection has an empty graph.
+    In an on-demand recipe, patterns may stand for all chunks of an array but the first and last
+    along axis 0, in the graph and in ``outputs``: see `_compat.layers`. ``keys`` has every chunk.
     """
 
     graph: Graph
     annotations: Annotations
-    outputs: list[list[Any]]
+    outputs: list[list[Key]]
 
     @classmethod
-    def of(cls, collections: Sequence[Any], join_files: bool = True) -> Recipe:
-        """Optimise collections together, so that the steps they have in common stay common."""
+    def of(cls, collections: Sequence[Any], on_demand: bool = False) -> Recipe:
+        """Optimise collections together, so that the steps they have in common stay common.
+
+        Dask would join small files by a rule that depends on the columns selected. That is left
+        out ``on_demand``.
+        """
         graph: Graph = {}
         annotations: Annotations = {}
-        outputs: dict[int, list[Any]] = {}
-        for arrays in (True, False):
-            if group := [i for i, one in enumerate(collections) if is_array(one) == arrays]:
-                own = [collections[i] for i in group]
-                tasks, annotated, keys = graph_compat.optimise(own, tuned=arrays or join_files)
-                graph |= tasks
-                outputs.update(zip(group, keys, strict=True))
-                for kind, values in annotated.items():
-                    annotations.setdefault(kind, {}).update(values)
+        outputs: dict[int, list[Key]] = {}
+        for group in _independent_groups(collections):
+            own = [collections[i] for i in group]
+            if (arrays := is_array(own[0])) and on_demand and (found := as_patterns(own)):
+                (tasks, keys), annotated = found, Annotations()
+            else:
+                tasks, annotated, keys = graph_compat.optimise(own, arrays or not on_demand)
+            graph |= tasks
+            outputs.update(zip(group, keys, strict=True))
+            for kind, values in annotated.items():
+                annotations.setdefault(kind, {}).update(values)
         graph = graph_compat.unfused(graph, reorders)
         resolved = [_past_aliases(outputs[i], graph) for i in range(len(collections))]
         wanted = [key for keys in resolved for key in keys if key in graph]
-        return cls(with_stores_checked(_culled(graph, wanted)), annotations, resolved)
+        return cls(with_stores_checked(tasks_for(graph, wanted)), annotations, resolved)
 
     @functools.cached_property
     def keys(self) -> list[Any]:
-        return [key for keys in self.outputs for key in keys]
+        return all_keys(self.outputs)
+
+    @property
+    def counts(self) -> list[int]:
+        """How many of ``keys`` belong to each collection."""
+        return [len(keys) // 3 * pattern_rows(keys) or len(keys) for keys in self.outputs]
+
+    @property
+    def ends(self) -> list[Key]:
+        """The keys in ``outputs``, which may be far fewer than ``keys``."""
+        return list(itertools.chain(*self.outputs))
 
     @functools.cached_property
-    def inputs(self) -> list[Any]:
+    def inputs(self) -> list[Key]:
         """The keys of the futures that this recipe starts from."""
         used = {key for task in self.graph.values() for key in task.dependencies}
-        return list((used | set(self.keys)) - self.graph.keys())
+        return list((used | set(self.ends)) - self.graph.keys())
 
     @property
     def has_barrier(self) -> bool:
         """Whether workers exchange data in a step that runs only as a whole, under a fixed name."""
         return any(name_of(key).startswith("shuffle-barrier") for key in self.graph)
 
-    def dependencies(self, key: Any) -> Any:
+    def dependencies(self, key: Key) -> Collection[Key]:
         return self.graph[key].dependencies if key in self.graph else ()
 
     def renewed(self, marks: str | Mapping[str, str]) -> Recipe:
@@ -83,20 +117,20 @@ class Recipe:
         ``marks`` is one for all steps, or one for each name of a step that is to change.
         """
 
-        def renamed(key: Any) -> Any:
+        def marked(key: Key) -> Key:
             if not (mark := marks if isinstance(marks, str) else marks.get(name_of(key))):
                 return key
             name = f"{name_of(key)}{PUBLICATION}{mark}"
             return (name, *key[1:]) if isinstance(key, tuple) else name
 
         if self.has_barrier:
-            new = {key: renamed(key) for key in self.keys}
+            new = {key: marked(key) for key in self.ends}
             aliases = {new[key]: Alias(new[key], key) for key in new if new[key] != key}
-            outputs = [list(map(renamed, keys)) for keys in self.outputs]
+            outputs = [list(map(marked, keys)) for keys in self.outputs]
             return Recipe(self.graph | aliases, self.annotations, outputs)
-        new = {key: renamed(key) for key in self.graph}
+        new = {key: marked(key) for key in self.graph}
         return Recipe(
-            {new[key]: _renamed(task, new[key], new) for key, task in self.graph.items()},
+            {new[key]: renamed(task, new[key], new) for key, task in self.graph.items()},
             {
                 kind: {new.get(key, key): value for key, value in values.items()}
                 for kind, values in self.annotations.items()
@@ -104,22 +138,26 @@ class Recipe:
             [[new.get(key, key) for key in keys] for keys in self.outputs],
         )
 
-    def only(self, keys: list[Any], outputs: list[list[Any]] | None = None) -> Recipe:
+    def only(self, keys: list[Key], outputs: list[list[Key]] | None = None) -> Recipe:
         """Return the part of this recipe that computes ``keys``."""
-        return Recipe(_culled(self.graph, keys), self.annotations, outputs or [keys])
+        return Recipe(tasks_for(self.graph, keys), self.annotations, outputs or [keys])
 
-    def given(self, keys: list[Any], values: Mapping[Any, Any]) -> Recipe:
+    def given(self, keys: list[Key], values: Mapping[Key, object]) -> Recipe:
         """Return this recipe with ``keys`` as their ``values``, or else as inputs."""
         graph = dissoc(self.graph, *keys)
         graph |= {key: DataNode(key, values[key]) for key in keys if key in values}
         return dataclasses.replace(self, graph=graph)
 
-    def token(self) -> str:
-        return tokenize(repr(self.keys), sorted(map(repr, self.inputs)))
+    def count_reads(self, chunks: Collection[int]) -> int:
+        """Return how many reads of storage it takes to load these chunks together."""
+        return max(len(reads_for(self.graph, [self.keys[chunk] for chunk in chunks])), len(chunks))
 
-    def packed(self) -> Any:
+    def token(self) -> str:
+        return tokenize(repr(self.ends), sorted(map(repr, self.inputs)))
+
+    def packed(self) -> Serialized:
         graph = graph_compat.with_first_steps_through(self.graph, ByValue(showing_trouble))
-        return packed((self.keys, graph, self.annotations))
+        return packed((_AllKeys(self.outputs), graph, self.annotations))
 
     def compute_here(
         self,
@@ -131,7 +169,7 @@ class Recipe:
     ) -> list[Any]:
         """If ``patient``, wait out a store's passing trouble, and go on from what was done."""
         keys = [self.keys[chunk] for chunk in chunks]
-        graph, deadline = _culled(self.graph, keys), Deadline(_config.seconds("timeout"))
+        graph, deadline = tasks_for(self.graph, keys), Deadline(_config.seconds("timeout"))
         callbacks = after_task and [(None, None, None, after_task, None)]
         while True:
             done: dict[Any, Any] = {}
@@ -142,17 +180,27 @@ class Recipe:
                     deadline.renew()
                 if not (patient and passing_cause(error) and deadline.pause()):
                     raise
-            graph = _culled(graph | {key: DataNode(key, done[key]) for key in done}, keys)
+            graph = tasks_for(graph | {key: DataNode(key, done[key]) for key in done}, keys)
 
 
-def _get(graph: Graph, keys: list[Any], threads: bool, **options: Any) -> list[Any]:
+@dataclasses.dataclass
+class _AllKeys:
+    """Arrives as the list of keys, which may be far longer than what is sent."""
+
+    outputs: list[list[Key]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ByValue(all_keys), (self.outputs,)
+
+
+def _get(graph: Graph, keys: list[Key], threads: bool, **options: Any) -> list[Any]:
     if not threads:
         return list(dask.local.get_sync(graph, keys, **options))
     with ThreadPoolExecutor(CPU_COUNT) as pool:  # Dask's own pool does not survive a fork
         return list(dask.threaded.get(graph, keys, pool=pool, **options))
 
 
-def _past_aliases(keys: list[Any], graph: Graph) -> list[Any]:
+def _past_aliases(keys: list[Key], graph: Graph) -> list[Key]:
     """Return the futures' keys if that is all that ``keys`` stand for, else ``keys``."""
     targets = []
     for key in keys:
@@ -164,11 +212,22 @@ def _past_aliases(keys: list[Any], graph: Graph) -> list[Any]:
     return targets
 
 
-def _culled(graph: Graph, keys: list[Any]) -> Graph:
-    return graph_compat.cull(graph, set(keys)) if keys else {}
+def _independent_groups(collections: Sequence[Any]) -> list[list[int]]:
+    """Return the positions of all frames, and of each set of arrays that have steps in common.
 
+    Dask's time to optimise arrays together grows with the square of their number.
+    """
+    frames = [number for number, one in enumerate(collections) if not is_array(one)]
+    leader = list(range(len(collections)))
+    first_user: dict[str, int] = {}
 
-def _renamed(task: Any, key: Any, new: dict[Any, Any]) -> Any:
-    if isinstance(task, Alias):
-        return Alias(key, new.get(task.target, task.target))
-    return task.substitute({old: new[old] for old in task.dependencies if old in new}, key=key)
+    def leader_of(number: int) -> int:
+        while leader[number] != number:
+            leader[number] = number = leader[leader[number]]
+        return number
+
+    arrays = [number for number, one in enumerate(collections) if is_array(one)]
+    for number in arrays:
+        for step in collections[number].dask.layers:
+            leader[leader_of(number)] = leader_of(first_user.setdefault(step, number))
+    return [group for group in (*groupby(leader_of, arrays).values(), frames) if group]

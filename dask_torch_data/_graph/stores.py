@@ -1,25 +1,73 @@
-"""Makes a missing store an error. Zarr and HDF5 would give fill values in its place."""
+"""Replaces the readers in a graph with ones that notice a missing store, or are quicker."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import importlib.util
+import logging
 import os
 import pathlib
 import sys
 from typing import Any
 
+import dask.array as da
+
 from dask_torch_data._compat import readers
-from dask_torch_data._compat.graph import Graph, optimise, with_objects_replaced
+from dask_torch_data._compat.graph import Graph, inlined, optimise, with_objects_replaced
+from dask_torch_data._compat.layers import as_patterns
+from dask_torch_data._errors import redacted
 from dask_torch_data._shipped.chunks import hdf5
+from dask_torch_data._shipped.server.parquet_files import open_file
 from dask_torch_data._shipping import ByValue
 
+logger = logging.getLogger(__name__)
+
+_SLOWER = "zarr decodes %s, which takes longer, because %s."
 _FIRST_ADDED_FILTER = 256  # HDF5 has those with lower numbers built in
 
 
 def with_stores_checked(graph: Graph) -> Graph:
+    """Make a missing store an error. Zarr and HDF5 would give fill values in its place."""
     return with_objects_replaced(graph, lambda one: readers.with_contents_replaced(one, checked))
+
+
+def with_direct_reads(given: Graph) -> tuple[Graph, bool]:
+    """Put in quicker readers of Zarr and Parquet, and leave the steps on top as they are.
+
+    Also tell whether it reads a Zarr array from a server, and so waits for replies.
+    """
+    is_remote = False
+
+    def direct(array: Any) -> Any:
+        nonlocal is_remote
+        if not is_zarr(array):
+            return readers.with_parquet_opener(array, opener)
+        if sys.modules["zarr"].__version__.startswith("3.0."):
+            logger.info(_SLOWER, redacted(str(array)), "it is older than 3.1")
+            return array
+        from zarr.storage import FsspecStore, ObjectStore
+
+        from dask_torch_data._shipped.chunks.zarr_array import DirectArray, unpickled
+        from dask_torch_data._shipped.chunks.zarr_files import Unsupported, ZarrFiles, local_root
+
+        try:
+            ZarrFiles.of(array)
+        except Unsupported as reason:
+            logger.info(_SLOWER, redacted(str(array)), reason)
+        if not local_root(array.store):
+            if not isinstance(array.store, FsspecStore | ObjectStore):
+                return array
+            is_remote = True
+        return DirectArray.of(array, ByValue(unpickled))
+
+    opener = ByValue(open_file)
+    graph = with_objects_replaced(given, lambda one: readers.with_contents_replaced(one, direct))
+    # As a task of its own, an array is scheduled, and sent between workers, again and again. But a
+    # remote store can be too large to send with each task, since it may list all of its chunks.
+    if not is_remote:
+        graph = inlined(graph, {key for key in graph if graph[key] is not given[key]})
+    return graph, is_remote
 
 
 def make_paths_absolute(collection: Any) -> None:
@@ -30,7 +78,8 @@ def make_paths_absolute(collection: Any) -> None:
             _make_absolute(value.store)
         return value
 
-    graph, _, _ = optimise([collection])
+    patterns = as_patterns([collection]) if isinstance(collection, da.Array) else None
+    graph = (patterns or optimise([collection]))[0]
     with_objects_replaced(graph, lambda one: readers.with_contents_replaced(one, change))
 
 

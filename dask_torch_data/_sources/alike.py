@@ -112,14 +112,14 @@ def check_shuffles(
     @functools.cache
     def recipe(one: Input) -> Recipe:
         with bounded.computing(client):
-            return Recipe.of([one.data])
+            return Recipe.of([one.data], one.on_demand)
 
     @functools.cache
     def is_shuffled(one: Input) -> bool:
-        return any(map(mixes_rows, pairing.shuffles_of(recipe(one), recipe(one).keys, lineage)))
+        return any(map(mixes_rows, pairing.shuffles_of(recipe(one), recipe(one).ends, lineage)))
 
-    for one, frame in itertools.permutations(lazy, 2):
-        if frame not in tables or _have_one_index(tables.get(one), tables[frame]):
+    for frame, one in itertools.product([one for one in lazy if one in tables], lazy):
+        if one is frame or _have_one_index(tables.get(one), tables[frame]):
             continue
         if not is_shuffled(one) or is_shuffled(frame):
             continue

@@ -112,7 +112,8 @@ class Chunked(Source):
     def expect_sizes(self, by_chunk: list[list[tuple[int, float]]]) -> None:
         """Record how much memory the rows take, given each chunk's runs of rows and their bytes."""
         if self.tiles == 1:
-            lengths, nbytes = np.array([run for runs in by_chunk for run in runs]).T
+            flat = itertools.chain.from_iterable(itertools.chain.from_iterable(by_chunk))
+            lengths, nbytes = np.fromiter(flat, float).reshape(-1, 2).T
         else:
             totals = np.array([sum(nbytes for _, nbytes in runs) for runs in by_chunk])
             lengths, nbytes = self.axes[0].sizes, totals.reshape(-1, self.tiles).sum(axis=1)

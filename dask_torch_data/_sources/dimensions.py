@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import toolz
 
 from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._sources import alike, labelled
@@ -49,6 +50,13 @@ class _Variable:
     @functools.cached_property
     def coords(self) -> labelled.AxisLabels:
         return labelled.axis_labels(self.data, self._known)
+
+    def kind(self) -> Hashable:
+        """Return a value that is equal only for variables with the same axes and labels."""
+        coords = [
+            (dim, name, id(one)) for dim, own in self.coords.items() for name, one in own.items()
+        ]
+        return id(self.rule), tuple(self.sizes.items()), tuple(coords)
 
     def grid(self) -> dict[Any, int]:
         """Return the number of rows along each dimension that has several."""
@@ -94,11 +102,14 @@ def check_sources(given: Sequence[tuple[str, Any, Any]]) -> list[alike.Labels]:
     known: dict[int, np.ndarray] = {}
     for label, view, data in given:
         if view is None and labelled.is_dataset(data):
-            check_dataset(data)
-            for name, variable in data.items():
+            check_dataset(data, known)
+            for name, variable in labelled.variables(data).items():
                 variables.append(_Variable(labelled.label_of(name, label), None, variable, known))
         elif data.sizes if labelled.is_dataset(data) else labelled.dims_of(data):
             variables.append(_Variable(label, view, data, known))
+    # The variables of a Dataset are of few kinds, and those of one kind pair in the same way.
+    if len(variables) > 2:
+        variables = list(toolz.unique(variables, key=_Variable.kind))
     for one, other in itertools.permutations(variables, 2):
         if not (one.named or other.named):
             _refuse_rows_on_another_axis(one, other)
@@ -112,15 +123,16 @@ def check_sources(given: Sequence[tuple[str, Any, Any]]) -> list[alike.Labels]:
     return [labels for one in variables for labels in one.row_labels()]
 
 
-def check_dataset(dataset: Any) -> None:
+def check_dataset(dataset: Any, known: dict[int, np.ndarray] | None = None) -> None:
     """Refuse an ``xarray.Dataset`` whose variables do not all have the same rows."""
     if not is_a(dataset, "xarray", "Dataset"):
         return
     if not len(dataset):
         raise ValueError("A dataset needs a source, but this Dataset has no variables. Add one.")
-    known: dict[int, np.ndarray] = {}
+    known = {} if known is None else known
     variables = {
-        name: _Variable(f"source {name!r}", None, data, known) for name, data in dataset.items()
+        name: _Variable(f"source {name!r}", None, data, known)
+        for name, data in labelled.variables(dataset).items()
     }
     # The rows are those of a variable along time, or else of the one with the most dimensions.
     with_rows = [one for one in variables.values() if one.dims]

@@ -102,10 +102,11 @@ def _remedy(value: Any) -> str:
 
 
 def _from_xarray(variable: Any, on_demand: bool) -> Any:
+    variable = getattr(variable, "variable", variable)
     if dask.is_dask_collection(variable):
         return variable.data
     if not is_in_memory(variable):
-        return stored.from_xarray(getattr(variable, "variable", variable), on_demand)
+        return stored.from_xarray(variable, on_demand)
     return variable.data if is_sparse(variable.data) else variable.to_numpy()
 
 

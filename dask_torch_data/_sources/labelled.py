@@ -15,6 +15,8 @@ from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._shipped.chunks.row_labels import as_labels
 from dask_torch_data._sources.inputs import is_a
 
+_FEW_VARIABLES = 16
+
 AxisLabels = dict[Hashable, dict[Hashable, np.ndarray]]  # by dimension, and then by coordinate
 
 
@@ -28,7 +30,11 @@ def is_dataset(value: Any) -> bool:
 
 def variables(data: Any) -> dict[Hashable, Any]:
     """Return a ``Dataset``'s variables by name, and any other value under the key ``None``."""
-    return dict(data.items()) if is_dataset(data) else {None: data}
+    if not is_dataset(data):
+        return {None: data}
+    if (half := len(names := list(data)) // 2) < _FEW_VARIABLES:
+        return dict(data.items())  # which looks at all variables for each of them
+    return variables(data[names[:half]]) | variables(data[names[half:]])
 
 
 def collections(data: Any) -> dict[Hashable, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,12 +30,12 @@ def declared_shapes(collection: Any) -> list[tuple[int, ...]] | None:
     if not is_array(collection):
         lengths = graph_compat.stored_lengths(collection)
         return None if lengths is None else [(length,) for length in lengths]
-    if math.isnan(collection.size):
+    if math.isnan(collection.size) or not collection.ndim:
         return None
-    return [
-        tuple(int(sizes[i]) for sizes, i in zip(collection.chunks, index, strict=True))
-        for index in np.ndindex(collection.numblocks)
-    ]
+    lengths, *others = collection.chunks
+    tiles = list(itertools.product(*(map(int, sizes) for sizes in others)))
+    by_length = {length: [(int(length), *tile) for tile in tiles] for length in set(lengths)}
+    return list(itertools.chain.from_iterable(map(by_length.__getitem__, lengths)))
 
 
 def least_bytes(collection: Any) -> int:
@@ -65,10 +66,17 @@ def _copied(collection: Any) -> Any:
 
 
 def describe_on_demand(collection: Any, backend: ChunkBackend, chunks: range) -> list[ChunkMeta]:
-    """Describe chunks that are not in memory, loading as few of them as possible."""
+    """Describe chunks that are not in memory, loading as few of them as possible.
+
+    They get no fingerprint, since they may differ between epochs, as with random augmentation.
+    """
+
+    def describe(numbers: Sequence[int]) -> list[ChunkMeta]:
+        return [{**one, "fingerprint": None} for one in backend.describe(numbers)]
+
     shapes = declared_shapes(collection)
     if shapes is None or len(shapes) != len(chunks):
-        return backend.describe(chunks)
+        return describe(chunks)
     meta = graph_compat.meta_of(collection)
     if isinstance(meta, np.ndarray):
         empty = np.ma.masked_all if np.ma.isMaskedArray(meta) else np.empty
@@ -79,23 +87,24 @@ def describe_on_demand(collection: Any, backend: ChunkBackend, chunks: range) ->
         memory = density = float(sum(dtype.itemsize for _, dtype, _ in columns))
     else:
         fullest = max(range(len(shapes)), key=lambda number: math.prod(shapes[number]))
-        (sample,) = backend.describe([chunks[fullest]])
+        (sample,) = describe([chunks[fullest]])
         if any(kind not in ("values", "strings") for kind, _, _ in sample["columns"]):
-            return backend.describe(chunks)  # only all of them tell whether lists have one length
+            return describe(chunks)  # only all of them tell whether lists have one length
         elements = max(math.prod(shapes[fullest]), 1)
         density = sample["nbytes"] / elements
         memory = sum(nbytes for _, nbytes in sample["sizes"]) / elements
     kind, _, labels = sample["schema"]
-    return [
-        {
+    by_shape: dict[tuple[int, ...], ChunkMeta] = {
+        shape: {
             "schema": (kind, shape, labels),
             "columns": sample["columns"],
             "nbytes": round(density * math.prod(shape)),
             "sizes": [(shape[0], memory * math.prod(shape))],
             "fingerprint": None,
         }
-        for shape in shapes
-    ]
+        for shape in set(shapes)
+    }
+    return list(map(by_shape.__getitem__, shapes))
 
 
 def build(
@@ -113,7 +122,8 @@ def _of_its_kind(
     data: Any, label: str, backend: ChunkBackend, first: int, metas: list[ChunkMeta]
 ) -> Chunked:
     sizes = chunk_sizes(data, label, metas)
-    informative = [one for one in metas if all(one["schema"][1])] or metas
+    distinct = list(dict(zip(map(id, metas), metas, strict=True)).values())
+    informative = [one for one in distinct if all(one["schema"][1])] or distinct
     kind, _, labels = informative[0]["schema"]
     if kind not in READABLE:
         raise TypeError(
@@ -154,6 +164,8 @@ def chunk_sizes(data: Any, label: str, metas: list[ChunkMeta]) -> Sequence[Seque
         return [[length] for length in shapes[0]]
     if not is_array(data):
         return [[shape[0] if shape else 0 for shape in shapes]]
+    if shapes == declared_shapes(data):
+        return [list(map(int, axis)) for axis in data.chunks]
     sizes = [list(axis) for axis in data.chunks]
     for index, shape in zip(np.ndindex(data.numblocks), shapes, strict=True):
         for axis, position, length in zip(sizes, index, shape, strict=False):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import operator
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -18,14 +19,15 @@ from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, TooLargeError, hiding_secrets
 from dask_torch_data._graph import pairing
-from dask_torch_data._graph.direct_reads import with_direct_reads
-from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._graph.common import with_neighbours_joined
+from dask_torch_data._graph.recipe import Recipe, is_persisted
 from dask_torch_data._graph.stamps import (
     folders_read,
     named_alike_everywhere,
     stamped,
     state_of_files,
 )
+from dask_torch_data._graph.stores import with_direct_reads
 from dask_torch_data._shipped.chunks.meta import ChunkMeta
 from dask_torch_data._sources import (
     metadata,
@@ -91,7 +93,7 @@ class Opener:
 
     def _open_collections(self, wanted: list[Input]) -> None:
         # What is in memory already stays there, whatever persist says.
-        on_demand = [one for one in wanted if one.on_demand and Recipe.of([one.data]).graph]
+        on_demand = [one for one in wanted if one.on_demand and not is_persisted(one.data)]
         persisted = [one for one in wanted if one not in on_demand]
         labels = [one.label for one in persisted + on_demand]
         data = named_alike_everywhere([one.data for one in persisted + on_demand])
@@ -100,9 +102,7 @@ class Opener:
             kept = current  # its shuffles run anew, and so differ from those already in memory
             pairing.refuse_if_unpaired([kept], labels, self._shuffles)
         if on_demand:
-            # Dask would join small files, by a rule that depends on the columns selected.
-            copied = metadata.narrow_ones_copied(data[len(persisted) :])
-            loaded = Recipe.of(copied, join_files=False)
+            loaded = _on_demand_recipe(on_demand, data[len(persisted) :])
             pairing.refuse_if_not_repeatable(loaded, labels[len(persisted) :])
             pairing.refuse_if_unpaired([kept, loaded], labels, self._shuffles)
             loaded = stamped(loaded) if self._client else loaded
@@ -148,18 +148,18 @@ class Opener:
             # Equal keys may give other values later, unless files or a publication say otherwise.
             is_published = all(one.publication_id for one in wanted)
             backend.version = state_of_files(recipe) or ("" if is_published else uuid.uuid4().hex)
-        counts = list(map(len, recipe.outputs))
+        counts = recipe.counts
         metas: list[ChunkMeta] = []
         for one, chunks in zip(wanted, _ranges(counts), strict=True):
             shards.warn_of_small_chunks(one.data, one.label)
             metas += metadata.describe_on_demand(one.data, backend, chunks)
-        # On-demand chunks may differ from one epoch to the next, as with random augmentation.
-        self._finish(backend, wanted, counts, [{**one, "fingerprint": None} for one in metas])
+        self._finish(backend, wanted, counts, metas)
 
     def _on_demand_backend(
         self, whole: Recipe, labels: list[str], publications: list[str]
     ) -> OnDemandBackend:
-        whole, is_remote = with_direct_reads(whole)
+        graph, is_remote = with_direct_reads(whole.graph)
+        whole = dataclasses.replace(whole, graph=graph)
         endpoint, chunk_labels = self._endpoint, _chunk_labels(whole, labels)
         if endpoint is None:
             self._refuse_futures(whole, labels)
@@ -198,13 +198,23 @@ class Opener:
             )
 
 
+def _on_demand_recipe(wanted: list[Input], collections: list[Any]) -> Recipe:
+    """Where it joins an array's chunks, that array takes the place of the input's data."""
+    copied = metadata.narrow_ones_copied(collections)
+    recipe = Recipe.of(copied, on_demand=True)
+    joined = with_neighbours_joined(copied, recipe)
+    for one, before, after in zip(wanted, copied, joined, strict=True):
+        one.data = one.data if after is before else after
+    return recipe if all(map(operator.is_, joined, copied)) else Recipe.of(joined, on_demand=True)
+
+
 def _with_publication_keys(recipe: Recipe, wanted: list[Input]) -> Recipe:
     publication_id = "".join(one.publication_id for one in wanted)
     return recipe.renewed(publication_id) if publication_id else recipe
 
 
 def _chunk_labels(recipe: Recipe, labels: list[str]) -> list[str]:
-    return [label for label, keys in zip(labels, recipe.outputs, strict=True) for _ in keys]
+    return list(itertools.chain(*map(itertools.repeat, labels, recipe.counts)))
 
 
 def _ranges(counts: list[int]) -> list[range]:

@@ -7,10 +7,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import dask
-from distributed import Client, futures_of
+from distributed import Client
 
 from dask_torch_data._cluster import bounded, connect, names, versions
 from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._compat.layers import futures_in
 from dask_torch_data._errors import DataUnavailableError, redacted
 from dask_torch_data._sources import (
     alike,
@@ -76,7 +77,7 @@ def _open(
     for one in unique.values():
         inputs.refuse_if_rowless(one.data, one.label)
     lazy = [one for one in unique.values() if dask.is_dask_collection(one.data)]
-    here = [one for one in unique.values() if one not in lazy]
+    here = [one for one in unique.values() if not dask.is_dask_collection(one.data)]
     with contextlib.ExitStack() as undo:
         client = _client_for(lazy, client) if lazy else None
         opener = Opener(client, undo, is_cached)
@@ -195,7 +196,7 @@ def _client_for(lazy: list[Input], client: Any) -> Client | None:
     if client is None:  # persisted collections know their cluster
         for one in lazy:
             with bounded.computing(connect.current_client()):
-                futures = futures_of(one.data)
+                futures = futures_in([one.data])
             for future in futures[:1]:
                 if future.client and future.client.status == "running":
                     return connect.find_client(future.client)

@@ -65,7 +65,7 @@ def with_common_results(
         if others := [key for keys in kept for key in keys[1:]]:
             compute(others)
             recipe = recipe.given(others, values)
-    return recipe.only(recipe.keys, recipe.outputs)
+    return recipe.only(recipe.ends, recipe.outputs)
 
 
 def _compute_here(part: Recipe, report: Report) -> list[Any]:

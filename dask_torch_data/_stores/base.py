@@ -82,11 +82,13 @@ class ChunkBackend(ABC):
         self.nbytes[:] = [meta["nbytes"] for meta in metas]
         self.row_labels = [meta.get("row_labels") for meta in metas]
         labels: dict[str, tuple[Any, ...]] = {}  # one copy for each source, to keep pickles small
+        last = None
         for chunk, meta in enumerate(metas):
-            kind, shape, columns = meta["schema"]
-            if (shared := labels.setdefault(self.labels[chunk], columns)) == columns:
-                columns = shared
-            self.schemas[chunk] = kind, shape, columns
+            if meta is not last:  # on-demand chunks of one shape share theirs
+                kind, shape, columns = (last := meta)["schema"]
+                shared = labels.setdefault(self.labels[chunk], columns)
+                schema = kind, shape, shared if shared == columns else columns
+            self.schemas[chunk] = schema
 
     def message(
         self, parts: list[WorkerRequest], context: FetchContext, with_specs: bool = False

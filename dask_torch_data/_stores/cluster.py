@@ -282,7 +282,10 @@ class ClusterBackend(ChunkBackend):
     def expect(self, metas: list[ChunkMeta]) -> None:
         super().expect(metas)
         self.fingerprints = [meta["fingerprint"] for meta in metas]
-        self.ids = np.array(list(map(chunk_id, self.keys, metas)), np.int64)
+        self.ids = self._ids(metas)
+
+    def _ids(self, metas: list[ChunkMeta]) -> np.ndarray:
+        return np.array(list(map(chunk_id, self.keys, metas)), np.int64)
 
     def close(self) -> None:
         self._owner.close()

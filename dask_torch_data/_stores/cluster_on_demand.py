@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
+from dask.tokenize import tokenize
 
 from dask_torch_data import _config
 from dask_torch_data._cluster.endpoint import Endpoint
@@ -71,6 +73,12 @@ class ClusterOnDemandBackend(ClusterBackend, OnDemandBackend):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_recipe": None, "_common": None}
+
+    def _ids(self, metas: list[ChunkMeta]) -> np.ndarray:
+        """Count on from a number that stands for all keys and schemas, which may be very many."""
+        schemas = [schema for schema, _ in itertools.groupby(self.schemas)]
+        first = int(tokenize(self.pool, self.nbytes, repr(schemas))[:15], 16)
+        return first + np.arange(len(metas))
 
     def _describe_some(self, chunks: Sequence[int]) -> list[ChunkMeta]:
         return self._shared_metas(self.pool, list(chunks), chunks, super()._describe_some)

@@ -67,7 +67,7 @@ class LocalOnDemandBackend(OnDemandBackend):
     ) -> None:
         started = 0
         if self.parent is None:
-            started = len(self._update(owner, chunks, spare)[1])
+            started = self._update(owner, chunks, spare)[2]
         else:
             context = FetchContext()
             context.timeout = min(context.timeout, _RESERVE_TIMEOUT)
@@ -100,7 +100,7 @@ class LocalOnDemandBackend(OnDemandBackend):
         """Answer a child's message."""
         _, method, *arguments = message
         if method == "reserve":
-            return len(self._update(*arguments)[1]), []
+            return self._update(*arguments)[2], []
         try:
             return self._answer(message, heartbeat)
         except Exception as error:
@@ -158,12 +158,12 @@ class LocalOnDemandBackend(OnDemandBackend):
         deadline: Deadline,
         each_tick: Callable[[], None],
     ) -> tuple[Loads, int]:
-        """Return the chunks' loads once all have succeeded, and how many this has started."""
-        started: list[int] = []
+        """Return the chunks' loads once all have succeeded, and how many reads this has started."""
+        started = 0
         fewest = len(chunks) + 1
         for attempt in itertools.count():
-            loads, new = self._update(owner, chunks, spare)
-            started += new
+            loads, new, reads = self._update(owner, chunks, spare)
+            started += reads
             self._wait(owner, chunks, loads, each_tick)
             if not attempt and any(_has_failed(loads[i]) for i in chunks if i not in new):
                 continue  # that load began before this read, and its file may have been repaired
@@ -179,7 +179,7 @@ class LocalOnDemandBackend(OnDemandBackend):
             if not deadline.pause(each_tick):
                 cause = errors[chunk := min(errors)].__cause__
                 raise self.trouble_error(chunk, repr(cause), deadline.seconds) from cause
-        return loads, len(started)
+        return loads, started
 
     def _wait(
         self, owner: str, chunks: list[int], loads: Loads, each_tick: Callable[[], None]
@@ -193,11 +193,11 @@ class LocalOnDemandBackend(OnDemandBackend):
 
     def _update(
         self, owner: str, chunks: Sequence[int], spare: int | None
-    ) -> tuple[Loads, list[int]]:
-        """Replace a lease. Return the loads of its chunks, and the chunks that this has started."""
+    ) -> tuple[Loads, list[int], int]:
+        """Replace a lease. Return its chunks' loads, the chunks that start now, and their reads."""
         with self._lock:
             if self._closed:
-                return {}, []
+                return {}, [], 0
             kept = self._leases.update(owner, self.sizes(chunks), spare)
             loads = {chunk: self._loads[chunk] for chunk in kept if chunk in self._loads}
             started = [i for i in dict.fromkeys(chunks) if i not in loads or i in self._failed]
@@ -206,6 +206,7 @@ class LocalOnDemandBackend(OnDemandBackend):
             together: dict[Any, Loads] = {}
             for chunk in started:
                 loads[chunk] = together.setdefault(self.keys[chunk][1], {})[chunk] = Future()
+            reads = sum(map(self._recipe.count_reads, together.values()))
             for group in together.values():
                 self._executor.submit(self._load_unless_cancelled, group)
             for load in set(self._loads.values()) - set(loads.values()):
@@ -213,7 +214,7 @@ class LocalOnDemandBackend(OnDemandBackend):
             self._loads = loads
             if loads and not self._leases.owners():
                 call_when_idle(self._drop_spare_chunks)
-            return {chunk: loads[chunk] for chunk in chunks}, started
+            return {chunk: loads[chunk] for chunk in chunks}, started, reads
 
     def _drop_spare_chunks(self) -> None:
         self._update("", [], None)

@@ -10,6 +10,7 @@ import pytest
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._shipped.chunks.lineage import is_shuffle, name_of, reorders, shuffles_behind
+from dask_torch_data._shipped.compat.tasks import tasks_for
 
 TABLE = pd.DataFrame({"a": [3, 1, 2, 1, 0], "b": range(5)})
 
@@ -24,7 +25,7 @@ def test_optimise_gives_a_plain_graph_with_keys_and_annotations():
     with dask.config.set({"optimization.fuse.active": False}):
         graph, annotations, (keys,) = graph_compat.optimise([array])
     assert all(isinstance(task, graph_compat.GraphNode) for task in graph.values())
-    assert np.concatenate(dask.get(graph_compat.cull(graph, keys), keys)).tolist() == [1, 2, 3, 4]
+    assert np.concatenate(dask.get(tasks_for(graph, keys), keys)).tolist() == [1, 2, 3, 4]
     assert [annotations["retries"][key] for key in keys] == [3, 3]
 
 

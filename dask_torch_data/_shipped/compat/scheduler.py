@@ -10,12 +10,12 @@ from operator import attrgetter
 from typing import Any
 
 from dask._expr import LLGExpr
-from dask._task_spec import cull
 from distributed.protocol import Serialized, deserialize, serialize
 from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import register_serialization_family
 
 from dask_torch_data._shipped.compat import gateway
+from dask_torch_data._shipped.compat.tasks import tasks_for
 
 _HEARTBEAT_TIMEOUT = 10.0  # twice Dask's longest interval between heartbeats
 _AS_IT_IS = "torch-data-as-it-is"  # a kind of serialization that does nothing
@@ -48,7 +48,7 @@ class Tasks:
         *,
         actors: bool = False,
     ) -> None:
-        graph = cull(graph, keys)
+        graph = tasks_for(graph, keys)
         expression = LLGExpr(graph, _determ_token=uuid.uuid4().hex)
         await self.scheduler.update_graph(
             client=owner,

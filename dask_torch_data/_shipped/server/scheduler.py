@@ -20,6 +20,7 @@ from dask_torch_data._shipped.chunks.lineage import shuffles_behind
 from dask_torch_data._shipped.compat.comm import NO_REPLY, add_handlers, outlast_silence
 from dask_torch_data._shipped.compat.published import publication_ids
 from dask_torch_data._shipped.compat.scheduler import Tasks, unpacked
+from dask_torch_data._shipped.compat.tasks import reads_for
 from dask_torch_data._shipped.server import CALL, PROTOCOL
 from dask_torch_data._shipped.server.copies import Keeper
 from dask_torch_data._shipped.server.shards import Shards
@@ -49,16 +50,18 @@ class Pool:
         self.updating = asyncio.Lock()
 
     async def update(self, owner: str, chunks: dict[int, int], spare: int | None) -> int:
-        """Replace a lease, and return the number of chunks that this starts to load."""
+        """Replace a lease, and return the number of reads of storage that this starts."""
         async with self.updating:
             wanted = dict.fromkeys(self.keys[i] for i in self.leases.update(owner, chunks, spare))
             held = self.tasks.held(self.name)
             self.tasks.release(self.name, held - wanted.keys())
+            reads = 0
             if new := [key for key in map(self.keys.__getitem__, chunks) if key not in held]:
+                reads = sum(not self.tasks.known(key) for key in reads_for(self.graph, new))
                 await self.tasks.submit(self.name, new, self.graph, self.annotations)
             if not self.owners:
                 self.tasks.release(self.name)
-            return len(new)
+            return max(reads, len(new))
 
 
 class Held:

@@ -7,6 +7,7 @@ import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from torch.utils.data import DataLoader
@@ -65,6 +66,42 @@ def test_a_climatology_is_computed_once(anywhere, storage):
         assert storage.reads() == {20: 1}
 
 
+@pytest.mark.parametrize("climatology", ["lazy", "loaded", "stored"])
+@pytest.mark.parametrize(("days", "stored_chunk"), [(384, 24), (744, 24), (744, 186), (744, 2)])
+def test_anomalies_read_each_stored_chunk_once(storage, climatology, days, stored_chunk):
+    def by_month(values):
+        time = pd.date_range("2001", periods=days)
+        return xr.DataArray(values, dims=("time", "x"), coords={"time": time}).groupby("time.month")
+
+    months = by_month(storage.array(rows=days, chunk=stored_chunk).rechunk(max(stored_chunk, 24)))
+    normal = by_month(VALUES[:days]).mean()
+    if climatology == "lazy":
+        normal = months.mean()
+    elif climatology == "stored":
+        normal = normal.copy(data=storage.array("normal", rows=12, chunk=6))
+    expected = (by_month(VALUES[:days]) - normal.compute()).values
+    with dtd.DaskDataset(months - normal, persist=False) as dataset:
+        storage.reads(), storage.reads("normal")
+        sampler = dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=8 * POOL)
+        rows = np.concatenate([x for (x,) in dtd.DaskDataLoader(dataset, 8, sampler=sampler)])
+        np.testing.assert_allclose(rows, expected[sampler.generate_indices()])
+        reads = storage.reads() + storage.reads("normal")
+        assert reads == dict.fromkeys(range(0, days, stored_chunk), 1)
+        assert dataset.stats().chunk_loads == len(reads)
+
+
+def test_chunks_that_are_cut_from_one_read_load_together(anywhere, storage):
+    with dtd.DaskDataset(storage.array().rechunk(CHUNK // 4) + 1, persist=False) as dataset:
+        np.testing.assert_array_equal(epoch(dataset), VALUES + 1)
+        assert storage.reads() == once_each()
+
+
+def test_every_read_of_storage_is_counted(anywhere, storage):
+    with dtd.DaskDataset(storage.array(chunk=10).rechunk(CHUNK), persist=False) as dataset:
+        dataset[[0, 1, CHUNK]]
+        assert dataset.stats().chunk_loads == len(storage.reads()) == 20
+
+
 def test_readers_of_a_name_share_them_until_the_last_one_closes(client, storage):
     dtd.publish("x", standardised(storage.array()), persist=False)
     with dtd.DaskDataset("x") as first:
@@ -108,6 +145,7 @@ def test_which_results_are_common():
     assert counts(x * da.from_delayed(dask.delayed(np.ones)(()), (), float)) == [1]
     assert counts(x - x.mean(axis=1, keepdims=True)) == []
     assert counts(x.map_overlap(np.negative, 1, boundary="reflect")) == []
+    assert counts((x + x.T).map_overlap(np.negative, 1, boundary="reflect")) == []
     assert counts(x.rechunk(2)) == counts(x.rechunk(40)) == counts(x / 255) == []
 
 

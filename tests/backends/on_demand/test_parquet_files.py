@@ -63,5 +63,5 @@ def test_small_files_stay_a_chunk_each_and_dask_still_joins_them_for_others(tmp_
     for part in range(6):
         pd.DataFrame(dict.fromkeys("abcd", (part, part))).to_parquet(tmp_path / f"{part}.parquet")
     column = dd.read_parquet(tmp_path)["a"]
-    assert len(Recipe.of([column], join_files=False).keys) == 6
+    assert len(Recipe.of([column], on_demand=True).keys) == 6
     assert column.optimize().npartitions < 6

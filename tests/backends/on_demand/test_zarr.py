@@ -20,8 +20,8 @@ from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, ShardingCodec, Transp
 pytest.importorskip("zarr", "3.1", reason="zarr decodes everything before 3.1")
 
 import dask_torch_data as dtd
-from dask_torch_data._graph.direct_reads import with_direct_reads
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._graph.stores import with_direct_reads
 from dask_torch_data._shipped.chunks.zarr_array import DirectArray, unpickled
 from dask_torch_data._shipping import ByValue
 
@@ -207,7 +207,7 @@ def test_however_a_store_is_opened(anywhere, tmp_path, forbid_zarr, name):
 def test_the_log_says_what_zarr_decodes(tmp_path, caplog):
     arrays = [stored(tmp_path, compressors=GzipCodec()), stored(zarr.storage.MemoryStore())]
     with caplog.at_level(logging.INFO, "dask_torch_data"):
-        _, is_remote = with_direct_reads(Recipe.of(list(map(da.from_zarr, arrays))))
+        _, is_remote = with_direct_reads(Recipe.of(list(map(da.from_zarr, arrays))).graph)
     assert (
         "encoded with gzip" in caplog.text and "not in local files" in caplog.text and not is_remote
     )

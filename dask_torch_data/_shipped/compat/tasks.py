@@ -1,0 +1,107 @@
+"""Picks the tasks that some chunks need from a graph, in which one task may stand for many.
+
+Such a *pattern* has ``(ROW, start, step)`` in its key, in place of a position. For the chunks at
+place ``i`` along axis 0, that means ``start + step * i``. Dask's task specification is not public.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from dask._task_spec import Alias, DataNode, GraphNode, cull
+from dask.typing import Key
+
+Graph = dict[Any, GraphNode]
+
+ROW = "torch-data-row"
+EACH_ROW = (ROW, 0, 1)
+
+
+def is_row(part: object) -> bool:
+    return type(part) is tuple and part[:1] == (ROW,)
+
+
+def is_pattern(key: Key) -> bool:
+    return type(key) is tuple and any(map(is_row, key))
+
+
+def key_at(key: Any, row: int) -> Any:
+    return tuple(part[1] + part[2] * row if is_row(part) else part for part in key)
+
+
+def pattern_rows(keys: list[Any]) -> int:
+    """Return how many places along axis 0 an array's keys stand for, or 0 with no patterns."""
+    return keys[-1][1] + 1 if keys and is_pattern(keys[len(keys) // 2]) else 0
+
+
+def all_keys(outputs: list[list[Any]]) -> list[Any]:
+    """Return the key of every chunk of some collections, in C order."""
+    found: list[Any] = []
+    for keys in outputs:
+        if pattern_rows(keys):
+            name, *last = keys[-1]
+            found += itertools.product([name], *(range(place + 1) for place in last))
+        else:
+            found += keys
+    return found
+
+
+def tasks_for(graph: Graph, keys: Iterable[Key], fused: bool = True) -> Graph:
+    """Return the tasks that ``keys`` need. A key with neither task nor pattern is a future's."""
+    keys, made = set(keys), Graph()
+    for key in keys:
+        if key not in graph and type(key) is tuple:
+            pattern = (key[0], EACH_ROW, *key[2:])
+            if pattern in graph:
+                _make(graph, pattern, key[1], made)
+    if made and fused:
+        import dask.array
+
+        # It also joins a slice to the read before it, so that less is read.
+        made = dict(dask.array.optimize(made, list(keys & made.keys())))
+    if made:
+        keys = keys.union(*(task.dependencies for task in made.values())) - made.keys()
+    # Dask's `cull` takes a graph with as many tasks as there are keys to be needed whole.
+    return cull(graph, [*keys, *[None] * (len(keys) == len(graph))]) | made
+
+
+def is_read(task: GraphNode, graph: Graph) -> bool:
+    """Tell whether a task needs no other, or takes a value that is not in memory, as a store is."""
+    if isinstance(task, Alias | DataNode):
+        return False
+    values = [one.value for key in task.dependencies if isinstance(one := graph.get(key), DataNode)]
+    return not task.dependencies or any(
+        not (isinstance(one, np.ndarray | tuple | list) or np.isscalar(one) or hasattr(one, "iloc"))
+        for one in values
+    )
+
+
+def reads_for(graph: Graph, keys: Iterable[Key]) -> list[Key]:
+    """Return the reads of storage that computing ``keys`` takes, as far as the graph shows them."""
+    tasks = tasks_for(graph, keys, fused=False)
+    return [key for key, task in tasks.items() if is_read(task, tasks)]
+
+
+def renamed(task: GraphNode, key: Key, new: dict[Any, Any]) -> GraphNode:
+    """Return ``task`` under ``key``, with ``new`` keys or values for its dependencies."""
+    if isinstance(task, Alias):
+        return Alias(key, new.get(task.target, task.target))
+    return task.substitute({old: new[old] for old in task.dependencies if old in new}, key=key)
+
+
+def _make(graph: Graph, pattern: Key, row: int, made: Graph) -> None:
+    pending = [pattern]
+    while pending:
+        task, new = graph[pattern := pending.pop()], {}
+        if (key := key_at(pattern, row)) in made:
+            continue
+        for used in filter(is_pattern, task.dependencies):
+            new[used] = key_at(used, row)
+            if isinstance(node := graph[used], DataNode):  # it gives each chunk's slices or shape
+                new[used] = DataNode(None, node.value[new[used][1:]])
+            else:
+                pending.append(used)
+        made[key] = renamed(task, key, new)
