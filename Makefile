@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Modules are compiled when first imported, and once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest lint docs bench
+.PHONY: demo test test-slow test-oldest lint docs bench gpu
 
 # The tests' S3 server and client are kept apart, since botocore holds other packages back.
 S3 := 'moto[s3]' flask flask-cors s3fs
@@ -67,3 +67,11 @@ NEWER_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/pyt
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks --json benchmarks/results/latest.json $(ARGS)
+
+# This installs nothing, so that it runs on a machine with no network.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+gpu:
+	@$(GPU_PYTHON) -m benchmarks.gpu --check
+	TESTS_WITH_GPUS=1 $(GPU_PYTHON) -m pytest -m gpu tests/gpu; status=$$?; \
+		$(GPU_PYTHON) -m benchmarks.gpu && exit $$status

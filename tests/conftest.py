@@ -5,7 +5,8 @@ os.environ.pop("DASK_SCHEDULER_ADDRESS", None)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if not os.environ.get("TESTS_WITH_GPUS"):  # which `make gpu` sets
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["NUMBA_DISABLE_JIT"] = "1"  # or pydata sparse would compile in every process
 os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "support", "startup")
 # Left as they are, the timers of idle clusters take nearly half of a small machine.

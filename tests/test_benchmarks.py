@@ -131,3 +131,12 @@ def test_right_rows_pass(tmp_path):
 def test_wrong_rows_are_caught(spoil, message, tmp_path):
     with pytest.raises(WrongRows, match=message):
         measure(spoil, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_gpus_comparison_says_when_there_is_none_and_runs_on_the_cpu():
+    refused = run_python("-m", "benchmarks.gpu", "--check", check=False)
+    assert refused.returncode == 1 and refused.stderr.startswith("This needs a GPU, but torch")
+    options = ["--device=cpu", "--scale=0.002", "--rounds=1"]
+    lines = run_python("-m", "benchmarks.gpu", "tabular", *options).stdout.splitlines()
+    assert len(lines) == 7 and "| DaskDataLoader(device=) | " in lines[-1]

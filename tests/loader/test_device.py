@@ -1,4 +1,4 @@
-"""``device=``, with the meta device, with stand-ins for CUDA, and with a GPU where there is one."""
+"""``device=``, with the meta device and with stand-ins for CUDA. `tests/gpu` has the real one."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pack_sequence
 import dask_torch_data as dtd
 from dask_torch_data._read import device as devices
 from tests.loader.support import ROWS, X, Y, labels_of
-from tests.support import run_python, wait_until
+from tests.support import wait_until
 
 Pair = collections.namedtuple("Pair", "x y")
 OPTIONS = [{}, {"threads": 2}, {"num_workers": 1}]
@@ -253,37 +253,3 @@ def test_nothing_is_pinned_for_mps(accelerator):
     with pytest.warns(UserWarning, match="MPS cannot pin"):
         assert labels_of(make(pin_memory=True)) == Y.tolist()
     assert accelerator.pinned == []
-
-
-def on_a_gpu():
-    for options in OPTIONS:
-        for batch in make(ROWS // 2, device="cuda", after_collate=in_containers, **options):
-            assert_all_on("cuda", batch)
-
-        # The device lags far behind, and each batch is dropped before the device has read it.
-        loader, kept, reserved = make(device="cuda", **options), [], []
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for batch in loader:
-                torch.cuda._sleep(10**7)
-                kept.append([one.clone() for one in batch])
-        torch.cuda.synchronize()
-        assert labels_of([x.cpu(), y.cpu()] for x, y in kept) == Y.tolist()
-
-        for _ in range(6):
-            collections.deque(loader, maxlen=0)
-            torch.cuda.synchronize()
-            reserved.append(torch.cuda.memory_reserved())
-        assert reserved[-1] == reserved[1]
-    assert all(x.is_pinned() for x, _ in make(pin_memory=True))
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no CUDA")
-def test_on_a_gpu():
-    """The suite hides GPUs from itself, so this runs in an interpreter that sees the first."""
-    code = (
-        "import torch, tests.loader.test_device as tests\n"
-        "tests.on_a_gpu() if torch.cuda.is_available() else print('no GPU')"
-    )
-    if run_python("-c", code, env={"CUDA_VISIBLE_DEVICES": "0"}).stdout == "no GPU\n":
-        pytest.skip("there is no GPU")
