@@ -22,9 +22,19 @@ _SECRET = re.compile(
 )
 _SHORTEST_SECRET = 4
 
+BLAMED = "_dask_torch_data_blamed"  # an attribute of any error: see `blame`
+
 
 class DaskTorchDataError(Exception):
-    """The base of every error that is not plain misuse."""
+    """The base of every error that is not plain misuse.
+
+    Attributes
+    ----------
+    row : int or None
+        The dataset's index of the row that a function of yours failed on, if that is the cause.
+    """
+
+    row: int | None = None
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redacted(one) if isinstance(one, str) else one for one in args))
@@ -64,6 +74,17 @@ class LaunchError(DaskTorchDataError):
 
 class TooLargeError(ValueError, MemoryError):
     """Misuse: data that cannot fit in memory. Callers may expect either built-in type."""
+
+
+def blame(error: BaseException, owner: object = None, rows: Any = ()) -> None:
+    """Note that one of these rows of a reader or a source caused an error.
+
+    With no ``owner``, note that no row did, even if the error goes on through a transform.
+    """
+    if owner is None or isinstance(error, MemoryError):
+        vars(error).setdefault(BLAMED, None)
+    elif vars(error).get(BLAMED, True):
+        vars(error)[BLAMED] = id(owner), rows
 
 
 def redacted(text: object, url: str = "", options: Mapping[str, Any] | None = None) -> str:

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from dask.dataframe.dask_expr import new_collection
-from dask.dataframe.dask_expr._expr import Blockwise, Expr, are_co_aligned
+from dask.dataframe.dask_expr._expr import Blockwise, Expr, Projection, are_co_aligned
 from dask.dataframe.dask_expr._util import _tokenize_partial
-from dask.dataframe.dask_expr.io import IO, FromGraph
+from dask.dataframe.dask_expr.io import IO, FromGraph, FromMap
 from dask.dataframe.dask_expr.io.parquet import ReadParquet
 from dask.tokenize import tokenize
 
@@ -23,6 +23,13 @@ def root_of(frame: Any) -> Any:
     """Return the step that reads or holds a frame's partitions, unless a later one moves rows."""
     first = next((step for step in frame.expr.walk() if isinstance(step, IO)), None)
     return first if first is not None and are_co_aligned(frame.expr, first) else None
+
+
+def files_beside(frame: Any) -> Any:
+    """Return the table of files that a frame is some columns of, if it is."""
+    root = root_of(frame) if isinstance(frame.expr, Projection) else None
+    reads_files = isinstance(root, FromMap) and "storage" in (root.operand("kwargs") or ())
+    return new_collection(frame.expr.frame) if reads_files else None
 
 
 def untuned_divisions(frame: Any) -> tuple[Any, ...]:

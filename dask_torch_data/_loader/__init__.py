@@ -13,9 +13,11 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._compat import wrappers
+from dask_torch_data._errors import DaskTorchDataError
 from dask_torch_data._loader.iterator import LoaderIterator, Plan
 from dask_torch_data._loader.maker import BatchMaker
 from dask_torch_data._loader.workers import WorkerPool
+from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._order.replay import layers
 from dask_torch_data._order.steps import Batching
 from dask_torch_data._read.device import transfer_to
@@ -82,10 +84,18 @@ class DaskDataLoader(DataLoader[Any]):
         their longest length is at most this. Each row comes once, and the ranks make equal steps.
     lengths : column name or array-like, optional
         Each row's length for ``max_tokens``, by default that of the first column of lists.
+    max_errors : int
+        How many rows may fail in a transform or in `map_rows`, in each epoch on each rank. A
+        shuffled order replaces each with another row, and any other leaves it out.
     mesh, num_replicas, rank, weights, epoch_size, proportions, pool_bytes
         As for `DaskDistributedSampler`.
     **torch_options
         Other arguments of ``DataLoader``. Batches keep their order even with ``in_order=False``.
+
+    Attributes
+    ----------
+    errors : list of DaskTorchDataError
+        One for each row that has failed in the latest iteration, with its index as ``row``.
     """
 
     def __init__(
@@ -106,6 +116,7 @@ class DaskDataLoader(DataLoader[Any]):
         pad: bool | None = None,
         max_tokens: int | None = None,
         lengths: Any = None,
+        max_errors: int = 0,
         mesh: Any = None,
         num_replicas: int | None = None,
         rank: int | None = None,
@@ -124,6 +135,8 @@ class DaskDataLoader(DataLoader[Any]):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function or None, but it is {function!r}.")
         self.seed = whole_number("seed", seed)
+        self.max_errors = whole_number("max_errors", max_errors, 0)
+        self.errors: list[DaskTorchDataError] = []
         self.after_collate = after_collate
         self.device = _checked_device(device)
         self.threads = (
@@ -294,8 +307,13 @@ class DaskDataLoader(DataLoader[Any]):
         if state:
             self.load_state_dict(state)
         maker = BatchMaker(
-            self.dataset, self.collate_fn, self.after_collate, self.batch_sampler is not None
+            self.dataset,
+            self.collate_fn,
+            self.after_collate,
+            self.batch_sampler is not None,
+            self.max_errors,
         )
+        self.errors = []
         transfer, pool = transfer_to(self.device, self.pin_memory), None
         if self.num_workers:
             options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
@@ -309,7 +327,15 @@ class DaskDataLoader(DataLoader[Any]):
             transfer,
             self.threads or 0,
             pool,
+            self.errors,
+            bool(self.max_errors) and self._may_skip_a_step(),
         )
+
+    def _may_skip_a_step(self) -> bool:
+        if not isinstance(self._order, DaskDistributedSampler):
+            return rank_and_size()[1] == 1
+        shard = self._order.shard()
+        return shard.ranks == 1 or (shard.tail == "keep" and not self._is_even)
 
 
 def _is_rebuilt(sampler: Any) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -12,11 +14,13 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 
-from dask_torch_data._loader.maker import BatchMaker, Failure, Made, Sizes, guarded
+from dask_torch_data._errors import DaskTorchDataError
+from dask_torch_data._loader.maker import BatchMaker, Failure, Made, Mended, Sizes, guarded
 from dask_torch_data._loader.threads import Threads
 from dask_torch_data._loader.workers import WorkerPool
 from dask_torch_data._order.position import Iteration
 from dask_torch_data._order.steps import Batching, Steps
+from dask_torch_data._read import failures
 from dask_torch_data._read.device import Transfer, callers_modes
 from dask_torch_data._read.index_buffer import Limits
 from dask_torch_data._read.read_ahead import Claim, limits_of
@@ -24,6 +28,10 @@ from dask_torch_data._read.reader import wait_for
 from dask_torch_data._read.view import is_plain
 from dask_torch_data._samplers.base import ResumableSampler
 from dask_torch_data._threads import DaemonExecutor
+
+logger = logging.getLogger(__name__)
+
+_LEFT_OUT = object()  # in place of a batch whose rows have all failed
 
 Item = tuple[Any, int, Sizes]  # a batch, its number of rows, and whose they are
 
@@ -39,6 +47,8 @@ class Plan(NamedTuple):
     transfer: Transfer
     threads: int
     pool: WorkerPool | None
+    errors: list[DaskTorchDataError]
+    may_skip: bool  # a step, since no other rank counts on it
 
 
 class LoaderIterator:
@@ -61,17 +71,21 @@ class LoaderIterator:
         return self._length()
 
     def __next__(self) -> Any:
-        run = self._run or self._begin()
-        if (item := run.next_on_the_device() if run.has_a_device else run.next()) is None:
-            self._end(run)
-        batch, size, sizes = item
+        run, batch = self._run or self._begin(), _LEFT_OUT
         iteration = run.iteration
-        iteration.batches += 1
-        self._rows += size
-        if iteration.batches == 2 or run.position.current is not iteration:
-            run.position.go_on_with(iteration)
+        while batch is _LEFT_OUT:
+            if (item := run.next_on_the_device() if run.has_a_device else run.next()) is None:
+                self._end(run)
+            batch, size, sizes = item
+            iteration.batches += 1
+            self._rows += size
+            if iteration.batches == 2 or run.position.current is not iteration:
+                run.position.go_on_with(iteration)
+            if type(batch) is Mended:
+                batch = run.tolerated(batch)
         if type(batch) is Failure:
             try:
+                failures.describe(batch.error, run.maker.view)
                 raise batch.error
             finally:
                 del self, run, item, batch  # or the traceback would keep the threads going
@@ -111,8 +125,9 @@ class _Run:
     def __init__(self, plan: Plan) -> None:
         self.position, self.counts_rows = plan.sampler.position, bool(plan.batching.size)
         self.has_a_device = plan.transfer.device is not None
-        self._maker, self._transfer = plan.maker, plan.transfer
-        self._maker.holds_up = not plan.threads
+        self.maker, self._transfer = plan.maker, plan.transfer
+        self._errors, self._may_skip = plan.errors, plan.may_skip
+        self.maker.holds_up = not plan.threads
         # Otherwise the user's code runs on this thread, and no sooner than its batch is asked for.
         self._is_ahead = bool(plan.pool or plan.threads or plan.maker.is_all_ours)
         self._ready: Iterator[Item] = iter(())
@@ -145,7 +160,7 @@ class _Run:
             if self._claim and self._used < len(self._claim.steps):
                 rest = self._claim[self._used :]
                 self._hand_out(
-                    rest, self._pinned(self._maker.finished(self._maker.collated(rest, None)))
+                    rest, self._pinned(self.maker.finished(self.maker.collated(rest, None)))
                 )
             raise
         self._used += 1
@@ -161,6 +176,30 @@ class _Run:
         batch, size, sizes = sent.popleft()
         return guarded(transfer.receive, batch), size, sizes
 
+    def tolerated(self, mended: Mended) -> Any:
+        """List the rows that failed, and return their batch, or a failure if that is too much."""
+        for error in mended.errors:
+            if len(self._errors) == (most := self.maker.max_errors):
+                error.add_note(
+                    f"max_errors={most} rows have failed in this epoch already: see loader.errors. "
+                    "Mend the data or the function, or raise max_errors."
+                )
+                return Failure(error)
+            cause = traceback.format_exception_only(type(error), error)[0].strip()
+            where = failures.describe(error, self.maker.view)
+            listed = DaskTorchDataError(f"Going on without {where}: {cause}")
+            logger.warning("%s", listed)
+            listed.row, listed.__cause__ = error.row, error
+            self._errors.append(listed)
+        if mended.is_empty and not self._may_skip:
+            error.add_note(
+                "No row is left of its batch, and a rank that skips a step makes the others wait. "
+                "Leave it out with subset, or pass pad=False if the ranks do not communicate "
+                "inside the loop."
+            )
+            return Failure(error)
+        return _LEFT_OUT if mended.is_empty else mended.batch
+
     def _begin(self, plan: Plan) -> tuple[Iterator[Steps], Limits]:
         view = plan.maker.view
         self.iteration = iteration = plan.sampler.begin(plan.loader_id)
@@ -168,7 +207,9 @@ class _Run:
         view.begin_epoch()
         limits = limits_of(view, iteration.ranks, iteration.pool_bytes, iteration.loaded_per_row)
         keeps_items = plan.batching.keeps_items or not is_plain(view.dataset)
-        batching = plan.batching._replace(keeps_items=keeps_items)
+        batching = plan.batching._replace(
+            keeps_items=keeps_items, has_spares=plan.maker.max_errors > 0
+        )
         return iteration.steps(batching, len(view.dataset), plan.seed), limits
 
     def _next_made(self) -> Made | None:
@@ -193,5 +234,5 @@ class _Run:
         return map(pin, batches) if self._transfer.pins else batches
 
     def _hand_out(self, claim: Claim, batches: Iterable[Any]) -> None:
-        self._ready = zip(batches, claim.steps.sizes, self._maker.sizes(claim), strict=False)
+        self._ready = zip(batches, claim.steps.sizes, self.maker.sizes(claim), strict=False)
         self._claim, self._used = claim, 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections import Counter
@@ -13,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import default_collate
 
-from dask_torch_data._order.steps import Steps
-from dask_torch_data._read import batch, rng
+from dask_torch_data._order.steps import Steps, is_batch
+from dask_torch_data._read import batch, failures, rng
 from dask_torch_data._read.indexing import fetch_now
 from dask_torch_data._read.read_ahead import Claim
 from dask_torch_data._read.reader import DatasetReader
@@ -33,8 +34,18 @@ class Failure(NamedTuple):
     error: BaseException
 
 
+class Mended(NamedTuple):
+    """A batch whose rows with these ``errors`` have been replaced or left out."""
+
+    batch: Any
+    errors: list[Any]
+    is_empty: bool = False
+
+
 def guarded(function: Function, value: Any) -> Any:
-    """Pass a `Failure` on, and return one in place of raising."""
+    """Pass a `Failure` on, and return one in place of raising. Reach into a `Mended`."""
+    if type(value) is Mended:
+        return value if value.is_empty else value._replace(batch=guarded(function, value.batch))
     try:
         return value if type(value) is Failure else function(value)
     except Exception as error:
@@ -55,11 +66,16 @@ class BatchMaker:
     holds_up = True
 
     def __init__(
-        self, dataset: Any, collate_fn: Function, after_collate: Function | None, is_batched: bool
+        self,
+        dataset: Any,
+        collate_fn: Function,
+        after_collate: Function | None,
+        is_batched: bool,
+        max_errors: int,
     ) -> None:
         self.view = view = View(dataset)
-        self.arguments = dataset, collate_fn, after_collate, is_batched
-        self._collate_fn, self.after_collate, self._is_batched = self.arguments[1:]
+        self.arguments = dataset, collate_fn, after_collate, is_batched, max_errors
+        self._collate_fn, self.after_collate, self._is_batched, self.max_errors = self.arguments[1:]
         is_default = collate_fn is default_collate and is_batched
         self.collates_alone = is_default and not batch.runs_user_code(view)
         self.is_all_ours = self.collates_alone and after_collate is None
@@ -121,10 +137,57 @@ class BatchMaker:
             yield own
 
     def _one(self, claim: Claim, rows: Rows | None) -> Any:
-        parts = [] if claim.flat is None else self.view.split(claim.flat)
+        if self.max_errors and claim.flat is not None:
+            return self._mended(claim.steps, self._tried(claim.steps, claim.flat, rows))
+        return self._tried(claim.steps, claim.flat, rows)
+
+    def _tried(self, step: Steps, flat: np.ndarray | None, rows: Rows | None) -> Any:
+        parts = [] if flat is None else self.view.split(flat)
         places = {id(part.member): part.places for part in parts}
-        with rng.using(rng.BatchSeeds(claim.steps, places, self.holds_up)):
-            return guarded(functools.partial(self._made, claim.steps, claim.flat), rows)
+        try:
+            with rng.using(rng.BatchSeeds(step, places, self.holds_up)):
+                return self._made(step, flat, rows)
+        except Exception as error:
+            if flat is not None and failures.suspects(error, self.view, flat):
+                failures.number(error, self.view, step.indices, flat)
+                if self.max_errors:
+                    failures.detach(error)
+            return Failure(error)
+
+    def _mended(self, step: Steps, made: Any) -> Any:
+        """Make a batch again and again, each time with the next spare for the row that failed."""
+        if type(made) is not Failure:
+            return made
+        step = dataclasses.replace(step, indices=step.indices.copy())
+        kept, tries, errors = np.arange(step.size), Counter[int](), dict[int, BaseException]()
+        while len(errors) <= self.max_errors and (failed := self._culprit(step, kept, made)):
+            place, error = failed
+            errors.setdefault(place, error)  # a spare that fails is counted at its own position
+            spares = () if step.spares is None else step.spares[place]
+            step.indices[place] = [*spares, -1][tries[place]]
+            tries[place] += 1
+            kept = np.flatnonzero(step.indices >= 0)
+            made = self._again(step, kept) if len(kept) else None
+        return Mended(made, [errors[place] for place in sorted(errors)], is_empty=not len(kept))
+
+    def _culprit(self, step: Steps, places: np.ndarray, made: Any) -> tuple[int, Any] | None:
+        """Return the place and the error of a row that has kept these from being made."""
+        if type(made) is not Failure:
+            return None
+        found = failures.suspects(made.error, self.view, self.view.flatten(step.indices[places]))
+        if len(found) < 2:
+            return (places[found[0]], made.error) if found else None
+        for half in np.array_split(places, 2):  # since a batch_transform cannot tell
+            if failed := self._culprit(step, half, self._again(step, half)):
+                return failed
+        return None
+
+    def _again(self, step: Steps, places: np.ndarray) -> Any:
+        own, items = step.indices[places], None
+        if step.items and not self._is_batched:
+            items = [own.tolist()] if is_batch(step.items[0]) else own.tolist()
+        part = Steps(own, step.positions[places], np.array([0, len(own)]), step.key, items)
+        return self._tried(part, self.view.flatten(own), None)
 
     def _made(self, step: Steps, flat: np.ndarray | None, rows: Rows | None) -> Any:
         view, form, ask = self.view, self._form, None

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from dask_torch_data._compat import torch_loader
-from dask_torch_data._loader.maker import BatchMaker, Failure, Made, guarded
+from dask_torch_data._errors import BLAMED
+from dask_torch_data._loader.maker import BatchMaker, Failure, Made, Mended, guarded
 from dask_torch_data._order.steps import Steps
 from dask_torch_data._read import rng
 from dask_torch_data._read.index_buffer import Limits
@@ -65,9 +66,7 @@ class WorkerPool:
         """Return the next batch. This raises only if a worker has died or has timed out."""
         if not self._asked:
             return None
-        batch = next(self._batches)
-        if isinstance(batch, _WorkerError):
-            batch = Failure(batch.error())
+        batch = _unpacked(next(self._batches))
         return Claim(self._asked.popleft(), None), [batch]
 
     def close(self) -> None:
@@ -133,10 +132,10 @@ class _Batches(Dataset[Any]):
         rows = guarded(lambda own: own.rows(self._maker.view), claim)
         self._ahead.refill()
         if isinstance(rows, Failure):
-            return _WorkerError(rows.error)
+            return rows
         (batch,) = self._maker.finished(self._maker.collated(claim, rows))
         if isinstance(batch, Failure):
-            return _WorkerError(batch.error)
+            return batch
         for reader, size in next(iter(self._maker.sizes(claim))):
             reader.counters.count_batch(size)
         return batch
@@ -157,6 +156,7 @@ class _WorkerError:
     def __init__(self, error: BaseException) -> None:
         text = "".join(traceback.format_exception(error))
         self._note = f"It was raised in a loader worker:\n{text}"
+        self._about = {key: value for key, value in vars(error).items() if key in ("row", BLAMED)}
         try:
             self._pickled = pickle.dumps(error)
             pickle.loads(self._pickled)
@@ -165,15 +165,24 @@ class _WorkerError:
 
     def error(self) -> Exception:
         error = pickle.loads(self._pickled)
+        vars(error).update(self._about)  # which not every type's pickle keeps
         error.add_note(self._note)
         return error
 
 
 def _packed(batch: Any) -> Any:
-    try:
-        return pack(batch)
-    except Exception as error:
-        return _WorkerError(error)
+    if type(batch) is Mended:
+        errors = list(map(_WorkerError, batch.errors))
+        return batch._replace(batch=_packed(batch.batch), errors=errors)
+    packed = guarded(pack, batch)
+    return _WorkerError(packed.error) if type(packed) is Failure else packed
+
+
+def _unpacked(batch: Any) -> Any:
+    if type(batch) is Mended:
+        errors = [one.error() for one in batch.errors]
+        return batch._replace(batch=_unpacked(batch.batch), errors=errors)
+    return Failure(batch.error()) if type(batch) is _WorkerError else batch
 
 
 def _start_worker(dataset: Any, users_function: Callable[[int], None] | None, number: int) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 from dask_torch_data._order.hashing import hash64, shuffled
 from dask_torch_data._order.modes import Order
 from dask_torch_data._order.shard import Shard
-from dask_torch_data._order.steps import Steps, chosen
+from dask_torch_data._order.steps import Steps, chosen, spare_distances
 
 _BATCHES, _FEWEST_ROWS, _MOST_ROWS = 512, 2**14, 2**18  # in a window
 _WHOLE = 2**32  # the cost of one batch
@@ -34,6 +34,14 @@ class Window(NamedTuple):
 
     first: int
     carry: int = 0
+
+
+class Draws(NamedTuple):
+    """What is random in an epoch's batches."""
+
+    key: int
+    is_shuffled: bool
+    has_spares: bool = False
 
 
 class _Filled(NamedTuple):
@@ -70,18 +78,18 @@ class Budget:
         """Return the number of batches in an epoch, before any are added for the ranks."""
         return sum(filled.batches for filled in self._filled(order, size, Window(0)))
 
-    def positions(self, order: Order, size: int, window: Window, key: int | None) -> np.ndarray:
+    def positions(self, order: Order, size: int, window: Window, draws: Draws) -> np.ndarray:
         """Return a window's positions as its batches have them."""
-        return self._batched(next(self._filled(order, size, window)), key)[0][:, 1]
+        return self._batched(next(self._filled(order, size, window)), draws)[0][:, 1]
 
     def deal(
-        self, order: Order, shard: Shard, tail: Tail, window: Window, key: int, is_shuffled: bool
+        self, order: Order, shard: Shard, tail: Tail, window: Window, draws: Draws
     ) -> Iterator[tuple[Window, Steps, np.ndarray]]:
         """For each window, yield more of this rank's batches, and the position after each round."""
         size, start, rank, ranks = shard.size, shard.start, shard.rank, shard.ranks
         held, borders = list[np.ndarray](), np.array([window.first])
         for filled in self._filled(order, size, window) if start < size else ():
-            table, cuts = self._batched(filled, key if is_shuffled else None)
+            table, cuts = self._batched(filled, draws)
             borders = np.append(borders, filled.window.first + cuts[1:])
             table = np.concatenate([*held, table])
             first = borders[-1] - len(table)
@@ -100,11 +108,8 @@ class Budget:
             ends = dealt[ranks::ranks]
             if is_last and count:
                 ends = np.append(ends[: (count - 1) // ranks], size)
-            yield (
-                filled.window,
-                Steps(table[picks, 0], table[picks, 1], own, key),
-                ends[: len(own) - 1],
-            )
+            steps = Steps(table[picks, 0], table[picks, 1], own, draws.key, None, table[picks, 2:])
+            yield filled.window, steps, ends[: len(steps)]
             held = [table[borders[0] - first :]]
 
     def _filled(self, order: Order, size: int, window: Window) -> Iterator[_Filled]:
@@ -119,15 +124,19 @@ class Budget:
             yield _Filled(window, rows, lengths, min(batches, len(rows)))
             window = Window(end, carry)
 
-    def _batched(self, filled: _Filled, key: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return a line with each row's index and position, and the batches' borders."""
+    def _batched(self, filled: _Filled, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+        """Return a line with each row's index, position and spares, and the batches' borders."""
         by_length = (~filled.lengths).argsort(kind="stable")
         borders = self._cuts(filled.lengths[by_length])
         borders = _halved(borders, filled.batches + 1 - len(borders))
         table = np.column_stack([filled.rows[by_length], by_length + filled.window.first])
-        if key is None:
+        if not draws.is_shuffled:
             return table, borders
-        own_key = hash64(np.array([filled.window.first]), np.uint64(key))[0]
+        if draws.has_spares:  # from its own batch on, where no row is too long for that
+            first = borders[:-1].repeat(np.diff(borders))[:, None]
+            spares = np.arange(len(table))[:, None] + spare_distances(_MOST_ROWS, draws.key)
+            table = np.hstack([table, table[(spares - first) % (len(table) - first) + first, 0]])
+        own_key = hash64(np.array([filled.window.first]), np.uint64(draws.key))[0]
         picks, borders = chosen(borders, shuffled(len(borders) - 1, own_key))
         return table.take(picks, 0), borders
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_torch_data._order.hashing import derive_key
+from dask_torch_data._order.hashing import derive_key, shuffled
 
 _FIRST_BLOCK, LARGEST_BLOCK = 2**10, 2**15
+_SPARES, _FARTHEST_SPARE = 8, 2**12
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -33,6 +34,8 @@ class Steps:
         Stands for the seed and the epoch. A row's randomness follows from it and the position.
     items : list, optional
         What the sampler gave for each batch, where the dataset has to be asked with just that.
+    spares : array of int, optional
+        A line for each row, of the rows to try in its place if it fails. -1 stands for none.
     """
 
     indices: np.ndarray
@@ -40,6 +43,7 @@ class Steps:
     borders: np.ndarray
     key: int = 0
     items: list[Any] | None = None
+    spares: np.ndarray | None = None
 
     @classmethod
     def of_size(cls, size: int, indices: np.ndarray, first: int = 0, key: int = 0) -> Steps:
@@ -58,7 +62,8 @@ class Steps:
         else:
             rows, borders = chosen(self.borders, batches)
         items = self.items and self.items[batches]
-        return Steps(self.indices[rows], self.positions[rows], borders, self.key, items)
+        spares = None if self.spares is None else self.spares[rows]
+        return Steps(self.indices[rows], self.positions[rows], borders, self.key, items, spares)
 
     @property
     def size(self) -> int:
@@ -93,12 +98,15 @@ class Batching(NamedTuple):
         Whether ranks with unequal numbers of rows must still make equal numbers of batches.
     keeps_items : bool
         Whether the dataset may need a sampler's items as they are, such as -1 for its last row.
+    has_spares : bool
+        Whether rows may fail, so that a shuffled order should say what replaces them.
     """
 
     size: int | None = None
     drop_last: bool = False
     is_even: bool = False
     keeps_items: bool = False
+    has_spares: bool = False
 
 
 def chosen(borders: np.ndarray, batches: slice | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,6 +118,11 @@ def chosen(borders: np.ndarray, batches: slice | np.ndarray) -> tuple[np.ndarray
 
 def transforms_key(seed: int, epoch: int) -> int:
     return int(derive_key("transforms", seed, epoch))
+
+
+def spare_distances(size: int, key: int) -> np.ndarray:
+    """Return how far after a row its spares stand, among ``size`` rows."""
+    return 1 + shuffled(min(size - 1, _FARTHEST_SPARE), np.uint64(key))[:_SPARES]
 
 
 def block_sizes(largest: int = LARGEST_BLOCK) -> Iterator[int]:

@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset
 
 from dask_torch_data import _indexing
 from dask_torch_data._arguments import takes_rng
+from dask_torch_data._errors import blame
 from dask_torch_data._order.steps import Steps
 from dask_torch_data._read import collate, rng
 from dask_torch_data._read.common_types import in_common_types
@@ -158,7 +159,11 @@ def _transformed(part: Part, batches: list[Any]) -> Any:
     batch = batching.with_objects(batch)
     given = list(batching.columns(batch))
     options = {"rng": rng.generator_for(member, rng.FOR_BATCH, size)} if takes_rng(function) else {}
-    batch = call(part.reader, lambda: function(batch, **options))
+    try:
+        batch = call(part.reader, lambda: function(batch, **options))
+    except Exception as error:
+        blame(error, part.reader, part.indices)
+        raise
     return batching.owned(_checked(batch, size), given)
 
 
@@ -169,10 +174,19 @@ def _as_rows(part: Part, batch: Any) -> list[Any]:
         member._format.padding.mark(rows)
     if (function := member.transform) is None:
         return rows
-    if takes_rng(function):
-        generator = functools.partial(rng.generator_for, member, rng.FOR_ROW, 1)
-        return call(part.reader, lambda: [function(row, rng=generator()) for row in rows])
-    return call(part.reader, lambda: [function(row) for row in rows])
+    made, has_rng = list[Any](), takes_rng(function)
+    generator = functools.partial(rng.generator_for, member, rng.FOR_ROW, 1)
+
+    def transform() -> list[Any]:
+        for row in rows:
+            made.append(function(row, rng=generator()) if has_rng else function(row))
+        return made
+
+    try:
+        return call(part.reader, transform)
+    except Exception as error:
+        blame(error, part.reader, [part.indices[len(made)]])
+        raise
 
 
 def _joined(batches: list[Any], parts: list[Part]) -> Any:

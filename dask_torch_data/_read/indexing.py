@@ -11,8 +11,9 @@ from torch.utils.data import Dataset
 
 from dask_torch_data import _indexing
 from dask_torch_data._compat import torch_loader
+from dask_torch_data._errors import blame
 from dask_torch_data._order.steps import Steps, as_rows
-from dask_torch_data._read import batch, rng
+from dask_torch_data._read import batch, failures, rng
 from dask_torch_data._read.collate import Collated
 from dask_torch_data._read.follower import follow
 from dask_torch_data._read.packing import pack
@@ -84,7 +85,18 @@ def _read(view: View, index: Any, form: batch.Form, ask: batch.Ask | None = None
         indices = listed(selection_of(index, length), view.row_bytes)
     if not len(indices):
         return _no_rows(view, indices, form)
-    parts = view.by_reader(flat := view.flatten(indices))
+    flat = view.flatten(indices)
+    try:
+        return batch.make_batch(view, indices, flat, _rows(view, indices, flat, form), form, ask)
+    except Exception as error:
+        blame(error)  # this read may be inside a transform, whose row is then not at fault
+        failures.number(error, view, indices, flat)
+        failures.describe(error, view)
+        raise
+
+
+def _rows(view: View, indices: np.ndarray, flat: np.ndarray, form: batch.Form) -> Rows:
+    parts = view.by_reader(flat)
     if not (rows := Rows.staged(parts)):
         key = rng.unplanned_key(len(indices)) if view.takes_rng else 0
         is_cached = all(reader.cache and reader.cache.has_all(own) for reader, _, own in parts)
@@ -94,7 +106,7 @@ def _read(view: View, index: Any, form: batch.Form, ask: batch.Ask | None = None
         rows.origin = "ahead" if is_cached else rows.origin
         for reader, _, own in parts:
             reader.counters.count_batch(len(own))
-    return batch.make_batch(view, indices, flat, rows, form, ask)
+    return rows
 
 
 def _no_rows(view: View, indices: np.ndarray, form: batch.Form) -> Any:

@@ -30,7 +30,14 @@ from dask_torch_data._order.state import (
     new_state,
     state_number,
 )
-from dask_torch_data._order.steps import LARGEST_BLOCK, Batching, Steps, block_sizes, transforms_key
+from dask_torch_data._order.steps import (
+    LARGEST_BLOCK,
+    Batching,
+    Steps,
+    block_sizes,
+    spare_distances,
+    transforms_key,
+)
 from dask_torch_data._order.weighted import Weighted
 from dask_torch_data._read.rereading import warn_if_rereading
 from dask_torch_data._read.view import View
@@ -360,6 +367,7 @@ class Split(Iteration):
         self._sampler: DaskDistributedSampler | None = sampler
         self._seed, self._mode, self._shard = sampler.seed, mode, shard
         self._described = {**sampler._order_of(mode), **sampler._cutting()}
+        self._key, self._is_shuffled = transforms_key(self._seed, self.epoch), bool(sampler.shuffle)
         self._batching = Batching()
         self.ranks, self.pool_bytes = shard.ranks, mode.pool_bytes
         self.loaded_per_row = mode.loaded_per_row
@@ -401,16 +409,25 @@ class Split(Iteration):
         vars(self).pop("order", None)
 
     def _steps(self, batches: list[tuple[int, int]]) -> Iterator[Steps]:
-        shard, key = self._shard, transforms_key(self._seed, self.epoch)
-        blocks = block_sizes()
+        shard, blocks = self._shard, block_sizes()
         for left, size in batches:
             while left:
                 count = min(max(next(blocks) // size, 1), left)
                 positions = shard.positions(self.drawn, count * size)
                 rows = self.draw(count * size)[0]
                 items = None if self._batching.size else rows.tolist()
-                yield Steps(rows, positions, np.arange(count + 1) * size, key, items)
+                borders = np.arange(count + 1) * size
+                yield Steps(rows, positions, borders, self._key, items, self._spares(positions))
                 left -= count
+
+    def _spares(self, positions: np.ndarray) -> np.ndarray | None:
+        """Take them from the order, so that they keep to its weights, shares and pool."""
+        if not (self._batching.has_spares and self._is_shuffled and (size := self._shard.size) > 1):
+            return None
+        spares = (positions[:, None] + spare_distances(size, self._key)) % size
+        ascending = spares.argsort(axis=None)
+        spares.put(ascending, self.order(spares.take(ascending)))
+        return spares
 
 
 class EvenBatches(BatchSampler):

@@ -11,12 +11,12 @@ import numpy as np
 from torch.utils.data import BatchSampler
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._order.budget import Budget, Tail, Window
+from dask_torch_data._order.budget import Budget, Draws, Tail, Window
 from dask_torch_data._order.mixture import Mixture
 from dask_torch_data._order.modes import Mode
 from dask_torch_data._order.shard import Shard
 from dask_torch_data._order.state import Progress, State, new_state
-from dask_torch_data._order.steps import Batching, Steps, transforms_key
+from dask_torch_data._order.steps import Batching, Steps
 from dask_torch_data._read.lengths import row_lengths
 from dask_torch_data._samplers.distributed import DaskDistributedSampler, Split
 from dask_torch_data._samplers.options import load_vector, rows_in_the_pool
@@ -98,7 +98,6 @@ class _Cut(Split):
     def __init__(self, sampler: TokenSampler, mode: Mode, shard: Shard, window: Window) -> None:
         super().__init__(sampler, mode, shard)
         self._budget, self._tail = sampler.budget, sampler.tail
-        self._key, self._is_shuffled = transforms_key(self._seed, self.epoch), bool(sampler.shuffle)
         self._windows = [window]
         self._ends = deque([shard.start])  # the position after each step, from about this one on
         self._coming: Iterator[Steps] | None = None
@@ -114,8 +113,9 @@ class _Cut(Split):
         return [one.tolist() for one in np.split(steps.indices, steps.borders[1:-1])], steps.indices
 
     def steps(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
+        draws = Draws(self._key, self._is_shuffled, batching.has_spares)
         for window, steps, ends in self._budget.deal(
-            self.order, self._shard, self._tail, self._windows[0], self._key, self._is_shuffled
+            self.order, self._shard, self._tail, self._windows[0], draws
         ):
             self._windows.append(window)
             while len(self._ends) > self.drawn - self.count + 1:
@@ -152,10 +152,8 @@ class _Cut(Split):
         self._coming = None
 
     def _positions_in(self, window: Window) -> np.ndarray:
-        order, key = self._mode.order(self._seed, self.epoch), self._key
-        return self._budget.positions(
-            order, self._shard.size, window, key if self._is_shuffled else None
-        )
+        order, draws = self._mode.order(self._seed, self.epoch), Draws(self._key, self._is_shuffled)
+        return self._budget.positions(order, self._shard.size, window, draws)
 
 
 class TokenBatches(BatchSampler):

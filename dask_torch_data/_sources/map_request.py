@@ -29,7 +29,7 @@ class MapRequest(ChunkRequest):
     function : tuple
         The backend's ``holder``, a name for the function, and its pickle.
     blame : callable
-        Makes the error for an entry, given its number and the cause.
+        Makes the error for an entry, given its number, the cause, and whether the call raised.
     """
 
     operation = "map"
@@ -42,7 +42,7 @@ class MapRequest(ChunkRequest):
         function: tuple[str, str, bytes],
         seeds: np.ndarray | None,
         buffers: BufferPool,
-        blame: Callable[[int, str], Exception],
+        blame: Callable[[int, str, bool], Exception],
     ) -> None:
         super().__init__(stored.chunks, stored.subjects)
         self._stored, self._labels, self._function = stored, labels, function
@@ -71,13 +71,13 @@ class MapRequest(ChunkRequest):
             size = len(self._order)
             self._columns = batching.apply(lambda _: _Column(size, self._buffers), answer)
         if (found := structure_of(answer)) != (expected := structure_of(self._columns)):
-            raise self._blame(places[0], structures_differ(found, expected))
+            raise self._blame(places[0], structures_differ(found, expected), False)
         views = batching.apply(lambda part, one: one.receive(places, part), answer, self._columns)
         return [view for column in batching.columns(views) for view in column]
 
     def error_for(self, run: slice, reason: str, *details: Any) -> Exception | None:
-        if reason == "call failed":
-            return self._blame(self._order[run][details[0]], details[1])
+        if reason in ("call failed", "structures differ"):
+            return self._blame(self._order[run][details[0]], details[1], reason == "call failed")
         if reason == "loading failed":
             return DaskTorchDataError(
                 "A Dask worker could not load the function of map_rows. Install what it imports "

@@ -16,14 +16,14 @@ from dask.utils import funcname
 
 from dask_torch_data._arguments import takes_rng
 from dask_torch_data._context import FetchContext
-from dask_torch_data._errors import DaskTorchDataError
+from dask_torch_data._errors import DaskTorchDataError, blame
 from dask_torch_data._shipped import batching, row_types
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.sizes import memory_of
 from dask_torch_data._shipped.server.mapping import (
     Calls,
     as_column,
-    check_structures,
+    odd_structure,
     structure_of,
     structures_differ,
 )
@@ -58,7 +58,7 @@ def map_rows(source: Any, function: Callable[..., Any]) -> MappedRows:
 
     Opening a dataset has Dask move the source's chunks, so that all threads get an equal share.
 
-    If it raises, the read raises a `DaskTorchDataError` with the row's number and the traceback.
+    If it raises, the read raises a `DaskTorchDataError` with its ``row`` and the traceback.
     It may run more than once for a read, or for rows that are read ahead and never used.
 
     Parameters
@@ -162,7 +162,7 @@ class Mapped(Source):
             (self.backend.holder, self._token, self._pickled),
             seeds,
             buffers,
-            lambda place, cause: self._error(rows[place], cause),
+            lambda place, *details: self._error(rows[place], *details),
         )
         return Plan([request], lambda: self._noted(request.result(), rows))
 
@@ -188,10 +188,11 @@ class Mapped(Source):
         try:
             with context.counters.timing("local map_rows"):
                 results = _local_threads.run(self._token, calls.make, len(rows), context.check)
-            check_structures(results, results[0])
         except CallFailed as failure:
             place, cause = failure.args
-            raise self._error(rows[place], cause) from None
+            raise self._error(rows[place], cause, True) from None
+        if odd := odd_structure(results):
+            raise self._error(rows[odd[0]], odd[1])
         return self._noted(batching.apply(as_column, *results), rows)
 
     def _noted(self, results: Any, rows: np.ndarray) -> Fetched:
@@ -203,11 +204,14 @@ class Mapped(Source):
         self._empty = batching.take(results, np.empty(0, np.intp))
         return Fetched(results)
 
-    def _error(self, row: int, cause: str) -> Exception:
+    def _error(self, row: int, cause: str, has_raised: bool = False) -> Exception:
         # Not the error itself: a StopIteration or an IndexError would end the caller's loop.
-        return DaskTorchDataError(
+        error = DaskTorchDataError(
             f"The function {self._name} of map_rows failed on row {row} of {self.label}:\n{cause}"
         )
+        if has_raised:  # of two results that differ, either may be the wrong one
+            blame(error, self, [row])
+        return error
 
     def _dumps(self) -> bytes:
         try:

@@ -23,20 +23,25 @@ class Origin:
         The name of the step that the frame's partitions come from.
     unjoined : Dask frame or None
         The frame itself, if Dask joined its partitions into fewer ``chunks`` to read them.
+    name, files
+        For errors: a series' name, and the lazy table of files that it is a column of.
     """
 
     divisions: tuple[Any, ...] | None = None
     declared: tuple[Any, ...] | None = None
     root_name: str | None = None
     unjoined: Any = None
+    files: Any = None
 
     def __init__(self, data: Any, chunks: int) -> None:
+        self.name = data.name if data.ndim == 1 else None
         if not dask.is_dask_collection(data):
             self.index = data.index[:0].copy(deep=True)
             return
         from dask_torch_data._compat import alignment  # which imports dask.dataframe
 
         self.index = graph_compat.meta_of(data).index
+        self.files = alignment.files_beside(data)
         if (root := alignment.root_of(data)) is not None:
             self.root_name = alignment.root_name_of(root)
             self.divisions, self.declared = alignment.untuned_divisions(data), data.divisions
@@ -44,4 +49,4 @@ class Origin:
                 self.unjoined = data
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "unjoined": None}
+        return {**vars(self), "unjoined": None, "files": None}

@@ -80,9 +80,10 @@ class MapService:
         calls = Calls(function, rows, seeds)
         try:
             results = self._threads.run(token, calls.make, len(rows), heartbeat)
-            check_structures(results, results[0])
         except CallFailed as failure:
             raise Refused("call failed", *failure.args) from None
+        if odd := odd_structure(results):
+            raise Refused("structures differ", *odd)
         bulk: list[memoryview] = []
 
         def column(*values: Any) -> Any:
@@ -145,11 +146,13 @@ def structure_of(result: Any) -> Any:
     return batching.apply(lambda _: ..., result)
 
 
-def check_structures(results: list[Any], model: Any) -> None:
-    expected = structure_of(model)
+def odd_structure(results: list[Any]) -> tuple[int, str] | None:
+    """Return the number of a result whose structure is not that of the first, and how."""
+    expected = structure_of(results[0])
     for number, result in enumerate(results):
         if (found := structure_of(result)) != expected:
-            raise CallFailed(number, structures_differ(found, expected))
+            return number, structures_differ(found, expected)
+    return None
 
 
 def structures_differ(found: Any, expected: Any) -> str:
