@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import atexit
 import functools
+import gc
+import inspect
 import itertools
 import logging
+import operator
 import os
 import sys
 import threading
@@ -18,7 +21,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 logger = logging.getLogger(__name__)
 
@@ -152,3 +155,17 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def _without_collecting(function: Callable[[], T]) -> T:
+    """Call a built-in function with the garbage collector off. No thread can run in between."""
+    was_enabled, _, result = map(operator.call, (gc.isenabled, gc.disable, function))
+    if was_enabled:
+        gc.enable()
+    return cast(T, result)
+
+
+# These versions freeze for good if a thread starts or ends while a collection interrupts this
+# function (CPython's gh-106883). Dask's profiler keeps calling it, and our threads come and go.
+if (3, 11) <= sys.version_info < (3, 11, 9) and inspect.isbuiltin(sys._current_frames):
+    sys._current_frames = functools.partial(_without_collecting, sys._current_frames)
