@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
@@ -20,6 +19,7 @@ from distributed.protocol import to_serialize
 from dask_torch_data import _config, _shipping
 from dask_torch_data._cluster import connect
 from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data.embedding._shard import find_shards, new_actor
 
@@ -172,12 +172,12 @@ class Actors:
 
         places: dict[int, Place] = {}
         tasks = {shard: start(shard) for shard in requests}
-        deadline = time.monotonic() + timeout
+        deadline = Deadline(timeout)
         outcomes: dict[int, Any] = {}
         try:
-            while len(outcomes) < len(tasks) and (left := deadline - time.monotonic()) > 0:
+            while len(outcomes) < len(tasks) and not deadline.expired:
                 waiting = {shard: task for shard, task in tasks.items() if shard not in outcomes}
-                await asyncio.wait(waiting.values(), timeout=min(left, _WATCH_SECONDS))
+                await asyncio.wait(waiting.values(), timeout=min(deadline.left, _WATCH_SECONDS))
                 ended = {shard: task.result() for shard, task in waiting.items() if task.done()}
                 outcomes |= {one: own for one, own in ended.items() if not isinstance(own, _Failed)}
                 for shard, place in (await self._find(waiting.keys() - outcomes)).items():

@@ -1,7 +1,7 @@
 """Learns from a scheduler that workers are about to go, and has a say in that.
 
 Dask's hook comes only after a worker has gone, and its cluster managers close a worker even if
-retiring it was refused. So this also wraps two of the scheduler's methods and one of its policies.
+retiring it was refused. So this also wraps three of the scheduler's methods and a policy.
 """
 
 from __future__ import annotations
@@ -23,6 +23,9 @@ class Listener(Protocol):
 
     def spared(self) -> set[str]:
         """Return the workers that an adaptive cluster must not choose to close."""
+
+    def has_anything(self) -> bool:
+        """Tell whether an adaptive cluster must keep a worker."""
 
     def needs_worker(self) -> bool:
         """Tell whether an adaptive cluster should start one more."""
@@ -54,6 +57,7 @@ def listen(scheduler: Any, name: str, listener: Listener) -> None:
         return
     scheduler.add_plugin(_Plugin(listener), name=name)
     retire, target = scheduler.retire_workers, scheduler.adaptive_target
+    to_close = scheduler.workers_to_close
 
     async def retire_workers(workers: Any = None, **options: Any) -> Any:
         can_wait = (options.get("stimulus_id") or "").startswith(_OF_ITS_OWN_ACCORD)
@@ -69,7 +73,10 @@ def listen(scheduler: Any, name: str, listener: Listener) -> None:
         least = len(scheduler.workers) + 1 if listener.needs_worker() else 0
         return max(target(*arguments, **options), least)
 
-    for method in (retire_workers, adaptive_target):
+    def workers_to_close(*arguments: Any, minimum: int | None = None, **options: Any) -> Any:
+        return to_close(*arguments, minimum=minimum or int(listener.has_anything()), **options)
+
+    for method in (retire_workers, adaptive_target, workers_to_close):
         setattr(scheduler, method.__name__, method)
         scheduler.handlers[method.__name__] = method
     for policy in getattr(scheduler.extensions.get("amm"), "policies", ()):

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Coroutine, Iterable
 from typing import Any, NamedTuple
 
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._shipped.chunks.sockets import TICK
 from dask_torch_data._shipped.compat import departures
 from dask_torch_data._shipped.compat.placement import Placement
@@ -108,6 +109,9 @@ class Keeper:
     def spared(self) -> set[str]:
         return {worker for kind in self.kinds for worker in kind.spared()}
 
+    def has_anything(self) -> bool:
+        return any(any(kind.holders()) for kind in self.kinds)
+
     def needs_worker(self) -> bool:
         return time.monotonic() < self._needed_until
 
@@ -116,8 +120,7 @@ class Keeper:
         while can_wait and workers & self.placement.alive():
             # Of workers whose lifetimes end together, one must stay to take what the others have.
             is_last = not self.places().open.keys() - workers
-            is_needed = is_last and any(any(kind.holders()) for kind in self.kinds)
-            if not is_needed and not await self._empty(workers):
+            if not (is_last and self.has_anything()) and not await self._empty(workers):
                 return True
             if not has_warned:
                 has_warned = True
@@ -128,15 +131,20 @@ class Keeper:
                 )
             self.ask_for_worker()
             await asyncio.sleep(TICK)
-        # Dask itself refuses to retire a worker with a result that it cannot move.
-        stuck = set(await self._empty(workers)) - {self.results}
-        if stuck and self.places().staying - workers:  # rather than the whole cluster closing
+        if stuck := set(await self._empty(workers)):
+            # A cluster that closes asks in the same words as one that is scaled to no workers.
+            delay = 0 if self.places().staying - workers else _CLOSING_SECONDS
+            asyncio.get_running_loop().call_later(delay, self._report_refusal, workers)
+        return stuck <= {self.results}  # Dask itself refuses, if it cannot move a result either
+
+    def _report_refusal(self, workers: set[str]) -> None:
+        if self.placement.is_open():
             logger.warning(
-                "%s cannot be retired: no other worker can take the rows of a Writer or a "
-                "ShardedTable. Add a worker that has memory to spare.",
+                "%s could not be retired: no other worker could take what dask-torch-data cannot "
+                "compute again. cluster.scale closes workers even so, which loses that data. Keep "
+                "a worker that has memory to spare, or use cluster.adapt.",
                 ", ".join(sorted(workers)),
             )
-        return not stuck
 
     def after_leaving(self, worker: str) -> None:
         self._leaving.pop(worker, None)
@@ -147,7 +155,7 @@ class Keeper:
         """Copy what only these workers have, and return the kinds for which that is impossible."""
         self._leaving |= dict.fromkeys(workers, math.inf)
         before: dict[Kept, int] = {}
-        progress = time.monotonic()
+        deadline = Deadline(STALLED_SECONDS)
         while True:
             staying = self.places().staying
             left = {kind: count for kind in self.kinds if (count := kind.only_on(workers, staying))}
@@ -155,9 +163,9 @@ class Keeper:
                 break
             self._tend()
             if left != before or self._copying:
-                before, progress = left, time.monotonic()
-            is_stalled = time.monotonic() - progress > STALLED_SECONDS
-            if is_stalled or not (self._copying or self.results.asked):
+                before = left
+                deadline.renew()
+            if deadline.expired or not (self._copying or self.results.asked):
                 break
             await asyncio.sleep(TICK / 5)
         until = 0 if left else time.monotonic() + _CLOSING_SECONDS
@@ -188,11 +196,11 @@ class Results(Kept):
 
     async def wait(self, keys: list[Any], seconds: float) -> int:
         """Wait a moment for the copies of ``keys``, and return how many are still missing."""
-        deadline = time.monotonic() + seconds
+        deadline = Deadline(seconds)
         pause = 0.01 + len(keys) / 20_000  # since each round asks again for all that are missing
         while True:
             missing = self._copy(keys, self.keeper.places())
-            if not missing or time.monotonic() > deadline:
+            if not missing or deadline.expired:
                 return missing
             await asyncio.sleep(pause := pause * 1.5)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from dask.utils import format_bytes
 
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._shipped.chunks.sockets import TICK
 from dask_torch_data._shipped.server.copies import STALLED_SECONDS, Keeper, Kept, Places, logger
 
@@ -81,9 +82,9 @@ class Shards(Kept):
 
     async def _start(self, key: str, like: str, worker: str) -> None:
         await self.placement.start_actor(key, like, worker, _OWNER)
-        deadline = time.monotonic() + STALLED_SECONDS
+        deadline = Deadline(STALLED_SECONDS)
         while not self.tasks.workers_with(key):
-            if time.monotonic() > deadline or worker not in self.keeper.places().open:
+            if deadline.expired or worker not in self.keeper.places().open:
                 raise TimeoutError(f"{worker} had no free thread for it")
             await asyncio.sleep(TICK / 25)
 

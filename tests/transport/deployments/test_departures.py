@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,6 +143,38 @@ def test_a_cluster_is_scaled_down_and_adapts():
         with writer_of("woken", client) as writer:
             writer.write(ROWS, ROWS)
         assert_array_equal(read("woken", client), ROWS)
+
+
+def test_an_adaptive_cluster_keeps_its_last_worker_for_as_long_as_that_has_data():
+    with local_cluster(2) as cluster, Client(cluster) as client:
+        dtd.publish("x", ROWS)
+        adaptive = cluster.adapt(minimum=0, maximum=0, interval="1h", wait_count=1)
+        for _ in range(2):
+            client.sync(adaptive.adapt)
+        assert len(cluster.workers) == 1
+        assert_array_equal(read("x", client), ROWS)
+        dtd.unpublish("x")
+        wait_until(lambda: client.sync(adaptive.adapt) or not cluster.workers, 60)
+
+
+def test_what_scaling_to_no_workers_has_lost_is_reported_at_once(caplog):
+    scheduler_log = logging.getLogger("distributed.scheduler.torch_data")
+    with local_cluster(1) as cluster, Client(cluster) as client:
+        scheduler_log.addHandler(caplog.handler)
+        dtd.publish("x", ROWS)
+        table = ShardedTable.create("table", len(IDS), 1)
+        lost = pytest.raises(dtd.DataUnavailableError, match="last copy")
+        with dtd.DaskDataset("x") as dataset:
+            with lost, writer_of("running", client) as writer:
+                cluster.scale(0)
+                wait_until(lambda: not cluster.workers, 60)
+                writer.write(ROWS, ROWS)
+            with pytest.raises(dtd.DataUnavailableError, match=r"[Pp]ublish"):
+                dataset[:]
+        with pytest.raises(dtd.DataUnavailableError, match="was lost"):
+            table.pull(IDS)
+        wait_until(lambda: "cluster.scale closes workers even so" in caplog.text)
+        scheduler_log.removeHandler(caplog.handler)
 
 
 def test_workers_are_killed_in_turn_and_copies_are_made_again(shell):
