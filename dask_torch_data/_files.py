@@ -18,11 +18,13 @@ from dask.tokenize import tokenize
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from dask_torch_data import _config
 from dask_torch_data._compat import archives
 from dask_torch_data._compat.graph import WITH_LENGTHS
 from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._listing import Details, matching_files
 from dask_torch_data._shipped.chunks.files import files_in_tar, read_partition, read_tar
+from dask_torch_data._shipped.chunks.trouble import Patience
 from dask_torch_data._shipping import ByValue
 
 # A worker runs `map_rows` on the rows that it holds, so there should be enough partitions to spread
@@ -144,19 +146,21 @@ def _listed(
         )
     url = os.fspath(pattern)
     with hiding_secrets(url, storage_options):
-        filesystem, path = url_to_fs(url, **(storage_options or {}))
+        ask = Patience(timeout := _config.seconds("timeout"))
+        # With its own, since this may ask no server, and so shows nothing about the address.
+        filesystem, path = Patience(timeout)(url_to_fs, url, **(storage_options or {}))
         filesystem.invalidate_cache()
-        if not (found := matching_files(filesystem, path, url)):
+        if not (found := matching_files(filesystem, path, url, ask)):
             raise FileNotFoundError(
                 f"{reader} needs at least one file, but none matches {url!r}. To read all files "
                 "in a folder and below it, end the pattern with '/**'. For brackets in a name, "
                 "use glob.escape."
             )
         paths = sorted(found)
-        details = _with_sizes(filesystem, [found[path] for path in paths])
+        details = _with_sizes(filesystem, [found[path] for path in paths], ask)
         if archive := archives.file_of(filesystem):
             archive.fs.invalidate_cache()
-        versions = [archive.fs.info(archive.path)] if archive else details
+        versions = [ask(archive.fs.info, archive.path)] if archive else details
     is_local = isinstance(filesystem, LocalFileSystem)
     prefix = "" if is_local else filesystem.unstrip_protocol(paths[0]).removesuffix(paths[0])
     options = {
@@ -166,12 +170,12 @@ def _listed(
     return paths, [one.get("size") or 0 for one in details], prefix, options
 
 
-def _with_sizes(filesystem: Any, listed: list[Details]) -> list[Details]:
+def _with_sizes(filesystem: Any, listed: list[Details], ask: Patience) -> list[Details]:
     """Ask about each file if the listing has only names, as that of a web server has."""
     if not filesystem.async_impl or all(one.get("size") is not None for one in listed):
         return listed
     with ThreadPoolExecutor(_ASKED_AT_ONCE) as threads:
-        return list(threads.map(filesystem.info, [one["name"] for one in listed]))
+        return list(threads.map(lambda one: ask(filesystem.info, one["name"]), listed))
 
 
 def _stamp(details: list[Details]) -> str:

@@ -18,6 +18,7 @@ from fsspec.core import split_protocol
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data._compat import archives
+from dask_torch_data._shipped.chunks.trouble import Patience
 
 Details = dict[str, Any]
 Folder = dict[str, tuple[str, Details]]  # each entry's name and details, by its path
@@ -26,16 +27,16 @@ _OBJECT_STORES = {"s3", "gs", "abfs"}  # one request lists many folders, and the
 _MOST_LINKS = 16  # in one path, beyond which a server's links are taken to form a cycle
 
 
-def matching_files(filesystem: Any, path: str, pattern: str) -> dict[str, Details]:
+def matching_files(filesystem: Any, path: str, pattern: str, ask: Patience) -> dict[str, Details]:
     """Return each file's details by its path. ``path`` is what fsspec made of ``pattern``."""
-    return dict(_Search(filesystem).files(path, pattern))
+    return dict(_Search(filesystem, ask).files(path, pattern))
 
 
 class _Search:
-    def __init__(self, filesystem: Any) -> None:
+    def __init__(self, filesystem: Any, ask: Patience) -> None:
         protocols = filesystem.protocol
         protocols = {protocols} if isinstance(protocols, str) else set(protocols)
-        self._filesystem = filesystem
+        self._filesystem, self._ask = filesystem, ask
         self._is_local = isinstance(filesystem, LocalFileSystem)
         self._is_web = "http" in protocols
         self._is_object_store = bool(protocols & _OBJECT_STORES)
@@ -48,15 +49,15 @@ class _Search:
         wild = [n for n in range(start, len(parts)) if self._has_wildcard(parts[n])]
         try:
             if not wild:
-                if (details := self._filesystem.info(path))["type"] == "file":
+                if (details := self._ask(self._filesystem.info, path))["type"] == "file":
                     yield path, details
                 return
             root = "/".join(parts[: wild[0]]) or self._filesystem.root_marker
             parts = [part for part in parts[wild[0] :] if part not in ("", ".")]
             if isinstance(self._filesystem, AbstractArchiveFileSystem):
-                root = self._remember(root, archives.members(self._filesystem))
+                root = self._remember(root, self._ask(archives.members, self._filesystem))
             elif self._is_object_store and (len(parts) > 1 or parts == ["**"]):
-                root = self._remember(root, self._filesystem.find(root, detail=True))
+                root = self._remember(root, self._ask(self._filesystem.find, root, detail=True))
             self._entries(root)
         except (FileNotFoundError, NotADirectoryError) as error:
             if self._is_web and error.__cause__ and getattr(error.__cause__, "status", 0) != 404:
@@ -106,7 +107,7 @@ class _Search:
 
     def _target(self, link: str) -> Details:
         try:
-            details = self._filesystem.info(link)
+            details = self._ask(self._filesystem.info, link)
         except FileNotFoundError as error:
             raise FileNotFoundError(
                 f"A link that the pattern reaches must lead somewhere, but {link!r} does not. "
@@ -124,7 +125,7 @@ class _Search:
     def _entries(self, folder: str) -> Folder:
         if folder not in self._folders:
             try:
-                listed = self._filesystem.ls(folder, detail=True)
+                listed = self._ask(self._filesystem.ls, folder, detail=True)
             except Exception as error:
                 error.add_note(
                     f"read_files could not list {folder!r}. Give access to it, or use a pattern "

@@ -3,6 +3,7 @@
 import collections
 import errno
 import itertools
+import socket
 import urllib.error
 
 import dask
@@ -86,6 +87,53 @@ def test_a_partition_loads_although_some_file_fails_in_every_try(server):
         numbers = itertools.count()
         server.trouble = lambda path: next(numbers) % 3 == 1 and 503
         assert rows_of(dataset) == ROWS and dataset.stats().chunk_loads == 1
+
+
+@pytest.mark.parametrize("pattern", ["*.bin", "**/*.bin", "3.bin"])
+@pytest.mark.parametrize("trouble", [503, "reset"])
+def test_while_files_are_listed(server, pattern, trouble):
+    server.trouble = failing(trouble)
+    files = dtd.read_files(f"http://{server.host}/{pattern}")
+    assert len(files) == (1 if pattern == "3.bin" else len(ROWS))
+
+
+def test_listing_gives_up_on_a_busy_store_and_does_not_wait_for_a_wrong_address(server):
+    server.trouble = lambda path: 503
+    with dask.config.set({"torch-data.timeout": "0.5s"}), socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for host in (server.host, f"127.0.0.1:{deaf.getsockname()[1]}"):
+            with pytest.raises(Exception, match=r"503|connect") as raised:
+                dtd.read_files(f"http://{host}/*.bin")
+            notes = "".join(raised.value.__notes__)
+            assert ("raise torch-data.timeout" in notes) == (host == server.host)
+
+
+def read_with_arrow(host):
+    from pyarrow import fs
+
+    options = {"region": "eu-west-1", "retry_strategy": fs.AwsStandardS3RetryStrategy(1)}
+    s3 = fs.S3FileSystem(anonymous=True, endpoint_override=host, scheme="http", **options)
+    return s3.open_input_file("x.zarr/zarr.json").read()
+
+
+def read_with_obstore(host):
+    store = pytest.importorskip("obstore.store").HTTPStore(
+        f"http://{host}", client_options={"allow_http": True}, retry_config={"max_retries": 0}
+    )
+    return bytes(store.get("x.zarr/zarr.json").bytes())
+
+
+@pytest.mark.parametrize("read", [read_with_arrow, read_with_obstore])
+@pytest.mark.parametrize("trouble", [408, 429, 500, 502, 503, 504, "reset", 403, 404])
+def test_the_errors_of_other_libraries(server, monkeypatch, read, trouble):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    assert b"zarr_format" in read(server.host)
+    server.trouble = lambda path: trouble
+    with pytest.raises(Exception) as raised:
+        read(server.host)
+    for error in (raised.value, Exception(repr(raised.value))):  # as it may come from a worker
+        assert bool(passing_cause(error)) == (trouble not in (403, 404)), error
 
 
 def test_in_a_loader_worker(server):

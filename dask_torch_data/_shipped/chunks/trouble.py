@@ -9,7 +9,11 @@ from __future__ import annotations
 import errno
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+from dask_torch_data._deadline import Deadline
+
+T = TypeVar("T")
 
 _STATUS = r"(?:408|429|500|502|503|504)\b"
 _TYPES = re.compile(r"Connect(ion|or)|Timeout|Disconnected|IncompleteRead|Client(OS|Payload)Error")
@@ -19,11 +23,45 @@ _MESSAGES = re.compile(
     | ^HTTP\ Error\ {_STATUS} | ^{_STATUS}\ (?:Client|Server)\ Error              # urllib, requests
     | ^An\ error\ occurred\ \( (?: {_STATUS}|SlowDown|ServiceUnavailable|InternalError )  # botocore
     | AWS\ Error\ (?: SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|NETWORK_CONNECTION ) # Arrow
+    | AWS\ Error\ \w+\ \(HTTP\ status\ {_STATUS}                                 # Arrow
     | non-2xx\ status\ code:\ {_STATUS} | error\ sending\ request                 # obstore
     """,
     re.VERBOSE,
 )
+_UNREACHED = re.compile(r"ConnectionRefused|Connector|EndpointConnection|NETWORK_CONNECTION")
 _NO_NETWORK = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+
+
+class Patience:
+    """Makes requests to one store, and waits out its trouble for up to ``seconds`` each.
+
+    It does not wait for an address that has never answered, nor after it has waited in vain.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._has_answered = self._was_in_vain = False
+
+    def __call__(self, request: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+        deadline = Deadline(self._seconds)
+        while True:
+            try:
+                answer = request(*arguments, **options)
+            except Exception as error:
+                if (cause := passing_cause(error)) is None:
+                    raise
+                if self._was_in_vain or (not self._has_answered and _UNREACHED.search(repr(cause))):
+                    raise
+                if not deadline.pause():
+                    self._was_in_vain = True
+                    cause.add_note(
+                        f"The store was busy or out of reach for {self._seconds:g} s. Run the "
+                        "program again, or raise torch-data.timeout."
+                    )
+                    raise
+            else:
+                self._has_answered, self._was_in_vain = True, False
+                return answer
 
 
 def passing_cause(error: BaseException | None) -> BaseException | None:
