@@ -6,8 +6,7 @@
 Trainer and its collators take a dataset from `from_table` as it is. This package's subclass adds
 read-ahead, and writes predictions back.
 
-With DASK_SCHEDULER_ADDRESS set, the data lives on that cluster. Several ranks need one, to
-write their predictions to.
+With DASK_SCHEDULER_ADDRESS set, the data lives on that cluster.
 """
 
 import argparse
@@ -86,7 +85,7 @@ def make_tokenizer():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("output", help="a folder for checkpoints")
+    parser.add_argument("output", help="a folder for checkpoints and predictions")
     output = parser.parse_args().output
 
     # With the backend alone, the Dask workers import neither transformers nor torch.
@@ -101,8 +100,9 @@ def main():
     say(f"loss {scores['eval_exact_loss']:.6g}, {scores['eval_right']} of {len(test)} right")
 
     # The result is a Dask Series with a row for each of the table's.
-    with dtd.Writer(like=test, fill=-1) as writer:
-        trainer.write_predictions(test, writer, lambda logits: logits.argmax(1))
+    store = os.path.join(output, "labels.parquet")
+    with dtd.Writer(like=test, store=store, overwrite=True, fill=-1) as writer:
+        trainer.write_predictions(writer.remaining, writer, lambda logits: logits.argmax(1))
     say(f"{(writer.result == table['label']).sum().compute()} written labels are right")
     for name, dataset in (("training", train), ("evaluation", test)):
         stats = dataset.stats()

@@ -47,12 +47,15 @@ class Writer:
         if the first source is a table. It does not open as one before it is whole.
     storage_options : dict, optional
         Options for fsspec's file system, such as credentials.
+    run_id : str, optional
+        Names what makes the values, such as the model's checkpoint. A store goes on only under
+        the ``run_id`` that it began with, so that it never has the values of two models.
     client : Client, cluster, address or scheduler file, optional
         By default the current client, then ``DASK_SCHEDULER_ADDRESS``, then the cluster of
         ``like``. With no cluster, name or store, the result stays in this process.
     overwrite : bool, default False
         Replace what has this name, which keeps its old data until the new result is whole. Or
-        delete, on entering the block, a store that is finished or was begun with other data.
+        delete the store on entering the block, unless it is an unfinished one of this ``run_id``.
     fill : scalar, array or dict, optional
         The value of rows that nobody wrote, or a dict with one for each key of the values.
         Without it, each row of ``like`` must be written, and those outside a subset are NaN, NaT
@@ -67,8 +70,8 @@ class Writer:
     FileExistsError
         The store is finished, or its folder has other files.
     ValueError
-        Rows are missing, the store was begun with other data, or ranks differ in their arguments
-        or in the form of their values.
+        Rows are missing, the store was begun with other data or another ``run_id``, or ranks differ
+        in their arguments or in the form of their values.
     DataUnavailableError
         Another rank failed, or the scheduler or all copies of a chunk were lost.
 
@@ -87,6 +90,7 @@ class Writer:
         like: Any,
         store: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        run_id: str | None = None,
         client: Any = None,
         overwrite: bool = False,
         fill: Any = None,
@@ -97,8 +101,13 @@ class Writer:
         if overwrite not in (True, False):
             raise TypeError(f"overwrite must be True or False, but it is {overwrite!r}.")
         numbered_rows(like)
-        self._store = _checked_store(store, storage_options, name)
-        self._options = storage_options
+        if not isinstance(run_id, str | None):
+            raise TypeError(
+                f"run_id must be a string, but it is a {type(run_id).__name__}. Pass one that "
+                "changes with the model, such as the name of its checkpoint."
+            )
+        self._store = _checked_store(store, name, storage_options=storage_options, run_id=run_id)
+        self._options, self._run_id = storage_options, run_id
         self._name, self._like, self._client = name, like, client
         self._overwrite, self._fill = bool(overwrite), fill
         self._ranks = None if ranks is None else whole_number("ranks", ranks, 1)
@@ -241,7 +250,8 @@ class Writer:
             self._destination = StoreDestination(
                 layout, self._fill, self._store, self._options, self._overwrite
             )
-            written = self._destination.join(rank % ranks, ranks, facts_of(self._like))
+            facts = {"run_id": self._run_id, **facts_of(self._like)}
+            written = self._destination.join(rank % ranks, ranks, facts)
             self._remaining = without_rows(self._like, written, ranks)
             threading.Thread(target=self._send_early, name="torch-data-writer", daemon=True).start()
             return self._destination
@@ -272,7 +282,9 @@ class Writer:
             row = row_like(batch)
             destination.begin(row)
             self._form, self._described = form_of(batch), describe(batch)
-            self._staging = Staging(row, destination.put, at_once=bool(self._store))
+            self._staging = Staging(
+                row, destination.put, at_once=bool(self._store), group=destination.group
+            )
         elif form_of(batch) != self._form:
             raise ValueError(
                 f"All rows need the same keys, dtypes and shape, but earlier ones were "
@@ -292,10 +304,11 @@ class Writer:
                 destination.close(error)
 
 
-def _checked_store(store: Any, options: Any, name: str | None) -> str | None:
+def _checked_store(store: Any, name: str | None, **options: Any) -> str | None:
     if store is None:
-        if options is not None:
-            raise ValueError("storage_options are for a store, but none was given. Pass store=.")
+        for option, value in options.items():
+            if value is not None:
+                raise ValueError(f"{option}= is for a store, but none was given. Pass store=.")
         return None
     if not isinstance(store, str | os.PathLike) or store == "":
         raise TypeError(

@@ -16,6 +16,8 @@ from dask_torch_data._writer.layout import Layout
 
 
 class Destination(ABC):
+    group = 0  # the rows of a block that is quicker to put, if they are in order
+
     def __init__(self, layout: Layout, fill: Any) -> None:
         self.layout, self.fill = layout, fill
         self.row: np.ndarray | None = None

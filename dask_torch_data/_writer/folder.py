@@ -15,9 +15,8 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data import _config
-from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import redacted
-from dask_torch_data._shipped.chunks.trouble import passing_cause
+from dask_torch_data._shipped.chunks.trouble import Patience
 from dask_torch_data._threads import DaemonExecutor
 
 T = TypeVar("T")
@@ -35,7 +34,7 @@ class Folder:
         self._is_local = isinstance(self._fs, LocalFileSystem)
         self.at_once = 1 if self._is_local else _REQUESTS
         self.url = self._root if self._is_local else store.rstrip("/")
-        self._timeout, self._has_answered = _config.seconds("timeout"), False
+        self.ask = Patience(_config.seconds("timeout"))
 
     def __str__(self) -> str:
         return repr(redacted(self.url))
@@ -56,6 +55,13 @@ class Folder:
             raise NotADirectoryError(f"A store is a folder, but {self} is a file. Pass another.")
         return {posixpath.basename(one): size for one, size in sizes.items()}
 
+    def size(self, name: str) -> int | None:
+        """Return ``None`` if there is no such file."""
+        try:
+            return self.ask(self._fs.size, self._path(name))
+        except FileNotFoundError:
+            return None
+
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         return self.ask(self._fs.cat_file, self._path(name), start=start, end=stop)
 
@@ -64,11 +70,21 @@ class Folder:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return json.loads(self.read(name))
 
+    def create(self, first: str) -> None:
+        """Make the folder with a file in it, since one with only `WORK` is an empty table."""
+        if self._is_local:
+            os.makedirs(self._root, exist_ok=True)
+            open(self._path(first), "ab").close()
+
     def write(self, name: str, *parts: Any) -> None:
         """Make or replace a file. Nobody sees a part of it."""
         path = self._path(name)
         if not self._is_local:
             return self.ask(self._fs.pipe_file, path, b"".join(parts))
+        if not os.path.isdir(self._root):
+            raise FileNotFoundError(
+                f"A store must stay while it is written, but {self} is gone. Run the job again."
+            )
         partial = self._path(f"{WORK}/partial-{uuid.uuid4().hex}")
         for one in (partial, path):
             os.makedirs(os.path.dirname(one), exist_ok=True)
@@ -101,26 +117,6 @@ class Folder:
         if self._is_local:
             return list(map(function, items))
         return list(DaemonExecutor(self.at_once, "store").map(function, items))
-
-    def ask(self, request: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        """Wait out a busy store, but not a wrong address, nor one that was waited for in vain."""
-        deadline = Deadline(self._timeout)
-        while True:
-            try:
-                answer = request(*arguments, **options)
-            except Exception as error:
-                if not (self._has_answered and passing_cause(error)):
-                    raise
-                if not deadline.pause():
-                    self._has_answered = False
-                    error.add_note(
-                        f"The store {self} was busy or out of reach for {self._timeout:g} s. Run "
-                        "the job again to go on, or raise torch-data.timeout."
-                    )
-                    raise
-            else:
-                self._has_answered = True
-                return answer
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name).rstrip("/")

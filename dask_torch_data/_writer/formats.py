@@ -1,7 +1,7 @@
 """The files of a finished store: Zarr for arrays, and Parquet for a table.
 
-While a store is unfinished, its ``marker`` is a file that no reader of the format accepts. Putting
-that right is the one step which makes the result appear.
+While a store of either kind is unfinished, it has two markers: a file that no reader of Zarr
+accepts, and one that no reader of Parquet does. `MARKER` comes first and goes last.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import re
 import uuid
+from collections.abc import Iterable
 from typing import Any
 
 import dask.array as da
@@ -20,6 +21,8 @@ from dask_torch_data._writer import result, segments, values
 from dask_torch_data._writer.folder import WORK, Folder
 from dask_torch_data._writer.layout import Layout
 
+MARKER = "zarr.json"
+TABLE_MARKER = "0-unfinished.parquet"  # the first, which is where readers look for the columns
 # With a valid format and no valid array, zarr.open would put an empty group in its place.
 NOTE = b'{"zarr_format": "unfinished; run the program that writes it again", "node_type": "array"}'
 
@@ -31,36 +34,51 @@ class Zarr:
     ----------
     borders : array of int
         Where each group of rows that is saved at once begins, and where the last ends.
+    group : int
+        The rows in each but the last.
+    grid : list of int
+        The rows in a chunk, and in a group.
     """
-
-    marker = "zarr.json"
 
     def __init__(self, folder: Folder, layout: Layout, row: np.ndarray) -> None:
         self._folder, self._layout, self._row = folder, layout, row
         most = max(segments.GROUP_BYTES // segments.row_bytes(row), 1)
         longest = max(int(layout.axis.sizes.max()), 1)
-        self._chunk = -(-longest // -(-longest // most))  # Zarr's chunks all have one size
-        starts = range(0, layout.axis.length, most // self._chunk * self._chunk)
-        self.borders = np.array([*starts, layout.axis.length])
+        chunk = -(-longest // -(-longest // most))  # Zarr's chunks all have one size
+        self.group = most // chunk * chunk
+        self.grid = [chunk, self.group]
+        self.borders = np.array([*range(0, layout.axis.length, self.group), layout.axis.length])
         for key in row.dtype.names or ():
-            if "/" in key or "\\" in key or key in (".", "..", self.marker, WORK):
+            if "/" in key or "\\" in key or key in (".", "..", MARKER, TABLE_MARKER, WORK):
                 raise ValueError(
                     f"Each key of the values names a folder in the store, but {key!r} cannot. "
                     "Rename it."
                 )
         self._create()  # to refuse a dtype now
 
-    def save(self, group: int, rows: np.ndarray) -> None:
+    def save(self, group: int, rows: np.ndarray) -> dict[str, int]:
+        """Return the size of each file, by its name."""
         files, arrays = self._create()
         start, described = int(self.borders[group]), set(files)
         for key, array in arrays.items():
             array[start : start + len(rows)] = rows[key] if key else rows
         chunks = files.keys() - described
         self._folder.map(lambda one: self._folder.write(one, files[one].as_numpy_array()), chunks)
+        return {name: len(files[name]) for name in chunks}
+
+    def load(self, grid: list[int], names: Iterable[str], span: slice) -> np.ndarray:
+        """Read back what was saved, perhaps on another grid."""
+        files, arrays = self._create(grid)
+        buffer = type(files[MARKER])
+        files |= {name: buffer.from_bytes(self._folder.read(name)) for name in names}
+        rows = np.empty((span.stop - span.start, *self._row.shape[1:]), self._row.dtype)
+        for key, array in arrays.items():
+            (rows[key] if key else rows)[...] = array[span]
+        return rows
 
     def commit(self) -> None:
         files = self._create()[0]
-        for name in sorted(files, key=self.marker.__eq__):
+        for name in sorted(files, key=MARKER.__eq__):
             self._folder.write(name, files[name].to_bytes())
 
     def open(self) -> Any:
@@ -73,7 +91,7 @@ class Zarr:
             return {key: opened(key, field) for key, field in fields.items()}
         return opened(None, fields)
 
-    def _create(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _create(self, grid: list[int] | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the files of the result with no rows in it, in memory, and its arrays by key."""
         import zarr
 
@@ -88,7 +106,7 @@ class Zarr:
                 store,
                 name=key or None,
                 shape=(self._layout.axis.length, *field.shape[1:]),
-                chunks=(self._chunk, *(max(size, 1) for size in field.shape[1:])),
+                chunks=((grid or self.grid)[0], *(max(size, 1) for size in field.shape[1:])),
                 dtype="variable_length_bytes" if text is bytes else text or field.dtype,
                 dimension_names=["row", *(f"{key or 'dim'}_{n}" for n in range(1, field.ndim))],
                 config={"write_empty_chunks": True},
@@ -99,7 +117,7 @@ class Zarr:
 class Parquet:
     """A file for each partition of the table that has rows, with their index."""
 
-    marker = "0-unfinished.parquet"  # the first, which is where readers look for the columns
+    group = 0  # none is saved early, since its index may have to come from a cluster
 
     def __init__(self, folder: Folder, layout: Layout, row: np.ndarray) -> None:
         import pyarrow as pa
@@ -130,7 +148,7 @@ class Parquet:
             self._folder.write(name, file.getvalue())
 
     def commit(self) -> None:
-        self._folder.remove(self.marker)
+        self._folder.remove(MARKER)
 
     def open(self) -> Any:
         import pandas as pd
@@ -155,7 +173,7 @@ class Parquet:
 
 def is_a_result(entries: dict[str, int]) -> bool:
     """Tell whether a folder with these names in it is a Zarr store or one Parquet table."""
-    if entries.keys() & {Zarr.marker, ".zarray", ".zgroup"}:
+    if entries.keys() & {MARKER, ".zarray", ".zgroup"}:
         return True
     others = entries.keys() - {WORK, "_metadata", "_common_metadata", "_SUCCESS"}
     return all(map(is_part, others))

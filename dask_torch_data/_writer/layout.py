@@ -15,7 +15,7 @@ from dask_torch_data._concat import BatchedConcatDataset
 from dask_torch_data._context import FetchContext
 from dask_torch_data._graph.chunking import rows_per_chunk
 from dask_torch_data._indexing import Selection, as_array, as_indices, compose
-from dask_torch_data._read.view import View, reader_of
+from dask_torch_data._read.view import View, reader_of, walk
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.fingerprint import Fingerprint
 from dask_torch_data._sources.axis import Axis
@@ -72,7 +72,7 @@ class Layout:
                     Span(chunk, 0, size) for chunk, size in zip(chunks, sizes, strict=True)
                 ]
         else:
-            sizes = [size for member in whole.datasets for size in _member_sizes(member)]
+            sizes = walk(whole, _member_sizes, lambda subset, _: _member_sizes(subset), _joined)
         self.axis = Axis(sizes or [0])
         self.subset = _as_mask(rows, self.axis.length)
         self._hold = reader.rows.subset(range(0)) if reader and self.table else None
@@ -225,9 +225,11 @@ def _sizes(source: Source) -> list[int]:
     return sizes.tolist()
 
 
+def _joined(_: Any, members: list[list[int]]) -> list[int]:
+    return [size for sizes in members for size in sizes]
+
+
 def _member_sizes(member: Any) -> list[int]:
-    if isinstance(member, ConcatDataset):
-        return [size for one in member.datasets for size in _member_sizes(one)]
     rows, reader = len(member), reader_of(member)
     if reader and rows == reader.rows.source_rows:
         return _sizes(reader.rows.sources[0])

@@ -17,6 +17,7 @@ from typing import Any
 
 from dask_torch_data import _config
 from dask_torch_data._cluster.connect import seceded
+from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError, redacted
 from dask_torch_data._writer.folder import WORK, Folder
 
@@ -94,22 +95,22 @@ class Meeting:
         self._status["failure"] = self._status["failure"] or (message, is_misuse)
 
     def _wait_for(self, step: int, meanwhile: Callable[[], Any] = lambda: None) -> None:
-        began = time.monotonic()
+        deadline = Deadline(self._timeout)
         with seceded():
             while True:
                 steps = [self._heard.get(one, (0, {"step": -1}))[1]["step"] for one in self._others]
                 if min(steps, default=step) >= step:
                     return
-                waited = time.monotonic() - began
-                if min(steps) < 0 and waited > self._timeout:
+                if min(steps) < 0 and deadline.expired:
                     self._fail(
                         f"Rank {self._others[steps.index(-1)]} did not enter the Writer's block "
                         f"within {self._timeout:g} s. Enter it on every rank, with a store that "
                         "they all see, or pass ranks=1 where one rank predicts alone. If it was "
                         "only slow, raise torch-data.timeout."
                     )
-                self.check()
-                time.sleep(min(0.005 + waited / 8, 1))
+                if min(steps) >= 0 and deadline.expired:  # a slow rank is waited for
+                    deadline.renew()
+                deadline.pause(self.check, longest=0.5)
                 meanwhile()
                 self._exchange()
 

@@ -23,15 +23,16 @@ Block = tuple[np.ndarray, np.ndarray]  # the rows' numbers, and the rows
 class Staging:
     """Copies rows like ``row``, and calls ``put`` for each full block. Its memory is bounded.
 
-    With ``at_once``, calls of ``put`` may overlap.
+    With ``at_once``, calls of ``put`` may overlap. With ``group``, a block of rows that come in
+    order ends at a multiple of that many rows.
     """
 
     def __init__(
-        self, row: np.ndarray, put: Callable[[np.ndarray, np.ndarray], None], *, at_once: bool
+        self, row: np.ndarray, put: Callable[..., None], *, at_once: bool, group: int = 0
     ) -> None:
-        self._row, self._put = row, put
+        self._row, self._put, self._group = row, put, group
         nbytes = row.itemsize * math.prod(row.shape[1:]) + _STRING_BYTES * row.dtype.hasobject
-        self._capacity = max(BLOCK_BYTES // (nbytes + _BOOKKEEPING), 1)
+        self._capacity = self._limit = max(BLOCK_BYTES // (nbytes + _BOOKKEEPING), 1)
         self._executor = DaemonExecutor(_IN_FLIGHT if at_once else 1, "write")
         self._sending: deque[tuple[Future[None], Block]] = deque()
         self._used = 0  # rows of the block that is being filled
@@ -41,9 +42,13 @@ class Staging:
         """Copy some rows. This waits only when earlier blocks are still on their way."""
         start = 0
         while start < len(numbers):
-            if self._used == self._capacity:
+            if self._used == self._limit:
                 self._send()
-            count = min(len(numbers) - start, self._capacity - self._used)
+            if self._group and not self._used:
+                to_border = self._group - int(numbers[start]) % self._group
+                is_in_order = is_a_range(numbers[start : start + to_border])
+                self._limit = to_border if is_in_order else self._capacity
+            count = min(len(numbers) - start, self._limit - self._used)
             given, place = slice(start, start + count), slice(self._used, self._used + count)
             self._block[0][place] = numbers[given]
             if isinstance(values, dict):
@@ -82,8 +87,12 @@ class Staging:
         self._use(spare or self._new_block())
 
     def _new_block(self) -> Block:
-        rows = np.empty((self._capacity, *self._row.shape[1:]), self._row.dtype)
-        return np.empty(self._capacity, np.int64), rows
+        count = max(self._capacity, self._group)
+        return np.empty(count, np.int64), np.empty((count, *self._row.shape[1:]), self._row.dtype)
 
     def _use(self, block: Block) -> None:
         self._block, self._fields, self._used = block, fields_of(block[1]), 0
+
+
+def is_a_range(numbers: np.ndarray) -> bool:
+    return bool((numbers[1:] == numbers[:-1] + 1).all())

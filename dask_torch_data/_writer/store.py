@@ -1,20 +1,24 @@
 """Writes a result to storage as its rows come, so that another run can go on with it.
 
 Every block of rows becomes a new segment. When all ranks have finished, they make the result's
-files from the segments, each a share. Until then the store has this folder, in version 1::
+files from the segments, each a share. Only a block that is a whole group of Zarr's chunks is saved
+in its place at once. Until the end the store has this folder, in version 1::
 
-    _unfinished/manifest.json   the version, an id, facts about the dataset, whether all is saved
+    _unfinished/manifest.json   the version, an id, facts about the run, whether all is saved
     _unfinished/forms/          the keys, dtypes and shape of a row, as JSON
     _unfinished/rows/           the segments
+    _unfinished/saved/          ``<start>-<stop>-<id>`` for each such group: its grid and its files
     _unfinished/run/            what the running job needs, which the next one deletes
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import json
+import logging
 import uuid
 import zlib
 from collections.abc import Iterable, Mapping
@@ -31,12 +35,16 @@ from dask_torch_data._threads import DaemonExecutor
 from dask_torch_data._writer import formats, segments, values
 from dask_torch_data._writer.destination import Destination
 from dask_torch_data._writer.folder import WORK, Folder
+from dask_torch_data._writer.formats import MARKER, NOTE, TABLE_MARKER
 from dask_torch_data._writer.layout import Layout
 from dask_torch_data._writer.meeting import RUN, Meeting
+from dask_torch_data._writer.staging import is_a_range
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 _MANIFEST, _FORMS, _ROWS = (f"{WORK}/{name}" for name in ("manifest.json", "forms", "rows"))
-_OWNER = f"{RUN}/owner.json"
+_SAVED, _OWNER = f"{WORK}/saved", f"{RUN}/owner.json"
 _SAVED_AT_ONCE = min(max(CPU_COUNT, 2), 4)  # groups of rows
 
 
@@ -57,14 +65,17 @@ class StoreDestination(Destination):
         self._overwrite, self._id = overwrite, uuid.uuid4().hex
         self._meeting: Meeting | None = None
         self._failure: Exception | None = None
+        self._tag = ""  # the store's id, which a job that still runs after it was begun anew lacks
 
     def join(self, rank: int, ranks: int, facts: dict[str, Any]) -> np.ndarray:
         """Open the store. Return a mask of the rows that it has, which is the same on all ranks."""
         self._rank, self._ranks, self._facts = rank, ranks, facts
         layout, folder = self.layout, self._folder
         terms = {
+            "run_id": repr(facts["run_id"]),
             "like": _digest(json.dumps([facts, layout.axis.sizes.tolist()]).encode()),
             "fill": repr(self.fill),
+            "overwrite": self._overwrite,
         }
         self._meeting = meeting = Meeting(folder, rank, ranks, terms)
         with self._hiding():
@@ -74,6 +85,7 @@ class StoreDestination(Destination):
             meeting.begin(while_waiting=self._inspect)
             meeting.check()
             self._manifest = folder.read_json(_MANIFEST)
+            self._tag = self._manifest["id"]
             subset = _packed(layout.subset)
             folder.write(f"{RUN}/subsets/{_digest(subset)}", subset)
             return self._read_mask(f"{RUN}/written")
@@ -83,13 +95,15 @@ class StoreDestination(Destination):
             self._stored_row(row)
             self._files = self._kind(self._folder, self.layout, row)
             super().begin(row)
+            self.group = self._files.group if self.layout.subset is None else 0
             form = json.dumps(_form_of(row)).encode()
             self._folder.write(f"{_FORMS}/{_digest(form)}", form)
 
     def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
         try:
             with self._hiding():
-                segments.write(self._folder, _ROWS, numbers, rows, self._manifest.get("id", ""))
+                if not self._save_if_whole(numbers, rows):
+                    segments.write(self._folder, _ROWS, numbers, rows, self._tag)
         except Exception as error:
             self._failure = error
             raise
@@ -122,6 +136,18 @@ class StoreDestination(Destination):
         if error and self._meeting:
             self._meeting.leave(error)
 
+    def _save_if_whole(self, numbers: np.ndarray, rows: np.ndarray) -> bool:
+        start, stop = int(numbers[0]), int(numbers[-1]) + 1
+        if not self.group or start % self.group or not is_a_range(numbers):
+            return False
+        if stop != self._files.borders[start // self.group + 1]:
+            return False
+        self._require_to_be_alone()
+        assert isinstance(self._files, formats.Zarr)
+        note = {"grid": self._files.grid, "files": self._files.save(start // self.group, rows)}
+        self._folder.write_json(f"{_SAVED}/{start}-{stop}-{self._tag}", note)
+        return True
+
     def _inspect(self) -> dict[str, Any] | None:
         """Return the manifest of a write to go on with. Raise unless this may begin one."""
         folder = self._folder
@@ -132,18 +158,19 @@ class StoreDestination(Destination):
                 f"has version {manifest['version']}. Upgrade dask-torch-data, or delete the store."
             )
         if manifest:
-            theirs = manifest["dataset"]
+            theirs = manifest["facts"]
             differ = [key for key, own in self._facts.items() if theirs.get(key, own) != own]
-            if differ and not self._overwrite:
+            if self._overwrite:
+                return None if differ or self._facts["run_id"] is None else manifest
+            if differ:
                 raise ValueError(
-                    f"A write goes on only with the data that it began with, but {folder} is of "
-                    f"other data, which differs in its {differ[0]}: that has {theirs[differ[0]]}, "
-                    f"and like has {self._facts[differ[0]]}. Pass another store, or overwrite=True."
+                    f"A write goes on only with the run_id and the data that it began with, but "
+                    f"{folder} differs in its {differ[0]}: that has {theirs[differ[0]]!r}, and "
+                    f"this has {self._facts[differ[0]]!r}. Pass another store, or overwrite=True."
                 )
-            return None if differ else manifest
-        marker = self._kind.marker
-        is_marked = marker in entries and self._is_marked()
-        others = entries.keys() - ({WORK, marker} if is_marked else {WORK})
+            return manifest
+        is_marked = MARKER in entries and folder.read(MARKER) in (NOTE, b"")
+        others = entries.keys() - ({WORK, MARKER, TABLE_MARKER} if is_marked else {WORK})
         if not others or (is_marked and self._overwrite):
             return None
         if is_marked or not formats.is_a_result(entries):
@@ -159,58 +186,84 @@ class StoreDestination(Destination):
             )
         return None
 
-    def _is_marked(self) -> bool:
-        return self._folder.read(self._kind.marker) == formats.NOTE
-
     def _prepare(self, manifest: dict[str, Any] | None) -> None:
         """Delete what is of no use, in an order that is safe to stop at any point."""
-        folder, marker = self._folder, self._kind.marker
+        folder = self._folder
         folder.remove(RUN)
         if manifest and manifest["whole"]:
             written = np.ones(self.layout.axis.length, bool)
         else:
-            folder.write(marker, formats.NOTE)
+            folder.create(MARKER)
+            for marker in (MARKER, TABLE_MARKER):
+                folder.write(marker, NOTE)
             if manifest:
+                self._tag = manifest["id"]
                 self._remove_saved_files()
             else:
                 folder.remove(_MANIFEST)
                 folder.remove(WORK)
-                folder.clear("", but=[WORK, marker])
-                manifest = {"version": VERSION, "dataset": self._facts, "whole": False}
-                manifest["id"] = self._id[:12]
-                folder.write_json(_MANIFEST, manifest)
-            self._manifest = manifest
-            written = self._rows_in_segments()
+                folder.clear("", but=[WORK, MARKER, TABLE_MARKER])
+                self._tag = self._id[:12]
+                begun = {"version": VERSION, "id": self._tag, "facts": self._facts, "whole": False}
+                folder.write_json(_MANIFEST, begun)
+            written = self._written()
             if not written.any():
                 folder.remove(_FORMS)
+        if written.any() and self._facts["run_id"] is None:
+            logger.warning(
+                "Going on with %s, where an earlier run wrote %s rows. If the model has changed "
+                "since, pass overwrite=True to begin anew.",
+                folder,
+                f"{written.sum():,}",
+            )
         folder.write(f"{RUN}/written", _packed(written))
         folder.write_json(_OWNER, self._id)
 
     def _remove_saved_files(self) -> None:
-        """Delete what an earlier run made of the result, but nothing that the user put there."""
+        """Delete what an earlier run made of the result, unless this one can use its groups."""
         folder = self._folder
+        if (saved := self._saved()) and (row := self._stored_row()) is not None:
+            keep = functools.partial(self._keep_saved, formats.Zarr(folder, self.layout, row))
+            if any(folder.map(lambda name: keep(f"{_SAVED}/{name}", saved[name]), saved)):
+                return
         if self._kind is formats.Parquet:
             own = set(filter(formats.is_part, folder.entries()))
         else:
             own = {key or "c" for form in self._forms() for key, *_ in form}
-        for name in own:
+        for name in own:  # and nothing that the user put there
             folder.remove(name)
+
+    def _keep_saved(self, files: formats.Zarr, name: str, span: slice) -> bool:
+        """Tell whether a group can stay in its place. If not, make a segment of it."""
+        folder = self._folder
+        with contextlib.suppress(json.JSONDecodeError):  # it was cut short, as its files may be
+            note = folder.read_json(name)
+            if note["files"] == {one: folder.size(one) for one in note["files"]}:
+                if note["grid"] == files.grid and self.layout.subset is None:
+                    return True
+                rows = files.load(note["grid"], note["files"], span)
+                segments.write(folder, _ROWS, np.arange(span.start, span.stop), rows, self._tag)
+        folder.remove(name)
+        return False
 
     def _forms(self) -> list[Any]:
         return [self._folder.read_json(f"{_FORMS}/{one}") for one in self._folder.entries(_FORMS)]
 
-    def _rows_in_segments(self) -> np.ndarray:
+    def _saved(self) -> dict[str, slice]:
+        """Return the rows of each group that is in its place, by the name of its note."""
+        names = (name for name in self._folder.entries(_SAVED) if name.endswith(self._tag))
+        return {name: slice(*map(int, name.split("-")[:2])) for name in names}
+
+    def _written(self) -> np.ndarray:
         written = np.zeros(self.layout.axis.length, bool)
 
         def mark(segment: segments.Segment) -> None:
             written[segment.numbers(self._folder)] = True
 
-        self._folder.map(mark, self._segments())
+        self._folder.map(mark, segments.listed(self._folder, _ROWS, self._tag))
+        for rows in self._saved().values():
+            written[rows] = True
         return written
-
-    def _segments(self) -> list[segments.Segment]:
-        """Leave out those of a job that still runs, although its store has been begun anew."""
-        return segments.listed(self._folder, _ROWS, self._manifest.get("id", ""))
 
     def _stored_row(self, row: np.ndarray | None = None) -> np.ndarray | None:
         """Return an array of no rows like those in the store, which ``row`` must be like too."""
@@ -244,7 +297,7 @@ class StoreDestination(Destination):
         return None if union.all() else union
 
     def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> Mapping[int, Any]:
-        chunks = np.split(self._rows_in_segments(), self.layout.axis.stops[:-1])
+        chunks = np.split(self._written(), self.layout.axis.stops[:-1])
         missing = enumerate(own & ~written for written, own in zip(chunks, needed, strict=True))
         return {n: Missing(int(one.sum()), int(one.argmax())) for n, one in missing if one.any()}
 
@@ -252,10 +305,13 @@ class StoreDestination(Destination):
         row, files = self.row, self._files
         assert row is not None
         filler, subset, buffers = self._filler(row), self._subset(), BufferPool()
+        saved = {rows.start for rows in self._saved().values()}
 
         def save(group: int, blocks: Iterable[segments.Block]) -> None:
             self.check()
             start, stop = files.borders[group : group + 2]
+            if start in saved:
+                return
             rows = buffers.empty((stop - start, *row.shape[1:]), row.dtype)
             is_set = np.zeros(len(rows), bool)
             for numbers, block in blocks:
@@ -270,7 +326,7 @@ class StoreDestination(Destination):
 
         groups, ranks = len(files.borders) - 1, self._ranks
         first, last = (groups * rank // ranks for rank in (self._rank, self._rank + 1))
-        found = self._segments()
+        found = segments.listed(self._folder, _ROWS, self._tag)
         with DaemonExecutor(_SAVED_AT_ONCE, "save") as threads:
             for some in segments.in_groups(
                 self._folder, found, row, files.borders[first : last + 1]
@@ -290,6 +346,7 @@ class StoreDestination(Destination):
     def _commit(self) -> None:
         self._require_to_be_alone()
         self._folder.write_json(_MANIFEST, {**self._manifest, "whole": True})
+        self._folder.remove(TABLE_MARKER)
         self._files.commit()
 
     def _read_mask(self, name: str) -> np.ndarray:

@@ -53,8 +53,8 @@ class Trainer(transformers.Trainer):
 
         Examples
         --------
-        >>> with Writer("labels", like=reviews) as writer:
-        ...     trainer.write_predictions(reviews, writer, lambda logits: logits.argmax(1))
+        >>> with Writer(like=reviews, store="labels.parquet") as writer:
+        ...     trainer.write_predictions(writer.remaining, writer, lambda out: out.argmax(1))
         """
         rows, loader = as_array(numbered_rows(dataset)[1]), self.get_test_dataloader(dataset)
         if self.args.dataloader_drop_last or not getattr(loader, "in_order", True):

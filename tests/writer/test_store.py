@@ -69,10 +69,15 @@ def files_of(store):
     return {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
 
 
+def _is_whole(store):
+    manifest = store / "_unfinished/manifest.json"
+    return manifest.exists() and json.loads(manifest.read_text())["whole"]
+
+
 def assert_does_not_open(store):
     readers = [zarr.open, zarr.open_array, zarr.open_group, xr.open_zarr, da.from_zarr]
-    if not (store / "zarr.json").exists():
-        readers = [pd.read_parquet, lambda path: dd.read_parquet(path).compute()]
+    if not _is_whole(store):  # or one marker may be gone
+        readers += [pd.read_parquet, lambda path: dd.read_parquet(path).compute()]
     before = files_of(store)
     for read in readers:
         with pytest.raises(Exception, match=r"unfinished|already exists|No such file|^$"):
@@ -199,11 +204,12 @@ def test_rows_reach_the_store_with_no_further_call(store, tmp_path):
     assert 7 not in finish(tmp_path / "as if killed")[1]
 
 
-@pytest.mark.parametrize("like", [numbers, table])
-def test_a_stop_at_any_change_of_the_store_loses_no_row(tmp_path, monkeypatch, like):
+@pytest.mark.parametrize(("like", "order"), [(numbers, 1), (numbers, -1), (table, 1)])
+def test_a_stop_at_any_change_of_the_store_loses_no_row(tmp_path, monkeypatch, like, order):
     """Each state that the store goes through, from an old result to the new one, is run again."""
     store, states, dataset = tmp_path / "scores", [], like()
-    monkeypatch.setattr(segments, "GROUP_BYTES", 1000)
+    monkeypatch.setattr(segments, "GROUP_BYTES", 200)
+    again = {"overwrite": True, "run_id": "new"}
     one_at_a_time = threading.Lock()
     finish(store, dataset, lambda index: np.zeros(len(index)))
 
@@ -218,8 +224,8 @@ def test_a_stop_at_any_change_of_the_store_loses_no_row(tmp_path, monkeypatch, l
     with monkeypatch.context() as patch:
         for name in ("write", "remove"):
             patch.setattr(folder.Folder, name, copying(getattr(folder.Folder, name)))
-        with dtd.Writer(like=dataset, store=store, overwrite=True) as writer:
-            writer.write(ALL, ALL + 1)
+        with dtd.Writer(like=dataset, store=store, **again) as writer:
+            writer.write(ALL[::order], ALL[::order] + 1)
 
     def read(path):
         return pd.read_parquet(path)["result"] if like is table else zarr.open(path)[:]
@@ -229,9 +235,10 @@ def test_a_stop_at_any_change_of_the_store_loses_no_row(tmp_path, monkeypatch, l
         try:
             assert list(read(state)) in ([0] * ROWS, list(ALL + 1))
         except (TypeError, ValueError):
-            assert_does_not_open(state)
+            if state is not states[1]:  # the old result, with its first marker
+                assert_does_not_open(state)
         if (state / "_unfinished/manifest.json").exists() or not left or left[-1]:
-            left.append(len(finish(state, dataset, lambda index: index + 1, overwrite=True)[1]))
+            left.append(len(finish(state, dataset, lambda index: index + 1, **again)[1]))
             assert not (state / "_unfinished").exists()
         assert list(read(state)) == list(ALL + 1)
     assert left == sorted(left, reverse=True)
@@ -291,11 +298,87 @@ def test_a_finished_store_is_replaced_only_when_asked(store, like):
     with pytest.raises(FileExistsError, match="overwrite=True"):
         finish(store, like())
     assert files_of(store) == before
-    begin(store, ALL[2:], like(), np.negative, overwrite=True)
-    second, seen = finish(store, like(), np.negative, overwrite=True)
+    begin(store, ALL[2:], like(), np.negative, overwrite=True, run_id="b")
+    second, seen = finish(store, like(), np.negative, overwrite=True, run_id="b")
     assert seen == [0, 1]
     assert list(second.compute()) == list(-ALL)
     assert not set(first.dask) & set(second.dask)
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, None), ("a", None), (None, "b"), ("a", "b")])
+def test_overwriting_keeps_no_row_of_another_model(store, old, new):
+    begin(store, ALL[:40], values=lambda index: -value_of(index), overwrite=True, run_id=old)
+    if old != new:
+        with pytest.raises(ValueError, match=f"run_id: that has {old!r}, and this has {new!r}"):
+            finish(store, run_id=new)
+    result, seen = finish(store, overwrite=True, run_id=new)
+    assert seen == ALL.tolist()
+    assert_whole(result)
+
+
+@pytest.mark.parametrize("run_id", [None, "a"])
+def test_going_on_is_logged_unless_the_run_is_known_to_be_the_same(store, caplog, run_id):
+    begin(store, [1, 2], run_id=run_id)
+    assert len(finish(store, run_id=run_id)[1]) == ROWS - 2
+    assert ("earlier run wrote 2 rows" in caplog.text) == (run_id is None)
+
+
+@pytest.mark.parametrize("like", [numbers, table])
+def test_a_store_never_has_only_its_hidden_folder(store, monkeypatch, like):
+    def stop(*_):
+        raise Stopped
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(os, "replace", stop)
+        finish(store, like())
+    for read in (pd.read_parquet, zarr.open):
+        with pytest.raises((ValueError, OSError)):
+            read(str(store))
+    with (
+        pytest.raises(FileNotFoundError, match="is gone"),
+        dtd.Writer(like=like(), store=store) as writer,
+    ):
+        shutil.rmtree(store)
+        writer.write(ALL, ALL)
+    assert not store.exists()
+
+
+@pytest.mark.parametrize("values", [value_of, mixed])
+def test_rows_in_order_are_written_once(store, monkeypatch, values):
+    monkeypatch.setattr(segments, "GROUP_BYTES", 20 * (16 if values is value_of else 1049))
+    monkeypatch.setattr("dask_torch_data._writer._LEAST_WAIT", 30)
+    begin(store, ALL[3:50], values=values)
+    stored = sorted(path.name.split("-")[:2] for path in store.glob("_unfinished/rows/*"))
+    assert stored == [["3", "14"], ["45", "49"]]
+    assert_does_not_open(store)
+    result, seen = finish(store, values=values)
+    assert seen == [0, 1, 2, *range(50, ROWS)]
+    assert_whole(result["score"] if values is mixed else result)
+
+
+@pytest.mark.parametrize("values", [value_of, mixed])
+@pytest.mark.parametrize("change", ["chunks", "subset"])
+def test_saved_chunks_serve_a_run_with_other_chunks_or_fewer_rows(store, values, change):
+    begin(store, ALL[:20], values=values)
+    like, first = numbers().subset(slice(5, None)), 5
+    if change == "chunks":
+        like, first = dtd.DaskDataset(da.arange(ROWS, chunks=7), with_index=True), 0
+    fill = {"score": 0, "label": 0, "word": ""} if values is mixed else 0
+    result, seen = finish(store, like, values, fill=fill)
+    assert seen == ALL[20:].tolist()
+    scores = (result["score"] if values is mixed else result).compute()
+    assert (scores == value_of(ALL * (first <= ALL))).all()
+    if values is mixed:
+        assert result["word"][first:].compute().tolist() == mixed(ALL)["word"][first:]
+
+
+@pytest.mark.parametrize("file", ["c/0/0", "_unfinished/saved/0-*"])
+def test_a_saved_chunk_that_was_cut_short_is_predicted_again(store, file):
+    begin(store, ALL[:20])
+    os.truncate(next(store.glob(file)), 5)
+    result, seen = finish(store)
+    assert seen == [*range(10), *range(20, ROWS)]
+    assert_whole(result)
 
 
 def test_a_folder_of_other_files_is_never_replaced(tmp_path):
@@ -338,7 +421,7 @@ def test_going_on_with_other_partitions_leaves_none_of_the_earlier_ones(store):
 def test_a_store_of_other_data_is_refused(store, data):
     begin(store, [1])
     other, before = dtd.DaskDataset(data, with_index=True), files_of(store)
-    with pytest.raises(ValueError, match="other data"):
+    with pytest.raises(ValueError, match="the data that it began with"):
         finish(store, other)
     assert files_of(store) == before
     assert finish(store, other, overwrite=True)[1] == list(range(len(other)))
@@ -386,10 +469,20 @@ def test_the_rows_of_a_job_whose_store_was_deleted_reach_no_later_result(store):
     ):
         shutil.rmtree(store)
         with dtd.Writer(like=numbers(), store=store) as new:
-            old.write(ALL[30:], -value_of(ALL[30:]))
+            old.write(ALL[:29:-1], -value_of(ALL[:29:-1]))
             wait_until(lambda: list(store.glob("_unfinished/rows/*")))
             write_all(new)
     assert_whole(new.result)
+
+
+def test_a_job_whose_store_was_begun_anew_saves_no_chunk_in_it(store):
+    with (
+        pytest.raises(dtd.DataUnavailableError, match="One job at a time"),
+        dtd.Writer(like=numbers(), store=store) as old,
+    ):
+        result, _ = finish(store, overwrite=True)
+        old.write(ALL, -value_of(ALL))
+    assert_whole(result)
 
 
 def test_a_full_disk_stops_the_loop(store, monkeypatch):
@@ -425,6 +518,10 @@ def test_misuse(store):
         dtd.Writer("scores", like=numbers(), store=store)
     with pytest.raises(ValueError, match="Pass store="):
         dtd.Writer(like=numbers(), storage_options={})
+    with pytest.raises(ValueError, match="run_id= is for a store"):
+        dtd.Writer(like=numbers(), run_id="a")
+    with pytest.raises(TypeError, match="run_id must be a string"):
+        dtd.Writer(like=numbers(), store=store, run_id=object())
     with pytest.raises(ValueError, match="inside its block"):
         len(dtd.Writer(like=numbers(), store=store).remaining)
 
@@ -439,7 +536,9 @@ def test_without_a_store_all_rows_remain():
 def test_an_unfinished_store_of_version_1_goes_on(store, name, values):
     shutil.copytree(Path(__file__).with_name("unfinished-v1") / name, store)
     result, seen = finish(store, values=values)
-    assert seen == sorted({*range(ROWS)} - {41, 2, 17})
+    assert seen == sorted(
+        {*range(ROWS)} - {41, 2, 17, *(range(20, 30) if values is value_of else [20])}
+    )
     assert_whole(result["score"] if values is mixed else result)
     if values is mixed:
         assert result["word"].compute().tolist() == mixed(ALL)["word"]
