@@ -90,6 +90,10 @@ class Chunked(Source):
             raise Cancelled
         return self._chunk_of(slab.columns_of(number - self.chunks.start))
 
+    def cached_lists(self, label: Any, rows: np.ndarray) -> Ragged | None:
+        slab = self.slab
+        return slab.lists_with(list(self.dtypes).index(label), rows) if slab else None
+
     def contents(self) -> Any:
         """Return a value that is equal in two processes only if their slabs would be."""
         sizes = [axis.sizes.tolist() for axis in self.axes]

@@ -106,6 +106,7 @@ class _Parts(NamedTuple):
     documents: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
+    counts: np.ndarray  # of the parts of each row
 
 
 class _Stream:
@@ -126,10 +127,30 @@ class _Stream:
         starts = rows.astype(np.int64) * self.length
         first, last = self.document_at(np.stack([starts, starts + self.length - 1], axis=1)).T
         counts = last - first + 1
-        documents = np.arange(counts.sum()) + (last + 1 - counts.cumsum()).repeat(counts)
+        documents = _ranges(first, counts)
         begins = self.borders.take(documents)
         starts, sizes = starts.repeat(counts) - begins, self.borders.take(documents + 1) - begins
-        return _Parts(documents, np.maximum(starts, 0), np.minimum(starts + self.length, sizes))
+        return _Parts(
+            documents, np.maximum(starts, 0), np.minimum(starts + self.length, sizes), counts
+        )
+
+    def laid_out(self, tokens: np.ndarray, sizes: np.ndarray, is_ended: np.ndarray) -> np.ndarray:
+        """Return the rows of these parts' tokens, with the end token after the marked ones."""
+        ends = (sizes + is_ended).cumsum()[is_ended] - 1
+        out = private_buffers.empty((len(tokens) + len(ends),), _INT64)
+        is_stored = np.ones(len(out), bool)
+        is_stored[ends] = False
+        out[is_stored], out[ends] = tokens, self.end or 0
+        return out.reshape(-1, self.length)
+
+    def positions(self, rows: np.ndarray) -> np.ndarray:
+        _, starts, stops, _ = self.parts(rows)
+        sizes, small = stops - starts, np.min_scalar_type(self.length)
+        begins = ((sizes.cumsum() - sizes) % self.length).astype(small).repeat(sizes)
+        begins = begins.reshape(-1, self.length)
+        out = private_buffers.empty(begins.shape, _INT64)
+        out[:] = np.subtract(np.arange(self.length, dtype=small), begins, out=begins)
+        return out
 
 
 class _Packed(Source):
@@ -161,40 +182,47 @@ class _Tokens(_Packed):
 
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         stream = self._stream
-        documents, starts, stops = stream.parts(rows)
+        documents, starts, stops, counts = stream.parts(rows)
         lengths = stream.lengths[documents]
-        spans = _Spans(stream, documents, lengths, starts, np.minimum(stops, lengths), buffers)
+        is_ended, stops = stops > lengths, np.minimum(stops, lengths)
+        sizes, firsts = stops - starts, counts.cumsum() - counts
 
-        return Plan(
-            [spans],
-            lambda: _Narrow(spans.result(stream.end, stops > lengths).reshape(-1, stream.length)),
-        )
+        def rows_in(values: np.ndarray, begins: np.ndarray) -> Fetched:
+            def make(picks: np.ndarray) -> np.ndarray:
+                own = _ranges(firsts[picks], counts[picks])
+                return stream.laid_out(
+                    _joined(values, begins[own], sizes[own]), sizes[own], is_ended[own]
+                )
+
+            return _Deferred(make)
+
+        cached = stream.base.cached_lists(stream.label, documents)
+        if cached is not None and np.array_equal(cached.lengths, lengths):
+            return Plan([], lambda: rows_in(cached.values, cached.starts + starts))
+        spans = _Spans(stream, documents, lengths, starts, stops, buffers)
+        return Plan([spans], lambda: rows_in(*spans.result()))
 
 
 class _Positions(_Packed):
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
-        def finish() -> Fetched:
-            _, starts, stops = self._stream.parts(rows)
-            sizes, length = stops - starts, self._stream.length
-            small = np.min_scalar_type(length)
-            begins = (
-                ((sizes.cumsum() - sizes) % length).astype(small).repeat(sizes).reshape(-1, length)
-            )
-            return _Narrow(np.subtract(np.arange(length, dtype=small), begins, out=begins))
-
-        return Plan([], finish)
+        return Plan([], lambda: _Deferred(lambda picks: self._stream.positions(rows[picks])))
 
 
-class _Narrow(Fetched):
-    """Rows that become int64 only when they are handed over, and until then take less memory."""
+class _Deferred(Fetched):
+    """Rows that the function ``values`` makes from their places, when they are handed over.
+
+    So waiting rows take little memory, and each step works on what is in the CPU's cache.
+    """
+
+    @property
+    def nbytes(self) -> float:
+        return 0
 
     def cut(self, start: int, stop: int) -> Any:
-        rows = private_buffers.empty((stop - start, self.values.shape[1]), _INT64)
-        rows[...] = self.values[start:stop]
-        return rows
+        return self.values(np.arange(start, stop))
 
     def pick(self, rows: np.ndarray) -> Any:
-        return self.values[rows].astype(_INT64)
+        return self.values(rows)
 
 
 class _Spans(ChunkRequest):
@@ -222,7 +250,7 @@ class _Spans(ChunkRequest):
         runs = (np.diff(self.chunks[order], prepend=0) != 0).cumsum()
         self._order = order[(runs << 40 | self._spans[0, order]).argsort(kind="stable")]
         self._sorted = self._spans.take(self._order, 1)
-        sizes = np.append(self._sorted[3] - self._sorted[2], 1)  # the last is for the end token
+        sizes = self._sorted[3] - self._sorted[2]
         values = self._buffers.empty((int(sizes.sum()),), self._column[1])
         self._parts = Ragged.of_lengths(values, sizes)
 
@@ -232,16 +260,24 @@ class _Spans(ChunkRequest):
     def receive(self, run: slice, answer: Any) -> list[memoryview]:
         return [raw(self._place(run))]
 
-    def result(self, end: int | None, is_ended: np.ndarray) -> np.ndarray:
-        """Return the tokens in the order asked, with ``end`` after the parts that are marked."""
-        parts, picks = self._parts, inverse(self._order)
-        if end is not None:
-            if not (limits := np.iinfo(parts.values.dtype)).min <= end <= limits.max:
-                parts = Ragged.of_lengths(parts.values.astype(_INT64), parts.lengths)
-            parts.values[-1] = end
-            picks = np.insert(picks, is_ended.nonzero()[0] + 1, len(picks))
-        return parts[picks].packed().values
+    def result(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the tokens as they came, and where each part begins among them."""
+        return self._parts.values, self._parts.starts[inverse(self._order)]
 
     def _place(self, run: slice) -> np.ndarray:
         values, offsets = self._parts.values, self._parts.offsets
         return values[offsets[run.start] // values.itemsize : offsets[run.stop] // values.itemsize]
+
+
+def _ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return so many numbers from each of ``firsts`` on, in one array."""
+    return np.arange(counts.sum()) + (firsts + counts - counts.cumsum()).repeat(counts)
+
+
+def _joined(values: np.ndarray, begins: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return these parts of ``values`` in one array. Those that lie end to end are one copy."""
+    starts, stops = begins * values.itemsize, (begins + sizes) * values.itemsize
+    is_cut = np.ones(len(starts) + 1, bool)
+    is_cut[1:-1] = starts[1:] != stops[:-1]
+    slices = map(slice, starts[is_cut[:-1]].tolist(), stops[is_cut[1:]].tolist())
+    return np.frombuffer(b"".join(map(raw(values).__getitem__, slices)), values.dtype)

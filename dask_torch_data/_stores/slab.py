@@ -88,6 +88,15 @@ class Slab:
             return [column.whole() for column in self._columns]
         return None
 
+    def lists_with(self, number: int, rows: np.ndarray) -> Ragged | None:
+        """Return rows of one column without copying them, if all are here and lengths vary."""
+        column = self._columns[number]
+        return (
+            column.in_place(rows)
+            if isinstance(column, _Lists) and self.columns_with(rows)
+            else None
+        )
+
     def columns_of(self, chunk: int) -> list[Any]:
         """Return the columns of a chunk that is present."""
         return [column.of_chunk(chunk) for column in self._columns]
@@ -213,8 +222,11 @@ class _Lists:
         return Ragged(self._values.array[: offsets[-1] // self._values.dtype.itemsize], offsets)
 
     def __getitem__(self, rows: np.ndarray) -> Ragged:
+        return self.in_place(rows).packed()
+
+    def in_place(self, rows: np.ndarray) -> Ragged:
         parts = rows + self._grid.locate(rows)[0] + 1
-        return Ragged(self._values.array, self._offsets.array, picks=parts).packed()
+        return Ragged(self._values.array, self._offsets.array, picks=parts)
 
 
 class _Combined:

@@ -86,6 +86,23 @@ def test_every_form_of_a_name_is_read(client, form, persist):
         assert "cannot be shown" not in dataset._repr_html_()
 
 
+@pytest.mark.parametrize("column", [None, "ids"])
+@pytest.mark.parametrize("documents", [DOCUMENTS, np.arange(600).reshape(-1, 3).tolist()])
+def test_cached_documents_give_the_same_rows(client, documents, column):
+    table = pd.DataFrame({"score": 1.5, "ids": in_arrow(documents)})
+    dtd.publish("web", frame_of(*cut(table, [70, 0, 1, 129])))
+    whole = concatenated(documents, 16, end=0)
+    with dtd.DaskDataset(dtd.pack("web", 16, end=0, column=column), cache=True) as dataset:
+
+        def is_read_from_the_cache(rows):
+            before = dataset.stats().requests
+            assert_same(dataset[rows], pick(whole, rows))
+            return dataset.stats().requests == before
+
+        wait_until(lambda: is_read_from_the_cache([3, 0, 3]))
+        wait_until(lambda: is_read_from_the_cache(np.arange(len(dataset))[::-1]))
+
+
 def test_documents_of_one_length_and_arrays_of_lists():
     documents = np.arange(30).reshape(10, 3).tolist()
     for source in in_arrow(documents), objects(*documents), array_of(objects(*documents)):
@@ -189,11 +206,13 @@ def test_a_publication_is_measured_once(client, tmp_path):
     assert len(loads_to_open()) == 4
 
 
-def test_documents_that_have_changed_are_refused(tmp_path):
-    dataset = dtd.DaskDataset(dtd.pack(logged(tmp_path), 16), persist=False)
+@pytest.mark.parametrize("cache", [False, True])
+def test_documents_that_have_changed_are_refused(tmp_path, cache):
+    dataset = dtd.DaskDataset(dtd.pack(logged(tmp_path), 16), persist=False, cache=cache)
     (tmp_path / "reverse").touch()
-    with pytest.raises(ValueError, match=r"had a list of \d+ values when it was measured"):
-        dataset[:]
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"had a list of \d+ values when it was measured"):
+            dataset[:]
 
 
 @pytest.mark.parametrize("form", ["arrow", "lists"])
