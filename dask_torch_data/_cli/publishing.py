@@ -16,8 +16,8 @@ from distributed import Client
 
 from dask_torch_data import _catalog, _config
 from dask_torch_data._cli import files, on_workers
-from dask_torch_data._cli.workers import ask_each, worker_info
 from dask_torch_data._cluster import bounded, names
+from dask_torch_data._cluster.bounded import ask_each, worker_info
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import NameExistsError, TooLargeError
 from dask_torch_data._graph.recipe import Recipe, is_array

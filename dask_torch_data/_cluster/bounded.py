@@ -1,18 +1,20 @@
-"""Dask's ``scatter`` and ``compute`` with a time-out. On a frozen worker, Dask's own never end."""
+"""Dask's calls to a cluster, with a time-out. On a frozen worker, Dask's own never end."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
 import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dask.core import flatten
 from distributed import Client, Future
 
 from dask_torch_data import _config
-from dask_torch_data._cluster import no_workers, versions
-from dask_torch_data._cluster.connect import seceded
+from dask_torch_data._cluster import versions
+from dask_torch_data._cluster.connect import reaching, report_no_workers, seceded
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import client as client_compat
 from dask_torch_data._compat.task import as_workers_client
@@ -20,12 +22,14 @@ from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._shipped.chunks.sockets import TICK
 
+_AT_ONCE = 64
+
 
 def scatter(client: Client, key: str, chunk: Any) -> Future:
     """Send one chunk to a worker."""
     try:
         if not client.nthreads(**client_compat.time_limit()):
-            no_workers.report(client.scheduler.address)
+            report_no_workers(client.scheduler.address)
         return client_compat.scatter(client, key, chunk)
     except OSError as error:
         cause = str(error)
@@ -86,6 +90,31 @@ class TimedClient:
                         "running workers and that none is frozen, or raise torch-data.timeout."
                     )
                 elif not session.call("capacity")["workers"]:
-                    no_workers.report(endpoint.address)
+                    report_no_workers(endpoint.address)
         finally:
             endpoint.leave(owner)
+
+
+def worker_info(client: Client) -> dict[str, dict[str, Any]]:
+    """Return the workers of ``Client.scheduler_info``, which itself has no time-out."""
+    with reaching(client):
+        return client_compat.call_scheduler(client, "identity", n_workers=-1)["workers"]
+
+
+def ask_each(
+    client: Client, within: float, function: Callable[..., Any], *args: Any
+) -> dict[str, Any]:
+    """Return each worker's result, or the error that came in its place."""
+
+    limit = client_compat.time_limit(within)
+
+    def ask(worker: str) -> Any:
+        try:
+            return client.run(function, *args, workers=[worker], **limit)[worker]
+        except Exception as error:
+            return error
+
+    with reaching(client):
+        workers = sorted(client.nthreads(**client_compat.time_limit()))
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        return dict(zip(workers, threads.map(ask, workers), strict=True))

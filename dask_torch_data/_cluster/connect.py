@@ -1,12 +1,15 @@
-"""Finds the cluster that a ``client=`` argument means."""
+"""Finds the cluster that a ``client=`` argument means, and waits on it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import json
+import logging
+import math
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,6 +36,12 @@ _lock = threading.Lock()
 _ours: dict[str, Client] = {}
 # A forked child must neither use nor close its parent's clients: they share its sockets.
 _inherited: list[Client] = []
+
+logger = logging.getLogger(__name__)
+
+_SAME_WAIT = 2.0  # seconds between two reports, up to which they belong to one wait
+
+_last_report: dict[str, float] = {}
 
 
 def find_client(client: Any = None) -> Client | None:
@@ -215,3 +224,19 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def report_no_workers(address: str) -> None:
+    """Say why nothing happens. It is no error, since workers may be on their way.
+
+    Call this in each round of a wait. It logs once, however many threads wait together.
+    """
+    now = time.monotonic()
+    last, _last_report[address] = _last_report.get(address, -math.inf), now
+    if now - last > _SAME_WAIT:
+        logger.warning(
+            "The Dask cluster at %s has no workers. Waiting up to %g s (torch-data.timeout) for "
+            "one to join. If none is on its way, start workers or scale the cluster up.",
+            redacted(address),
+            _config.seconds("timeout"),
+        )

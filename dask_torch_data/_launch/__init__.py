@@ -29,8 +29,7 @@ from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch import job
 from dask_torch_data._launch.failure import Failure
 from dask_torch_data._launch.group import Group
-from dask_torch_data._launch.placement import Slot
-from dask_torch_data._launch.slots import find_slots
+from dask_torch_data._launch.placement import Slot, find_slots
 
 __all__ = ["launch"]
 

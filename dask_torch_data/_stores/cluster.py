@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from distributed import KilledWorker
 
-from dask_torch_data._cluster import no_workers
-from dask_torch_data._cluster.connect import seceded
+from dask_torch_data._cluster.connect import report_no_workers, seceded
 from dask_torch_data._cluster.connection import ConnectionFailed, ProxyConnection, RetryableError
 from dask_torch_data._cluster.endpoint import Endpoint, Owner
 from dask_torch_data._cluster.pool import ConnectionPool
@@ -269,7 +268,7 @@ class ClusterBackend(ChunkBackend):
                 elif deadline.expired:
                     raise self._stalled_error(context, absent[0])
                 if not reply["has_workers"]:
-                    no_workers.report(self.endpoint.address)
+                    report_no_workers(self.endpoint.address)
                 wait = TICK
                 each_round()
                 stack.enter_context(seceded())

@@ -10,7 +10,7 @@ import pytest
 from distributed import Client
 
 import dask_torch_data as dtd
-from dask_torch_data._cli.checks.cluster import compare_versions
+from dask_torch_data._cli.checks import compare_versions
 from dask_torch_data._cluster.session import SchedulerSession
 from tests.cli.conftest import Shell
 from tests.support import free_port, local_cluster, wait_until

@@ -9,7 +9,8 @@ import pytest
 from distributed import futures_of
 
 import dask_torch_data as dtd
-from dask_torch_data._cli import facts, workers
+from dask_torch_data._cli import facts
+from dask_torch_data._cluster import bounded
 from dask_torch_data.embedding import ShardedTable
 from dask_torch_data.training import partition
 from tests.launch.support import write
@@ -30,8 +31,8 @@ def shell(tmp_path_factory):
 @pytest.mark.parametrize(
     "call",
     [
-        workers.worker_info,
-        lambda client: workers.ask_each(client, 1, print),
+        bounded.worker_info,
+        lambda client: bounded.ask_each(client, 1, print),
         lambda client: facts.of_all(client, ["x"]),
         lambda client: partition(da.ones(4), 2, client=client),
         lambda client: ShardedTable.open("items", client=client),
