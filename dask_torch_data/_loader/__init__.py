@@ -153,30 +153,28 @@ class DaskDataLoader(DataLoader[Any]):
             "pool_bytes": pool_bytes,
         }
         given = [name for name, value in options.items() if value is not None]
-        self._is_even, is_own = False, sampler is None and batch_sampler is None
-        if max_tokens is None and lengths is not None:
+        source: Any = batch_sampler if sampler is None else sampler
+        is_foreign = source is not None and not _is_rebuilt(source)
+        if max_tokens is not None:
+            if is_foreign or batch_size not in (1, None):
+                raise ValueError(
+                    "max_tokens decides each batch's rows, but "
+                    f"{'a sampler' if is_foreign else f'batch_size={batch_size}'} was given too. "
+                    "Leave that out. The loader takes the options of DaskDistributedSampler itself."
+                )
+            batch_size = 1
+        elif lengths is not None:
             raise ValueError("lengths are for max_tokens, which is None. Pass both, or neither.")
-        if max_tokens is not None and not (
-            batch_size == 1
-            and (is_own or _is_rebuilt(batch_sampler if sampler is None else sampler))
-        ):
-            other = f"batch_size={batch_size}" if batch_size != 1 else "a sampler"
-            raise ValueError(
-                f"max_tokens decides each batch's rows, but {other} was given too. Leave that "
-                "out. The loader takes the options of DaskDistributedSampler itself."
-            )
-        if is_own and max_tokens is not None:
-            options |= {"shuffle": shuffle or False, "seed": seed, "drop_last": drop_last}
-            sampler = TokenSampler(dataset, max_tokens, lengths, **options)
+        self._is_even = source is None and pad is None and not shuffle and max_tokens is None
+        if source is None:
+            options |= {"shuffle": shuffle or False, "seed": seed}
+            if max_tokens is None:
+                options["pad"] = bool(shuffle) if pad is None else pad
+                sampler = DaskDistributedSampler(dataset, **options)
+            else:
+                sampler = TokenSampler(dataset, max_tokens, lengths, drop_last=drop_last, **options)
             _own_samplers.add(sampler)
-        elif is_own:
-            self._is_even = pad is None and not shuffle
-            options["pad"] = bool(shuffle) if pad is None else pad
-            sampler = DaskDistributedSampler(
-                dataset, shuffle=shuffle or False, seed=seed, **options
-            )
-            _own_samplers.add(sampler)
-        elif shuffle or (given and not _is_rebuilt(batch_sampler if sampler is None else sampler)):
+        elif shuffle or (given and is_foreign):
             option = f"shuffle={shuffle!r}" if shuffle else given[0]
             raise ValueError(
                 f"A sampler decides the order, but {option} was given beside one. Leave "
@@ -201,7 +199,7 @@ class DaskDataLoader(DataLoader[Any]):
             vars(self)["batch_sampler"] = EvenBatches(self.sampler, batch_size, drop_last)
         elif isinstance(sampler, TokenSampler):
             vars(self)["batch_sampler"] = TokenBatches(sampler, 1, drop_last)
-        source: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
+        source = self.sampler if self.batch_sampler is None else self.batch_sampler
         source = source.sampler if self._groups_indices() else source
         is_ours = getattr(type(source), "__iter__", None) is ResumableSampler.__iter__
         self._order: ResumableSampler = source if is_ours else PrefetchSampler(source, dataset)

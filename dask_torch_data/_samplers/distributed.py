@@ -55,6 +55,13 @@ class _Place(NamedTuple):
     window: Window | None = None  # of a token budget, if one has been begun
 
 
+class _Options(NamedTuple):
+    epoch_size: Any
+    proportions: Any
+    weights: Any = None
+    pool_bytes: Any = None
+
+
 class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
     """Split a dataset between ranks, and fetch each rank's rows before they are read.
 
@@ -132,8 +139,7 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         self.dataset = dataset
         self.seed = whole_number("seed", seed)
         self.drop_last, self._pad = drop_last, pad
-        self._options = {shuffle: (epoch_size, proportions, weights, pool_bytes)}
-        self._for_any_shuffle = (epoch_size if weights is None else None, proportions)
+        self._given = shuffle, _Options(epoch_size, proportions, weights, pool_bytes)
         self.shuffle = shuffle
         self._ended: tuple[int, int] | None = None  # the last iteration's seed and epoch, if it did
         self._has_warned = False
@@ -145,9 +151,11 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
 
     @shuffle.setter
     def shuffle(self, shuffle: Shuffle) -> None:
-        mode = choose_mode(
-            self.dataset, shuffle, *self._options.get(shuffle, self._for_any_shuffle)
-        )
+        first, options = self._given
+        if shuffle != first:  # the others were meant for that mode alone
+            size = options.epoch_size if options.weights is None else None
+            options = _Options(size, options.proportions)
+        mode, self._options = choose_mode(self.dataset, shuffle, *options), options
         self._shuffle, self._chosen, self._rows = shuffle, mode, len(self.dataset)
 
     @property
@@ -263,9 +271,9 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         self, state: State, saved: dict[str, Any], is_recut: bool
     ) -> tuple[_Place, bool]:
         """Let each named member go on where it stopped, whatever else has changed."""
-        options, epoch, members = self._given(), state["epoch"], saved_members(saved["members"])
+        options, epoch, members = self._options, state["epoch"], saved_members(saved["members"])
         fixed = {"mode": self._mode.name, "seed": self.seed}
-        if options[3] and self._mode.facts["pool_bytes"] < saved.get("pool_bytes", 0):
+        if options.pool_bytes and self._mode.facts["pool_bytes"] < saved.get("pool_bytes", 0):
             fixed["pool_bytes"] = self._mode.facts["pool_bytes"]
         if found := differences(state, fixed):
             raise _another_order(found, is_mixture=True)
@@ -277,21 +285,17 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         if is_recut or differences(state, self._order_of(mode)):
             done = progress_of(members, self.seed, epoch * size, progress)
             has_ended, window = start == size, None
-            start = mode.size if has_ended and options[0] is None else min(start, mode.size)
+            start = mode.size if has_ended and options.epoch_size is None else min(start, mode.size)
             # An epoch that had ended and is now longer may still be left at that.
             later = mode.going_on(done, self.seed, epoch, mode.size if has_ended else start)
             mode = mode.going_on(done, self.seed, epoch, start)
         self._chosen = later
         return _Place(start, mode, window), start == mode.size
 
-    def _given(self) -> tuple[Any, Any, Any, Any]:
-        """Return the epoch size, proportions, weights and pool that apply to this ``shuffle``."""
-        return self._options.get(self.shuffle, (*self._for_any_shuffle, None, None))
-
     def _with_the_blocks_of(self, state: State) -> Mode | None:
         """An epoch ends with the blocks and the default pool that it began with."""
-        saved, options = json.loads(state["order"]), self._given()
-        pool = options[3] or saved.get("pool_bytes")
+        saved, options = json.loads(state["order"]), self._options
+        pool = options.pool_bytes or saved.get("pool_bytes")
         for layout in (block_layout, functools.partial(version1.layout, saved=saved)):
             if self._mode.pool_bytes and saved.get("mode") == self._mode.name:
                 with contextlib.suppress(TypeError, ValueError):  # these blocks do not fit it
@@ -320,7 +324,6 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
                 stacklevel=5,
             )
         iteration, self._ended = self._iteration(mode, shard, self._window()), None
-        iteration.order  # noqa: B018, since it may refuse the seed
         if needs_agreement(ranks):
             # Draws with replacement are right with any seed, and ranks may round weights apart.
             is_seeded = not (mode.is_fixed or isinstance(mode, Weighted))
@@ -371,13 +374,11 @@ class Split(Iteration):
         self._batching = Batching()
         self.ranks, self.pool_bytes = shard.ranks, mode.pool_bytes
         self.loaded_per_row = mode.loaded_per_row
-
-    @functools.cached_property
-    def order(self) -> Order:
-        return self._mode.order(self._seed, self.epoch)
+        self._order: Order | None = mode.order(self._seed, self.epoch)
 
     def draw(self, count: int) -> tuple[Any, np.ndarray]:
-        rows = self._shard.take(self.order, self.drawn, count)
+        assert self._order
+        rows = self._shard.take(self._order, self.drawn, count)
         self.drawn += len(rows)
         self.is_drawn = self.drawn == len(self._shard)
         if self.is_drawn and self.count:
@@ -405,8 +406,7 @@ class Split(Iteration):
     def close(self, is_undone: bool) -> None:
         if self.is_complete and self._sampler:
             self._sampler._ended = self._seed, self.epoch
-        self._sampler = None
-        vars(self).pop("order", None)
+        self._order = self._sampler = None
 
     def _steps(self, batches: list[tuple[int, int]]) -> Iterator[Steps]:
         shard, blocks = self._shard, block_sizes()
@@ -424,9 +424,10 @@ class Split(Iteration):
         """Take them from the order, so that they keep to its weights, shares and pool."""
         if not (self._batching.has_spares and self._is_shuffled and (size := self._shard.size) > 1):
             return None
+        assert self._order
         spares = (positions[:, None] + spare_distances(size, self._key)) % size
         ascending = spares.argsort(axis=None)
-        spares.put(ascending, self.order(spares.take(ascending)))
+        spares.put(ascending, self._order(spares.take(ascending)))
         return spares
 
 

@@ -60,10 +60,10 @@ class TokenSampler(DaskDistributedSampler):
 
     @property
     def budget(self) -> Budget:
-        if self._budget_for != (key := (len(self.dataset), self._mode.pool_bytes)):
+        if self._budget_for != (key := (len(self.dataset), self._mode.facts.get("pool_bytes"))):
             lengths = _checked(self._lengths, self.dataset)
             # A window is read in any order, so the pool has to hold its chunks.
-            pool = rows_in_the_pool(self.dataset, self._mode.pool_bytes)
+            pool = rows_in_the_pool(self.dataset, key[1])
             self._budget = Budget(lengths, self._max_tokens, pool and max(pool // 3, 1))
             self._budget_for = key
         return self._budget
@@ -104,7 +104,7 @@ class _Cut(Split):
 
     @property
     def is_open(self) -> bool:
-        return self._sampler is not None
+        return self._order is not None
 
     def draw(self, count: int) -> tuple[list[list[int]], np.ndarray]:
         self._coming = self._coming or self.steps(Batching(), 0, 0)
@@ -113,9 +113,10 @@ class _Cut(Split):
         return [one.tolist() for one in np.split(steps.indices, steps.borders[1:-1])], steps.indices
 
     def steps(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
+        assert self._order
         draws = Draws(self._key, self._is_shuffled, batching.has_spares)
         for window, steps, ends in self._budget.deal(
-            self.order, self._shard, self._tail, self._windows[0], draws
+            self._order, self._shard, self._tail, self._windows[0], draws
         ):
             self._windows.append(window)
             while len(self._ends) > self.drawn - self.count + 1:

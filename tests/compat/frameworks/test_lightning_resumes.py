@@ -102,6 +102,11 @@ def plain(rows=ROWS):
     return dtd.DaskDataLoader(dataset(rows), 3, shuffle=True)
 
 
+def budgeted():
+    lengths = np.arange(ROWS) % 5 + 1
+    return dtd.DaskDataLoader(dataset(), shuffle=True, max_tokens=10, lengths=lengths)
+
+
 def seeded_order(rows=ROWS):
     return RandomSampler(range(rows), generator=torch.Generator().manual_seed(5))
 
@@ -159,6 +164,10 @@ def stateful():
 )
 def test_every_checkpoint(tmp_path, loaders, options):
     assert_every_checkpoint_resumes(loaders, tmp_path, **options)
+
+
+def test_a_token_budget(tmp_path):
+    assert_every_checkpoint_resumes(budgeted, tmp_path, max_epochs=2, limit_val_batches=1)
 
 
 @pytest.mark.parametrize("loaders", [plain, seeded, endless])

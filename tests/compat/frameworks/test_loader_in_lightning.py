@@ -176,6 +176,13 @@ def test_predict_rebuilds_the_loader_with_its_options(options):
     assert len(written) == 34 and all(values == indices for values, indices in written)
 
 
+def test_predict_keeps_a_token_budget():
+    options = {"max_tokens": 40, "lengths": np.arange(50) % 9, "after_collate": lambda one: one[0]}
+    ours = dtd.DaskDataLoader(dtd.DaskDataset(np.arange(50)), **options)
+    predicted = [batch.tolist() for batch in trainer().predict(Recorder(), ours)]
+    assert predicted == [batch.tolist() for batch in ours]
+
+
 @pytest.mark.parametrize("kind", [dtd.DaskDistributedSampler, DistributedSampler])
 def test_fabric_counts_on_from_a_loaded_position(kind):
     def rows_of(batches):
