@@ -69,6 +69,7 @@ _ON_DEMAND = {
     ),
     "anndata": dataclasses.replace(_on_demand("AnnData with no cluster", "sparse"), peer="anndata"),
     "forecast": _on_demand("Zarr with no cluster", "forecast"),
+    "forecast-cached": _on_demand("Zarr with no cluster, cache=True", "forecast", cache=True),
     "http": _on_demand("HTTP", "served", delay=0),
     "http-delay": _on_demand("HTTP with 30 ms for each request", "served", delay=0.03),
 }
@@ -77,6 +78,15 @@ CONTENDERS = {
     "ours": _ours("stock loader", "direct"),
     "loader": _ours("DaskDataLoader", "dask_loader"),
     "loader-subset": _ours("DaskDataLoader, a Subset from random_split", "dask_loader", split=True),
+    "ours-uncached": _ours("stock loader, cache=False", "direct", cache=False),
+    "loader-uncached": _ours("DaskDataLoader, cache=False", "dask_loader", cache=False),
+    "loader-first": _ours("DaskDataLoader, first epoch", "first_epochs"),
+    "loader-members": _ours("DaskDataLoader, 300 members", "members", count=300),
+    "loader-members-uncached": _ours(
+        "DaskDataLoader, 300 members, cache=False", "members", count=300, cache=False
+    ),
+    "loader-filling-2": _ours("filling the cache, 2 ms step", "filling", step_seconds=0.002),
+    "loader-filling-20": _ours("filling the cache, 20 ms step", "filling", step_seconds=0.02),
     "loader-step-2": _ours("DaskDataLoader, 2 ms step", "with_transform", step_seconds=0.002),
     "loader-step-20": _ours("DaskDataLoader, 20 ms step", "with_transform", step_seconds=0.02),
     **{
@@ -129,6 +139,9 @@ CONTENDERS = {
         )
         for ranks, workers in RANKS_AND_WORKERS
     },
+    "ranks-cached": Contender(
+        "4 ranks on one host", "ranks.with_a_cache", {"ranks": 4}, cluster=Cluster(delay=0.001)
+    ),
     **{
         f"scan-{kind}": Contender(
             f"Dask scan, {kind.title()}",
@@ -251,6 +264,9 @@ CONTENDERS = {
     "xbatcher": Contender(
         "xbatcher", "feeds.xarray_batches.patches", cluster=_USUAL, peer="xbatcher", cap=2
     ),
+    "tensorstore": Contender(
+        "TensorStore", "feeds.tensor_store.pooled", shuffle=_POOL, peer="tensorstore"
+    ),
     "annbatch": Contender("annbatch", "feeds.ann.dense", shuffle=_POOL, peer="annbatch", cap=3),
     "annbatch-csr": Contender("annbatch", "feeds.ann.sparse", shuffle=_POOL, peer="annbatch"),
     "insitubatch": Contender(
@@ -273,7 +289,7 @@ CONTENDERS |= {
     )
 }
 CONTENDERS |= {
-    f"{name}-sockets": _varied(CONTENDERS[name], "sockets only", shared=False)
+    f"{name}-sockets": _varied(CONTENDERS[name], "sockets only, cache=False", shared=False)
     for name in (
         "ours",
         "ours-workers",

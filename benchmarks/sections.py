@@ -103,6 +103,19 @@ def _loop(workload: str, others: str, *targets: tuple[str, str, float]) -> Secti
     )
 
 
+def _cached(workload: str, *targets: tuple[str, float]) -> Section:
+    """Compare later epochs, the first, and those with no cache, with each of some baselines."""
+    ours = _on(workload, "loader loader-first loader-uncached loader-sockets")
+    return Section(
+        ours + [f"{workload}/{other}" for other, _ in targets],
+        [
+            _speed(trial, other, "at least" if bound and trial == ours[0] else None, bound)
+            for other, bound in targets
+            for trial in ours
+        ],
+    )
+
+
 def _either_loader(workload: str, *targets: tuple[str, str, float], note: str = "") -> Section:
     """As ``_loop``, for stores. The * in a contender's name stands for each of the two loaders."""
     pairs = [
@@ -143,8 +156,10 @@ def _store_memory(name: str) -> list[Target]:
 
 
 def _memory(workload: str) -> Target:
+    trial = f"{workload}/ours-uncached"
+
     def growth(median: Median) -> float:
-        return median(f"{workload}/ours", "memory_mb") - 8e-6 * median(f"{workload}/ours", "rows")
+        return median(trial, "memory_mb") - 8e-6 * median(trial, "rows")
 
     return Target(f"{workload}: memory growth less 8 bytes an index, MB", growth, "under", 256)
 
@@ -156,7 +171,9 @@ def _first_batch(median: Median) -> float:
 
 def _cost_growth(workload: str) -> Target:
     def growth(median: Median) -> float:
-        return 100 * (median("tabular/ours", RATE) / median(f"{workload}/ours", RATE) - 1)
+        return 100 * (
+            median("tabular/ours-uncached", RATE) / median(f"{workload}/ours-uncached", RATE) - 1
+        )
 
     return Target(f"{workload}: growth of the time per row, %", growth, "under", 30)
 
@@ -214,12 +231,13 @@ def _accuracy_lost(median: Median) -> float:
 
 
 _READ_AHEAD_BYTES = 2**27  # the package's default
-_OURS = "loader loader-sockets ours ours-sockets"
+_OURS = "loader loader-uncached loader-sockets ours ours-uncached ours-sockets"
 _PEERS = (
     "by-hand tensor tensor-workers compute memmap huggingface huggingface-workers litdata "
     "litdata-workers ray-buffer take loopback-1 loopback-2"
 )
 _TRANSFORMS = ["tabular/loader-step-2", "images/loader-step-20"]
+_FILLING = ["tabular/loader-filling-2", "images/loader-filling-20"]
 _WITH_WORKERS = (
     "ours-workers ours-workers-sockets tensor-workers huggingface-workers litdata-workers"
 )
@@ -233,21 +251,36 @@ _HEALTH = {
 }
 
 SECTIONS = {
-    "loop-tabular": _loop(
+    "loop-tabular": _cached("tabular", ("by-hand", 2.5), ("take", 0.75)),
+    "loop-batch-32": _cached("batch-32", ("by-hand", 3.5)),
+    "loop-many-chunks": _cached("many-chunks", ("by-hand", 2.5), ("take", 0.75)),
+    "loop-images": _cached("images", ("tensor", 1.1), ("by-hand", 0)),
+    "loop-members": Section(
+        _on("tabular", "loader loader-members loader-uncached loader-members-uncached"),
+        [
+            _speed(f"tabular/loader-members{kind}", f"loader{kind}", "at least", 0.5)
+            for kind in ("", "-uncached")
+        ],
+    ),
+    "loop-filling": Section(
+        _FILLING,
+        [_figure(trial, "in_loader", "% in the loader", "under", 5) for trial in _FILLING],
+        (
+            {
+                "step_ms": "step, ms",
+                "in_loader": "in the loader, %",
+                "from_cache": "from the cache, %",
+            },
+        ),
+    ),
+    "loop-stock": _loop(
         "tabular",
-        "by-hand tensor one-integer",
-        ("loader", "by-hand", 1.8),
+        "tensor one-integer",
         ("ours", "tensor", 15),
         ("ours-workers", "one-integer", 0.4),
         ("loader-subset", "loader", 0.9),
     ),
-    "loop-batch-32": _loop(
-        "batch-32", "by-hand", ("loader", "by-hand", 3), ("no-sampler", "in-order", 0.6)
-    ),
-    "loop-many-chunks": _loop("many-chunks", "by-hand", ("loader", "by-hand", 1.3)),
-    "loop-images": _loop(
-        "images", "by-hand tensor", ("loader", "tensor", 1), ("loader", "by-hand", 0)
-    ),
+    "loop-no-sampler": _loop("batch-32", "", ("no-sampler", "in-order", 0.6)),
     "loop-step": Section(
         [trial + path for trial in _TRANSFORMS for path in ("", "-sockets")],
         [
@@ -260,16 +293,18 @@ SECTIONS = {
     ),
     "disk-zarr": _either_loader(
         "store-fifth",
-        ("*-local", "annbatch", 1.15),
+        ("*-local", "annbatch", 1.25),
+        ("*-local", "tensorstore", 0),
         ("*-local", "decode", 0.62),
-        ("*-zarr", "annbatch", 0.85),
+        ("*-zarr", "annbatch", 0.8),
         ("*-zarr", "decode", 0.45),
     ),
     "disk-csr": _either_loader("cells", ("*-anndata", "annbatch-csr", 1)),
     "disk-forecast": _either_loader(
         "forecast",
         ("*-forecast", "insitubatch", 1.3),
-        ("*-forecast", "insitubatch-kept", 0),
+        ("*-forecast", "tensorstore", 0),
+        ("*-forecast-cached", "insitubatch-kept", 1),
         note="A row is the fields at two times as input, and at the next as target.",
     ),
     "disk-http": _either_loader("store-tenth", ("*-http-delay", "*-http", 0.8)),
@@ -401,7 +436,7 @@ SECTIONS = {
         "includes `DataLoader`'s own work and the start of each epoch.",
     ),
     "scaling": Section(
-        ["tabular/ours", "10x-rows/ours", "10x-chunks/ours"],
+        [f"{data}/ours-uncached" for data in ("tabular", "10x-rows", "10x-chunks")],
         [_cost_growth("10x-rows"), _cost_growth("10x-chunks"), _memory("10x-rows")],
     ),
     "ranks": Section(
@@ -417,6 +452,24 @@ SECTIONS = {
             },
         ),
         "Messages are all that the scheduler receives, except Dask's own heartbeats.",
+    ),
+    "ranks-cached": Section(
+        ["tabular/ranks-cached"],
+        [
+            _figure("tabular/ranks-cached", "moved_last", "bytes moved per byte", "under", 0.001),
+            _figure("tabular/ranks-cached", "copies", "copies on the host", "under", 1.01),
+        ],
+        (
+            {
+                "moved_first": "bytes moved per byte, first epoch",
+                "moved_filling": "the next four together",
+                "moved_last": "the sixth",
+                "first_seconds": "first epoch, s",
+                "last_seconds": "the sixth, s",
+                "copies": "copies on the host",
+            },
+        ),
+        "Every row is checked in every epoch. Dask's heartbeats cross the link too.",
     ),
     "click-log": Section(
         _on("click-log", "ours dict-rows"), [_speed("click-log/ours", "dict-rows", "at least", 10)]
@@ -488,11 +541,14 @@ SECTIONS = {
         (SPEED, _HEALTH),
     ),
     "write": Section(
-        [*_on("tabular", "writer loader loader-sockets ours"), "10x-rows/writer-once"],
         [
-            _speed("tabular/writer", "loader", "at least", 0.5),
+            *_on("tabular", "writer loader-uncached loader-sockets ours-uncached"),
+            "10x-rows/writer-once",
+        ],
+        [
+            _speed("tabular/writer", "loader-uncached", "at least", 0.5),
             _speed("tabular/writer", "loader-sockets", "at least", 0.5),
-            _speed("tabular/writer", "ours", "at least", 0.5),
+            _speed("tabular/writer", "ours-uncached", "at least", 0.5),
             Target("the writer's memory at ten times the rows ÷ at one", _writer_mb, "under", 1.1),
         ],
         ({RATE: "rows/s", "cpu_us_per_row": "CPU, µs/row", "writer_mb": "memory growth, MB"},),

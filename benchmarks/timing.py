@@ -51,6 +51,7 @@ class Feed:
     rows: int | None = None  # in an epoch, if not the workload's
     may_repeat: bool = False
     has_values: bool = True  # False for a limit that delivers only the number of rows
+    settle: Callable[[], None] = lambda: None  # called after the checked epoch, and not timed
     watch: Callable[[], None] = lambda: None  # called now and then in the checked epoch
     # Further figures, from the median epoch's seconds, once the timing is over.
     afterwards: Callable[[float], Figures] = lambda seconds: {}
@@ -103,6 +104,7 @@ def measure(open_feed: Callable[[], Feed], setting: Setting) -> Figures:
     cold = run_epoch(feed, 0, rows, setting.cap, check if feed.has_values else None)
     if not feed.may_repeat:
         checker.check_no_repeats()
+    feed.settle()
 
     def counters() -> tuple[float, int]:
         return time.process_time() + loader_workers.cpu_seconds(), loopback_bytes()

@@ -33,6 +33,10 @@ def concat(datasets: Iterable[Any] | Mapping[str, Any]) -> BatchedConcatDataset:
 
     A column has one type in every batch, which holds the values of all members that have no
     transform. A value that would change is an error, and so is a column that only some have.
+
+    `DaskDataLoader` reads 16 or more members as one dataset, which is much faster, if they are
+    persisted arrays or tables of equal types with no transform or ``with_index``. The first
+    member's ``stats`` then count for all.
     """
     names: tuple[str, ...] = ()
     if isinstance(datasets, Mapping):

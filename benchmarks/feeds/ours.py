@@ -1,5 +1,6 @@
 """This package, on data that the cluster holds in memory."""
 
+import copy
 import dataclasses
 import itertools
 import time
@@ -14,7 +15,7 @@ from distributed import Client, LocalCluster
 from torch.utils import data
 
 from benchmarks.cluster import publish
-from benchmarks.feeds.loading import through_loader
+from benchmarks.feeds.loading import through_loader, with_a_full_cache
 from benchmarks.timing import Feed, Figures, Setting, run_epoch
 from benchmarks.workloads import Weather
 from dask_torch_data import (
@@ -22,16 +23,21 @@ from dask_torch_data import (
     DaskDataset,
     DaskDistributedSampler,
     PrefetchSampler,
+    concat,
+    named_array,
     windows,
 )
 
 
-def _open(setting: Setting, client: Any = None, shared: bool = True, **options: Any) -> DaskDataset:
-    """Without ``shared``, read as from workers on other hosts, which cannot share memory."""
+def _open(setting: Setting, client: Any = None, shared: bool = True, **options: Any) -> Any:
+    """Without ``shared``, read as from workers on other hosts, with no shared memory or cache."""
     dask.config.set({"torch-data.shared-memory": shared})
+    options.setdefault("cache", "auto" if shared else False)
     work = setting.work
     source = windows("data", work.PATCH, stride=work.STRIDE) if type(work) is Weather else "data"
-    return DaskDataset(source, "labels", client=client or setting.address, **options)
+    dataset: Any = DaskDataset(source, "labels", client=client or setting.address, **options)
+    dataset.is_cached = bool(options["cache"])
+    return dataset
 
 
 def _shuffled(setting: Setting, dataset: Any, **options: Any) -> Feed:
@@ -40,20 +46,65 @@ def _shuffled(setting: Setting, dataset: Any, **options: Any) -> Feed:
 
 def _dask_loader(setting: Setting, dataset: Any, **options: Any) -> Feed:
     loader = DaskDataLoader(dataset, setting.work.batch, shuffle=True, **options)
-    return Feed(lambda _: loader, rows=len(dataset))
+    return with_a_full_cache(Feed(lambda _: loader, rows=len(dataset)), dataset, setting)
 
 
 def _split(dataset: DaskDataset) -> data.Subset:
     return data.random_split(dataset, [0.9, 0.1], torch.Generator().manual_seed(0))[0]
 
 
-def direct(setting: Setting, shared: bool = True, num_workers: int = 0) -> Feed:
-    return _shuffled(setting, _open(setting, shared=shared), num_workers=num_workers)
+def direct(setting: Setting, num_workers: int = 0, **options: Any) -> Feed:
+    return _shuffled(setting, _open(setting, **options), num_workers=num_workers)
 
 
-def dask_loader(setting: Setting, shared: bool = True, split: bool = False) -> Feed:
-    dataset = _open(setting, shared=shared)
+def dask_loader(setting: Setting, split: bool = False, **options: Any) -> Feed:
+    dataset = _open(setting, **options)
     return _dask_loader(setting, _split(dataset) if split else dataset)
+
+
+def first_epochs(setting: Setting) -> Feed:
+    """Every epoch is the first of a new dataset. Its connections are open already."""
+    dataset = _open(setting)
+    return Feed(lambda n: DaskDataLoader(copy.copy(dataset), setting.work.batch, True, seed=n))
+
+
+def members(setting: Setting, count: int, cache: Any = "auto") -> Feed:
+    """Read the same rows from a concatenation, whose members each have chunks of their own."""
+    client, work = Client(setting.address), setting.work
+    sizes = tuple(map(len, np.array_split(range(work.rows), count)))
+    whole = [named_array(name).rechunk({0: sizes}).persist() for name in ("data", "labels")]
+    parts = [[array.blocks[number] for array in whole] for number in range(count)]
+    dataset: Any = concat([DaskDataset(*own, client=client, cache=cache) for own in parts])
+    dataset.is_cached = bool(cache)
+    return _dask_loader(setting, dataset)
+
+
+def filling(setting: Setting, step_seconds: float) -> Feed:
+    """Sleep after each batch. Every epoch is that of a new dataset, which fills a new cache."""
+    figures: Figures = {"in_loader": [], "step_ms": [], "from_cache": []}
+
+    def epoch(number: int) -> Iterator[Any]:
+        with _open(setting, cache=True) as dataset:
+            loader = DaskDataLoader(dataset, setting.work.batch, shuffle=True, seed=number)
+            if not number:
+                yield from loader
+                return
+            yield from _stepping(loader, step_seconds, figures)
+            share = dataset.stats().bytes_from_cache / len(dataset) / setting.work.row_bytes
+            figures["from_cache"].append(100 * share)
+
+    return Feed(epoch, afterwards=lambda _: figures)
+
+
+def _stepping(batches: Any, step_seconds: float, figures: Figures) -> Iterator[Any]:
+    start, steps = time.perf_counter(), []
+    for batch in batches:
+        before = time.perf_counter()
+        yield batch
+        time.sleep(step_seconds)
+        steps.append(time.perf_counter() - before)
+    figures["in_loader"].append(100 * (1 - sum(steps) / (time.perf_counter() - start)))
+    figures["step_ms"].append(1e3 * sum(steps) / len(steps))
 
 
 def padded(setting: Setting, stock: bool = False) -> Feed:
@@ -79,27 +130,21 @@ def with_transform(setting: Setting, step_seconds: float, shared: bool = True) -
         return batch
 
     feed = _dask_loader(
-        setting, _open(setting, shared=shared, batch_transform=transform), threads=2
+        setting, _open(setting, shared=shared, cache=False, batch_transform=transform), threads=2
     )
     figures: Figures = {"in_loader": [], "step_ms": []}
 
-    def epoch(number: int) -> Iterator[Any]:
-        start, steps = time.perf_counter(), []
-        for batch in feed.epoch(number):
-            before = time.perf_counter()
-            yield batch
-            time.sleep(step_seconds)
-            steps.append(time.perf_counter() - before)
-        figures["in_loader"].append(100 * (1 - sum(steps) / (time.perf_counter() - start)))
-        figures["step_ms"].append(1e3 * sum(steps) / len(steps))
+    def epoch(number: int) -> Any:
+        batches = feed.epoch(number)
+        return _stepping(batches, step_seconds, figures) if number else batches
 
-    return Feed(
-        lambda number: (epoch if number else feed.epoch)(number), afterwards=lambda _: figures
-    )
+    return Feed(epoch, afterwards=lambda _: figures)
 
 
 def relayed(setting: Setting) -> Feed:
-    return _shuffled(setting, _open(setting, Client(setting.address, direct_to_workers=False)))
+    return _shuffled(
+        setting, _open(setting, Client(setting.address, direct_to_workers=False), cache=False)
+    )
 
 
 def beside_local_cluster(setting: Setting) -> Feed:
@@ -159,7 +204,7 @@ def with_training_step(setting: Setting, shared: bool = True) -> Feed:
     The step sleeps, as a process does while its accelerator works.
     """
     work = setting.work
-    dataset = _open(setting, shared=shared)
+    dataset = _open(setting, shared=shared, cache=False)
     feed = _shuffled(setting, dataset)
 
     def paced(seconds: float) -> Figures:

@@ -42,8 +42,10 @@ def _arrays(path: str) -> list[da.Array]:
     return [da.from_zarr(path, component=name) for name in ("data", "labels")]
 
 
-def _block_shuffled(setting: Setting, sources: list[Any], stock: bool, client: Any = None) -> Feed:
-    dataset = DaskDataset(*sources, client=client, persist=False)
+def _block_shuffled(
+    setting: Setting, sources: list[Any], stock: bool, client: Any = None, cache: bool = False
+) -> Feed:
+    dataset = DaskDataset(*sources, client=client, persist=False, cache=cache)
     sampler = DaskDistributedSampler(dataset, shuffle="block", pool_bytes=POOL_BYTES)
     return through_loader(setting, dataset, sampler, DataLoader if stock else DaskDataLoader)
 
@@ -65,14 +67,14 @@ def sparse(setting: Setting, stock: bool = False) -> Feed:
     return _block_shuffled(setting, [matrix, group["obs/labels"][:]], stock)
 
 
-def forecast(setting: Setting, stock: bool = False) -> Feed:
+def forecast(setting: Setting, stock: bool = False, cache: bool = False) -> Feed:
     work: Any = setting.work
     field, _ = _arrays(_store(setting, "zarr"))
     inputs, target = (
         windows(field, work.STEPS - 1, stop=-1),
         windows(field, 1, start=work.STEPS - 1),
     )
-    feed = _block_shuffled(setting, [inputs, target, np.arange(work.rows)], stock)
+    feed = _block_shuffled(setting, [inputs, target, np.arange(work.rows)], stock, cache=cache)
 
     def epoch(number: int) -> Iterator[Any]:
         for x, y, labels in feed.epoch(number):

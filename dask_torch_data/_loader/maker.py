@@ -74,6 +74,8 @@ class BatchMaker:
         max_errors: int,
     ) -> None:
         self.view = view = View(dataset)
+        if is_batched:
+            view.join_members()
         self.arguments = dataset, collate_fn, after_collate, is_batched, max_errors
         self._collate_fn, self.after_collate, self._is_batched, self.max_errors = self.arguments[1:]
         is_default = collate_fn is default_collate and is_batched

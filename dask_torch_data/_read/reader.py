@@ -59,12 +59,15 @@ class DatasetReader:
         Each running `ReadAhead`, with its pool.
     followers : dict
         The `Follower` of each index buffer, by the buffer's id.
+    joined : JoinedReader or None
+        The latest one that has this dataset's rows. It keeps its cache from epoch to epoch.
     """
 
     def __init__(self, rows: RowReader, id: int | None = None, *inherited: Any) -> None:
         self.rows, self.id = rows, id or secrets.randbits(63)
         self.pool_bytes = blocks.default_pool_bytes(rows)
         self.closed = False
+        self.joined: JoinedReader | None = None
         self.after_fork()
         _forking.watch(self)
         readers_by_id[self.id] = self
@@ -174,8 +177,14 @@ class DatasetReader:
             for running in [*self.followers.copy().values(), *self.reading_ahead.copy()]:
                 running.close()
             self.cache.clear()
-            self.counters.close()
-            self.rows.close()
+            self._free()
+
+    def _free(self) -> None:
+        joined, self.joined = self.joined, None
+        if joined:
+            joined.close()
+        self.counters.close()
+        self.rows.close()
 
     def _fetch(
         self,
@@ -216,6 +225,35 @@ class DatasetReader:
         finally:
             if not in_background:  # where nobody is held up
                 self.counters.add(wait_seconds=time.perf_counter() - began)
+
+
+class JoinedReader(DatasetReader):
+    """Reads datasets that are alike as one, with one request to each worker and one slab.
+
+    The first of them counts for all in its statistics. Closing any of them closes this.
+    """
+
+    def __init__(self, parts: list[DatasetReader]) -> None:
+        self._first, self._ids = parts[0], [part.id for part in parts]
+        super().__init__(RowReader.joined([part.rows for part in parts]))
+        self._free = weakref.finalize(self, self.rows.close)  # type: ignore[method-assign]
+
+    @classmethod
+    def of(cls, parts: list[DatasetReader]) -> JoinedReader:
+        joined = parts[0].joined
+        if not joined or joined.closed or joined._ids != [part.id for part in parts]:
+            joined = cls(parts)
+        for part in parts:
+            part.joined = joined
+        return joined
+
+    @property
+    def counters(self) -> Counters:
+        return self._first.counters
+
+    @counters.setter
+    def counters(self, unused: Counters) -> None:
+        pass
 
 
 def selection_of(index: Any, length: int) -> _indexing.Selection:

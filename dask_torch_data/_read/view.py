@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import threading
@@ -13,7 +14,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data import _indexing
-from dask_torch_data._read.reader import DatasetReader
+from dask_torch_data._read.reader import DatasetReader, JoinedReader
 from dask_torch_data._sources.source import Fetched
 
 T = TypeVar("T")
@@ -21,6 +22,8 @@ Lookup = Callable[[np.ndarray], np.ndarray]
 
 # What a fetch gave: for each dataset, the places of its rows, and each source's part of them.
 FetchedRows = dict[DatasetReader, tuple[np.ndarray | None, list[Fetched]]]
+
+_MANY = 16  # members, from which going through them one by one takes most of the time
 
 _plain_methods = {None, Subset.__getitem__, Subset.__getitems__, ConcatDataset.__getitem__}
 
@@ -130,6 +133,15 @@ class View:
 
         return walk(self.dataset, in_member, self._subset, in_concat)
 
+    def join_members(self) -> None:
+        """Read many members as one if they differ only in their r No flat index changes."""
+        if len(self.readers) < max(len(self.members), _MANY) or not (self.is_plain and self.length):
+            return
+        forms = list(map(_form_of, self.members))
+        if forms[0] and forms.count(forms[0]) == len(forms):
+            self.members, self.starts = self.members[:1], [0, self.length]
+            self.readers = [JoinedReader.of(self.readers)]
+
     def begin_epoch(self) -> None:
         for reader in self.readers:
             reader.begin_epoch()
@@ -179,8 +191,7 @@ class View:
         self.is_plain &= is_exempt or is_plain(dataset)
 
     def _member(self, member: Any) -> Lookup:
-        start = self._start_of[id(member)]
-        return lambda indices: indices + start if start else indices
+        return _Shift(self._start_of[id(member)])
 
     def _subset(self, subset: Subset[Any], inner: Lookup) -> Lookup:
         length = len(subset.dataset)  # type: ignore[arg-type]
@@ -204,6 +215,12 @@ class View:
     @staticmethod
     def _concat(concat: ConcatDataset[Any], inner: list[Lookup]) -> Lookup:
         starts = [0, *concat.cumulative_sizes]
+        shifts = {
+            one.by - start if isinstance(one, _Shift) else None
+            for one, start in zip(inner, starts, strict=False)
+        }
+        if len(shifts) == 1 and (shift := shifts.pop()) is not None:
+            return _Shift(shift)
 
         def look_up(indices: np.ndarray) -> np.ndarray:
             flat = np.empty_like(indices)
@@ -212,6 +229,23 @@ class View:
             return flat
 
         return look_up
+
+
+@dataclasses.dataclass
+class _Shift:
+    by: int
+
+    def __call__(self, indices: np.ndarray) -> np.ndarray:
+        return indices + self.by if self.by else indices
+
+
+def _form_of(member: Any) -> Any:
+    """Return what must be equal for members to be read as one, or ``None`` if this cannot be."""
+    reader, own = member._reader, member._format
+    if reader.closed or not (member.transform is member.batch_transform is None):
+        return None
+    padding = repr((own.padding, own.padding.masks))
+    return (form := reader.rows.form) and (form, own.keys, own.is_table, own.variables, padding)
 
 
 _converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], np.ndarray]] = (

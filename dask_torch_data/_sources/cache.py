@@ -16,6 +16,7 @@ import os
 import resource
 import shutil
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -95,7 +96,7 @@ class Cache:
         self._has_stopped = False
         if self.is_open or not self.sources:
             return
-        with self._only_logged():
+        with self._optional():
             if self.setting == "auto":
                 ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
                 if not read or needed() > _FEW_EPOCHS * ranks * read:
@@ -109,7 +110,7 @@ class Cache:
     def join_the_parent(self) -> None:
         """In a loader worker, use the files that its parent has opened since it started."""
         if self.sources and not self.is_open and (parent := multiprocessing.parent_process()):
-            with self._only_logged():
+            with self._optional():
                 self._attach(self._usual_limit(), may_create=False, pid=parent.pid)
 
     def set_aside(self, source: Source, plan: Plan) -> None:
@@ -154,10 +155,19 @@ class Cache:
             nbytes = np.mean(source.sizes(rows)) * len(rows) * share
             context.counters.add(bytes_from_cache=round(nbytes))
 
+    def release(self) -> None:
+        """Close the files that hold nothing yet. They are opened again if they are needed."""
+        if not any(source.slab and source.slab.present.any() for source in self.sources):
+            self._detach()
+
     def close(self) -> None:
         self._closed.set()
-        sources, self.sources, self.is_open = self.sources, [], False
-        for source in sources:
+        self._detach()
+        self.sources = []
+
+    def _detach(self) -> None:
+        self.is_open = False
+        for source in self.sources:
             source.slab = None
 
     def _is_for(self, source: Chunked) -> bool:
@@ -172,7 +182,7 @@ class Cache:
     def _attach(self, limit: float, *, may_create: bool, pid: int | None = None) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS
         if len(_open) + len(self.sources) > most > 0:
-            raise OSError(f"{len(_open)} sources are cached, and `ulimit -n` allows no more")
+            raise OSError("too many others are open. Raise `ulimit -n`")
         slabs = [source.empty_slab() for source in self.sources]
         names = list(map(self._name, self.sources, slabs))
         files = host_file.find(names, pid)
@@ -249,12 +259,12 @@ class Cache:
                 _slab_of(source).mark(chunk)
 
     @contextlib.contextmanager
-    def _only_logged(self) -> Iterator[None]:
+    def _optional(self) -> Iterator[None]:
         try:
             yield
         except (OSError, OverflowError) as error:
-            level = logging.INFO if self.setting == "auto" else logging.WARNING
-            logger.log(level, "%s cannot be cached on this host: %s", self._given[0].label, error)
+            report: Any = logger.info if self.setting == "auto" else warnings.warn
+            report(f"A dataset cannot be cached on this host: {error}")
             self.sources = []
 
 

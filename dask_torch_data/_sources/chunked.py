@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -98,6 +99,26 @@ class Chunked(Source):
         """Return a value that is equal in two processes only if their slabs would be."""
         sizes = [axis.sizes.tolist() for axis in self.axes]
         return self.backend.contents(self.chunks), sizes, self.columns
+
+    @property
+    def form(self) -> Any:
+        """Equal for sources that differ only in their rows."""
+        later = [axis.sizes.tolist() for axis in self.axes[1:]]
+        return type(self), self.backend.place, later, self.columns, list(self.dtypes)
+
+    @staticmethod
+    def joined(parts: Sequence[Chunked]) -> Chunked:
+        """Return sources of one `form` laid end to end, with a backend of its own."""
+        first, joined = parts[0], copy.copy(parts[0])
+        backend = first.backend.joined([(one.backend, n) for one in parts for n in one.chunks])
+        lengths = np.concatenate([one.axes[0].sizes for one in parts])
+        sizes = [lengths.tolist(), *(axis.sizes.tolist() for axis in first.axes[1:])]
+        Chunked.__init__(joined, backend, f"{first.label} or another member", 0, sizes)
+        nbytes = [one.bytes_of(np.array([n])) for one in parts for n in range(len(one.chunks))]
+        runs = zip(lengths.repeat(first.tiles).tolist(), nbytes, strict=True)
+        joined.expect_sizes([[run] for run in runs])
+        joined.row_bytes = sum(one.row_bytes * one.shape[0] for one in parts) / joined.shape[0]
+        return joined
 
     def rows_of(self, chunk: int) -> range:
         """Return the rows of a chunk, which is counted within this source."""

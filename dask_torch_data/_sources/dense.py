@@ -27,7 +27,10 @@ class Dense(Chunked):
         super().__init__(backend, label, first, sizes)
         self.column, self.columns = column, [column]
         self.dtypes = {None: describe(column)}
-        self.subjects = [f"The array {label}"]
+
+    @property
+    def subjects(self) -> list[str]:
+        return [f"The array {self.label}"]
 
     @property
     def lists(self) -> dict[Any, Column]:

@@ -76,6 +76,34 @@ class RowReader:
         selection = _indexing.compose(self.selection, indices)
         return RowReader(self.sources, selection, self._users, self.with_index, self.cache)
 
+    @property
+    def form(self) -> Any:
+        """Equal for readers that can be `joined`, or ``None`` if this one cannot."""
+        stored = [one for one in self.sources if isinstance(one, Chunked) and one.backend.place]
+        if self.with_index or len(stored) < len(self.sources):
+            return None
+        return [source.form for source in stored], self.cache.setting
+
+    @staticmethod
+    def joined(readers: list[RowReader]) -> RowReader:
+        """Return readers of one `form` laid end to end."""
+        distinct = {id(one.sources): one for one in readers}
+        ends = itertools.accumulate(one.source_rows for one in distinct.values())
+        starts = dict(zip(distinct, [0, *ends], strict=False))
+        selection = None
+        if len(distinct) < len(readers) or not all(one._is_whole for one in readers):
+            selection = np.concatenate(
+                [_indexing.as_array(one.selection) + starts[id(one.sources)] for one in readers]
+            )
+        first = readers[0]
+        if len(distinct) == 1:
+            return RowReader(first.sources, selection, first._users, cache=first.cache)
+        by_place: Any = zip(*(one.sources for one in distinct.values()), strict=True)
+        sources: list[Source] = list(map(Chunked.joined, by_place))
+        for reader in distinct.values():
+            reader.cache.release()
+        return RowReader(sources, selection, cache=Cache(sources, first.cache.setting))
+
     def read(
         self, indices: np.ndarray, context: FetchContext, seeds: np.ndarray | None = None
     ) -> list[Fetched]:
@@ -111,7 +139,7 @@ class RowReader:
     @functools.cached_property
     def bytes_to_cache(self) -> int:
         """About the size of the cache's chunks that these rows come from."""
-        if len(self) == self.source_rows:
+        if self._is_whole:
             return sum(one.bytes_of(np.arange(len(one.chunks))) for one in self.cache.sources)
         rows = self._rows_at(np.random.default_rng(0).integers(0, len(self), _SAMPLE))
         used: dict[Chunked, list[ChunkRequest]] = {stored: [] for stored in self.cache.sources}
@@ -147,6 +175,10 @@ class RowReader:
                         f"{subject} {source.label} has {held}. Convert it "
                         "with astype, or leave it out."
                     )
+
+    @property
+    def _is_whole(self) -> bool:
+        return isinstance(self.selection, range) and self.selection == range(self.source_rows)
 
     def _rows_at(self, indices: np.ndarray) -> np.ndarray:
         if isinstance(self.selection, range) and self.selection == range(len(self)):

@@ -35,15 +35,21 @@ class Table(Chunked):
         super().__init__(backend, label, first, sizes)
         self.columns, self._labels = columns, labels
         self.dtypes = dict(zip(labels or [None], map(describe, columns), strict=False))
-        if labels is None:
-            self._subjects = [f"The series {label}"]
-            return
-        if not labels or len(self.dtypes) < len(labels):
+        if labels is not None and (not labels or len(self.dtypes) < len(labels)):
             raise ValueError(
                 f"A DataFrame's row is a dict, so it needs columns with distinct labels, but "
                 f"{label} has {list(labels)}. Select or rename its columns."
             )
-        self._subjects = [f"Column {name!r} of {label}" for name in labels]
+
+    @property
+    def _subjects(self) -> list[str]:
+        if self._labels is None:
+            return [f"The series {self.label}"]
+        return [f"Column {name!r} of {self.label}" for name in self._labels]
+
+    @property
+    def form(self) -> Any:
+        return super().form, self._places
 
     @property
     def lists(self) -> dict[Any, Column]:
@@ -59,7 +65,6 @@ class Table(Chunked):
         table = copy.copy(self)
         table._places, table._labels = places, tuple(labels)
         table.columns = [self.columns[place] for place in places]
-        table._subjects = [self._subjects[place] for place in places]
         table.dtypes = {label: self.dtypes[label] for label in labels}
         # The sizes of rows are known only for all columns together, so this is an upper bound.
         left_out = _least_bytes(self.columns) - _least_bytes(table.columns)

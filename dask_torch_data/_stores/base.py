@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, Self
 
 import numpy as np
 from dask.tokenize import tokenize
@@ -47,6 +47,21 @@ class ChunkBackend(ABC):
     def is_same_host(self) -> bool:
         """Whether rows may be written into shared memory by other processes."""
         return False
+
+    @property
+    def place(self) -> Hashable | None:
+        """Equal for backends whose chunks can be `joined` in one, or ``None`` if they cannot."""
+        return None
+
+    def joined(self, chunks: Sequence[tuple[Any, int]]) -> ChunkBackend:
+        """Return a backend of these chunks, each given as a backend of this place and a number."""
+        raise NotImplementedError
+
+    def _described_as(self, chunks: Sequence[tuple[ChunkBackend, int]]) -> Self:
+        self.nbytes[:] = [backend.nbytes[chunk] for backend, chunk in chunks]
+        for name in ("keys", "labels", "schemas", "fingerprints"):
+            setattr(self, name, [getattr(backend, name)[chunk] for backend, chunk in chunks])
+        return self
 
     def digest(self, chunks: range) -> str:
         """Return a value that differs between processes whose chunks hold different data."""

@@ -27,6 +27,15 @@ class MemoryBackend(ChunkBackend):
         self._metas = [describe_chunk(*pair, fingerprinted=False) for pair in pairs]
         self._indexes = [chunk.index if hasattr(chunk, "iloc") else None for chunk in chunks]
 
+    @property
+    def place(self) -> str:
+        return "memory"
+
+    def joined(self, chunks: Sequence[tuple[Any, int]]) -> MemoryBackend:
+        joined = MemoryBackend([None] * len(chunks), [], [])._described_as(chunks)
+        joined._opened = [backend._opened[chunk] for backend, chunk in chunks]
+        return joined
+
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
         return [self._metas[chunk] for chunk in chunks]
 

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import pickle
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,15 @@ class PersistedBackend(ClusterBackend):
                 raise
             cause.add_note(str(error).partition(" cannot be computed")[0] + " failed.")
             raise cause from None
+
+    @property
+    def place(self) -> Hashable:
+        return self.endpoint.address, self.endpoint.identity
+
+    def joined(self, chunks: Sequence[tuple[Any, int]]) -> PersistedBackend:
+        joined = PersistedBackend([None] * len(chunks), [], self.endpoint)._described_as(chunks)
+        joined.ids[:] = [backend.ids[chunk] for backend, chunk in chunks]
+        return joined
 
     def spread(self, chunks: range) -> None:
         """Have these chunks moved, so that each of the cluster's threads has an equal share."""

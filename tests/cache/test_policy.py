@@ -164,7 +164,8 @@ def test_a_directory_keeps_it_on_that_disk_under_no_name(client, tmp_path):
 
 def test_many_sources_leave_most_descriptors_to_the_user(client, monkeypatch):
     monkeypatch.setattr("resource.getrlimit", lambda _: (32, 32))
-    datasets = [filled(dtd.DaskDataset(da.arange(n, n + 9), cache=True)) for n in range(6)]
+    with pytest.warns(UserWarning, match="ulimit -n"):
+        datasets = [filled(dtd.DaskDataset(da.arange(n, n + 9), cache=True)) for n in range(6)]
     assert len(cache_files()) == 4
     assert [one[0][0] for one in datasets] == list(range(6))
 
