@@ -7,6 +7,8 @@ import tempfile
 from multiprocessing.reduction import DupFd
 from typing import Any
 
+from dask_torch_data import _forking
+
 _by_name: dict[str, SharedFile] = {}
 
 
@@ -23,7 +25,7 @@ class SharedFile:
         self._name = name
         self._own: list[int] = []
         _by_name[name] = self
-        os.register_at_fork(before=lambda: self.own, after_in_child=self._after_fork)
+        _forking.on_fork(self._after_fork, before=lambda: self.own)
 
     @property
     def own(self) -> int:

@@ -13,7 +13,6 @@ import inspect
 import itertools
 import logging
 import operator
-import os
 import sys
 import threading
 import time
@@ -22,6 +21,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar, cast
+
+from dask_torch_data import _forking
 
 logger = logging.getLogger(__name__)
 
@@ -154,7 +155,7 @@ def _after_fork() -> None:
     _timer_is_running = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_forking.on_fork(_after_fork)
 
 
 def _without_collecting(function: Callable[[], T]) -> T:

@@ -26,9 +26,10 @@ LAYERS = """
     _compat
     _shipped
     _indexing _context
-    _arguments _config _forking _shipping _stats _threads
+    _arguments _config _shipping _stats _threads
     _templates
     _deadline _errors _platform _shared_file
+    _forking
 """
 EXCEPTIONS = {
     # It is shipped as source, and raises the error of the installed package if there is one.

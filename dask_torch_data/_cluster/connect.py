@@ -20,7 +20,7 @@ import distributed
 from distributed import Client, Security
 from distributed.comm import connect
 
-from dask_torch_data import _config
+from dask_torch_data import _config, _forking
 from dask_torch_data._compat import client as client_compat
 from dask_torch_data._compat import publishing
 from dask_torch_data._compat.layers import futures_in
@@ -223,7 +223,7 @@ def _after_fork() -> None:
     gateway.revive_connector()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_forking.on_fork(_after_fork)
 
 
 def report_no_workers(address: str) -> None:

@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from dask_torch_data import _forking
 from dask_torch_data._cluster.connection import ConnectionFailed
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._shipped.chunks.protocol import Heartbeat, serve
@@ -39,7 +40,7 @@ class LocalServer:
 
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(before=self.start, after_in_child=self._after_fork)
+        _forking.on_fork(self._after_fork, before=self.start)
 
     def add(self, backend: Served) -> None:
         self._confirmed[backend.id] = backend

@@ -12,7 +12,7 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator
 
-from dask_torch_data import _config
+from dask_torch_data import _config, _forking
 from dask_torch_data._shipped.chunks.buffers import Buffer, BufferPool, ExpiringBufferPool
 from dask_torch_data._shipped.chunks.handles import MemoryFile
 
@@ -95,5 +95,5 @@ def _count_fork() -> None:
 
 
 # Before and after, since another thread may make a segment between the first call and the fork.
-os.register_at_fork(before=_count_fork, after_in_parent=_count_fork, after_in_child=_count_fork)
-os.register_at_fork(after_in_child=_alive.clear)
+_forking.on_fork(_count_fork, before=_count_fork, in_parent=_count_fork)
+_forking.on_fork(_alive.clear)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._compat import torch_loader
 from dask_torch_data._read.packing import pack
 from dask_torch_data._read.padding import padded
@@ -284,7 +285,9 @@ def _from_sparse(csr: Any, name: Any) -> torch.Tensor:
         csr = csr.copy()
         csr.sum_duplicates()
     _use_up_the_beta_warning()
-    starts, columns = (torch.from_numpy(a.astype(np.int64)) for a in (csr.indptr, csr.indices))
+    wide = private_buffers.empty(csr.indices.shape, np.dtype(np.int64))
+    wide[:] = csr.indices
+    starts, columns = map(torch.from_numpy, (csr.indptr.astype(np.int64), wide))
     values = _from_array(csr.data, name, list)
     return torch.sparse_csr_tensor(starts, columns, values, csr.shape, check_invariants=False)
 

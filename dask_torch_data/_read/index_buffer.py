@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_torch_data import _forking
 from dask_torch_data._shared_file import SharedFile
 from dask_torch_data._threads import call_when_idle, cancel_call
 
@@ -246,4 +247,4 @@ def _after_fork() -> None:
     _writers.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_forking.on_fork(_after_fork)

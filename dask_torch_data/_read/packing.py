@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dask_torch_data import _forking
 from dask_torch_data._shipped.chunks.handles import (
     Handle,
     MemoryFile,
@@ -35,7 +36,7 @@ _FULL, _EMPTY = b"\1", b"\0"  # a file's first byte, which the parent clears whe
 _FORM = attrgetter("dtype", "ndim", "layout", "is_cpu", "is_quantized", "requires_grad")
 
 _files: list[MemoryFile] = []  # as many as this process has had batches on their way at once
-os.register_at_fork(after_in_child=_files.clear)
+_forking.on_fork(_files.clear)
 
 
 class _Call:

@@ -21,7 +21,7 @@ from dask_torch_data._shipped.chunks.sizes import EVEN
 from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.source import Fetched, InSlab, Plan, Source
 from dask_torch_data._stores.base import ChunkBackend
-from dask_torch_data._stores.request import ChunkRequest
+from dask_torch_data._stores.request import AsOne, ChunkRequest
 from dask_torch_data._stores.slab import Grid, Slab
 
 WIDE = 1 << 13  # bytes from which a row is worth moving on its own
@@ -196,6 +196,8 @@ class InThisProcess(list[np.ndarray]):
 class RowRequest(ChunkRequest):
     """Asks for rows, which arrive in one array for each column."""
 
+    referred: InSlab | None = None
+
     def __init__(
         self,
         chunks: np.ndarray,
@@ -210,8 +212,21 @@ class RowRequest(ChunkRequest):
         self._offsets, self._columns, self._buffers = offsets, columns, buffers
         kind, dtype, shape = columns[0]
         plain = from_array and kind == "values" and not dtype.hasobject
+        self.may_refer = plain
         self._wide = plain and dtype.itemsize * math.prod(shape or ()) >= WIDE
         self.operation = "wide rows" if self._wide else "rows"
+
+    def refer_to(self, chunks: list[Any], as_one: AsOne) -> int:
+        dtype = self._columns[0][1]
+        if len(self.aside) or not all(_is_contiguous(chunk, dtype) for chunk in chunks):
+            return 0
+        if (found := as_one(chunks)) is None:
+            return 0
+        starts = np.empty(self.used[-1] + 1, np.intp)
+        starts[self.used] = found[1]
+        self.referred = InSlab(found[0], starts.take(self.chunks) + self._offsets)
+        self.referred.chunks = chunks
+        return chunks[0][0].nbytes * len(self.chunks)
 
     def begin(self, order: np.ndarray) -> None:
         self._order, self._sorted = order, self._offsets.take(order)
@@ -262,6 +277,12 @@ class RowRequest(ChunkRequest):
     def where(self) -> np.ndarray | None:
         """Return where each row is in `result`, unless they are in the order asked."""
         return None if self._wide else inverse(self._order)
+
+
+def _is_contiguous(chunk: Any, dtype: np.dtype) -> bool:
+    """``take`` would first copy all of any other array."""
+    is_array = type(chunk) is np.ndarray and chunk.dtype == dtype and chunk.size > 0
+    return is_array and chunk.flags.c_contiguous and chunk.flags.aligned
 
 
 def describe(column: Column) -> str:

@@ -41,7 +41,9 @@ class Dense(Chunked):
         request = RowRequest(
             *self.locate(rows, tile), [column], self.subjects, buffers, from_array=True
         )
-        return Plan([request], lambda: Fetched(request.result()[0], request.where()))
+        return Plan(
+            [request], lambda: request.referred or Fetched(request.result()[0], request.where())
+        )
 
     def _side_by_side(self, tiles: Iterable[Any], rows: int, buffers: BufferPool) -> np.ndarray:
         out = buffers.empty((rows, *self.shape[1:]), self.column[1])

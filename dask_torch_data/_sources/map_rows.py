@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import os
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 from dask.system import CPU_COUNT
 from dask.utils import funcname
 
+from dask_torch_data import _forking
 from dask_torch_data._arguments import takes_rng
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DaskTorchDataError, blame
@@ -247,4 +247,4 @@ def _new_local_threads() -> None:
 
 _local_threads: RowThreads
 _new_local_threads()
-os.register_at_fork(after_in_child=_new_local_threads)
+_forking.on_fork(_new_local_threads)

@@ -55,6 +55,8 @@ class Fetched(NamedTuple):
 class InSlab(Fetched):
     """Rows that are still where they are kept, so that cutting them out is their only copy."""
 
+    chunks: Any = None  # which must live for as long as their memory is needed
+
     @property
     def nbytes(self) -> float:
         return 0

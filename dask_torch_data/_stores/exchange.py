@@ -22,7 +22,7 @@ from dask_torch_data._context import FetchContext
 from dask_torch_data._shipped.chunks.protocol import answer
 from dask_torch_data._shipped.chunks.sockets import OnSilence
 from dask_torch_data._stores.base import ChunkBackend
-from dask_torch_data._stores.request import ChunkRequest, WorkerRequest, divide
+from dask_torch_data._stores.request import AsOne, ChunkRequest, WorkerRequest, divide
 
 
 class Peer(NamedTuple):
@@ -59,6 +59,24 @@ def exchange_with_one(
     """Fetch from the one process that has all of the chunks."""
     for parts in divide(requests, np.zeros(len(backend.keys), np.int8)).values():
         exchange(backend, [Peer("", connection, parts, on_silence)], context)
+
+
+def not_referred(
+    requests: Sequence[ChunkRequest],
+    find: Callable[[np.ndarray], list[Any] | None],
+    as_one: AsOne,
+    context: FetchContext,
+) -> list[ChunkRequest]:
+    """Let requests refer to rows where this process has them. Return those that need a copy."""
+    others = []
+    for request in requests:
+        chunks = find(request.used) if len(request.used) and request.may_refer else None
+        if nbytes := chunks and request.refer_to(chunks, as_one):
+            context.counters.add(bytes_fetched=nbytes)
+        else:
+            others.append(request)
+    context.counters.add(requests=len(others) == 0 < len(requests))
+    return others
 
 
 def answer_here(

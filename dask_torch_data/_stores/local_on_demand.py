@@ -11,7 +11,7 @@ import functools
 import itertools
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -26,7 +26,7 @@ from dask_torch_data._context import Cancelled, FetchContext
 from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError, without_secrets
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.buffers import BufferPool, chunk_buffers
 from dask_torch_data._shipped.chunks.kinds import opened, same_schema, schema_of
 from dask_torch_data._shipped.chunks.leases import Leases
 from dask_torch_data._shipped.chunks.meta import describe_chunk
@@ -36,14 +36,16 @@ from dask_torch_data._shipped.chunks.take import Refused, Result
 from dask_torch_data._shipped.chunks.trouble import passing_cause
 from dask_torch_data._stats import Counters
 from dask_torch_data._stores.base import OnDemandBackend, StoreTimedOut
-from dask_torch_data._stores.exchange import exchange_with_one
+from dask_torch_data._stores.exchange import exchange_with_one, not_referred
 from dask_torch_data._stores.request import ChunkRequest, WorkerRequest
+from dask_torch_data._stores.slots import Slots
 from dask_torch_data._threads import DaemonExecutor, call_when_idle, cancel_call
 
 # A future for each chunk, so that a chunk that is kept holds on to none that was loaded with it.
 Loads = dict[int, Future[Any]]
 
 _THREADS, _THREADS_FOR_A_SERVER = 4, 16  # at least; most of the second only wait for replies
+_MOST_IN_SLOTS = 1 << 33  # bytes of address space for each size of chunk
 _RESERVE_TIMEOUT = 5.0  # seconds; a reservation is only a hint, so a child soon goes on without
 
 
@@ -81,6 +83,8 @@ class LocalOnDemandBackend(OnDemandBackend):
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
         try:
             if self.parent is None:
+                find = functools.partial(self._in_the_pool, context)
+                requests = not_referred(requests, find, self._slots.as_one, context)
                 here = InProcessConnection(lambda message: self._answer(message, context.check))
                 return exchange_with_one(self, requests, here, context)
             with connection_to(self.parent) as parent:
@@ -117,6 +121,7 @@ class LocalOnDemandBackend(OnDemandBackend):
             loads, self._loads = self._loads, {}
             for load in loads.values():
                 load.cancel()
+            self._slots.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -133,10 +138,21 @@ class LocalOnDemandBackend(OnDemandBackend):
         self.id, self.parent, self._closed = uuid.uuid4().hex, None, False
         self._lock = threading.RLock()
         self._leases = Leases(_config.seconds("timeout"))
-        self._loads = {}
+        self._loads, self._slots = {}, Slots(min(self.memory // 2, _MOST_IN_SLOTS))
         self._failed: set[int] = set()  # chunks to load again when they are next asked for
         self._executor = DaemonExecutor(self.threads, "load")
         server.add(self)
+
+    def _in_the_pool(self, context: FetchContext, chunks: np.ndarray) -> list[Any] | None:
+        """Return chunks if a reservation has them, so that keeping them takes no more memory."""
+        pool = self._loads
+        if not all(chunk in pool for chunk in chunks.tolist()):
+            return None
+        loads = {chunk: pool[chunk] for chunk in chunks.tolist()}
+        self._wait("", list(loads), loads, context.check)
+        with contextlib.suppress(Refused):  # which the usual way reports, as it does a failure
+            return None if any(map(_has_failed, loads.values())) else self._find(loads, "", chunks)
+        return None
 
     def _answer(self, message: Any, each_tick: Callable[[], None]) -> Result:
         """Lease the chunks of one message, wait until they are loaded, and take the rows."""
@@ -220,6 +236,7 @@ class LocalOnDemandBackend(OnDemandBackend):
         self._update("", [], None)
 
     def _load_unless_cancelled(self, loads: Loads) -> None:
+        chunk_buffers.set(self._slots)  # for this thread, which loads nothing else
         if wanted := {i: load for i, load in loads.items() if load.set_running_or_notify_cancel()}:
             self._load(wanted)
 
@@ -242,7 +259,7 @@ class LocalOnDemandBackend(OnDemandBackend):
             for load, result in zip(loads.values(), results, strict=True):
                 load.set_result(result)
 
-    def _find(self, loads: Loads, operation: str, ids: np.ndarray) -> Iterable[Any]:
+    def _find(self, loads: Loads, operation: str, ids: np.ndarray) -> list[Any]:
         found = []
         for position, chunk in enumerate(ids.tolist()):
             value, schema, content = loads[chunk].result()

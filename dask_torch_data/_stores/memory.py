@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,9 @@ from dask_torch_data._shipped.chunks.meta import ChunkMeta, describe_chunk
 from dask_torch_data._shipped.chunks.protocol import answer
 from dask_torch_data._shipped.chunks.take import Result
 from dask_torch_data._stores.base import ChunkBackend
-from dask_torch_data._stores.exchange import exchange_with_one
+from dask_torch_data._stores.exchange import exchange_with_one, not_referred
 from dask_torch_data._stores.request import ChunkRequest
+from dask_torch_data._stores.slots import Slots
 
 
 class MemoryBackend(ChunkBackend):
@@ -40,6 +42,9 @@ class MemoryBackend(ChunkBackend):
         return [self._metas[chunk] for chunk in chunks]
 
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
+        requests = not_referred(
+            requests, functools.partial(self._find, ""), Slots(0).as_one, context
+        )
         exchange_with_one(self, requests, InProcessConnection(self._respond), context)
 
     def index_of(self, chunk: int) -> Any:

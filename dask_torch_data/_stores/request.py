@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_torch_data._shipped.chunks.meta import ChunkMeta
+
+# Gives an array that holds some chunks, and the row at which each begins there, if there is one.
+AsOne = Callable[[list[np.ndarray]], tuple[np.ndarray, np.ndarray] | None]
 
 
 class ChunkRequest(ABC):
@@ -27,6 +30,7 @@ class ChunkRequest(ABC):
 
     operation: str  # see `_shipped.chunks.take`
     places: list[int] | None = None  # of the columns to take from a table's chunks, if not all
+    may_refer = False  # see `refer_to`
     runs_user_code = False  # which may take any time, and may crash a worker
     aside = _aside_counts = np.empty(0, np.intp)  # chunks that no worker is asked for
 
@@ -68,6 +72,13 @@ class ChunkRequest(ABC):
     @abstractmethod
     def receive(self, run: slice, answer: Any) -> list[memoryview]:
         """Take a run's answer, and return where the bytes that follow it belong."""
+
+    def refer_to(self, chunks: list[Any], as_one: AsOne) -> int:
+        """Note where the entries are in the ``used`` chunks, in place of copying them from there.
+
+        Return their bytes, or 0 if they must be copied.
+        """
+        return 0
 
     def error_for(self, run: slice, reason: str, *details: Any) -> Exception | None:
         """Return the error for a refusal that only this kind of request meets."""

@@ -7,13 +7,14 @@ import math
 import mmap
 import weakref
 from collections import deque
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from dask_torch_data._threads import call_when_idle
 
-_WORTH_KEEPING = range(1 << 17, (1 << 26) + 1)  # bytes
+WORTH_KEEPING = range(1 << 17, (1 << 26) + 1)  # bytes
 _MOST_MISSES = 64  # after which a buffer is taken to be of a size that is no longer needed
 
 
@@ -41,7 +42,7 @@ class BufferPool:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         nbytes = int(math.prod(shape)) * dtype.itemsize
-        if nbytes not in _WORTH_KEEPING or dtype.hasobject:
+        if nbytes not in WORTH_KEEPING or dtype.hasobject:
             return np.empty(shape, dtype)
         if (buffer := self._find(nbytes)) is None:
             self._free_one_just_under(nbytes)
@@ -95,6 +96,11 @@ class ExpiringBufferPool(BufferPool):
         super()._take_back(buffer, generation)
         if generation == self._generation:
             call_when_idle(self._free.clear)
+
+
+# Where a task puts the chunk that it reads. Chunks leave their pool several at a time.
+_for_chunks = ExpiringBufferPool(keep=16)
+chunk_buffers: ContextVar[BufferPool] = ContextVar("chunk_buffers", default=_for_chunks)
 
 
 def raw(array: np.ndarray) -> memoryview:

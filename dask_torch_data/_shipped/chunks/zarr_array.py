@@ -14,10 +14,9 @@ import numpy as np
 import zarr
 from zarr.core.sync import sync
 
-from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool
+from dask_torch_data._shipped.chunks.buffers import chunk_buffers
 from dask_torch_data._shipped.chunks.zarr_files import Unsupported, ZarrFiles, local_root
 
-_chunks = ExpiringBufferPool(keep=16)  # chunks leave the pool several at a time
 _SAMPLES = 64
 
 
@@ -129,7 +128,9 @@ class DirectArray(CheckedArray):
         if not is_box or not 0 < len(parts) == self.ndim or self.dtype.kind not in "biufc":
             return super().__getitem__(selection)
         box = tuple(slice(*one.indices(size)) for one, size in zip(parts, self.shape, strict=True))
-        out = _chunks.empty(tuple(max(part.stop - part.start, 0) for part in box), self.dtype)
+        out = chunk_buffers.get().empty(
+            tuple(max(part.stop - part.start, 0) for part in box), self.dtype
+        )
         if not out.size:
             return out
         if self.files:
