@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._threads import DaemonExecutor
 from dask_torch_data._writer.values import Values, fields_of
 
@@ -88,7 +89,9 @@ class Staging:
 
     def _new_block(self) -> Block:
         count = max(self._capacity, self._group)
-        return np.empty(count, np.int64), np.empty((count, *self._row.shape[1:]), self._row.dtype)
+        empty = BufferPool().empty  # once malloc has freed a block, it keeps all that is smaller
+        rows = empty((count, *self._row.shape[1:]), self._row.dtype)
+        return empty((count,), np.dtype(np.int64)), rows
 
     def _use(self, block: Block) -> None:
         self._block, self._fields, self._used = block, fields_of(block[1]), 0
