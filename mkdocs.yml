@@ -66,6 +66,7 @@ nav:
       - guides/volumes.md
       - guides/single-cell.md
       - guides/out-of-core.md
+      - guides/cache.md
   - Training:
       - guides/loader.md
       - guides/transforms.md

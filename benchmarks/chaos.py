@@ -144,7 +144,8 @@ class Reader:
 
     def __init__(self, name, rank, scheduler):
         self.name, self.rank, self.workload = name, rank, WORKLOADS[name]
-        self.dataset = dtd.DaskDataset(*self.workload.sources(), client=scheduler)
+        cache = bool(dask.config.get("torch-data.cache-limit"))
+        self.dataset = dtd.DaskDataset(*self.workload.sources(), client=scheduler, cache=cache)
         options = {"multiprocessing_context": "fork", "persistent_workers": True}
         options = {"num_workers": LOADER_WORKERS[rank], **options} if LOADER_WORKERS[rank] else {}
         kind = DataLoader if IS_STOCK_LOADER[rank] else dtd.DaskDataLoader
@@ -517,10 +518,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--cache-limit", default="0", help="such as 500kB; faults meet only the rows beyond it"
+    )
     arguments = parser.parse_args()
     if arguments.faults < 1:
         parser.error(f"--faults must be 1 or more, but it is {arguments.faults}")
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["DASK_TORCH_DATA__CACHE_LIMIT"] = arguments.cache_limit  # for the ranks
     PROCESSES.set_forkserver_preload(["distributed", "dask.array", "torch", "zarr"])
     with contextlib.ExitStack() as stack:
         met = report(*run(arguments.faults, arguments.seed, stack))

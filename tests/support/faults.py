@@ -2,7 +2,7 @@ import dask
 import pytest
 
 import dask_torch_data as dtd
-from tests.support.rows import LITTLE_READ_AHEAD, publish_numbered
+from tests.support.rows import LITTLE_READ_AHEAD, ROWS, WIDTH, publish_numbered
 from tests.support.shell import shell_cluster
 
 
@@ -28,8 +28,16 @@ def shell(_shell):
         _shell.client.unpublish_dataset(name)
 
 
+with_and_without_a_cache = pytest.mark.parametrize("dataset", [False, True], indirect=True)
+
+
 @pytest.fixture
-def dataset(shell):
+def dataset(shell, request):
+    """It has no cache, or if asked for one, a cache of half its chunks: faults must meet reads."""
     publish_numbered(shell.client)
-    with dtd.DaskDataset("features", "labels", client=shell.client) as dataset:
+    cache, half = getattr(request, "param", False), {"torch-data.cache-limit": ROWS * WIDTH * 4}
+    with (
+        dask.config.set(half),
+        dtd.DaskDataset("features", "labels", client=shell.client, cache=cache) as dataset,
+    ):
         yield dataset

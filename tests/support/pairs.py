@@ -10,8 +10,8 @@ Y = np.arange(4000)
 
 @pytest.fixture
 def dataset(client):
-    """X and Y on the cluster, in chunks that do not line up."""
-    with dtd.DaskDataset(da.from_array(X, (450, 6)), da.from_array(Y, 700)) as dataset:
+    """X and Y on the cluster, in chunks that do not line up. Every epoch fetches them."""
+    with dtd.DaskDataset(da.from_array(X, (450, 6)), da.from_array(Y, 700), cache=False) as dataset:
         yield dataset
 
 

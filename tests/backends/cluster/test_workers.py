@@ -12,11 +12,13 @@ import pytest
 
 import dask_torch_data as dtd
 from tests.support import wait_until
+from tests.support.faults import with_and_without_a_cache
 from tests.support.rows import ROWS, check, gives_up, held_keys, numbered, read_epoch
 from tests.support.shell import freeze, frozen
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
+@with_and_without_a_cache
 def test_worker_is_killed(shell, dataset, num_workers):
     assert read_epoch(dataset, lambda: shell.kill(shell.busiest()), num_workers=num_workers) > 0
 
@@ -30,6 +32,7 @@ def test_worker_is_killed_under_data_on_demand(shell):
         assert read_epoch(dataset, strike, shuffle="block") > 0
 
 
+@with_and_without_a_cache
 def test_worker_is_killed_with_a_request_in_flight(shell, dataset):
     check(dataset[:], range(ROWS))
     worker, requests = shell.busiest(), dataset.stats().requests
@@ -43,6 +46,7 @@ def test_worker_is_killed_with_a_request_in_flight(shell, dataset):
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
+@with_and_without_a_cache
 def test_worker_is_retired(shell, dataset, num_workers):
     def retire():
         worker = shell.busiest()
@@ -52,6 +56,7 @@ def test_worker_is_retired(shell, dataset, num_workers):
     assert read_epoch(dataset, retire, num_workers=num_workers) > 0
 
 
+@with_and_without_a_cache
 def test_worker_is_added_and_chunks_move_to_it(shell, dataset):
     async def move(dask_scheduler, to):  # Client.rebalance leaves such small chunks alone
         new, tasks = dask_scheduler.workers[to], dask_scheduler.tasks.values()
