@@ -264,7 +264,7 @@ def _measure(client: Client, group: Sequence[Facts], seconds: float, batch_size:
     with DaskDataset(*sources, client=client) as dataset:
         if not len(dataset):
             return Finding("warn", "speed", f"{_title(group)} has no rows.", "Publish it again.")
-        if on_demand := any(one.state == "on demand" for one in group):
+        if any(one.state == "on demand" for one in group):
             memory = sum(one["memory_limit"] or 0 for one in worker_info(client).values())
             pool = min(int(memory * _POOL_SHARE_OF_MEMORY), _MOST_POOL_BYTES) or None
             sampler = DaskDistributedSampler(dataset, 1, 0, "block", pool_bytes=pool)
@@ -302,12 +302,9 @@ def _measure(client: Client, group: Sequence[Facts], seconds: float, batch_size:
     if after.retries:
         advice = f"{after.retries} fetches were made again: chunks are moving, or workers dying."
         return Finding("warn", "speed", message, f"{advice} See the workers' logs.", figures)
+    limit = " ".join(after._advice())
     if waiting < 0.5:
         limit = "This process is the limit: larger batches or more ranks would read more."
-    elif on_demand:
-        limit = "Loading chunks is the limit: add workers, or persist the data if it fits."
-    else:
-        limit = "The workers or the network are the limit: add workers, or use a smaller dtype."
     advice = f"If training reads much less, look at its transforms and its model. {limit}"
     return Finding("ok", "speed", message, advice, figures)
 

@@ -3,7 +3,11 @@
 import datetime
 import json
 import os
+import pty
+import signal
 import socket
+import subprocess
+import sys
 import time
 
 import dask.array as da
@@ -71,6 +75,23 @@ def test_the_ranks_of_a_job_are_one_line(shell, tmp_path):
     (script := tmp_path / "train.py").write_text(RANK)
     (job,) = json.loads(torchrun(script, scheduler=shell.client.scheduler.address).stdout)
     assert (job["program"], job["names"], len(job["ranks"])) == ("train.py", ["x"], 2)
+
+
+@pytest.mark.slow
+def test_on_a_terminal_it_goes_on_until_it_is_interrupted(shell):
+    code = "from dask_torch_data._cli import main; main()"
+    command = [sys.executable, "-c", code, "top", "--scheduler", shell.client.scheduler.address]
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(command, stdout=terminal) as process, open(screen, "rb") as shown:
+        os.close(terminal)
+        try:
+            assert [shown.readline() for _ in range(2)] == [
+                b"\x1b[2J\x1b[1;1HNo job is reading.\r\n"
+            ] * 2
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
 
 
 def test_list_shows_when_a_name_was_published_and_what_old_versions_hold(shell):

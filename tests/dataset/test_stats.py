@@ -180,8 +180,8 @@ def test_large_rows_are_blamed_on_the_way_that_they_come(client):
         dtd.DaskDataset("wide", client=relayed) as dataset,
     ):
         assert advice(dataset, 200) == _stats._ADVICE["scheduler"]
-    here = dtd.DaskDataset(np.ones(wide.shape, wide.dtype))
-    assert advice(here, 200, shuffle=True) == _stats._ADVICE["copying"]
+    here = dtd.DaskDataset(np.ones((1600, 1 << 17), "uint8"))  # for enough batches to tell
+    assert advice(here, shuffle=True) == _stats._ADVICE["copying"]
 
 
 @pytest.mark.slow
