@@ -2,78 +2,106 @@
 
 python -m benchmarks.readers --chunks 10000 --readers 256
 
-The readers are light: they share this process, open the name and read two rows. Each has a client
-and a connection of its own, as a rank has, and keeps its hold until all have opened.
+A few whole readers open a dataset and check its rows. The light ones send the scheduler the same
+messages, but build no dataset from the answers. Each has a client and connections of its own, as a
+rank has, and keeps its hold until all have opened.
 """
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import dask.array as da
-import psutil
 from distributed import Client
 
 import dask_torch_data as dtd
+from benchmarks import remote
 from benchmarks.cluster import Cluster, running
 from benchmarks.workloads import WORKLOADS, WrongRows
-from dask_torch_data._cluster import endpoint, versions
+from dask_torch_data._cluster import endpoint, names, session, versions
 from dask_torch_data._compat import publishing
 
 TARGET_MS = 10
+WHOLE_READERS = 8
 
 
-def read(address: str, names: list[str], rows: int) -> Any:
-    """Open the names as a new process would, and return only what holds them."""
-    for remembered in endpoint._known, publishing._have_handlers, versions._of_schedulers:
-        remembered.clear()
-    with Client(address, set_as_default=False) as client:
-        dataset = dtd.DaskDataset(*names, client=client)
-    if any(column.tolist() != [0, rows - 1] for column in dataset[[0, -1]]):
-        raise WrongRows("A reader got other rows than were published.")
-    backend = dataset._reader.rows.sources[0].backend
-    owner, backend._owner = backend._owner, endpoint.Owner(backend.endpoint)
-    return owner
+class Readers:
+    def __init__(self, address: str, published: list[str], rows: int) -> None:
+        self.address, self.published, self.rows = address, published, rows
+        self.open: list[Any] = []
+        self._calls: list[tuple[str, dict[str, Any]]] = []
+
+    def client(self) -> Client:
+        """Connect as a new process would."""
+        for remembered in endpoint._known, publishing._have_handlers, versions._of_schedulers:
+            remembered.clear()
+        return Client(self.address, set_as_default=False)
+
+    def whole(self) -> None:
+        real = session.SchedulerSession._call
+        spy = mock.patch.object(session.SchedulerSession, "_call", autospec=True, side_effect=real)
+        with spy as calls, self.client() as client:
+            self.open.append(dataset := dtd.DaskDataset(*self.published, client=client))
+            if any(column.tolist() != [0, self.rows - 1] for column in dataset[[0, -1]]):
+                raise WrongRows("A reader got other rows than were published.")
+        self._calls = [one.args[1:] for one in calls.call_args_list]
+
+    def light(self) -> None:
+        with self.client() as client:
+            names.look_up_all(client, self.published)
+            versions.require_cluster(client)
+            self.open.append(own := session.SchedulerSession(self.address, {}))
+            for method, arguments in self._calls:
+                ids = {"session": own.id, "owner": f"{own.id}-{arguments.get('owner')}"}
+                own.call(method, **{name: ids.get(name, one) for name, one in arguments.items()})
+
+    def close_all_but_one(self) -> None:
+        while len(self.open) > 1:
+            self.open.pop().close()
 
 
-def measure(address: str, chunks: int, readers: int, sources: int = 1) -> dict[str, float]:
-    """Return milliseconds of the scheduler's CPU time, less what it uses meanwhile when idle."""
-    names = [f"x{number}" for number in range(sources)]
-    kinds = zip(names, ("int64", "int32"), strict=False)
+def measure(address: str, chunks: int, count: int, sources: int) -> dict[str, float]:
+    """Return the scheduler's milliseconds for each reader, less what it takes when it is idle."""
+    kinds = dict(zip(("x", "y")[:sources], ("int64", "int32"), strict=False))
+    readers = Readers(address, list(kinds), chunks)
+    session.FIRST_REPORT = 3600  # reports belong to reading, not to opening
     with Client(address) as client:
-        dtd.publish({one: da.arange(chunks, chunks=1, dtype=kind) for one, kind in kinds})
-        scheduler = psutil.Process(client.run_on_scheduler(os.getpid))
+        dtd.publish({name: da.arange(chunks, chunks=1, dtype=one) for name, one in kinds.items()})
 
-    def spent(work: Any) -> tuple[float, float]:
-        before, began = sum(scheduler.cpu_times()[:2]), time.monotonic()
-        work()
-        time.sleep(1)  # for the scheduler to finish
-        return 1000 * (sum(scheduler.cpu_times()[:2]) - before), time.monotonic() - began
+        def spent(work: Callable[[], Any], times: int = 1, idle: float = 0) -> float:
+            before, began = client.run_on_scheduler(time.process_time), time.monotonic()
+            for _ in range(times):
+                work()
+            time.sleep(0.5)  # for the scheduler to finish
+            used = client.run_on_scheduler(time.process_time) - before
+            return 1000 * (used - idle * (time.monotonic() - began)) / times
 
-    def idle() -> float:
-        used, seconds = spent(lambda: time.sleep(5))
-        return used / seconds
+        def messages(work: Callable[[], Any]) -> Counter[str]:
+            before = Counter(client.run_on_scheduler(remote.messages_and_tasks)[0])
+            work()
+            sent = Counter(client.run_on_scheduler(remote.messages_and_tasks)[0]) - before
+            return Counter({op: n for op, n in sent.items() if op != "identity"})  # also periodic
 
-    def opened(count: int) -> None:
-        owners.extend(read(address, names, chunks) for _ in range(count))
-
-    owners: list[Any] = []
-    time.sleep(5)  # until the scheduler has finished with publishing
-    rates = [idle()]
-    first, further = spent(lambda: opened(1)), spent(lambda: opened(readers))
-    closing = spent(lambda: [owner.close() for owner in owners[1:]])
-    rate = statistics.mean([*rates, idle()])
-    owners[0].close()
-    return {
-        "first reader": first[0] - rate * first[1],
-        "each further reader": (further[0] - rate * further[1]) / readers,
-        "closing each": (closing[0] - rate * closing[1]) / readers,
-        "idle, subtracted from each": rate * further[1] / readers,
-    }
+        time.sleep(5)  # until the scheduler has finished with publishing
+        idle = spent(lambda: time.sleep(9.5)) / 10_000
+        figures = {"the first reader": spent(readers.whole, 1, idle)}
+        figures["each whole reader"] = spent(readers.whole, WHOLE_READERS, idle)
+        readers.close_all_but_one()
+        figures["a Client alone"] = spent(lambda: readers.client().close(), count, idle)
+        figures["each light reader"] = spent(readers.light, count, idle)
+        figures["closing each"] = spent(readers.close_all_but_one, 1, idle) / count
+        client.run_on_scheduler(remote.start_counting)
+        if (whole := messages(readers.whole)) != (light := messages(readers.light)):
+            raise RuntimeError(f"A whole reader sends {whole}, but a light one {light}.")
+        for one in readers.open:
+            one.close()
+    return figures
 
 
 def main() -> None:
@@ -93,7 +121,7 @@ def main() -> None:
         figures = measure(address, options.chunks, options.readers, options.names)
     for title, milliseconds in figures.items():
         print(f"{title}: {milliseconds:.1f} ms")
-    is_met = figures["each further reader"] + figures["closing each"] < TARGET_MS
+    is_met = figures["each light reader"] + figures["closing each"] < TARGET_MS
     print(f"under {TARGET_MS} ms to open and close: {'met' if is_met else 'missed'}")
 
 

@@ -92,7 +92,7 @@ class TimedClient:
                 elif not session.call("capacity")["workers"]:
                     report_no_workers(endpoint.address)
         finally:
-            endpoint.leave(owner)
+            endpoint.leave(owner, holds=False)
 
 
 def worker_info(client: Client) -> dict[str, dict[str, Any]]:

@@ -80,9 +80,9 @@ class Endpoint:
         try:
             yield self.join(owner)
         finally:
-            self.leave(owner)
+            self.leave(owner, holds=False)
 
-    def leave(self, owner: str) -> None:
+    def leave(self, owner: str, *, holds: bool = True) -> None:
         """Free what ``owner`` holds. This runs in finalizers, so it waits for nobody."""
         if owner not in self._owners:
             return
@@ -94,7 +94,7 @@ class Endpoint:
                     self._close()
             finally:
                 self._lock.release()
-        if connections := self._connections:  # or the end of the session has freed everything
+        if holds and (connections := self._connections):  # or the session's end has freed it all
             connections.session.tell("release", session=connections.session.id, owner=owner)
 
     def after_fork(self) -> None:

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import os
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
 from distributed import Client
 from distributed.versions import get_versions
 
-from dask_torch_data import _shipping
 from dask_torch_data._cluster.connect import reaching
 from dask_torch_data._compat import client as client_compat
-from dask_torch_data._compat.versions import distinct_versions, holds_bytecode
+from dask_torch_data._compat import publishing
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._shipped.compat import published
 
 Versions = Mapping[str, Any]  # by package, as Dask reports them
 
@@ -78,7 +78,7 @@ def require(who: str, theirs: Versions, sent: Any = None) -> None:
 def require_cluster(client: Client, sent: Any = None) -> None:
     """Raise unless the scheduler and all workers can work with this process, and take ``sent``."""
     require(f"The scheduler at {client.scheduler.address}", of_scheduler(client), sent)
-    for address, theirs in _run(client, distinct_versions).items():
+    for address, theirs in _ask(client, published.VERSIONS).items():
         require(f"The Dask worker at {address}", theirs, sent)
 
 
@@ -86,7 +86,7 @@ def require_loadable(client: Client, name: str) -> None:
     """Raise if unpickling what is published as ``name`` could crash this process."""
     who, theirs = f"The scheduler at {client.scheduler.address}", of_scheduler(client)
     own, other = here()["python"], theirs["python"]
-    if incompatible("python", own, other) and _run(client, holds_bytecode, name):
+    if incompatible("python", own, other) and _ask(client, published.BYTECODE, name=name):
         raise DataUnavailableError(
             f"{_both(who, 'python', own, other)}. The name {name!r} holds a function as bytecode, "
             "which can crash another version. Use the same version of Python on both, or persist "
@@ -103,16 +103,11 @@ def _title(package: str) -> str:
     return {"python": "Python", "numpy": "NumPy", "dask": "Dask"}.get(package, package)
 
 
-def _run(client: Client, function: Callable[..., Any], *args: Any) -> Any:
+def _ask(client: Client, handler: str, **arguments: Any) -> Any:
     with reaching(client):
-        try:
-            sent = _shipping.ByValue(function)
-            return client.run_on_scheduler(sent, *args, **client_compat.time_limit())
-        except ValueError as error:  # the handler is blocked
-            raise DataUnavailableError(
-                f"The scheduler at {client.scheduler.address} could not load the code that checks "
-                f"versions: {error!r}. It needs Client.run allowed."
-            ) from error
+        return client.sync(
+            publishing.call, client, handler, **arguments, **client_compat.time_limit()
+        )
 
 
 class _Contents(cloudpickle.Pickler):

@@ -40,7 +40,7 @@ async def put_all(
     ]
     await flush(client)
     options = {"overwrite": overwrite, "publication_id": publication_id}
-    if taken := await _call(client, published.PUT, entries=entries, **options):
+    if taken := await call(client, published.PUT, entries=entries, **options):
         raise KeyError(taken[0])
 
 
@@ -60,22 +60,23 @@ async def get_all(client: Client, names: list[str]) -> dict[str, tuple[Any, str]
 
     ``Client.get_dataset`` would take the futures from another client that has the same frame.
     """
-    return await _call(client, published.GET, names=names)
+    return await call(client, published.GET, names=names)
 
 
 async def history(client: Client) -> dict[Any, tuple[float | None, int]]:
     """Return when each name was published by us, and the bytes that its old versions still hold."""
-    return {name: (when, old) for name, when, old in await _call(client, published.HISTORY)}
+    return {name: (when, old) for name, when, old in await call(client, published.HISTORY)}
 
 
-async def _call(client: Client, handler: str, **arguments: Any) -> Any:
+async def call(client: Client, handler: str, **arguments: Any) -> Any:
+    """Call one of the handlers of `published`."""
     if (scheduler := scheduler_id(client)) not in _have_handlers:
         try:
             await client.run_on_scheduler(_shipping.ByValue(published.add_name_handlers))
         except ValueError as error:  # the handler is blocked
             raise DataUnavailableError(
                 f"The scheduler at {client.scheduler.address} could not load the code that keeps "
-                f"names: {error!r}. It needs Client.run allowed."
+                f"names and checks versions: {error!r}. It needs Client.run allowed."
             ) from error
         _have_handlers.add(scheduler)
     return await getattr(client.scheduler, handler)(**arguments)

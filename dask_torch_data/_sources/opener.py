@@ -129,7 +129,8 @@ class Opener:
             values = recipe.compute_here(chunks, threads=True)
             backend = MemoryBackend(recipe.keys, _chunk_labels(recipe, labels), values)
         else:
-            refuse_if_too_large(to_compute, self._session.call("capacity")["memory"], "the cluster")
+            memory = self._session.call("capacity")["memory"] if to_compute else 0
+            refuse_if_too_large(to_compute, memory, "the cluster")
             backend = PersistedBackend(recipe.keys, _chunk_labels(recipe, labels), self._endpoint)
             self._undo.callback(backend.close)
             backend.compute(recipe)

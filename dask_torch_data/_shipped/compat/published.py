@@ -1,18 +1,23 @@
-"""Handlers that change or read several of a scheduler's published datasets at one moment.
+"""Handlers that change or read several published datasets at one moment, and tell of versions.
 
 This is apart from `_shipped.compat.scheduler` because it must load under any version of Dask.
 """
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from dask.utils import stringify
+from distributed.protocol.compression import decompress
 
 PUT, GET = "torch_data_names_v1_put", "torch_data_names_v1_get"
 HISTORY = "torch_data_names_v1_history"
+VERSIONS, BYTECODE = "torch_data_names_v1_versions", "torch_data_names_v1_bytecode"
+
+_CODE_OBJECT = re.compile(rb"_builtin_type.{,24}CodeType", re.DOTALL)  # as cloudpickle writes one
 
 _IDS = "torch-data-editions"  # where every release looks for the id of a name's publication
 
@@ -75,4 +80,22 @@ def add_name_handlers(dask_scheduler: Any) -> None:
             if name in datasets
         }
 
+    def holds_bytecode(name: str) -> bool:
+        """Tell whether what is published as ``name`` holds bytecode, without unpickling it."""
+        if name not in datasets:
+            return False
+        header, frames = datasets[name]["data"].header, datasets[name]["data"].frames
+        if "compression" in header:
+            frames = decompress(header, frames)
+        return any(_CODE_OBJECT.search(frame) for frame in frames)
+
+    def distinct_versions() -> dict[str, dict[str, str | None]]:
+        """Return the packages of one worker of each kind. None is asked, since it may be frozen."""
+        found: dict[str, Any] = {}
+        for address, worker in dask_scheduler.workers.items():
+            if worker.versions["packages"] not in found.values():
+                found[address] = worker.versions["packages"]
+        return found
+
     dask_scheduler.handlers.update({PUT: put, GET: get, HISTORY: history})
+    dask_scheduler.handlers.update({VERSIONS: distinct_versions, BYTECODE: holds_bytecode})
