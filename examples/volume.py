@@ -5,7 +5,6 @@ cluster, whose workers must see the folder. Otherwise it runs on local threads.
 """
 
 import argparse
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -16,8 +15,6 @@ import torch
 from torch import nn
 
 import dask_torch_data as dtd
-
-CROP, CELL = 12, 4  # a crop is three cells wide, and begins at a cell's corner
 
 
 def write_volume(group, shape, seed):
@@ -31,16 +28,6 @@ def write_volume(group, shape, seed):
     group.create_dataset("mask", data=mask, dtype="uint8", chunks=(16, 32, 32), compression="gzip")
 
 
-def foreground_weights(crops, mask):
-    """Weight the crops so that half of those drawn have foreground in their middle cell."""
-    cells = da.from_array(mask, name=False)
-    cells = da.coarsen(np.max, cells, dict.fromkeys(range(3), CELL), trim_excess=True)
-    middles = (crops.origins(slice(None)) + CROP // 2) // CELL
-    is_foreground = cells.compute(scheduler="threads")[tuple(middles.T)] > 0
-    print(f"{is_foreground.mean():.1%} of {len(middles):,} crops are centred on the foreground")
-    return np.where(is_foreground, 1 / is_foreground.sum(), 1 / (~is_foreground).sum())
-
-
 def flip(crop, rng):
     axes = tuple(np.flatnonzero(rng.random(3) < 0.5))
     return tuple(np.flip(values, axes).astype("float32")[None] for values in crop)
@@ -52,12 +39,12 @@ def train(image, mask, steps):
         nn.Conv3d(1, 4, 3, padding="same"), nn.GELU(), nn.Conv3d(4, 1, 3, padding="same")
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-2)
-    crops, labels = (dtd.windows(one, (CROP,) * 3, stride=CELL) for one in (image, mask))
+    crops, labels = (dtd.windows(one, (12, 12, 12), stride=4) for one in (image, mask))
+    is_foreground = (crops.mean(mask) >= 0.1).compute()  # these make up half of the draws
+    weights = np.where(is_foreground, 1 / is_foreground.sum(), 1 / (~is_foreground).sum())
     with dtd.DaskDataset(crops, labels, persist=False, transform=flip) as dataset:
-        sampler = dtd.DaskDistributedSampler(
-            dataset, shuffle="block", weights=foreground_weights(crops, mask), epoch_size=8 * steps
-        )
-        for batch, truth in dtd.DaskDataLoader(dataset, batch_size=8, sampler=sampler):
+        loader = dtd.DaskDataLoader(dataset, 8, "block", weights=weights, epoch_size=8 * steps)
+        for batch, truth in loader:
             optimizer.zero_grad()
             nn.functional.binary_cross_entropy_with_logits(model(batch), truth).backward()
             optimizer.step()
@@ -67,7 +54,7 @@ def train(image, mask, steps):
 @torch.no_grad()
 def predict(model, image, store):
     """Return each voxel's probability of being foreground, as a lazy array."""
-    tiles = dtd.windows(image, (32, 32, 32), stride=24, edge="shift")
+    tiles = dtd.windows(image, (32, 32, 32), stride=24, edge="pad", fill=0)
     dataset = dtd.DaskDataset(tiles, persist=False, with_index=True)
     with dataset, dtd.Writer(like=dataset, store=store) as writer:
         # The writer takes any order, and this one keeps neighbouring chunks together.
@@ -87,10 +74,9 @@ def main(folder, steps):
 
     with h5py.File(folder / "scans.h5", "r") as file:
         model = train(file["train/image"], file["train/mask"], steps)
-        tiles = folder / "tiles.zarr"
-        shutil.rmtree(tiles, ignore_errors=True)  # which another model predicted
-        segmentation = predict(model, file["test/image"], tiles) > 0.5
-        segmentation.to_zarr(folder / "segmentation.zarr", overwrite=True)
+        with tempfile.TemporaryDirectory(dir=folder) as tiles:
+            segmentation = predict(model, file["test/image"], tiles) > 0.5
+            segmentation.to_zarr(folder / "segmentation.zarr", overwrite=True)
 
         saved, truth = da.from_zarr(folder / "segmentation.zarr"), file["test/mask"][:] > 0
         print(f"a threshold: Dice {dice(file['test/image'][:] > 1.5, truth):.3f}")

@@ -23,15 +23,18 @@ def run(cluster, tmp_path):
 
 
 def test_weather(run, tmp_path):
-    run("examples/weather.py", "--epochs=1")
-    months = [xr.load_dataset(path).temperature for path in sorted(tmp_path.glob("*.nc"))]
-    weather = xr.concat(months, "time")
-    truth = weather[-20:]
-    saved = xr.open_zarr(tmp_path / "forecast.zarr", consolidated=False).temperature
-    xr.testing.assert_identical(saved.coords.to_dataset(), truth.coords.to_dataset())
-    assert (saved.dims, saved.units, saved.time.dt.calendar) == (truth.dims, "K", "360_day")
-    error, change = abs(saved.values - truth.values), abs(weather.values[-21:-1] - truth.values)
-    assert error.mean() < change.mean() / 2
+    run("examples/weather.py", "--epochs=2")
+    sst = xr.concat([xr.load_dataarray(path) for path in sorted(tmp_path.glob("*.nc"))], "time")
+    saved = xr.open_zarr(tmp_path / "forecast.zarr", consolidated=False).sst
+    assert saved.dims == ("time", "step", "lat", "lon")
+    assert (saved.units, saved.time.dt.calendar) == ("K", "360_day")
+    days = [day for day in range(2, 27) if 16 - day not in (-1, 0, 1, 2, 4)]  # the 16th is missing
+    assert saved.time.dt.day.values.tolist() == days
+    assert_array_equal(saved.valid_time.dt.day, np.add.outer(days, [1, 2, 4]))
+    truth, now = sst.sel(time=saved.valid_time).values, sst.sel(time=saved.time).values[:, None]
+    assert_array_equal(np.isnan(saved), np.isnan(truth))
+    error, change = (np.nanmean(abs(one - truth), (0, 2, 3)) for one in (saved.values, now))
+    assert (error < change / 2).all()
 
 
 def test_volume(run, tmp_path):

@@ -1,0 +1,119 @@
+"""``forecast`` beside the ``windows`` that it replaces: ``python -m benchmarks.forecast``.
+
+Both read the same rows of published data through a ``DaskDataLoader``, in turns, and a sample of
+their values is compared. Then each reads a year of 0.25-degree fields on demand, with no cluster
+and the default pool. The exit status is 1 if a target is missed.
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import xarray as xr
+from distributed import Client
+
+import dask_torch_data as dtd
+from benchmarks.cluster import Cluster, running
+
+ROUNDS, LEAST_RATIO, MOST_LOADS = 7, 0.9, 1.3
+
+
+def field(shape, chunk):
+    values = da.random.default_rng(0).random(shape, "float32", chunks=(chunk, *shape[1:]))
+    times = pd.date_range("1900", periods=shape[0], freq="h")
+    return xr.DataArray(values, {"time": times}, ["time", "lat", "lon"][: len(shape)])
+
+
+def cases():
+    """Yield a title, the data, the numbers of inputs and targets, a patch, and the batch size."""
+    yield "sensors, 24 steps and 1", field((200_000, 8), 20_000), 24, 1, {}, 256
+    yield "sensors, 168 steps and 24", field((30_000, 8), 3000), 168, 24, {}, 256
+    yield "patches, 2 steps and 3", field((200, 256, 256), 10), 2, 3, {"lat": 64, "lon": 64}, 32
+    table = field((100_000, 2), 100_000).to_pandas().rename(columns=str)
+    yield "a table, 28 steps and 7", dd.from_pandas(table, 10), 28, 7, {}, 256
+
+
+def contenders(past, coming, patch):
+    def windows(steps, **part):
+        if not patch:
+            return dtd.windows("data", steps, **part)
+        return dtd.windows("data", {"time": steps, **patch}, stride=patch, **part)
+
+    options = {"size": patch, "stride": patch} if patch else {}
+    made = dtd.forecast("data", range(1 - past, 1), range(1, coming + 1), **options)
+    pair = {"inputs": windows(past, stop=-coming), "targets": windows(coming, start=past)}
+    return dtd.DaskDataset(made), dtd.DaskDataset(pair)
+
+
+def seconds_for_an_epoch(loader):
+    began = time.perf_counter()
+    for _ in loader:
+        pass
+    return time.perf_counter() - began
+
+
+def speed(title, data, past, coming, patch, batch_size):
+    dtd.publish("data", data, overwrite=True)
+    ours, pair = contenders(past, coming, patch)
+    with ours, pair:
+        np.testing.assert_equal(ours[::97], pair[::97])
+        loaders = [dtd.DaskDataLoader(one, batch_size, shuffle=True) for one in (ours, pair)]
+        rounds = [list(map(seconds_for_an_epoch, loaders)) for _ in range(ROUNDS + 1)][1:]
+        rates = len(ours) / np.median(rounds, axis=0)
+    ratios = [theirs / own for own, theirs in rounds]
+    print(
+        f"| {title} | {rates[0]:,.0f} | {rates[1]:,.0f} | {statistics.median(ratios):.2f} "
+        f"({min(ratios):.2f} to {max(ratios):.2f}) |",
+        flush=True,
+    )
+    return statistics.median(ratios)
+
+
+def loads(title, make):
+    """Return how often an epoch loads each step of the fields."""
+    values = da.ones((1460, 721, 1440), chunks=(1, -1, -1), dtype="float32")
+    times = pd.date_range("2030", periods=len(values), freq="6h")
+    source = xr.DataArray(values, {"time": times}, ["time", "lat", "lon"])
+    with dtd.DaskDataset(*make(source), persist=False) as dataset, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        seconds_for_an_epoch(dtd.DaskDataLoader(dataset, 2, shuffle="block"))
+        each = dataset.stats().chunk_loads / len(values)
+    print(f"| {title} | {each:.2f} |", flush=True)
+    return each
+
+
+def with_forecast(source):
+    return [dtd.forecast(source, ["-6h", "0h"], ["6h", "1D", "5D"])]
+
+
+def with_windows(source):
+    yield dtd.windows(source, 2, stop=-20)
+    for lead in 1, 4, 20:
+        yield dtd.windows(source, 1, start=1 + lead, stop=len(source) - 20 + lead)
+
+
+def main():
+    print("| data | `forecast`, rows/s | two `windows`, rows/s | ratio |\n|---|---|---|---|")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        running(Cluster(memory_limit=2 << 30), None, Path(scratch)) as address,
+        Client(address),
+    ):
+        ratio = min(speed(*case) for case in cases())
+    print("\n| source | loads of each chunk |\n|---|---|")
+    each = loads("`forecast`", with_forecast)
+    loads("four `windows`", with_windows)
+    print(f"\nThe least ratio (at least {LEAST_RATIO}): {ratio:.2f}")
+    print(f"Loads (at most {MOST_LOADS}): {each:.2f}")
+    return int(ratio < LEAST_RATIO or each > MOST_LOADS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
