@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -34,6 +35,7 @@ from dask_torch_data._sources.windows import SOURCE, Windows
 from dask_torch_data._templates import brief
 
 _STEP, _VALID = "step", "valid_time"
+_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 def forecast(
@@ -139,21 +141,31 @@ class Forecast(Windows):
         self.source, self._plain_rule, self._wanted = source, rule, wanted
 
     def coords(self, rows: Any) -> dict[Hashable, np.ndarray]:
-        """Return the coordinates of some rows of an xarray source, as `windows` does.
+        """Return the labels of some rows.
 
-        Those along time have one value for each row, at its own time. ``"step"`` has the offsets
-        of the targets, and ``"valid_time"`` their times.
+        ``"step"`` has the offsets of the targets, and ``"valid_time"`` their times. For xarray,
+        the rest is as for `windows`, but what lies along time has only the row's own value. For a
+        table, the rest is its series and its own time, which Dask fetches at each call.
         """
-        found, along, slides = self._found, self._wanted.along, self._by_name
+        found, along, steps = self._found, self._wanted.along, self._steps(rows)[0]
+        leads = {_STEP: np.tile(found.leads, (*np.shape(steps), 1))}
+        if not labelled.is_xarray(self._labelled):
+            places = np.insert(found.targets.positions(steps), 0, found.targets.origins(steps), -1)
+            with self._computing():
+                table = found.timeline.at(places.ravel())
+            keys = {name: np.asarray(table[name]).reshape(places.shape) for name in table}
+            own = {name: one[..., 0] for name, one in keys.items()}
+            return {**own, **leads, _VALID: keys[along][..., 1:]}
+        self._refuse_a_dimension_of_steps()
+        slides = self._by_name
         coords = self._cut_coords({**slides, along: found.targets.origins_alone()}, rows)
         for name, coord in self._coords.variables.items():
             if along in coord.dims:
                 coords[name] = coords[name].squeeze(coord.dims.index(along) - coord.ndim)
-        steps = self._steps(rows)[0]
         if along in coords:
             coords[self._issue_time] = coords.pop(along)
             coords[_VALID] = self._coord_values[along][found.targets.positions(steps)]
-        return {**coords, _STEP: np.tile(found.leads, (*np.shape(steps), 1))}
+        return coords | leads
 
     def stitch(
         self, values: Any, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
@@ -178,14 +190,10 @@ class Forecast(Windows):
         if not labelled.is_xarray(self._labelled):
             return self._as_table(values)
         found, along, data = self._found, self._wanted.along, self._labelled
-        if _STEP in data.dims:
-            raise ValueError(
-                f"Lead times come back on a dimension {_STEP!r}, but the source has one already. "
-                "Rename that of the source."
-            )
+        self._refuse_a_dimension_of_steps()
         steps, coords = np.arange(found.targets.steps), self._coords
         labels = coords.isel({along: found.targets.origins(steps)}, missing_dims="ignore")
-        labels = labels.drop_vars({_STEP, _VALID} - {along}, errors="ignore")
+        labels = labels.drop_vars({_STEP, _VALID, self._issue_time} - {along}, errors="ignore")
         if along in coords.coords:
             valid = self._coord_values[along][found.targets.positions(steps)]
             labels = labels.rename({along: self._issue_time})
@@ -261,9 +269,19 @@ class Forecast(Windows):
 
     @functools.cached_property
     def _found(self) -> _Found:
-        is_lazy = data_inputs.is_dask_frame(self._labelled)
-        with bounded.computing(connect.find_client() if is_lazy else None):
+        with self._computing():
             return self._find(self._labelled, SOURCE)
+
+    def _computing(self) -> contextlib.AbstractContextManager[Any]:
+        is_lazy = data_inputs.is_dask_frame(self._labelled)
+        return bounded.computing(connect.find_client() if is_lazy else None)
+
+    def _refuse_a_dimension_of_steps(self) -> None:
+        if _STEP in self._labelled.dims:
+            raise ValueError(
+                f"Lead times are labelled {_STEP!r}, but the source has a dimension of that name. "
+                "Rename it."
+            )
 
     def _find(self, data: Any, label: str) -> _Found:
         wanted, rule = self._wanted, self._plain_rule
@@ -351,9 +369,10 @@ def _offsets(name: str, given: Any) -> list[Any]:
     import pandas
 
     def parsed(offset: Any) -> Any:
+        offset = offset.item() if data_inputs.is_a(offset, "torch", "Tensor") else offset
         if isinstance(offset, numbers.Integral) and not isinstance(offset, bool | np.timedelta64):
             return int(offset)
-        has_unit = isinstance(offset, str) and not offset.strip().lstrip("+-").isdigit()
+        has_unit = isinstance(offset, str) and not offset.lstrip(" +-0").isdigit()
         if has_unit or isinstance(offset, datetime.timedelta | np.timedelta64):
             try:
                 # To pandas, "1MS" is a month as a frequency and a millisecond as a duration.
@@ -401,7 +420,8 @@ def _check(data: Any, wanted: _Wanted, rule: WindowRule, label: str) -> list[Has
         like = graph_compat.meta_of(data) if dask.is_dask_collection(data) else data
         columns = list(like.columns) if like.ndim == 2 else [like.name]
         keys = [*(columns if like.ndim == 2 else ()), *like.index.names]
-        known = {"along": keys, "by": keys, "variables": columns}
+        known = {"along": keys, "variables": columns}
+        known["by"] = [key for key in keys if key not in (wanted.along, None)]
         named |= {"along": [wanted.along], "by": wanted.by}
     else:
         raise TypeError(
@@ -412,7 +432,8 @@ def _check(data: Any, wanted: _Wanted, rule: WindowRule, label: str) -> list[Has
         if unknown := [one for one in named[argument] if one not in known[argument]]:
             raise ValueError(
                 f"{argument} must be among {known[argument]!r:.300} for {label}, but it has "
-                f"{unknown[0]!r}. Pass one of those."
+                f"{unknown[0]!r}. Pass one of those"
+                f"{', or name the index with rename_axis' * (None in known[argument])}."
             )
     if labelled.is_xarray(data):
         rule.check_dims(data, label)
@@ -431,7 +452,7 @@ def _refuse_flaws(timeline: Timeline, is_xarray: bool, label: str) -> None:
         "missing": ("Every row needs a time and a series", f"Leave those out with {present}"),
         "unreadable": (
             "Times must be dates, durations or whole numbers",
-            "Convert them with to_datetime, to_timedelta or astype(int)",
+            "Convert them with to_datetime or to_timedelta",
         ),
         "scattered": ("The rows of a series must be together", sort),
         "falls": ("The times of a series must ascend", sort + also),
@@ -461,10 +482,11 @@ def _in_steps(
                     "offsets have both ints and durations. Pass only ints."
                 )
             calendar = timeline.calendar(("elapsed", "local"))
-    step = calendar[1] * (1 if timeline.unit == "ns" else 1000)
-    counts = []
+    step, counts = calendar[1] * _NANOSECONDS[timeline.unit], []
     for one in offsets:
-        count, rest = (one, 0) if isinstance(one, int) else divmod(_nanoseconds(one), step)
+        count, rest = one, 0
+        if not isinstance(one, int):  # in Python's integers, which cannot overflow
+            count, rest = divmod(int(one.asm8.view(np.int64)) * _NANOSECONDS[one.unit], step)
         if rest or abs(count) >= 2**60:
             raise ValueError(
                 f"An offset must be a whole number of steps within {label}, but one is {one}, and "
@@ -472,13 +494,6 @@ def _in_steps(
             )
         counts.append(count)
     return calendar, np.array(counts, np.int64)
-
-
-def _nanoseconds(duration: Any) -> int:
-    return (
-        int(duration.asm8.astype(np.int64))
-        * {"s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}[duration.unit]
-    )
 
 
 def _step_of(timeline: Timeline, calendar: tuple[str, int, int]) -> str:
@@ -493,10 +508,14 @@ def _step_of(timeline: Timeline, calendar: tuple[str, int, int]) -> str:
 def _no_rows(
     timeline: Timeline, calendar: tuple[str, int, int], offsets: np.ndarray, label: str
 ) -> ValueError:
+    why = "No series has two times. Pass more of the data."
+    if "rises" in timeline.flaws:
+        why = (
+            f"The offsets run from {offsets[0]:,} to {offsets[-1]:,} steps of "
+            f"{_step_of(timeline, calendar)}, and there are {calendar[2]:,} gaps. Pass nearer "
+            "offsets or, if the step is not the one that you mean, round or resample the times."
+        )
     return ValueError(
         f"A row needs a time at every offset within one series, but none of the "
-        f"{timeline.borders[-1]:,} times of {label} has them all. The offsets run from "
-        f"{offsets[0]:,} to {offsets[-1]:,} steps of {_step_of(timeline, calendar)}, and there are "
-        f"{calendar[2]:,} gaps. Pass nearer offsets or, if the step is not the one that you mean, "
-        "round or resample the times."
+        f"{timeline.borders[-1]:,} times of {label} has them all. {why}"
     )

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import functools
 import math
-import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from dask.base import tokenize
 from dask.delayed import Delayed
 
 from dask_torch_data._compat import graph as graph_compat
@@ -44,7 +44,7 @@ class Timeline:
             index = data.indexes.get(along, pandas.RangeIndex(data.sizes[along]))
             self.keys = pandas.DataFrame(index=index)
         else:
-            frame = data.to_frame() if data.ndim == 1 else data
+            frame = data.to_frame()[[]] if data.ndim == 1 else data
             self.keys = frame[[one for one in (*by, along) if one in frame.columns]]
         if is_lazy := inputs.is_dask_frame(self.keys):
             self.keys = self.keys.optimize()
@@ -128,6 +128,22 @@ class Timeline:
         before = np.append(0, (-((low - high) // stride)).cumsum())
         return Runs(before, low - own, stride, offsets, numbers, np.stack(shifts, axis=1))
 
+    def at(self, rows: np.ndarray) -> Any:
+        """Return the keys and the times of some rows, as a pandas frame."""
+        import pandas
+
+        labels = [*self.by, self.along]
+        if not (inputs.is_dask_frame(self.keys) and len(rows)):
+            return times.keys_of(self.keys, labels, rows) if len(rows) else self.like
+        wanted, where = np.unique(rows, return_inverse=True)
+        parts = np.split(wanted, wanted.searchsorted(self.borders[1:-1]))
+        calls = {
+            number: {"labels": labels, "rows": own - self.borders[number]}
+            for number, own in enumerate(parts)
+            if len(own)
+        }
+        return pandas.concat(self._compute(times.keys_of, calls)).iloc[where]
+
     def show(self, flaw: str) -> str:
         """Return the rows that have a flaw, for an error."""
         rows = self.flaws[flaw].astype(object).to_dict("records")
@@ -138,10 +154,18 @@ class Timeline:
         options |= {"along": self.along, "by": self.by, "unit": self.unit}
         if not inputs.is_dask_frame(self.keys):
             return [function(self.keys, **options)]
-        name, call = f"times-{uuid.uuid4().hex}", functools.partial(ByValue(function), **options)
-        tasks = {(name, n): (call, key) for n, key in enumerate(self.keys.__dask_keys__())}
+        return self._compute(function, dict.fromkeys(range(self.keys.npartitions), options))
+
+    def _compute(self, function: Callable[..., Any], calls: dict[int, Any]) -> list[Any]:
+        """Call a function on some partitions. Ranks that do so at one time share the tasks."""
+        keys, shipped = self.keys.__dask_keys__(), ByValue(function)
+        name = f"{function.__name__}-{tokenize(graph_compat.name_of(self.keys), calls)}"
+        tasks = {
+            (name, number): (functools.partial(shipped, **options), keys[number])
+            for number, options in calls.items()
+        }
+        graph = {**self.keys.__dask_graph__(), **tasks, name: (list, list(tasks))}
         with hiding_secrets():
-            graph = {**self.keys.__dask_graph__(), **tasks, name: (list, list(tasks))}
             return Delayed(name, graph).compute()
 
 

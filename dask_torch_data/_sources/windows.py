@@ -319,7 +319,9 @@ class Windows:
             values = self._coord_values[name]
             found[name] = values[tuple(picks)] if picks else np.full(np.shape(steps[0]), values)
             if is_padding.ndim:
-                missing = np.array(None, float if values.dtype.kind in "biu" else values.dtype)
+                has_nan = values.dtype.kind in "fcmM"
+                missing = np.array(np.nan if values.dtype.kind in "iu" else None)
+                missing = missing.astype(values.dtype) if has_nan else missing
                 found[name] = np.where(is_padding, missing, found[name])
         return found
 
@@ -371,7 +373,9 @@ def _refuse_gaps(data: Any, rule: WindowRule, label: str) -> None:
     if inputs.is_pandas(data) or inputs.is_dask_frame(data):
         index = (graph_compat.meta_of(data) if inputs.is_dask_frame(data) else data).index
         if rule.minds_gaps(0) and (index.dtype.kind in "mM" or hasattr(index, "to_timestamp")):
-            bare = data.index.to_frame()[[]]  # or a column with the index's name would count
+            bare = (data if data.ndim > 1 else data.to_frame())[
+                []
+            ]  # or a column with the index's name would count
             timeline.refuse_gaps(bare, index.name, rule, 0, label)
         return
     dims = (rule.dims or labelled.dims_of(data) or ())[: len(rule.size)]

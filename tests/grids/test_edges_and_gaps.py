@@ -59,6 +59,8 @@ def test_what_padding_holds():
     coords = windows.coords(0)
     assert_array_equal(coords["lat"], [*HEAT.lat.values, np.nan])
     assert np.isnat(coords["time"]).tolist() == [False] * 6 + [True] * 2
+    bands = xr.DataArray([1], {"band": ["red"]})
+    assert dtd.windows(bands, 2, edge="pad").coords(0)["band"].tolist() == ["red", None]
 
     table = pd.DataFrame({"n": [1, 2, 3], "word": list("abc")})
     rows = read(dtd.windows(table, 2, stride=2, edge="pad", fill={"n": -1}))

@@ -194,7 +194,7 @@ def test_integers_count_the_steps_of_a_regular_calendar(times):
 
 
 def test_durations_go_by_the_clock():
-    assert pairs(pd.bdate_range("2030-01-03", periods=4), ["0h"], ["1D"]) == [[0, 1], [2, 3]]
+    assert pairs(pd.bdate_range("2030-01-03", periods=4), ["0"], ["1D"]) == [[0, 1], [2, 3]]
     days, hours = CALENDARS["summer time, by day"], CALENDARS["winter time, by hour"]
     assert pairs(days, [0], ["1D"]) == [[n, n + 1] for n in range(29)]
     assert pairs(hours, [0], [np.timedelta64(1, "D")]) == [[n, n + 24] for n in range(6)]
@@ -220,7 +220,7 @@ def test_times_keep_their_zone():
 
 def test_a_source_whose_times_are_called_valid_time():
     source = series(pd.date_range("2030", periods=3)).rename(time="valid_time")
-    made = dtd.forecast(source.assign_coords(step=0), [0], [1], along="valid_time")
+    made = dtd.forecast(source.assign_coords(step=0, time=0), [0], [1], along="valid_time")
     result = made.stitch(np.ones((2, 1)))
     assert_array_equal(result.time, source.valid_time[:2])
     assert_array_equal(result.valid_time[:, 0], source.valid_time[1:])
@@ -278,7 +278,7 @@ HEAT, TIMES = WEATHER.heat, WEATHER.indexes["time"]
     [
         (HEAT[::-1], {}, r"must ascend, .*2001-03-21.* Call sortby\('time'\)"),
         (HEAT[[0, 1, 1, 2]], {}, r"each time once, .* drop_duplicates\('time'\)"),
-        (HEAT.assign_coords(time=TIMES.where(TIMES[3] != TIMES)), {}, r"time=NaT.* notnull|NaT"),
+        (HEAT.assign_coords(time=TIMES.where(TIMES[3] != TIMES)), {}, "time=NaT.*notnull"),
         (HEAT.assign_coords(time=TIMES.astype(str)), {}, "to_datetime"),
         (HEAT[:0], {}, "none of the 0 times"),
         (HEAT, {"targets": ["30D"]}, "0 to 30 steps of 1 days .* 2 gaps"),

@@ -82,6 +82,11 @@ def test_rows_and_predictions_are_what_groupby_gives(frames, inputs, targets, st
     found = result.compute().reset_index(drop=True)
     pd.testing.assert_frame_equal(found.astype({"shop": object}), expected.astype({"shop": object}))
     assert found.dtypes.drop("shop").equals(result.dtypes.drop("shop"))
+    coords = made.coords(slice(None, None, -1))
+    assert_array_equal(coords["shop"], np.asarray(frame.shop)[own[::-1, 0]])
+    assert_array_equal(coords["day"], np.asarray(frame.day)[own[::-1, 0]])
+    assert_array_equal(coords["valid_time"], np.asarray(frame.day)[coming[::-1]])
+    assert made.coords(0)["step"].tolist() == targets and not made.coords([])["day"].size
 
 
 SALES = table({"a": range(6), "b": [0, 1, 3, 4, 5], "c": [2]})
@@ -97,6 +102,7 @@ def next_days(source, persist=None, **options):
 
 def test_times_and_series_of_other_kinds():
     assert next_days(SALES.set_index("day")) == NEXT
+    assert next_days(SALES.set_index(["shop", "day"]).sold.rename("day")) == NEXT
     assert next_days(SALES.set_index(["shop", "day"]).sold) == NEXT
     assert next_days(SALES.astype({"shop": "category"}).assign(x=1), by=["x", "shop"]) == NEXT
     assert next_days(SALES.assign(day=SALES.day.dt.date)) == NEXT
@@ -172,6 +178,10 @@ def test_misuse():
         next_days(SALES, by=None)
     with pytest.raises(ValueError, match=r"by must be among .* 'store'"):
         next_days(SALES, by="store")
+    with pytest.raises(ValueError, match="by must be among"):
+        next_days(SALES, by="day")
+    with pytest.raises(ValueError, match="rename_axis"):
+        next_days(SALES.sold, by=None)
     with pytest.raises(TypeError, match="is a table"):
         next_days(SALES, size={"shop": 1})
     made = dtd.forecast(SALES, [0], [1], along="day", by="shop")

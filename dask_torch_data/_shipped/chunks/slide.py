@@ -99,8 +99,7 @@ class Runs(NamedTuple):
 
     def positions(self, steps: Any) -> np.ndarray:
         run, origins = self._located(steps)
-        shifts = self.shifts[run]
-        if shifts.any():
+        if (shifts := self.shifts.take(run, 0)).any():
             return origins[..., None] + (shifts[..., self.groups] + self.offsets)
         return origins[..., None] + self.offsets
 
@@ -143,7 +142,7 @@ class Runs(NamedTuple):
         return pieces
 
     def _located(self, steps: Any) -> tuple[Any, Any]:
-        run = self.before.searchsorted(steps, "right") - 1
+        run = self.before.searchsorted(steps, "right") - 1 if len(self.firsts) > 1 else 0
         return run, self.firsts[run] + (steps - self.before[run]) * self.stride
 
 
