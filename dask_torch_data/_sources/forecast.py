@@ -148,7 +148,7 @@ class Forecast(Windows):
         table, the rest is its series and its own time, which Dask fetches at each call.
         """
         found, along, steps = self._found, self._wanted.along, self._steps(rows)[0]
-        leads = {_STEP: np.tile(found.leads, (*np.shape(steps), 1))}
+        leads: dict[Hashable, Any] = {_STEP: np.tile(found.leads, (*np.shape(steps), 1))}
         if not labelled.is_xarray(self._labelled):
             places = np.insert(found.targets.positions(steps), 0, found.targets.origins(steps), -1)
             with self._computing():
@@ -305,6 +305,8 @@ class Forecast(Windows):
         leads = np.array(wanted.targets)
         if leads.dtype == object:
             leads = (targets.offsets * calendar[1]).astype(f"m8[{timeline.unit}]")
+            if (leads.astype("m8[ns]").astype(leads.dtype) == leads).all():
+                leads = leads.astype("m8[ns]")  # the only unit of xarray before 2025.1.2
         rule = dataclasses.replace(
             rule, runs=runs, dims=rule.dims if labelled.is_xarray(data) else None
         )
@@ -411,7 +413,9 @@ def _check(data: Any, wanted: _Wanted, rule: WindowRule, label: str) -> list[Has
         known = {"along": list(data.dims), "variables": []}
         named["along"] = [wanted.along]
         if labelled.is_dataset(data):
-            known["variables"] = [name for name in data if wanted.along in data[name].dims]
+            known["variables"] = [
+                name for name in data if wanted.along in data.variables[name].dims
+            ]
         elif data.name is not None:
             known["variables"] = [data.name]
     elif data_inputs.is_pandas(data) or data_inputs.is_dask_frame(data):

@@ -100,19 +100,21 @@ class Grid(NamedTuple):
         """Return a ``DataArray``, or for a mapping of values a ``Dataset``."""
         import xarray
 
+        like = labelled.variables(self.data)
         if not isinstance(values, Mapping):
-            return self._variable(None, values, dims, blend)
-        variables = {name: self._variable(name, one, dims, blend) for name, one in values.items()}
+            return self._variable(None, values, like, dims, blend)
+        variables = {
+            name: self._variable(name, one, like, dims, blend) for name, one in values.items()
+        }
         attrs = self.data.attrs if labelled.is_dataset(self.data) else None
         return xarray.Dataset(variables, attrs=attrs)
 
-    def _variable(self, name: Hashable, values: Any, dims: Any, blend: str) -> Any:
+    def _variable(self, name: Hashable, values: Any, like: Any, dims: Any, blend: str) -> Any:
         import xarray
 
         slides, leads = dict(self.slides), self.leads
         values = as_values(values, math.prod(slide.steps for slide in slides.values()))
         own, cut = values.shape[1:], {dim: slide.size for dim, slide in slides.items()}
-        like = labelled.variables(self.data)
         like = {name: like[name]} if name in like else like
         renamed = {leads.along: leads.step} if leads else {}
         if leads:

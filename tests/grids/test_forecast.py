@@ -177,12 +177,13 @@ CALENDARS = {
     "summer time, by day": pd.date_range("2020-03-15", periods=30, tz="Europe/Paris"),
     "winter time, by hour": pd.date_range("2020-10-24 12:00", periods=30, freq="h", tz="CET"),
     "durations": pd.timedelta_range(0, periods=30, freq="10ms"),
-    "seconds": pd.date_range("1500", periods=30, unit="s"),
+    "seconds": pd.date_range("1900", periods=30, unit="s"),
     "nanoseconds": pd.date_range("2020", periods=30, freq="3ns", unit="ns"),
     "years": pd.Index(range(1900, 2050, 5)),
 }
 
 
+@pytest.mark.filterwarnings("ignore:Converting non-nanosecond")
 @pytest.mark.parametrize("times", CALENDARS.values(), ids=list(CALENDARS))
 def test_integers_count_the_steps_of_a_regular_calendar(times):
     assert pairs(times, [-1], [2]) == [[n, n + 3] for n in range(27)]
