@@ -22,7 +22,8 @@ from distributed import Client
 import dask_torch_data as dtd
 from benchmarks.cluster import Cluster, running
 
-ROUNDS, LEAST_RATIO, MOST_LOADS = 7, 0.9, 1.3
+SECONDS, LEAST_ROUNDS = 20, 10  # for each case
+LEAST_RATIO, MOST_LOADS = 0.9, 1.3
 
 
 def field(shape, chunk):
@@ -65,7 +66,11 @@ def speed(title, data, past, coming, patch, batch_size):
     with ours, pair:
         np.testing.assert_equal(ours[::97], pair[::97])
         loaders = [dtd.DaskDataLoader(one, batch_size, shuffle=True) for one in (ours, pair)]
-        rounds = [list(map(seconds_for_an_epoch, loaders)) for _ in range(ROUNDS + 1)][1:]
+        rounds, end = [], time.monotonic() + SECONDS
+        while len(rounds) <= LEAST_ROUNDS or time.monotonic() < end:
+            way = (-1) ** len(rounds)  # each goes first in every other round
+            rounds.append(list(map(seconds_for_an_epoch, loaders[::way]))[::way])
+        del rounds[0]
         rates = len(ours) / np.median(rounds, axis=0)
     ratios = [theirs / own for own, theirs in rounds]
     print(

@@ -54,8 +54,13 @@ def _in_order(reader: DatasetReader) -> str | None:
 def _in_blocks(reader: DatasetReader, pool_bytes: int) -> str | None:
     if (better := pool_for_few_loads(reader, pool_bytes)) == pool_bytes:
         return None
+    also = (
+        ""
+        if blocks.pool_fits(reader.rows, better)
+        else " That needs more memory, or fewer variables."
+    )
     return (
         "These windows reach into neighbouring chunks, so each chunk is re-read from storage about "
         f"{blocks.loads(reader.rows, pool_bytes):.1f} times in an epoch. Pass "
-        f"pool_bytes={better}, so that more neighbouring chunks stay together."
+        f"pool_bytes={better}, so that more neighbouring chunks stay together.{also}"
     )

@@ -261,14 +261,14 @@ def test_the_block_order_reads_a_chunk_at_most_1_3_times(size, monkeypatch):
     assert 1000 <= len(loads) <= 1300
 
 
-@pytest.mark.filterwarnings("ignore:.*re-read")
 def test_quarter_degree_fields_open_in_the_default_pool(monkeypatch):
     monkeypatch.setattr("dask_torch_data._stores.local_on_demand.MEMORY_LIMIT", 4 << 30)
     field = fields(1460, (721, 1440))
     source = xr.Dataset({name: field + name for name in range(8)})
     with dtd.DaskDataset(dtd.forecast(source, [-1, 0], [1, 4, 20]), persist=False) as dataset:
         sampler = dtd.DaskDistributedSampler(dataset, shuffle="block")
-        assert sorted(sampler.generate_indices()) == list(range(1439))
+        with pytest.warns(UserWarning, match="re-read .* needs more memory"):
+            assert sorted(sampler) == list(range(1439))
 
 
 HEAT, TIMES = WEATHER.heat, WEATHER.indexes["time"]
