@@ -125,10 +125,10 @@ def train(cells, types, genes, steps):
 
 
 @torch.no_grad()
-def embed(encoder, cells):
+def embed(encoder, cells, store):
     """Return a row for each cell of the file, in its order, with NaN for those filtered out."""
-    with dtd.Writer(like=cells, fill=np.nan) as writer:
-        for batch, _, index in dtd.DaskDataLoader(cells, batch_size=512):
+    with dtd.Writer(like=cells, store=store) as writer:
+        for batch, _, index in dtd.DaskDataLoader(writer.remaining, batch_size=512):
             writer.write(index, encoder(batch.to_dense()))
     return writer.result
 
@@ -153,7 +153,8 @@ def main(path, steps):
     training, testing = is_typed & ~held_out, is_typed & held_out
     with dtd.DaskDataset(expression, types, persist=False, with_index=True) as dataset:
         encoder = train(dataset.subset(training), types[training], expression.shape[1], steps)
-        embedding = embed(encoder, dataset.subset(is_cell)).compute()
+        with tempfile.TemporaryDirectory(dir=path.parent) as store:
+            embedding = embed(encoder, dataset.subset(is_cell), store).compute()
     with h5py.File(path, "r+") as file:
         add(file["obsm"], "X_embedding", "array", embedding)
     print(
