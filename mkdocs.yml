@@ -62,7 +62,9 @@ nav:
       - Text: guides/text.md
       - Images: guides/images.md
       - Sliding windows: guides/windows.md
+      - Forecasts: guides/forecasts.md
       - guides/weather.md
+      - guides/geotiff.md
       - guides/volumes.md
       - guides/single-cell.md
       - guides/out-of-core.md
