@@ -13,14 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import cloudpickle
-import dask
 from dask.tokenize import tokenize
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data import _config
 from dask_torch_data._compat import archives
-from dask_torch_data._compat.graph import WITH_LENGTHS
+from dask_torch_data._compat.graph import WITH_LENGTHS, with_objects_kept
 from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._listing import Details, matching_files
 from dask_torch_data._shipped.chunks.files import files_in_tar, read_partition, read_tar
@@ -68,8 +67,8 @@ def read_files(
     options["prefix"] = prefix
     starts = list(_starts(sizes))
     bounds = list(itertools.pairwise([*starts, len(paths)]))
-    with dask.config.set({"dataframe.convert-string": False}):  # the types are final
-        return dd.from_map(
+    return with_objects_kept(
+        dd.from_map(
             ByValue(read_partition),
             [paths[start:stop] for start, stop in bounds],
             [stop - start for start, stop in bounds],
@@ -79,6 +78,7 @@ def read_files(
             label=WITH_LENGTHS,
             **options,
         )
+    )
 
 
 def read_tars(
@@ -130,9 +130,9 @@ def read_tars(
             f"read_tars needs extensions other than 'key' for its columns, but has {names}. Name "
             "the files like '0001.jpg', or choose with extensions=['jpg']."
         )
-    with dask.config.set({"dataframe.convert-string": False}):  # the types are final
-        meta = read_tar(None, **options)
-        return dd.from_map(ByValue(read_tar), paths, meta=meta, label="read-tars", **options)
+    meta = read_tar(None, **options)
+    frame = dd.from_map(ByValue(read_tar), paths, meta=meta, label="read-tars", **options)
+    return with_objects_kept(frame)
 
 
 def _listed(

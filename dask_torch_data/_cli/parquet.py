@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import dask
 import dask.dataframe as dd
 import pandas as pd
 import pyarrow as pa
@@ -89,8 +88,8 @@ def open_table(
             chunks.append((part.path, groups, own_keys | ranges))
             lengths.append(rows.stop - rows.start)
             nbytes += size
-    with dask.config.set({"dataframe.convert-string": False}):  # it would turn lists into text
-        frame = dd.from_map(
+    frame = graph_compat.with_objects_kept(
+        dd.from_map(
             ByValue(on_workers.read_parquet),
             chunks,
             lengths,
@@ -98,6 +97,7 @@ def open_table(
             meta=meta,
             label=graph_compat.WITH_LENGTHS,
         )
+    )
     if not persist:
         return frame
     wanted = math.ceil(sum(lengths) / (chunk_rows or rows_per_chunk(sum(lengths), nbytes)))

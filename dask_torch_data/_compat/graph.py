@@ -134,6 +134,28 @@ def inlined(graph: Graph, keys: set[Any]) -> Graph:
     }
 
 
+def frame_from_pandas(data: Any, rows: int) -> Any:
+    """Like ``from_pandas`` with no sorting, but columns of objects stay as they are."""
+    from dask.dataframe.dask_expr import new_collection
+    from dask.dataframe.dask_expr._util import _BackendData
+    from dask.dataframe.dask_expr.io import FromPandas
+
+    options = {"chunksize": rows, "sort": False, "pyarrow_strings_enabled": False}
+    return new_collection(FromPandas(_BackendData(data.copy()), **options))
+
+
+def with_objects_kept(frame: Any) -> Any:
+    """Take off the step by which ``from_map`` and ``from_delayed`` turn all objects into text.
+
+    Dask's setting for that is global, so changing it would affect other threads.
+    """
+    from dask.dataframe.dask_expr import new_collection
+    from dask.dataframe.dask_expr._expr import ArrowStringConversion
+
+    is_converted = isinstance(frame.expr, ArrowStringConversion)
+    return new_collection(frame.expr.frame) if is_converted else frame
+
+
 def frame_over(futures: dict[Any, Any], like: Any) -> Any:
     """Return a frame like ``like`` whose partitions are these futures, in this order.
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
-from distributed import Client
+from dask.typing import DaskCollection
+from distributed import Client, Future
 
 from dask_torch_data import _config
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._compat.graph import frame_from_pandas, with_objects_kept
 
 _SMALLEST_CHUNK, LARGEST_CHUNK = 1 << 16, 1 << 25
 _CHUNKS = 16
@@ -27,7 +28,7 @@ def rows_per_chunk(rows: int, nbytes: int) -> int:
     return max(1, min(rows, math.ceil(rows * chunk_bytes(nbytes) / max(nbytes, 1))))
 
 
-def as_collection(data: Any, token: str, client: Client) -> Any:
+def as_collection(data: Any, token: str, client: Client) -> DaskCollection:
     """Return a collection whose recipe is the data itself, unless that would burden the scheduler.
 
     Larger data is sent straight to the workers, and has no recipe. ``token`` makes the keys.
@@ -55,10 +56,10 @@ def as_collection(data: Any, token: str, client: Client) -> Any:
     return da.Array(graph, name, sizes, meta=da.utils.meta_from_array(data))
 
 
-def _scattered(pieces: list[Any], token: str, client: Client) -> list[Any]:
+def _scattered(pieces: list[Any], token: str, client: Client) -> list[Future]:
     with Endpoint.of(client).joined() as connections:
 
-        def send(key: str, piece: Any) -> Any:
+        def send(key: str, piece: Any) -> Future:
             future = bounded.scatter(client, key, piece)
             connections.session.call("keep", keys=[key], copies=1)  # in case its worker leaves now
             return future
@@ -77,9 +78,8 @@ def _frame(data: Any, token: str, client: Client) -> Any:
         )
     nbytes = int(np.sum(data.memory_usage(deep=True)))
     step = rows_per_chunk(len(data), nbytes)
-    with dask.config.set({"dataframe.convert-string": False}):  # it would turn lists into text
-        if nbytes <= _config.nbytes("recipe-limit"):
-            return dd.from_pandas(data, chunksize=step, sort=False)
-        pieces = [data.iloc[start : start + step] for start in range(0, len(data), step)]
-        futures = _scattered(pieces, token, client)
-        return dd.from_delayed(futures, meta=data.iloc[:0], verify_meta=False)
+    if nbytes <= _config.nbytes("recipe-limit"):
+        return frame_from_pandas(data, step)
+    pieces = [data.iloc[start : start + step] for start in range(0, len(data), step)]
+    futures = _scattered(pieces, token, client)
+    return with_objects_kept(dd.from_delayed(futures, meta=data.iloc[:0], verify_meta=False))

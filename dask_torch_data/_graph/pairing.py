@@ -5,18 +5,22 @@ Such a step can order its rows differently on every run, so all sources must com
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
+
+from dask.typing import DaskCollection, Key
 
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._shipped.chunks.lineage import is_shuffle, reorders, shuffles_behind
 
 # Given keys that the scheduler holds, returns the names of the shuffles that they depend on.
-Lineage = Callable[[list[Any]], Sequence[str]]
+Lineage = Callable[[list[Key]], Sequence[str]]
 
 
-def paired_recipe(collections: Sequence[Any], labels: Sequence[str], lineage: Lineage) -> Recipe:
+def paired_recipe(
+    collections: Sequence[DaskCollection], labels: Sequence[str], lineage: Lineage
+) -> Recipe:
     """Return a recipe in which all shuffled sources come from one run of the same shuffles."""
     recipe = Recipe.of(collections)
     if len(collections) < 2 or not _unpaired(recipe, lineage):
@@ -26,7 +30,7 @@ def paired_recipe(collections: Sequence[Any], labels: Sequence[str], lineage: Li
     return recipe
 
 
-def with_shared_shuffles(collections: Sequence[Any]) -> list[Any]:
+def with_shared_shuffles(collections: Sequence[DaskCollection]) -> list[DaskCollection]:
     """Return equal collections, in which a shuffle that several frames come from runs once."""
     frames = [one for one in collections if not is_array(one)]
     if len(frames) < 2:
@@ -65,11 +69,11 @@ def refuse_if_not_repeatable(recipe: Recipe, labels: Sequence[str]) -> None:
         )
 
 
-def shuffles_of(recipe: Recipe, keys: list[Any], lineage: Lineage) -> set[str]:
+def shuffles_of(recipe: Recipe, keys: list[Key], lineage: Lineage) -> set[str]:
     """Return `shuffles_behind` some keys, in the recipe and behind the futures that it uses."""
-    futures: list[Any] = []
+    futures: list[Key] = []
 
-    def dependencies(key: Any) -> Any:
+    def dependencies(key: Key) -> Collection[Key]:
         if key not in recipe.graph:
             futures.append(key)
         return recipe.dependencies(key)

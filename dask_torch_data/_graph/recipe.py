@@ -59,7 +59,7 @@ class Recipe:
     outputs: list[list[Key]]
 
     @classmethod
-    def of(cls, collections: Sequence[Any], on_demand: bool = False) -> Recipe:
+    def of(cls, collections: Sequence[DaskCollection], on_demand: bool = False) -> Recipe:
         """Optimise collections together, so that the steps they have in common stay common.
 
         Dask would join small files by a rule that depends on the columns selected. That is left

@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dask.tokenize import tokenize
+from dask.typing import DaskCollection
 from dask.utils import funcname
 from fsspec.core import OpenFile
 from toolz import groupby
@@ -83,7 +84,7 @@ def state_of_files(recipe: Recipe) -> str | None:
     return tokenize(sorted(found)) if found and _UNKNOWN not in found else None
 
 
-def named_alike_everywhere(collections: list[Any]) -> list[Any]:
+def named_alike_everywhere(collections: list[DaskCollection]) -> list[DaskCollection]:
     """Return equal collections, whose keys do not depend on which process called read_parquet.
 
     A frame that has become an array keeps its keys. Then all do, so that common steps stay common.
@@ -146,7 +147,7 @@ def _with_stamps(tasks: Graph) -> tuple[Graph, set[str]]:
     return tasks, found
 
 
-def _stamps_of(value: Any) -> Iterator[str]:
+def _stamps_of(value: object) -> Iterator[str]:
     if isinstance(value, OpenFile):
         value = value.path
     elif type(value).__module__ == hdf5.__name__:

@@ -12,6 +12,7 @@ import sys
 from typing import Any
 
 import dask.array as da
+from dask.typing import DaskCollection
 
 from dask_torch_data._compat import readers
 from dask_torch_data._compat.graph import Graph, inlined, optimise, with_objects_replaced
@@ -70,7 +71,7 @@ def with_direct_reads(given: Graph) -> tuple[Graph, bool]:
     return graph, is_remote
 
 
-def make_paths_absolute(collection: Any) -> None:
+def make_paths_absolute(collection: DaskCollection) -> None:
     """Change the stores of a collection in place, before it is published to other processes."""
 
     def change(value: Any) -> Any:
@@ -100,14 +101,14 @@ def checked(value: Any) -> Any:
     return value
 
 
-def is_zarr(value: Any) -> bool:
+def is_zarr(value: object) -> bool:
     """A subclass from elsewhere may read in a way of its own."""
     kind = type(value)
     is_ours = kind.__module__ == "dask_torch_data._shipped.chunks.zarr_array"
     return is_ours or (kind.__module__, kind.__name__) == ("zarr.core.array", "Array")
 
 
-def is_hdf5(value: Any) -> bool:
+def is_hdf5(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("h5py"), "Dataset", ())) and bool(value)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dask.sizeof import sizeof
+from dask.typing import Key
 from dask.utils import format_bytes, key_split
 from toolz import groupby
 
@@ -34,9 +35,9 @@ def with_common_results(
     until ``stack`` closes. Other ranks ask for the same keys, and so share them.
     """
     room = min(int(memory * _MOST_OF_MEMORY), _MOST_BYTES) or _MOST_BYTES
-    values: dict[Any, Any] = {}
+    values: dict[Key, object] = {}
 
-    def compute(keys: list[Any]) -> list[int]:
+    def compute(keys: list[Key]) -> list[int]:
         part = recipe.only(keys)
         try:
             with progress_bar(f"Preparing {label}", len(part.graph), "tasks") as report:
@@ -87,7 +88,7 @@ def _compute_on_cluster(
     return ask("inspect")["nbytes"]
 
 
-def _warn_too_large(label: str, key: Any, nbytes: int, room: int) -> None:
+def _warn_too_large(label: str, key: Key, nbytes: int, room: int) -> None:
     warnings.warn(
         f"Many chunks of {label} depend on {key_split(key)!r}, which takes about "
         f"{format_bytes(nbytes)}. Only {format_bytes(room)} can be kept, so it is computed again "

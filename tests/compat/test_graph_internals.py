@@ -1,4 +1,4 @@
-"""Fails when Dask changes a non-public interface that `_graphs.internals` relies on."""
+"""Fails when Dask changes a non-public interface that `_compat.graph` relies on."""
 
 import dask
 import dask.array as da
@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import dask_torch_data as dtd
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._shipped.chunks.lineage import is_shuffle, name_of, reorders, shuffles_behind
@@ -102,3 +103,20 @@ def test_a_rechunk_of_the_whole_array_is_known_by_name():
     array = da.ones((2, 2), chunks=(1, 2))
     assert Recipe.of([array.rechunk((2, 1), method="p2p")]).has_barrier
     assert not Recipe.of([array.rechunk((2, 1), method="tasks")]).has_barrier
+
+
+def test_making_frames_leaves_the_configuration_alone(client, tmp_path, monkeypatch):
+    changed, change = [], dask.config.set.__init__
+
+    def noting(self, settings=None, *arguments, **options):
+        changed.extend(settings or ())
+        change(self, settings, *arguments, **options)
+
+    (tmp_path / "file").write_bytes(b"\xff")
+    lists = pd.Series([[1], [2, 3]], name="lists")
+    monkeypatch.setattr(dask.config.set, "__init__", noting)
+    assert dtd.read_files(tmp_path / "*").compute().iloc[0, -1] == b"\xff"
+    assert dtd.publish("small", lists).compute().tolist() == lists.tolist()
+    with dask.config.set({"torch-data.recipe-limit": 1}):
+        assert dtd.publish("large", lists).compute().tolist() == lists.tolist()
+    assert "dataframe.convert-string" not in changed
