@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._compat import wrappers
 from dask_torch_data._errors import DaskTorchDataError
+from dask_torch_data._loader.head_start import HeadStart
 from dask_torch_data._loader.iterator import LoaderIterator, Plan
 from dask_torch_data._loader.maker import BatchMaker
 from dask_torch_data._loader.workers import WorkerPool
@@ -205,6 +206,7 @@ class DaskDataLoader(DataLoader[Any]):
         self._order: ResumableSampler = source if is_ours else PrefetchSampler(source, dataset)
         self._id = uuid.uuid4().int  # since loaders may share a sampler
         self._pools: deque[WorkerPool] = deque()  # those of persistent workers that are idle
+        self._head_start = HeadStart()
         self._deferred: Mapping[str, Any] | None = None  # a state to load at the next first batch
 
     def set_epoch(self, epoch: int) -> None:
@@ -325,6 +327,7 @@ class DaskDataLoader(DataLoader[Any]):
             transfer,
             self.threads or 0,
             pool,
+            self._head_start,
             self.errors,
             bool(self.max_errors) and self._may_skip_a_step(),
         )

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 
 from dask_torch_data._errors import DaskTorchDataError
+from dask_torch_data._loader.head_start import HeadStart
 from dask_torch_data._loader.maker import BatchMaker, Failure, Made, Mended, Sizes, guarded
 from dask_torch_data._loader.threads import Threads
 from dask_torch_data._loader.workers import WorkerPool
@@ -47,6 +48,7 @@ class Plan(NamedTuple):
     transfer: Transfer
     threads: int
     pool: WorkerPool | None
+    head_start: HeadStart
     errors: list[DaskTorchDataError]
     may_skip: bool  # a step, since no other rank counts on it
 
@@ -136,6 +138,7 @@ class _Run:
         self._pinning: deque[tuple[Claim, Future[list[Any]]]] = deque()
         self._pinner = DaemonExecutor(1, "loader", runs_torch=True)
         self._sent: deque[Item] = deque()
+        self._think_ahead: Callable[[], None] | None = None
         with contextlib.ExitStack() as self._closing:
             self._source: Threads | WorkerPool
             if plan.pool:
@@ -144,6 +147,11 @@ class _Run:
             else:
                 threads = Threads(plan.maker, plan.threads, *self._begin(plan))
                 self._source = self._closing.enter_context(contextlib.closing(threads))
+                self._closing.callback((head := plan.head_start).end, self.iteration)
+                if head.begin(threads.ahead):
+                    self._think_ahead = functools.partial(
+                        head.consider, threads.ahead, self._following
+                    )
             self._closing.callback(self._pinner.shutdown, wait=False)
             self._closing = self._closing.pop_all()
 
@@ -155,6 +163,8 @@ class _Run:
             item = next(self._ready, None)
             if item is None and (made := self._next_made()):
                 self._hand_out(*made)
+                if self._think_ahead:
+                    self._think_ahead()
                 item = next(self._ready)
         except BaseException:  # Ctrl-C in the user's code, after which that batch is made again
             if self._claim and self._used < len(self._claim.steps):
@@ -210,7 +220,9 @@ class _Run:
         batching = plan.batching._replace(
             keeps_items=keeps_items, has_spares=plan.maker.max_errors > 0
         )
-        return iteration.steps(batching, len(view.dataset), plan.seed), limits
+        arguments = batching, len(view.dataset), plan.seed
+        self._following = functools.partial(iteration.following, *arguments)
+        return iteration.steps(*arguments), limits
 
     def _next_made(self) -> Made | None:
         if not (self._transfer.pins and self._is_ahead):

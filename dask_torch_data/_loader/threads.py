@@ -43,7 +43,7 @@ class Threads:
     ) -> None:
         view = maker.view
         self._maker, self._runs_users_code = maker, bool(threads)
-        self._ahead = ReadAhead(view, steps, limits)
+        self.ahead = ReadAhead(view, steps, limits)
         self._depth = (threads or _OWN_THREADS) + 2
         self._executor = DaemonExecutor(threads or _OWN_THREADS, "loader", runs_torch=True)
         self._jobs: deque[Future[_Done]] = deque()
@@ -84,14 +84,14 @@ class Threads:
         self._executor.shutdown(wait=False)
         while self._jobs:
             self._jobs.pop().cancel()
-        self._ahead.close()
+        self.ahead.close()
 
     def _claims(self) -> list[Claim]:
         """Take the batches of the next job, which all come from one fetch."""
         claims, left = list[Claim](), self._batches
-        while left and (claim := self._ahead.take(left)):
+        while left and (claim := self.ahead.take(left)):
             claims.append(claim)
-            left = 0 if self._ahead.is_between_fetches else left - len(claim.steps)
+            left = 0 if self.ahead.is_between_fetches else left - len(claim.steps)
         return claims
 
     def _job(self, claims: list[Claim], modes: Callable[[], Any]) -> _Done:

@@ -54,6 +54,10 @@ class Iteration(ABC):
     def steps(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
         """Draw the items as batches of a dataset of ``length`` rows."""
 
+    def following(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
+        """Return the likely steps of the next epoch, if they can be known. This changes nothing."""
+        return iter(())
+
     @abstractmethod
     def state_after(self, count: int) -> State:
         """Return the state once ``count`` items have been used."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -23,6 +25,9 @@ from dask_torch_data._threads import DaemonExecutor
 
 _FETCHES = 4  # that share the budget
 _GROWTH = 16  # rows to be ahead by for each row taken, so that the first batches come soon
+# A fetch's rows all come at its end, and fetches share the link. So a fetch is either quick, or a
+# small part of all rows so far, which a trainer that needs most of the link has had time to gain.
+_QUICK_SECONDS, _QUICK_BYTES, _PART = 0.05, 1 << 18, 1 / 8
 _MOST_ROWS = 1 << 18  # to be ahead by; beyond that, larger fetches save little
 _LEAST_LOOKAHEAD = 1 << 14
 _LARGEST_POOL = 1 << 60  # limits are shared with loader workers as 64-bit integers
@@ -49,6 +54,29 @@ class _Fetch:
     cancelled: threading.Event
     first: int  # how many rows come before it
     nbytes: float  # as estimated
+    flat: np.ndarray
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        self.future.cancel()
+
+
+class _Pace:
+    """How many ``rows`` a quick fetch has. None has come while that is 0.
+
+    It goes by all rows so far, since one fetch is quick whenever its chunks have been loaded.
+    """
+
+    def __init__(self) -> None:
+        self.rows = self.last_came = 0.0
+        self._came, self._first_began, self._shortest = 0, math.inf, math.inf
+
+    def note(self, rows: int, began: float) -> None:
+        self.last_came = now = time.monotonic()
+        self._came, self._first_began = self._came + rows, min(self._first_began, began)
+        self._shortest = min(self._shortest, now - began)  # which no smaller fetch would beat
+        rate = self._came / max(now - self._first_began, 1e-6)
+        self.rows = rate * max(_QUICK_SECONDS, self._shortest)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -104,7 +132,7 @@ class ReadAhead:
     def __init__(
         self, view: View, steps: Iterator[Steps | None], limits: Limits, workers: int = 1
     ) -> None:
-        self.view, self._steps, self._pool_bytes = view, steps, limits.pool_bytes
+        self.view, self._steps, self._limits = view, steps, limits
         self._length = len(view.dataset)
         self.most_rows = limits.lookahead / 2 / workers
         self._budget = limits.read_ahead / workers
@@ -118,6 +146,8 @@ class ReadAhead:
         self._fetches: list[_Fetch] = []  # that are not wholly taken, or not done
         self.is_between_fetches, self._is_closed = True, False
         self._underestimate = 1.0  # by which factor the last fetch was larger than expected
+        self._pace, self._least_rows = _Pace(), 0.0
+        self._early: deque[_Fetch] = deque()  # that were started before these steps were known
         self._executor = DaemonExecutor(_FETCHES, "fetch")
         for reader in view.readers:
             reader.reading_ahead[self] = limits.pool_bytes
@@ -140,15 +170,18 @@ class ReadAhead:
         """If a fetch has been used up, start as many more as the limits allow."""
         if not self.is_between_fetches:
             return
-        most = min(_GROWTH * self.taken, self.most_rows)
+        most = min(max(_GROWTH * self.taken, self._least_rows), self.most_rows)
         held = {claim.fetch for claim in self._ready}
         self._fetches = [one for one in self._fetches if one in held or not one.future.done()]
         if self._chunks and not self._is_closed:
             self._draw(1)
+            first = self._fetches[0].first if self._fetches else self.taken
             extra = 2 * self._planned[0].steps.size if self._planned else 0
             reach = extra + min(self._chunks.lookahead, _GROWTH * max(most, extra, 256))
+            if not self._pace.rows:  # the first batches have storage to themselves
+                most, reach = 0, self.taken - first + 2 * extra
             self._draw(self.taken + reach - self.fetched)
-            self._chunks.move(self._fetches[0].first if self._fetches else self.taken, reach)
+            self._chunks.move(first, reach)
         # Fewer fetches of small rows are quicker, since a fetch may visit every chunk. And each
         # fetch of on-demand chunks costs three calls to the scheduler.
         few = self._chunks or most * self.view.row_bytes < self._budget
@@ -156,11 +189,14 @@ class ReadAhead:
         room = self._budget - sum(one.nbytes for one in held if one) * self._underestimate
         while self._draw(1):
             size, ahead = self._planned[0].steps.size, self.fetched - self.taken
-            rows, is_needed = (
-                max(int(most // parts), size if self.taken else 2 * size),
-                ahead < 2 * size,
-            )
-            if not is_needed and ahead + rows > most:
+            quick = max(self._pace.rows, _QUICK_BYTES / self.view.row_bytes)
+            even = min(most // parts, max(quick, _PART * self.fetched))
+            rows = max(int(even), size if self.taken or self._chunks else 2 * size)
+            is_needed = ahead < 2 * size
+            if self._early:
+                rows, is_needed = len(self._early[0].flat), True
+            running = sum(not one.future.done() for one in self._fetches)
+            if not is_needed and (ahead + rows > most or running >= _FETCHES):
                 break
             nbytes = self._start(rows, self._budget / parts, np.inf if is_needed else room)
             if nbytes is None:
@@ -168,13 +204,41 @@ class ReadAhead:
             room -= nbytes
         self.is_between_fetches = not self._ready
 
+    def idle_seconds(self) -> float:
+        """Return how long ago the rows of the last step came, or 0 if they have not."""
+        if self._planned or not all(one.future.done() for one in self._fetches) or self._draw(1):
+            return 0
+        return time.monotonic() - self._pace.last_came if self._pace.rows else 0
+
+    def successor(self, steps: Iterator[Steps]) -> ReadAhead:
+        """Once idle, return one that has begun on the next epoch's steps, for `take_over`."""
+        chunks, self._chunks = self._chunks, None
+        if chunks:
+            chunks.close()  # first, since each epoch loads its chunks anew
+        limits = self._limits._replace(read_ahead=self._limits.read_ahead // _FETCHES)
+        coming = ReadAhead(self.view, steps, limits)
+        coming._pace, coming._least_rows = self._pace, _FETCHES * self._pace.rows
+        coming.refill()
+        coming._steps = iter(())  # which may hold a whole order
+        return coming
+
+    def take_over(self, other: ReadAhead) -> None:
+        """Use the fetches of a `successor` as far as they are of the same rows, and close it."""
+        if (other.view.readers, other.view.starts) == (self.view.readers, self.view.starts):
+            self._early, other._fetches = deque(other._fetches), []
+            if self._early:
+                self._pace, self._least_rows = other._pace, other._least_rows
+        try:
+            self.refill()
+        finally:
+            other.close()
+
     def close(self) -> None:
         """Free the rows and the chunks. This waits for no lock, so a finalizer may call it."""
         self._is_closed, fetches, self._fetches = True, self._fetches, []
         self._ready = deque(Claim(claim.steps, claim.flat) for claim in self._ready.copy())
-        for fetch in fetches:
-            fetch.cancelled.set()
-            fetch.future.cancel()
+        for fetch in (*fetches, *self._early):
+            fetch.cancel()
         if self._chunks:
             self._chunks.close()
         for reader in self.view.readers:
@@ -185,7 +249,7 @@ class ReadAhead:
         while self._drawn - self.fetched < rows and (steps := next(self._steps, None)):
             for claim in self._resolved(steps):
                 if self._chunks and claim.flat is not None:
-                    self._chunks.add(self._drawn, claim.flat)
+                    self._chunks.add(self._drawn, claim.flat, claim.steps.size)
                 self._planned.append(claim)
                 self._drawn += claim.steps.indices.size
         return bool(self._planned)
@@ -210,10 +274,11 @@ class ReadAhead:
         if claims[0].flat is not None and self.view.readers and not self._is_closed:
             flat = np.concatenate([claim.flat for claim in claims])
             seeds = seeds_of([claim.steps for claim in claims]) if self.view.takes_rng else None
-            future = self._executor.submit(
-                self._fetch, flat, seeds, nbytes, stop := threading.Event()
-            )
-            self._fetches.append(fetch := _Fetch(future, stop, self.fetched, nbytes))
+            if not (fetch := self._early_fetch(flat)):
+                stop = threading.Event()
+                future = self._executor.submit(self._fetch, flat, seeds, nbytes, stop)
+                fetch = _Fetch(future, stop, self.fetched, nbytes, flat)
+            self._fetches.append(fetch)
         first = self.fetched
         for claim in claims:
             if len((whole := self._planned.popleft()).steps) > len(claim.steps):
@@ -221,6 +286,14 @@ class ReadAhead:
             self._ready.append(Claim(claim.steps, claim.flat, fetch, self.fetched - first))
             self.fetched += claim.steps.indices.size
         return nbytes * self._underestimate
+
+    def _early_fetch(self, flat: np.ndarray) -> _Fetch | None:
+        while self._early:
+            fetch = self._early.popleft()
+            if np.array_equal(fetch.flat, flat) and not self.view.has_functions:
+                return fetch
+            fetch.cancel()
+        return None
 
     def _fitting(self, rows: int, room: float) -> tuple[list[Claim], float]:
         """Return the first planned batches within both limits, but at least one, and their size."""
@@ -242,7 +315,9 @@ class ReadAhead:
     def _fetch(
         self, flat: np.ndarray, seeds: np.ndarray | None, nbytes: float, cancelled: threading.Event
     ) -> FetchedRows:
-        fetched = self.view.fetch(flat, seeds, self._pool_bytes, cancelled)
+        began = time.monotonic()
+        fetched = self.view.fetch(flat, seeds, self._limits.pool_bytes, cancelled)
+        self._pace.note(len(flat), began)
         real = sum(source.nbytes for _, sources in fetched.values() for source in sources)
         self._underestimate = max(real / max(nbytes, 1), 1)
         return fetched

@@ -15,6 +15,7 @@ from dask_torch_data._sources import blocks
 from dask_torch_data._stores.base import OnDemandBackend
 
 _STRETCHES = 8  # in which the reservation moves through one lookahead
+_RAMP = 4  # a stretch is at most this part of the rows before it
 
 
 class Reservation:
@@ -23,6 +24,7 @@ class Reservation:
     def __init__(self, view: View, limits: Limits, workers: int) -> None:
         self._view, self._pool_bytes = view, limits.pool_bytes
         self.lookahead = max(limits.lookahead // workers, 1)
+        self._longest = max(self.lookahead // _STRETCHES, 1)
         # Other ranks and loader workers may be a little behind, and need the chunks just passed.
         self._spare = limits.pool_bytes // 2 if limits.ranks > 1 or workers > 1 else 0
         self._owner = uuid.uuid4().hex
@@ -31,28 +33,43 @@ class Reservation:
         self._kept: dict[tuple[DatasetReader, int], None] = {}  # to the end, as labels are
         self._readers: list[DatasetReader] = []
 
-    def add(self, first: int, flat: np.ndarray) -> None:
-        step = max(self.lookahead // _STRETCHES, 1)
-        self._coming.extend((first + at, flat[at : at + step]) for at in range(0, len(flat), step))
+    def add(self, first: int, flat: np.ndarray, batch: int) -> None:
+        """Stretches begin short, so that the first chunks load in the order they are needed."""
+        while len(flat):
+            rows = min(max(first // _RAMP, batch), self._longest)
+            self._coming.append((first, flat[:rows]))
+            first, flat = first + min(rows, len(flat)), flat[rows:]
 
     def move(self, first: int, rows: float) -> None:
         """Reserve what so many rows from the ``first`` on need."""
-        while self._held and self._held[0][0] <= first:
-            self._held.popleft()
+        chunks = self._held_chunks()
+        leased = len(chunks)
         while self._coming and self._coming[0][0] < first + rows:
             start, flat = self._coming.popleft()
             if start + len(flat) > first:
-                self._held.append((start + len(flat), self._chunks_of(flat)))
+                # Dask runs earlier leases first, but the chunks of one in an order of its own.
+                if len(chunks) > leased and start < _RAMP * self._longest:
+                    self._lease(list(chunks))
+                    leased = len(chunks)
+                self._held.append((start + len(flat), own := self._chunks_of(flat)))
+                chunks |= dict.fromkeys(own)
+        while self._held and self._held[0][0] <= first:
+            self._held.popleft()
         if not self._held:
             return self.close()
-        chunks = list(dict.fromkeys(itertools.chain(*(chunks for _, chunks in self._held))))
+        self._lease(list(self._held_chunks()))
+
+    def close(self) -> None:
+        self._reserve([], None)
+
+    def _held_chunks(self) -> dict[tuple[DatasetReader, int], None]:
+        return dict.fromkeys(itertools.chain(*(chunks for _, chunks in self._held)))
+
+    def _lease(self, chunks: list[tuple[DatasetReader, int]]) -> None:
         # A block order never reaches this limit. An exact shuffle would need every chunk.
         ends = np.cumsum([_pool_of(reader).nbytes[number] for reader, number in chunks])
         fitting = chunks[: ends.searchsorted(2 * self._pool_bytes, "right")]
         self._reserve([*fitting, *self._kept], self._spare)
-
-    def close(self) -> None:
-        self._reserve([], None)
 
     def _chunks_of(self, flat: np.ndarray) -> list[tuple[DatasetReader, int]]:
         chunks = []

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import functools
 import json
 import warnings
@@ -390,6 +392,15 @@ class Split(Iteration):
     def steps(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
         self._batching = batching
         return self._steps(self._shard.batches(batching))
+
+    def following(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
+        sampler = copy.copy(self._sampler)  # with a position of its own
+        assert sampler is not None
+        sampler.position.set_epoch(self.epoch + 1)
+        whole = dataclasses.replace(self._shard, start=0)
+        iteration = sampler._iteration(self._mode, whole, Window(0))
+        self._mode.prepare(self._seed, iteration.epoch)  # since that has used up what was prepared
+        return iteration.steps(batching, length, seed)
 
     def state_after(self, count: int) -> State:
         shard = self._shard
