@@ -13,7 +13,7 @@ from typing import Any
 
 from distributed import Client
 
-from benchmarks.delay import delayed
+from benchmarks.delay import Link, delayed
 from benchmarks.workloads import Dense
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +26,7 @@ class Cluster:
     workers: int = 2
     delay: float = 0
     memory_limit: int = 0
+    rate: float = 0  # bytes a second between all workers and their readers
 
 
 @contextlib.contextmanager
@@ -53,9 +54,10 @@ def running(cluster: Cluster, work: Dense, scratch: Path) -> Iterator[str]:
             stack.enter_context(process(*command, stdout=log, stderr=log))
 
         dask("scheduler", f"--host={address}")
+        link, is_slow = Link(cluster.delay, cluster.rate), cluster.delay or cluster.rate
         for _ in range(cluster.workers):
             port = _free_port()
-            contact = stack.enter_context(delayed(port, cluster.delay)) if cluster.delay else port
+            contact = stack.enter_context(delayed(port, link)) if is_slow else port
             dask(
                 "worker",
                 address,
