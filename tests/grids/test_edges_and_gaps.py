@@ -159,3 +159,17 @@ def test_stitch_keeps_names_and_attributes():
     xr.testing.assert_identical(windows.stitch(both), WEATHER[list(both)])
     assert not windows.stitch({"other": batch["heat"]}).other.attrs
     assert_array_equal(dtd.windows(HEAT.data, (1, 3, 4)).stitch({"a": batch["heat"]})["a"], HEAT)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("size", [(4,), (8,), (4, 4, 4)])
+def test_padding_on_a_cluster_leaves_the_data_as_it_was(client, size, cache):
+    dtd.publish("heat", da.from_array(HEAT.values, (2, 5, 7)))
+    padded, expected = (
+        dtd.windows(source, size, stride=4, edge="pad", fill=-1) for source in ("heat", HEAT.values)
+    )
+    with dtd.DaskDataset(padded, cache=cache) as dataset:
+        for _ in range(3):
+            [(batch,)] = dtd.DaskDataLoader(dataset, 100)
+            assert_array_equal(batch, read(expected))
+    assert_array_equal(read("heat"), HEAT)
