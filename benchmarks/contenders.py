@@ -140,7 +140,10 @@ CONTENDERS = {
         for ranks, workers in RANKS_AND_WORKERS
     },
     "ranks-cached": Contender(
-        "4 ranks on one host", "ranks.with_a_cache", {"ranks": 4}, cluster=Cluster(delay=0.001)
+        "4 ranks on one host, 1 Gbit/s",
+        "ranks.with_a_cache",
+        {"ranks": 4},
+        cluster=Cluster(rate=125e6),
     ),
     **{
         f"scan-{kind}": Contender(

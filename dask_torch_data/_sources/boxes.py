@@ -6,12 +6,32 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._sources.chunked import WIDE
 from dask_torch_data._sources.dense import Dense
-from dask_torch_data._sources.source import Fetched
+from dask_torch_data._sources.source import Fetched, Plan
 from dask_torch_data._stores.request import ChunkRequest
+
+
+def plan_boxes(
+    array: Dense,
+    corners: np.ndarray,
+    shape: tuple[int, ...],
+    steps: tuple[int, ...],
+    buffers: BufferPool,
+) -> Plan:
+    """Plan to fetch `Boxes`, or to copy them out of the slab if it has all of the array."""
+    reach = (np.array(shape) - 1) * steps + 1
+    if len(corners) and (slab := array.slab) and (corners + reach <= array.shape).all():
+        (whole,) = slab.columns_with(array.borders()[:-1]) or [None]
+        if isinstance(whole, np.ndarray) and all(shape):
+            views = sliding_window_view(whole, tuple(reach))
+            boxes = views[..., *(slice(None, None, step) for step in steps)]
+            return Plan([], lambda: Fetched(np.ascontiguousarray(boxes[tuple(corners.T)])))
+    request = Boxes(array, corners, shape, steps, buffers)
+    return Plan([request], request.result)
 
 
 class Boxes(ChunkRequest):

@@ -13,7 +13,7 @@ from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.kinds import exactly_as
 from dask_torch_data._shipped.chunks.slide import Runs, Slide
 from dask_torch_data._sources.axis import Axis
-from dask_torch_data._sources.boxes import Boxes
+from dask_torch_data._sources.boxes import plan_boxes
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.source import Fetched, Plan, Source
@@ -197,16 +197,18 @@ class Windowed(Source):
                 for axis, (slide, own) in enumerate(zip(self._along, steps, strict=True))
             ]
             corners, shape, dilations = zip(*lines, strict=True)
-            boxes.append(Boxes(self._base, np.stack(corners, axis=1), shape, dilations, memory))
+            boxes.append(
+                plan_boxes(self._base, np.stack(corners, axis=1), shape, dilations, memory)
+            )
 
         def joined() -> np.ndarray:
-            first, *others = (one.result().values for one in boxes)
+            first, *others = (one.finish().values for one in boxes)
             if uneven is None or not others:
                 return first
             out = memory.empty((len(first), *self._box), first.dtype)
             return np.concatenate([first, *others], uneven + 1, out)
 
-        return boxes, joined
+        return [request for one in boxes for request in one.requests], joined
 
     def _rows(self, steps: np.ndarray, memory: BufferPool) -> tuple[Any, Callable[[], Any]]:
         inner = self._along[0].positions(steps[0])

@@ -64,6 +64,8 @@ KINDS = {
     "short windows": lambda: dtd.windows(dense(), 3),
     "long windows": lambda: dtd.windows(dense(), 35),
     "patches": lambda: dtd.windows(dense(5, 4), (2, 7), stride=(1, 5)),
+    "dilated patches": lambda: dtd.windows(dense(), (2, 3), dilation=(3, 2)),
+    "padded patches": lambda: dtd.windows(dense(), (7, 5), stride=(7, 5), edge="pad", fill=0),
     "table windows": lambda: dtd.windows(table()[["number", "text"]], 4),
     "text windows": lambda: dtd.windows(array_of(*cut(objects(*map(str, LISTS)), SIZES)), 33),
     "packs": lambda: dtd.pack(table(), 5, end=0, column="tokens"),

@@ -36,7 +36,8 @@ def answer(
     Only Dask workers are asked for ``"map"``, which ``map_rows`` performs, and for ``"index"``,
     for which ``find`` gives the index of each table.
     """
-    answers, bulk, in_functions = [], [], 0.0
+    answers, bulk = [], []
+    in_functions: float = 0
     for number, (operation, ids, counts, args) in enumerate(operations):
         try:
             chunks = find(operation, ids)
