@@ -28,7 +28,8 @@ def plan_boxes(
         (whole,) = slab.columns_with(array.borders()[:-1]) or [None]
         if isinstance(whole, np.ndarray) and all(shape):
             views = sliding_window_view(whole, tuple(reach))
-            boxes = views[..., *(slice(None, None, step) for step in steps)]
+            thinned: Any = (..., *(slice(None, None, step) for step in steps))
+            boxes = views[thinned]
             return Plan([], lambda: Fetched(np.ascontiguousarray(boxes[tuple(corners.T)])))
     request = Boxes(array, corners, shape, steps, buffers)
     return Plan([request], request.result)
