@@ -116,7 +116,7 @@ class DaskDataset(Indexed):
         rows = RowReader(opened, with_index=bool(with_index), cache=Cache(opened, setting))
         self._adopt(DatasetReader(rows))
         try:
-            self._reader.begin_epoch()  # so that the cache outlasts each epoch's loader workers
+            rows.cache.open_early()
             own = [*opened[0].dtypes] if is_table else keys
             if with_index and INDEX in (own or ()):
                 raise ValueError(

@@ -29,7 +29,7 @@ from dask_torch_data._read import index_buffer
 from dask_torch_data._read.row_cache import RowCache
 from dask_torch_data._sources import blocks
 from dask_torch_data._sources.row_reader import RowReader
-from dask_torch_data._sources.source import Fetched
+from dask_torch_data._sources.source import Fetched, InSlab
 from dask_torch_data._stats import Counters
 from dask_torch_data._threads import DaemonExecutor
 
@@ -115,7 +115,7 @@ class DatasetReader:
         elif len(indices):
             cancelled, limit = threading.Event(), _config.nbytes("prefetch-limit")
             nbytes = np.broadcast_to(self.rows.sizes(indices), len(indices)).sum()
-            future = self._executor.submit(self._fetch, indices, None, None, cancelled)
+            future = self._executor.submit(self._prefetch, indices, cancelled)
             self.cache.add(indices, future, cancelled, nbytes, limit)
 
     def fetch(
@@ -185,6 +185,13 @@ class DatasetReader:
             joined.close()
         self.counters.close()
         self.rows.close()
+
+    def _prefetch(self, indices: np.ndarray, cancelled: threading.Event) -> list[Fetched]:
+        """Copy rows that are still in their chunks, which they would keep in memory."""
+        fetched = self._fetch(indices, None, None, cancelled)
+        return [
+            Fetched(one.cut(0, len(indices))) if isinstance(one, InSlab) else one for one in fetched
+        ]
 
     def _fetch(
         self,

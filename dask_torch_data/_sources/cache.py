@@ -29,6 +29,7 @@ from dask_torch_data._context import Cancelled, FetchContext
 from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError, redacted
 from dask_torch_data._sources.chunked import Chunked
+from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.source import Plan, Source
 from dask_torch_data._stats import Counters
 from dask_torch_data._stores import host_file
@@ -72,8 +73,7 @@ class Cache:
     def __init__(self, sources: Sequence[Source], setting: Setting) -> None:
         self.setting, self._given = setting, sources
         self._folder = setting if isinstance(setting, str) and setting != "auto" else None
-        stored = dict.fromkeys(source.stored for source in sources if setting)
-        self.sources = [one for one in stored if one and self._is_for(one)]
+        self.sources = _to_cache(sources, setting)
         self.is_open = self._has_stopped = False
         self._limit = 0.0
         self._refused: set[tuple[Chunked, int]] = set()
@@ -107,6 +107,11 @@ class Cache:
                 with host_file.turn():
                     self._attach(limit, may_create=fits)
 
+    def open_early(self) -> None:
+        """Open a cache that was asked for, so that it outlasts the loader workers that fill it."""
+        if self._has_descriptors:  # or a concatenation may yet read many datasets as one
+            self.open_if_worthwhile(0, int)
+
     def join_the_parent(self) -> None:
         """In a loader worker, use the files that its parent has opened since it started."""
         if self.sources and not self.is_open and (parent := multiprocessing.parent_process()):
@@ -135,7 +140,7 @@ class Cache:
             for chunk in (request.used - stored.chunks.start).tolist()
         }
         new = [one for one in wanted if one not in self._refused and one not in self._queued]
-        if new and isinstance(new[0][0].backend, OnDemandBackend):
+        if new and _is_on_demand(new[0][0]):
             self._fill(new, context)
             for source, plan in plans:
                 self.set_aside(source, plan)
@@ -170,21 +175,21 @@ class Cache:
         for source in self.sources:
             source.slab = None
 
-    def _is_for(self, source: Chunked) -> bool:
-        if isinstance(source.backend, MemoryBackend) or not all(source.shape):
-            return False
-        if self.setting == "auto" and isinstance(source.backend, OnDemandBackend):
-            return False
-        if not (can_hold := all(map(Slab.can_hold, source.columns))) and self.setting != "auto":
-            logger.warning("%s is not cached, since a row has several objects.", source.label)
-        return can_hold
+    @property
+    def _has_descriptors(self) -> bool:
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS
+        return not len(_open) + len(self.sources) > most > 0
 
     def _attach(self, limit: float, *, may_create: bool, pid: int | None = None) -> None:
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS
-        if len(_open) + len(self.sources) > most > 0:
+        if not self._has_descriptors:
             raise OSError("too many others are open. Raise `ulimit -n`")
         slabs = [source.empty_slab() for source in self.sources]
-        names = list(map(self._name, self.sources, slabs))
+        # On-demand chunks may come from one random step, so they belong with their partners.
+        partners = _hash([one.contents() for one in self.sources if _is_on_demand(one)])
+        names = [
+            _hash([_FORMAT, self._folder, slab.size, one.contents(), _is_on_demand(one) * partners])
+            for one, slab in zip(self.sources, slabs, strict=True)
+        ]
         files = host_file.find(names, pid)
         if not (may_create or files.keys() == set(names)):
             return
@@ -195,10 +200,6 @@ class Cache:
         for source, slab in zip(self.sources, slabs, strict=True):
             source.slab, _open[slab] = slab, self._folder
         self._limit, self.is_open = limit, True
-
-    def _name(self, source: Chunked, slab: Slab) -> str:
-        description = _FORMAT, self._folder, slab.size, source.contents()
-        return hashlib.sha256(repr(description).encode(errors="replace")).hexdigest()[:32]
 
     def _usual_limit(self) -> float:
         """Return the most that this process's caches in this place may hold together."""
@@ -268,6 +269,39 @@ class Cache:
             self.sources = []
 
 
+def _to_cache(sources: Sequence[Source], setting: Setting) -> list[Chunked]:
+    """Return the sources to keep. On-demand ones are kept all or none, so that they stay paired."""
+    stored = [
+        one
+        for one in dict.fromkeys(source.stored for source in sources if setting)
+        if one and all(one.shape) and not isinstance(one.backend, MemoryBackend)
+    ]
+    refused: list[Source] = [one for one in stored if not all(map(Slab.can_hold, one.columns))]
+    if setting == "auto":
+        return [one for one in stored if one not in refused and not _is_on_demand(one)]
+    if stored:
+        mapped = (one for one in sources if isinstance(one, Mapped) and not one.stored)
+        refused += filter(_is_on_demand, mapped)
+    if any(map(_is_on_demand, refused)):
+        refused += filter(_is_on_demand, stored)
+    if refused:
+        warnings.warn(
+            f"The cache leaves out {' and '.join(dict.fromkeys(one.label for one in refused))}. It "
+            "holds no array with several objects in a row, and on-demand sources only if it can "
+            "hold all of them, which it cannot if map_rows runs on one in the cluster.",
+            stacklevel=4,
+        )
+    return [one for one in stored if one not in refused]
+
+
+def _is_on_demand(source: Source) -> bool:
+    return isinstance(source.backend, OnDemandBackend)
+
+
+def _hash(description: Any) -> str:
+    return hashlib.sha256(repr(description).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
 def _groups(wanted: Wanted, most_bytes: Callable[[], float]) -> Iterator[Wanted]:
     """Divide chunks between fetches, in the order of their rows.
 
@@ -279,7 +313,7 @@ def _groups(wanted: Wanted, most_bytes: Callable[[], float]) -> Iterator[Wanted]
 
     ordered = sorted(wanted, key=first_row)
     units = [[one] for one in ordered]
-    if isinstance(wanted[0][0].backend, OnDemandBackend):
+    if _is_on_demand(wanted[0][0]):
         units = [list(together) for _, together in itertools.groupby(ordered, first_row)]
     group: Wanted = []
     room = most_bytes()

@@ -226,7 +226,7 @@ class RowRequest(ChunkRequest):
         starts[self.used] = found[1]
         self.referred = InSlab(found[0], starts.take(self.chunks) + self._offsets)
         self.referred.chunks = chunks
-        return chunks[0][0].nbytes * len(self.chunks)
+        return chunks[0][:1].nbytes * len(self.chunks)
 
     def begin(self, order: np.ndarray) -> None:
         self._order, self._sorted = order, self._offsets.take(order)
@@ -243,7 +243,7 @@ class RowRequest(ChunkRequest):
 
     def receive(self, run: slice, answer: Any) -> list[memoryview]:
         if self._wide:  # each goes straight to its place
-            whole, size = raw(self.arrays[0]), self.arrays[0][0].nbytes
+            whole, size = raw(self.arrays[0]), self.arrays[0][:1].nbytes
             return [whole[row * size : (row + 1) * size] for row in self._order[run].tolist()]
         answers, destinations = iter(answer), []
         for number, array in enumerate(self.arrays):

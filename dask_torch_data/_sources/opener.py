@@ -147,8 +147,8 @@ class Opener:
         backend.folders = folders_read(recipe)
         if self._is_cached:
             # Equal keys may give other values later, unless files or a publication say otherwise.
-            is_published = all(one.publication_id for one in wanted)
-            backend.version = state_of_files(recipe) or ("" if is_published else uuid.uuid4().hex)
+            states = [state_of_files(Recipe.of([one.data])) or one.publication_id for one in wanted]
+            backend.version = "".join(states) if all(states) else uuid.uuid4().hex
         counts = recipe.counts
         metas: list[ChunkMeta] = []
         for one, chunks in zip(wanted, _ranges(counts), strict=True):

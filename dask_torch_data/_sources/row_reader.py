@@ -24,7 +24,8 @@ from dask_torch_data._stores.cluster import ClusterBackend
 from dask_torch_data._stores.request import ChunkRequest, needed
 
 _LARGEST_FETCH = 1 << 28  # a worker has to copy its part of this
-_SAMPLE = 1 << 13  # rows, whose chunks stand for those of a subset
+# So many rows stand for a subset in telling its chunks, or fewer if they are large.
+_SAMPLE, _SAMPLE_BYTES, _SAMPLE_PLANS = 1 << 13, 1 << 22, 256
 _BOOKKEEPING = 32  # bytes for each row
 
 
@@ -141,12 +142,14 @@ class RowReader:
         """About the size of the cache's chunks that these rows come from."""
         if self._is_whole:
             return sum(one.bytes_of(np.arange(len(one.chunks))) for one in self.cache.sources)
-        rows = self._rows_at(np.random.default_rng(0).integers(0, len(self), _SAMPLE))
-        used: dict[Chunked, list[ChunkRequest]] = {stored: [] for stored in self.cache.sources}
-        for source in self.sources:
-            if source.stored in used:
-                used[source.stored] += source.plan(rows, private_buffers).requests
-        return sum(one.bytes_of(needed(own) - one.chunks.start) for one, own in used.items())
+        sample = self._rows_at(np.random.default_rng(0).integers(0, len(self), _SAMPLE))
+        step = max(int(_SAMPLE_BYTES / self.row_bytes), 1)  # a plan of windows grows with them
+        used = {stored: np.zeros(len(stored.chunks), bool) for stored in self.cache.sources}
+        for source in (source for source in self.sources if source.stored in used):
+            for start in range(0, len(sample), step)[:_SAMPLE_PLANS]:
+                requests = source.plan(sample[start : start + step], private_buffers).requests
+                used[source.stored][needed(requests) - source.chunks.start] = True
+        return sum(stored.bytes_of(own.nonzero()[0]) for stored, own in used.items())
 
     @property
     def scheduler_address(self) -> str | None:

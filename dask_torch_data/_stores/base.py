@@ -69,8 +69,10 @@ class ChunkBackend(ABC):
 
     def contents(self, chunks: range) -> Any:
         """Return a value that is equal only for chunks that hold the same, also in another job."""
-        own = slice(chunks.start, chunks.stop)
-        return self.keys[own], self.fingerprints[own], self.version
+        own = slice(
+            chunks.start, chunks.stop
+        )  # with the place, since no checksum sees into objects
+        return self.keys[own], self.fingerprints[own], self.place, self.version
 
     @property
     def described_at_once(self) -> int:

@@ -23,6 +23,7 @@ from pathlib import Path
 import psutil
 from distributed import get_worker
 
+from dask_torch_data import _forking
 from dask_torch_data._deadline import Deadline
 from dask_torch_data._shipped.chunks.handles import memory_file, transfer
 
@@ -41,6 +42,8 @@ _CGROUPS = {
         "total_inactive_file",
     ),
 }
+
+_turns: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class HostFile:
@@ -115,6 +118,7 @@ def turn() -> Iterator[None]:
     The lock is the name of a socket that nothing listens on, which is free when its process dies.
     """
     with socket.socket(socket.AF_UNIX) as sock:
+        _turns.add(sock)
         name = f"\0{_PREFIX}{os.geteuid()}"
         with contextlib.suppress(TimeoutError):  # at worst, the host then has two copies
             _wait_for(lambda: sock.bind(name), Deadline(_TURN_SECONDS), lambda: None)
@@ -156,3 +160,11 @@ def _wait_for(lock: Callable[[], None], deadline: Deadline, check: Callable[[], 
                 raise
         if not deadline.pause(check, _LONGEST_PAUSE):
             raise TimeoutError("another process has kept the cache locked")
+
+
+def _end_inherited_turns() -> None:
+    for sock in _turns:
+        sock.close()
+
+
+_forking.on_fork(_end_inherited_turns)

@@ -53,7 +53,7 @@ class Slots(BufferPool):
             return first, np.zeros(1, np.intp)
         addresses = np.array(list(map(_address, chunks)))
         for slots in self._by_size.copy().values():
-            starts, rest = np.divmod(addresses - _address(slots.bytes), size := first[0].nbytes)
+            starts, rest = np.divmod(addresses - _address(slots.bytes), size := first[:1].nbytes)
             rows = len(slots.bytes) // size
             if not rest.any() and starts.min() >= 0 and starts.max() < rows:
                 return np.ndarray((rows, *first.shape[1:]), first.dtype, slots.bytes), starts

@@ -1,5 +1,7 @@
 """Chunks in this process are one array, and many alike members are one dataset."""
 
+import weakref
+
 import dask
 import dask.array as da
 import numpy as np
@@ -155,3 +157,26 @@ def test_they_share_a_slab_and_closing_one_frees_it(client, cache, workers):
         read(dataset)
     dtd.concat(members).close()
     wait_until(lambda: held_keys(client) <= before)
+
+
+@pytest.mark.parametrize("persist", [True, False])
+def test_long_strings_are_whole_rows(anywhere, persist):
+    words = np.array(["x" * (number % 5) for number in range(15)], "U3000")
+    dataset = dtd.DaskDataset(da.from_array(words, 5).map_blocks(np.copy), persist=persist)
+    for _ in range(2):
+        assert dataset[[1, 7, 14]][0].tolist() == ["x", "xx", "xxxx"]
+
+
+def test_prefetched_rows_do_not_keep_their_chunk():
+    made = []
+
+    def make(block):
+        made.append(weakref.ref(chunk := block + 1))
+        return chunk
+
+    dataset = dtd.DaskDataset(da.zeros((40, 8), chunks=(10, 8)).map_blocks(make), persist=False)
+    dataset[0]
+    dataset.prefetch([1])
+    wait_until(lambda: made and not any(chunk() is not None for chunk in made))
+    requests = dataset.stats().requests
+    assert dataset[1][0].tolist() == [1] * 8 and dataset.stats().requests == requests

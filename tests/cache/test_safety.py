@@ -221,3 +221,48 @@ def test_a_full_cache_needs_no_worker(shell):
         finally:
             for worker in workers:
                 worker.resume()
+
+
+def test_on_demand_sources_are_kept_only_with_their_own_partners(tmp_path):
+    stored = da.from_zarr(zarr.create_array(tmp_path, data=NUMBERS, chunks=(100, 8)))
+    mixed = stored.map_blocks(lambda block: np.random.default_rng().permutation(block))
+    first = filled(dtd.DaskDataset(mixed[:, 0], mixed[:, 1], persist=False, cache=True))
+    x, y = dtd.DaskDataset(mixed[:, 0], mixed[:, 2], persist=False, cache=True)[:]
+    assert first and (x + 2 == y).all()
+
+
+def test_the_partner_of_map_rows_on_demand_is_not_kept(client):
+    numbers = da.from_array(NUMBERS, (100, 8)) + 0
+    with pytest.warns(UserWarning, match="leaves out source 0 and source 1"):
+        sources = dtd.map_rows(numbers[:, 0], abs), numbers[:, 3]
+        mapped = dtd.DaskDataset(*sources, persist=False, cache=True)
+    assert not filled(mapped).stats().bytes_from_cache
+
+
+def test_files_do_not_vouch_for_a_source_that_has_none(tmp_path, monkeypatch):
+    stored = da.from_zarr(zarr.create_array(tmp_path, data=NUMBERS, chunks=(100, 8)))
+    labels = da.zeros(ROWS, int).map_blocks(
+        lambda block: block + int(os.environ["LABEL"]), dtype=int
+    )
+    for number in range(2):
+        monkeypatch.setenv("LABEL", str(number))
+        kept = filled(dtd.DaskDataset(stored, labels, persist=False, cache=True))
+        assert kept[3][1] == number
+
+
+def test_objects_of_another_cluster_are_not_taken_for_these(client, shell):
+    kept = []
+    for number, own in enumerate([client, shell.client]):
+        sets = da.from_array(objects(*[{number}] * 4), 2, name="same")
+        kept.append(filled(dtd.DaskDataset(sets, client=own, cache=True)))
+        assert kept[-1][1] == ({number},)
+
+
+def test_a_child_does_not_keep_its_parents_turn():
+    done = fork.Event()
+    with host_file.turn():
+        (turn,) = host_file._turns
+        child = fork.Process(target=lambda: done.set() if turn.fileno() < 0 else None)
+        child.start()
+    child.join()
+    assert done.is_set()

@@ -147,7 +147,7 @@ def _wide_rows(
     rows = []
     for chunk, run in runs:
         if type(chunk) is np.ndarray and chunk.dtype == columns[0][1] and chunk.flags.c_contiguous:
-            whole, size = raw(chunk), chunk[0].nbytes
+            whole, size = raw(chunk), chunk[:1].nbytes
             rows += [whole[row * size : (row + 1) * size] for row in offsets[run].tolist()]
         else:
             rows.append(raw(np.ascontiguousarray(conformed(chunk[offsets[run]], columns))))
