@@ -36,21 +36,22 @@ FIELDS = Dense("fields of 256 kB, one in a chunk", 192, 1, 4, (256, 256))
 
 
 def opening(folder: Path, scale: float) -> Iterator[Figure]:
-    def seconds(action: Callable[[], Any]) -> float:
+    def seconds(action: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
         times = []
         for _ in range(3):
-            start = time.perf_counter()
+            start = clock()
             kept = action()
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
             kept.close()
         return min(times)
 
-    def ours(data: xr.Dataset) -> float:
-        return seconds(lambda: dtd.DaskDataset(data, persist=False))
+    def ours(data: xr.Dataset, clock: Callable[[], float] = time.perf_counter) -> float:
+        return seconds(lambda: dtd.DaskDataset(data, persist=False), clock)
 
     counts = int(250 * scale), int(1000 * scale)
-    few, many = (ours(xr.open_zarr(_empty_store(folder, count, 4))) for count in counts)
-    yield f"seconds to open {counts[1]:,} variables", many, None
+    wide = (xr.open_zarr(_empty_store(folder, count, 4)) for count in counts)
+    few, many = (ours(data, time.process_time) for data in wide)
+    yield f"CPU seconds to open {counts[1]:,} variables", many, None
     yield f"the same for each variable, over that for {counts[0]}", many / few / 4, 1.3
     path = _empty_store(folder, 6, int(FORTY_YEARS * scale))
     theirs, data = seconds(lambda: xr.open_zarr(path)), xr.open_zarr(path)

@@ -17,6 +17,7 @@ from dask_torch_data._read.indexing import Indexed
 from dask_torch_data._read.padding import Padding, check_padding
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.rows import INDEX, RowFormat
+from dask_torch_data._sources import labelled
 from dask_torch_data._sources.cache import Cache, checked_setting
 from dask_torch_data._sources.dimensions import check_dataset
 from dask_torch_data._sources.opening import open_sources
@@ -94,7 +95,10 @@ class DaskDataset(Indexed):
         keys: tuple[Any, ...] | None = None
         if len(sources) == 1 and isinstance(sources[0], Mapping):
             check_dataset(sources[0])
-            keys, sources = tuple(sources[0]), tuple(sources[0].values())
+            named = (
+                labelled.variables(sources[0]) if labelled.is_dataset(sources[0]) else sources[0]
+            )
+            keys, sources = tuple(named), tuple(named.values())
         if not sources:
             raise ValueError(
                 "A dataset needs at least one source, but got none. Pass a name or an array."

@@ -27,7 +27,8 @@ _FETCHES = 4  # that share the budget
 _GROWTH = 16  # rows to be ahead by for each row taken, so that the first batches come soon
 # A fetch's rows all come at its end, and fetches share the link. So a fetch is either quick, or a
 # small part of all rows so far, which a trainer that needs most of the link has had time to gain.
-_QUICK_SECONDS, _QUICK_BYTES, _PART = 0.05, 1 << 18, 1 / 8
+_QUICK_SECONDS, _QUICK_BYTES, _PART = 0.05, 1 << 18, 1 / 16
+_ALONE_SECONDS = 0.25
 _MOST_ROWS = 1 << 18  # to be ahead by; beyond that, larger fetches save little
 _LEAST_LOOKAHEAD = 1 << 14
 _LARGEST_POOL = 1 << 60  # limits are shared with loader workers as 64-bit integers
@@ -69,6 +70,7 @@ class _Pace:
 
     def __init__(self) -> None:
         self.rows = self.last_came = 0.0
+        self.is_known = threading.Event()
         self._came, self._first_began, self._shortest = 0, math.inf, math.inf
 
     def note(self, rows: int, began: float) -> None:
@@ -77,6 +79,7 @@ class _Pace:
         self._shortest = min(self._shortest, now - began)  # which no smaller fetch would beat
         rate = self._came / max(now - self._first_began, 1e-6)
         self.rows = rate * max(_QUICK_SECONDS, self._shortest)
+        self.is_known.set()
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -276,7 +279,7 @@ class ReadAhead:
             seeds = seeds_of([claim.steps for claim in claims]) if self.view.takes_rng else None
             if not (fetch := self._early_fetch(flat)):
                 stop = threading.Event()
-                future = self._executor.submit(self._fetch, flat, seeds, nbytes, stop)
+                future = self._executor.submit(self._fetch, flat, seeds, nbytes, stop, self.fetched)
                 fetch = _Fetch(future, stop, self.fetched, nbytes, flat)
             self._fetches.append(fetch)
         first = self.fetched
@@ -313,8 +316,15 @@ class ReadAhead:
         return claims, nbytes
 
     def _fetch(
-        self, flat: np.ndarray, seeds: np.ndarray | None, nbytes: float, cancelled: threading.Event
+        self,
+        flat: np.ndarray,
+        seeds: np.ndarray | None,
+        nbytes: float,
+        cancelled: threading.Event,
+        first: int,
     ) -> FetchedRows:
+        if first:  # the first fetch has the link to itself, so it comes soon and shows the pace
+            self._pace.is_known.wait(_ALONE_SECONDS)
         began = time.monotonic()
         fetched = self.view.fetch(flat, seeds, self._limits.pool_bytes, cancelled)
         self._pace.note(len(flat), began)

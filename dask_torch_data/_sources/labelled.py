@@ -152,7 +152,7 @@ def restored(published: Any) -> Any:
 
 
 def _with_data(dataset: Any, values: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-    return {name: dataset[name].variable.copy(data=own) for name, own in values.items()}
+    return {name: dataset.variables[name].copy(data=own) for name, own in values.items()}
 
 
 def _labels_of(data: Any) -> tuple[Any, ...] | None:

@@ -59,8 +59,8 @@ def test_fetches_over_a_slow_link_grow_slowly(asked_for, monkeypatch):
     monkeypatch.setattr(read_ahead, "time", a_second_a_row)
     wide = np.broadcast_to(np.arange(5000)[:, None], (5000, 1024))
     assert rows_of(dtd.DaskDataLoader(dtd.DaskDataset(wide), BATCH)) == list(range(5000))
-    assert all(len(rows) <= max(10 * BATCH, rows[0] / 8) for rows in asked_for)
-    assert len(asked_for) < 70
+    assert all(len(rows) <= max(10 * BATCH, rows[0] / 16) for rows in asked_for)
+    assert len(asked_for) < 90
 
 
 def test_the_first_batch_waits_for_few_other_chunks():

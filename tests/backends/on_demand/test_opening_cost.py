@@ -39,7 +39,7 @@ def test_opening_is_linear_in_the_variables(tmp_path, view):
     many = empty_store(tmp_path, 256, 3)
     few = many[list(many)[:32]]
     calls_to_open(view(few))
-    assert calls_to_open(view(many)) < 10 * calls_to_open(view(few))
+    assert calls_to_open(view(many)) < 9.5 * calls_to_open(view(few))
 
 
 def test_opening_makes_no_task_for_each_chunk(anywhere, tmp_path):
