@@ -147,7 +147,10 @@ class Opener:
         backend.folders = folders_read(recipe)
         if self._is_cached:
             # Equal keys may give other values later, unless files or a publication say otherwise.
-            states = [state_of_files(Recipe.of([one.data])) or one.publication_id for one in wanted]
+            states = [
+                state_of_files(Recipe.of([one.data], on_demand=True)) or one.publication_id
+                for one in wanted
+            ]
             backend.version = "".join(states) if all(states) else uuid.uuid4().hex
         counts = recipe.counts
         metas: list[ChunkMeta] = []
