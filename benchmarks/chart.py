@@ -32,6 +32,8 @@ STYLE: Any = {
 # Each is shown with or without loader workers, whichever was faster.
 SHOWN = [
     "loader",
+    "loader-first",
+    "loader-uncached",
     "loader-sockets",
     "ours",
     "by-hand",

@@ -12,6 +12,8 @@ from benchmarks.workloads import WORKLOADS
 
 Trials = dict[str, dict[str, Any]]
 
+_MINOR = ("cold_first_ms", "first_ms", "bytes_moved")
+
 LEGEND = """\
 Contenders take turns, and the others are stopped meanwhile. The first turn is one epoch, which is
 checked value by value. Each later one times two or more epochs, and slow contenders take fewer.
@@ -63,12 +65,12 @@ def verdicts(section: Section, trials: Trials) -> list[dict[str, Any]]:
     return judged
 
 
-def markdown(name: str, section: Section, trials: Trials) -> str:
-    """Return a section's tables."""
+def markdown(name: str, section: Section, trials: Trials, brief: bool = False) -> str:
+    """Return a section's tables. If ``brief``, they have no heading, and only the main columns."""
     present = [trial for trial in section.trials if trial in trials]
     workloads = {key: WORKLOADS[key] for key in (trial.split("/")[0] for trial in section.trials)}
     about = [f"{key}: {work.title}, batch {work.batch}." for key, work in workloads.items()]
-    parts = [f"## {name}", " ".join([*about, section.note]).strip()]
+    parts = [f"## {name}", " ".join([*about, section.note]).strip()][brief:]
 
     def label(trial: str) -> str:
         workload, contender = trial.split("/")
@@ -78,8 +80,9 @@ def markdown(name: str, section: Section, trials: Trials) -> str:
         words += ["†"] * figures.get("capped", False)
         return " ".join(words)
 
-    for columns in section.tables:
-        rows = []
+    for table in section.tables:
+        rows, minor = [], _MINOR if brief and RATE in table else ()
+        columns = {key: title for key, title in table.items() if key not in minor}
         for trial in present:
             if columns.keys() & trials[trial].keys():
                 figures = {"shuffle": CONTENDERS[trial.split("/")[1]].shuffle, **trials[trial]}

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 import time
 
@@ -6,11 +7,12 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks import report, runner, timing
+from benchmarks import page, report, runner, timing
+from benchmarks.__main__ import PROGRAMS
 from benchmarks.contenders import CONTENDERS
 from benchmarks.sections import SECTIONS
 from benchmarks.workloads import WORKLOADS, WrongRows
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
@@ -31,11 +33,11 @@ def test_a_section_replaces_its_earlier_results_keeps_the_others_and_is_drawn(tm
     results = json.loads(path.read_text())
     assert results["sections"]["scaling"] == sections["scaling"]
     trials = results["sections"]["loop-tabular"]
-    assert list(trials) == ["tabular/by-hand", "tabular/loader"]
+    assert list(trials) == ["tabular/loader", "tabular/by-hand"]
     turns = [line.split()[-1] for line in run.stderr.splitlines() if "] tabular/" in line]
     assert turns == list(trials) * 3
     assert [figures["rows_checked"] for figures in trials.values()] == [5000, 5000]
-    assert [len(target["value"]) for target in results["targets"]["loop-tabular"]] == [2, 0, 0, 0]
+    assert [len(target["value"]) for target in results["targets"]["loop-tabular"]] == [2] + [0] * 7
     assert "| dask-torch-data, DaskDataLoader | exact |" in run.stdout
 
     run_python("-m", "benchmarks.chart", path, "--into", tmp_path)
@@ -45,12 +47,20 @@ def test_a_section_replaces_its_earlier_results_keeps_the_others_and_is_drawn(tm
 
 
 def test_a_ratio_is_the_median_of_the_rounds_and_has_its_figure_over_sockets():
-    speeds = {"loader": [10, 40, 30], "loader-sockets": [5, 20], "by-hand": [5, 10, 30]}
-    trials = {f"many-chunks/{name}": {"rows_per_second": one} for name, one in speeds.items()}
-    section = SECTIONS["loop-many-chunks"]
-    assert "| 2 (1 to 4) | 1.5 (1 to 2) | at least 1.3 | met |" in report.markdown(
-        "", section, trials
-    )
+    speeds = {"ours": [100, 400, 300], "ours-sockets": [50, 200], "tensor": [5, 10, 30]}
+    trials = {f"tabular/{name}": {"rows_per_second": one} for name, one in speeds.items()}
+    table = report.markdown("", SECTIONS["loop-stock"], trials)
+    assert "| 20 (10 to 40) | 15 (10 to 20) | at least 15 | met |" in table
+
+
+def test_the_page_takes_the_tables_that_were_measured_and_keeps_the_others():
+    text = "<!-- loop-stock -->\nold\n<!-- end -->\nProse.\n<!-- zarr -->\nkept\n<!-- end -->"
+    trials = {"tabular/ours": {"rows_per_second": [1234.0]}}
+    new = page.filled(text, {"sections": {"loop-stock": trials}, "programs": {}})
+    assert "| stock loader | exact | 1,230 |" in new and "\nold\n" not in new
+    assert new.endswith(text[text.index("<!-- end") :])
+    places = re.findall(r"<!-- (\S+) -->", (ROOT / "docs/performance.md").read_text())
+    assert {"end"} < set(places) <= {"end", *SECTIONS, *PROGRAMS}
 
 
 def test_every_section_names_known_workloads_and_contenders():
