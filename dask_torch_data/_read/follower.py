@@ -5,7 +5,8 @@ looks for those indices in a sampler's index buffer, learns which positions this
 tells a `ReadAhead`. Every read is compared with what was fetched, so a wrong guess costs only time.
 
 Samplers only write indices, and fetching starts where reads are seen to follow them. So the parent
-of loader workers fetches nothing, and neither does a sampler that is merely listed.
+of loader workers fetches nothing, and neither does a sampler that is merely listed. Indices that
+rise in even steps are followed with no sampler.
 """
 
 from __future__ import annotations

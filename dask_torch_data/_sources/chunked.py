@@ -36,11 +36,14 @@ class Chunked(Source):
         Those of a table, or the one of an array.
     slab : Slab or None
         The chunks that are cached on this host.
+    given_lengths : sequence of int
+        Those of its chunks along axis 0 as the user made them, if opening has joined some.
     """
 
     columns: list[Column]
     slab: Slab | None = None
     is_sparse = False
+    given_lengths: Sequence[int] = ()
 
     def __init__(
         self, backend: ChunkBackend, label: str, first: int, sizes: Sequence[Sequence[int]]

@@ -19,7 +19,6 @@ from dask_torch_data._shipped.chunks.meta import READABLE, ChunkMeta, describe_c
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.dense import Dense
 from dask_torch_data._sources.origin import Origin
-from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.sparse import Sparse
 from dask_torch_data._sources.table import Table
 from dask_torch_data._stores.base import ChunkBackend
@@ -109,7 +108,7 @@ def describe_on_demand(collection: Any, backend: ChunkBackend, chunks: range) ->
 
 def build(
     data: Any, label: str, backend: ChunkBackend, first: int, metas: list[ChunkMeta]
-) -> Source:
+) -> Chunked:
     """Return the source for ``data``, whose chunks begin at ``first`` in ``backend``."""
     source = _of_its_kind(data, label, backend, first, metas)
     source.expect_sizes([meta["sizes"] for meta in metas])

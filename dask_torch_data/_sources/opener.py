@@ -34,7 +34,7 @@ from dask_torch_data._sources import (
     precompute,
     shards,
 )
-from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._stores.base import ChunkBackend, OnDemandBackend
 from dask_torch_data._stores.cluster_on_demand import ClusterOnDemandBackend
 from dask_torch_data._stores.local_on_demand import LocalOnDemandBackend
@@ -51,6 +51,7 @@ class Input:
     on_demand: bool = False
     publication_id: str = ""
     is_mapped: bool = False
+    given_lengths: Sequence[int] = ()
 
 
 def refuse_if_too_large(wanted: Sequence[Input], memory: int, whose: str) -> None:
@@ -71,7 +72,7 @@ class Opener:
         self, client: Client | None, undo: contextlib.ExitStack, is_cached: bool = False
     ) -> None:
         self._is_cached = is_cached
-        self.sources: dict[Input, Source] = {}
+        self.sources: dict[Input, Chunked] = {}
         self._client = client
         self._endpoint = Endpoint.of(client) if client else None
         self._undo = undo
@@ -189,6 +190,7 @@ class Opener:
         for one, chunks in zip(wanted, _ranges(counts), strict=True):
             own = metas[chunks.start : chunks.stop]
             self.sources[one] = metadata.build(one.data, one.label, backend, chunks.start, own)
+            self.sources[one].given_lengths = one.given_lengths
 
     def _shuffles(self, keys: list[Any]) -> Sequence[str]:
         return self._session.call("shuffles", keys=keys) if self._endpoint else ()
@@ -208,7 +210,8 @@ def _on_demand_recipe(wanted: list[Input], collections: list[Any]) -> Recipe:
     recipe = Recipe.of(copied, on_demand=True)
     joined = with_neighbours_joined(copied, recipe)
     for one, before, after in zip(wanted, copied, joined, strict=True):
-        one.data = one.data if after is before else after
+        if after is not before:
+            one.data, one.given_lengths = after, before.chunks[0]
     return recipe if all(map(operator.is_, joined, copied)) else Recipe.of(joined, on_demand=True)
 
 

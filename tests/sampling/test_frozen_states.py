@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import zarr
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
@@ -234,3 +235,24 @@ def test_a_loader_resumes_a_sampler_that_drew_from_the_global_generator():
     resumed = loader(sampler=RandomSampler(range(22)))
     resumed.load_state_dict(FROZEN["loader, global generator"]["state"])
     assert [rows_of([batch]) for batch in resumed] == FROZEN["loader, global generator"]["rest"]
+
+
+@pytest.mark.parametrize(
+    ("size", "layout", "following"),
+    [
+        (None, "5362ea2894fa61bc", [107, 412, 406, 143, 62, 377, 467, 175]),
+        ((2, 2), "1cb93522ffe29c31", [308, 231, 51, 912, 132, 441, 646, 869]),
+    ],
+)
+def test_a_state_of_version_1_resumes_over_chunks_that_are_now_joined(
+    tmp_path, size, layout, following
+):
+    stored = zarr.create_array(tmp_path, data=np.zeros((480, 4, 4)), chunks=(20, 4, 4))
+    array = da.from_zarr(stored).rechunk({0: 5})
+    sources = [dtd.windows(array, size, stride=(1, 2))] if size else [array, np.arange(480)]
+    dataset = dtd.DaskDataset(*sources, persist=False)
+    assert len(dataset._reader.rows.on_demand.keys) == 24
+    sampler = dtd.DaskDistributedSampler(dataset, shuffle="block", seed=1)
+    order = {"mode": "block", "rows": len(dataset), "seed": 1, "pool_bytes": 16000}
+    sampler.load_state_dict({"version": 1, **order, "layout": layout, "epoch": 0, "position": 100})
+    assert list(sampler)[:8] == following

@@ -2,6 +2,7 @@
 
 One loop compares where things are with where they should be, and starts the missing copies.
 A worker that is about to leave no longer counts as a place, and waits until it has no only copy.
+Dask's memory manager is kept from dropping the copies.
 """
 
 from __future__ import annotations
