@@ -97,11 +97,10 @@ class Budget:
             count = max((len(borders) - 1) // ranks - _HELD_ROUNDS, 0) * ranks
             if is_last := borders[-1] == size:
                 borders = _evened(borders, start, ranks, tail)
-                again = np.arange(size, borders[-1])
-                repeated = np.full((len(again), table.shape[1]), -1)
+                again, width = np.arange(size, borders[-1]), table.shape[1]
+                rows = order(np.arange(min(len(again) + width, size)))  # and their spares
+                repeated = rows.take((again - size)[:, None] + np.arange(width), mode="wrap")
                 repeated[:, 1] = again
-                if len(again):
-                    repeated[:, 0] = np.resize(order(np.arange(min(len(again), size))), len(again))
                 table, count = np.concatenate([table, repeated]), len(borders) - 1
             dealt, borders = borders[: count + 1].clip(start), borders[count:]
             picks, own = chosen(dealt - first, slice(rank, None, ranks))
@@ -116,7 +115,7 @@ class Budget:
         while (first := window.first) < size:
             end = size if 2 * (size - first) < 3 * self._width else first + self._width
             rows = order(np.arange(first, end))
-            lengths = np.maximum(self.lengths.take(rows).astype(self._dtype), 1)
+            lengths = np.maximum(self.lengths[rows].astype(self._dtype), 1)
             cost = -int((-_WHOLE // (self.max_tokens // lengths.astype(np.int64))).sum())
             batches, carry = divmod(window.carry + cost + self._slack, _WHOLE)
             if len(rows) == size:  # one window is the same in every epoch
@@ -132,8 +131,9 @@ class Budget:
         table = np.column_stack([filled.rows[by_length], by_length + filled.window.first])
         if not draws.is_shuffled:
             return table, borders
-        if draws.has_spares:  # from its own batch on, where no row is too long for that
-            first = borders[:-1].repeat(np.diff(borders))[:, None]
+        if draws.has_spares:  # from the first row on that is short enough for its batch
+            sizes, negated = np.diff(borders), -filled.lengths[by_length].astype(np.int64)
+            first = negated.searchsorted(-(self.max_tokens // sizes)).repeat(sizes)[:, None]
             spares = np.arange(len(table))[:, None] + spare_distances(_MOST_ROWS, draws.key)
             table = np.hstack([table, table[(spares - first) % (len(table) - first) + first, 0]])
         own_key = hash64(np.array([filled.window.first]), np.uint64(draws.key))[0]

@@ -134,7 +134,7 @@ class View:
         return walk(self.dataset, in_member, self._subset, in_concat)
 
     def join_members(self) -> None:
-        """Read many members as one if they differ only in their r No flat index changes."""
+        """Read many members as one if they differ only in their rows. Flat indices stay."""
         if len(self.readers) < max(len(self.members), _MANY) or not (self.is_plain and self.length):
             return
         forms = list(map(_form_of, self.members))

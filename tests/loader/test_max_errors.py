@@ -175,3 +175,20 @@ def test_an_error_on_the_cluster_names_its_file(client, tmp_path, options):
         assert f"whose path is '{tmp_path}/07.txt'" in str(loader.errors[0])
         with pytest.raises((ValueError, dtd.DaskTorchDataError), match=r"07\.txt"):
             list(DataLoader(dataset, 5))
+
+
+def test_a_row_that_is_alone_in_the_last_batch_is_replaced_too():
+    dataset, lengths = make("transform").subset(slice(0, 4)), [5, 4, 3, 1]
+    for rank in range(2):
+        options = {"max_errors": 1, "num_replicas": 2, "rank": rank}
+        loader = dtd.DaskDataLoader(dataset, None, True, max_tokens=15, lengths=lengths, **options)
+        assert set(rows_of(loader)) <= {0, 1, 2}
+        assert len(rows_of(loader)) in (1, 3)
+
+
+def test_a_row_that_is_repeated_for_the_ranks_is_replaced_too():
+    dataset = make("transform").subset(slice(0, 5))
+    for rank in range(9):  # four of which repeat a row
+        options = {"max_tokens": 1, "lengths": [1] * 5, "num_replicas": 9, "rank": rank}
+        loader = dtd.DaskDataLoader(dataset, shuffle=True, max_errors=1, **options)
+        assert rows_of(loader) in ([0], [1], [2])
