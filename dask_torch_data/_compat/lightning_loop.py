@@ -6,6 +6,7 @@ epoch's count of batches to the next, and start its loaders before it has told t
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Literal, NamedTuple
 
 _BATCHES = "epoch_loop.batch_progress"
@@ -82,6 +83,22 @@ def start_loaders(trainer: Any, moment: Moment | None) -> None:
     elif moment:
         counts = loop.batch_progress.current
         counts.increment_by(moment.batches - counts.ready)
+
+
+def count_again(trainer: Any) -> None:
+    """Ask the loaders for this epoch's number of batches, as it does only for the first."""
+    loop, limit = trainer.fit_loop, trainer.limit_train_batches
+    if loop.max_batches == float("inf"):
+        return
+    loaders = loop._data_fetcher.combined_loader
+    for number, loader in enumerate(loaders.flattened):
+        with contextlib.suppress(TypeError, NotImplementedError):  # it has no length
+            length = len(loader)
+            own = min(length, limit) if isinstance(limit, int) else max(int(length * limit), 1)
+            loaders.limits[number] = own  # a list that their iterator has too
+    loop.max_batches = loop._data_fetcher.length = len(loaders)
+    if trainer.val_check_batch and isinstance(trainer.val_check_interval, float):
+        trainer.val_check_batch = max(int(loop.max_batches * trainer.val_check_interval), 1)
 
 
 def end_the_restart(trainer: Any) -> None:

@@ -285,6 +285,16 @@ class DaskDataLoader(DataLoader[Any]):
             return None
         return order.batches_left(self._batching())
 
+    def _take_the_members_places(self, state: Mapping[str, Any]) -> None:
+        """Between a trainer's epochs, only a mixture of named members needs its state."""
+        if isinstance(self._order, DaskDistributedSampler) and self._order._keeps_places_of(state):
+            self._order.load(state)
+            self._order.position.forget_place()
+
+    @property
+    def _has_a_budget(self) -> bool:
+        return isinstance(self._order, TokenSampler)
+
     def _end_the_iteration(self) -> None:
         """A trainer that has counted the batches drops its iterator, which is then no peek."""
         if iteration := self._order.position.current:

@@ -260,7 +260,7 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
             raise ValueError(damaged("replay", "must be None for this order", state["replay"]))
         window, _ = _saved_window(saved, state["position"])
         recut = differences(state, {"budget": None, **self._cutting()}) if window else []
-        if isinstance(mode, Mixture) and mode.members and isinstance(saved.get("members"), dict):
+        if self._keeps_places_of(state):
             return self._place_among_members(state, saved, bool(recut))
         if found := differences(state, self._order_of(mode)):
             earlier = self._with_the_blocks_of(state)
@@ -268,6 +268,11 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
             raise _another_order(found + recut, isinstance(mode, Mixture))
         start = state_number("position", state["position"], 0, mode.size)
         return _Place(start, earlier, window), start == mode.size
+
+    def _keeps_places_of(self, state: Mapping[str, Any]) -> bool:
+        """Tell whether both this order and a state's are mixtures of named members."""
+        mode, saved = self._mode, json.loads(state.get("order", "{}")).get("members")
+        return isinstance(mode, Mixture) and bool(mode.members) and isinstance(saved, dict)
 
     def _place_among_members(
         self, state: State, saved: dict[str, Any], is_recut: bool

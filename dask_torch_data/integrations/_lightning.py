@@ -104,6 +104,10 @@ class _Hooks:
             sampler.set_epoch(epoch)
         lightning_loop.start_loaders(trainer, self._moment)
 
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if any(map(_has_a_budget, self._loaders(trainer))):
+            lightning_loop.count_again(trainer)
+
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._idle_states = None
 
@@ -146,17 +150,25 @@ class _Hooks:
                 f"it has the states of {len(states)} and this run has {len(stateful)}. "
                 "Pass the same loaders, or resume from the end of an epoch."
             )
+        begun = []
         for loader, state in zip(stateful, states, strict=True):
             if _is_our_loader(loader) and moment and is_middle:
-                left = loader._resume_at_the_first_batch(state)
-                self._count_from(left, loader, moment, trainer, is_alone=len(loaders) == 1)
+                begun.append((loader._resume_at_the_first_batch(state), loader, moment))
             elif _is_our_loader(loader) and moment:
+                if not trainer.reload_dataloaders_every_n_epochs:  # or it may have other members
+                    loader._take_the_members_places(state)
                 loader.set_epoch(moment.epoch)
                 if moment != Moment(0, "start") and _has_key(state, "snapshot"):
                     with contextlib.suppress(ValueError):  # a new epoch may have another sampler
                         loader.load_state_dict(state)
             elif is_middle or (self._is_restarted and not _samplers(loader)):
                 loader.load_state_dict(state)
+        if moment and (budgeted := list(filter(_has_a_budget, loaders))):
+            for loader in budgeted:  # one that is cycled is in a later epoch
+                loader.set_epoch(moment.epoch)
+            lightning_loop.count_again(trainer)
+        for left, loader, saved in begun:
+            self._count_from(left, loader, saved, trainer, is_alone=len(loaders) == 1)
 
     def _count_from(
         self, left: int | None, loader: Any, moment: Moment, trainer: Any, is_alone: bool
@@ -176,6 +188,11 @@ class _Hooks:
 
 def _is_our_loader(loader: Any) -> bool:
     return is_ours(loader) and isinstance(loader, DataLoader)
+
+
+def _has_a_budget(loader: Any) -> bool:
+    """With ``max_tokens``, a loader's length may differ from epoch to epoch."""
+    return _is_our_loader(loader) and loader._has_a_budget
 
 
 def _samplers(loader: Any) -> list[Any]:

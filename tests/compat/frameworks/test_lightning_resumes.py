@@ -253,3 +253,34 @@ def test_other_jobs_load_little_and_save_what_they_would_have(tmp_path):
         assert not {"dask", "dask_torch_data._samplers"} & sys.modules.keys()
     """
     run_python("-c", code, cwd=tmp_path)
+
+
+def mixed(shares, **options):
+    members = {"a": np.arange(40), "b": np.arange(40, 70), "c": np.arange(70, 90)}
+    rows = dtd.concat({name: dtd.DaskDataset(members[name]) for name in shares})
+    return dtd.DaskDataLoader(rows, shuffle=True, proportions=shares, epoch_size=8, **options)
+
+
+def test_epochs_with_unequal_numbers_of_batches_are_whole_validated_and_resumed(tmp_path):
+    def loader():
+        lengths = np.arange(70) % 3 * 4 + 1
+        return mixed({"a": 2, "b": 1}, max_tokens=10, lengths=lengths, seed=3)
+
+    alone = loader()
+    epochs = [[batch.tolist() for (batch,) in alone] for _ in range(3)]
+    assert len(epochs[1]) < len(epochs[0]) < len(epochs[2])
+    whole = fit(loader(), tmp_path, limit_val_batches=1)
+    assert [step[-1][0] for step in whole.steps] == list(itertools.chain(*epochs))
+    ends = [done for path, done in whole.saved.items() if "validation" in path.name]
+    assert ends == list(itertools.accumulate(map(len, epochs)))
+    assert_every_checkpoint_resumes(loader, tmp_path, limit_val_batches=1)
+    beside = fit([loader(), Unsized(range(99))], limit_train_batches=2, max_epochs=2)
+    assert len(beside.steps) == 4
+
+
+def test_a_mixture_that_changes_at_any_checkpoint_keeps_its_members_places(tmp_path):
+    first = fit(mixed({"a": 3, "b": 1}, batch_size=4), tmp_path, max_epochs=2)
+    for path, done in first.saved.items():
+        second = fit(mixed({"a": 1, "b": 2, "c": 1}, batch_size=4), None, path, max_epochs=4)
+        rows = [row for step in first.steps[:done] + second.steps for row in step[-1][0]]
+        assert len(set(rows)) == len(rows) == 32, path.name
