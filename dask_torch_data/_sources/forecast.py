@@ -198,7 +198,7 @@ class Forecast(Windows):
             valid = self._coord_values[along][found.targets.positions(steps)]
             labels = labels.rename({along: self._issue_time})
             labels = labels.assign_coords({_VALID: ((self._issue_time, _STEP), valid)})
-        slides = {**self._by_name, along: Slide(0, len(steps), 1, 1, 1, len(steps))}
+        slides = {**self._by_name, along: Slide.singles(len(steps))}
         grid = stitch.Grid(
             data[found.variables] if labelled.is_dataset(data) else data,
             labels.assign_coords({_STEP: found.leads}),
@@ -240,6 +240,12 @@ class Forecast(Windows):
         found, rule = self._found, self._rule
         slides, data = self._slides[1:], found.data
         rule.check_fill(opened)
+        if not labelled.is_xarray(data) and opened[None].shape[0] != found.timeline.borders[-1]:
+            raise ValueError(
+                f"A table must be the same each time that it is computed, but {label} had "
+                f"{found.timeline.borders[-1]:,} rows and then {opened[None].shape[0]:,}. Call "
+                "persist() on it, or seed its random steps."
+            )
 
         def cut(bases: Mapping[Hashable, Source], runs: Runs) -> dict[Hashable, Source]:
             if not labelled.is_xarray(data):
@@ -296,7 +302,7 @@ class Forecast(Windows):
         _refuse_flaws(timeline, labelled.is_xarray(data), label)
         calendar, offsets = _in_steps([*wanted.inputs, *wanted.targets], timeline, label)
         every = np.unique(offsets)
-        runs = timeline.runs(calendar, every, min(rule.stride[0], max(timeline.borders[-1], 1)))
+        runs = timeline.runs(calendar, every, rule.stride[0])
         if not runs.steps:
             raise _no_rows(timeline, calendar, every, label)
         inputs, targets = map(
@@ -441,7 +447,19 @@ def _check(data: Any, wanted: _Wanted, rule: WindowRule, label: str) -> list[Has
             )
     if labelled.is_xarray(data):
         rule.check_dims(data, label)
+        _refuse_other_times(data, wanted.along, label)
     return wanted.variables or known["variables"]
+
+
+def _refuse_other_times(data: Any, along: Hashable, label: str) -> None:
+    """A dimension with no coordinate goes by position, which would hide the gaps in another."""
+    for name, coord in data.coords.items():
+        if along not in data.coords and coord.dims == (along,) and hasattr(coord, "dt"):
+            raise ValueError(
+                f"The times must be the dimension's own coordinate, but those of {along!r} of "
+                f"{label} are in {name!r}. Call swap_dims({{{along!r}: {name!r}}}), and pass "
+                f"along={name!r}."
+            )
 
 
 def _refuse_flaws(timeline: Timeline, is_xarray: bool, label: str) -> None:

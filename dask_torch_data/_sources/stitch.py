@@ -114,8 +114,14 @@ class Grid(NamedTuple):
 
         slides, leads = dict(self.slides), self.leads
         values = as_values(values, math.prod(slide.steps for slide in slides.values()))
+        lengths, lacked = dict(self.data.sizes), []
+        if name in like:
+            lacked = [dim for dim in slides if dim not in like[name].dims and dims is None]
+            like = {name: like[name].expand_dims(lacked).transpose(..., *lacked)}
+        for dim in lacked:  # each window gets a place of its own there, and those are averaged
+            values, lengths[dim] = values[..., None], slides[dim].steps
+            slides[dim] = Slide.singles(lengths[dim])
         own, cut = values.shape[1:], {dim: slide.size for dim, slide in slides.items()}
-        like = {name: like[name]} if name in like else like
         renamed = {leads.along: leads.step} if leads else {}
         if leads:
             cut = {leads.step: leads.count, **toolz.dissoc(cut, leads.along)}
@@ -134,7 +140,7 @@ class Grid(NamedTuple):
                 f"dims must name each axis of a value once, and among them {cut}, but it is {dims} "
                 f"and a value has shape {own}. Leave out only the first axis, that of the rows."
             )
-        sizes |= {dim: self.data.sizes[dim] for dim in slides}
+        sizes |= {dim: lengths[dim] for dim in slides}
         if leads:
             at = dims.index(leads.step)
             values, dims = da.expand_dims(values, at + 1), [*dims[:at], leads.time, *dims[at:]]
@@ -144,6 +150,7 @@ class Grid(NamedTuple):
         grid = _stitched(values, [sizes[dim] for dim in dims], by_axis, blend)
         others = [dim for dim, length in self.coords.sizes.items() if sizes.get(dim) != length]
         result = xarray.DataArray(grid, self.coords.drop_dims(others).coords, dims)
+        result = result.mean(lacked) if lacked else result
         result.name = None  # or it would be the graph's
         if len(fitting) == 1 and (name is None or fitting[0] in (name, None)):
             result.name, result.attrs = like[fitting[0]].name, like[fitting[0]].attrs

@@ -41,8 +41,8 @@ class Timeline:
 
         self.along, self.by = along, list(by)
         if labelled.is_xarray(data):
-            index = data.indexes.get(along, pandas.RangeIndex(data.sizes[along]))
-            self.keys = pandas.DataFrame(index=index)
+            # Not all coordinates have an index. A dimension with none gives its positions.
+            self.keys = pandas.DataFrame(index=data[along].to_index().to_flat_index())
         else:
             frame = data.to_frame()[[]] if data.ndim == 1 else data
             self.keys = frame[[one for one in (*by, along) if one in frame.columns]]
@@ -101,6 +101,7 @@ class Timeline:
 
         Of those, only every ``stride``-th step from the first one of its series is kept.
         """
+        stride = min(stride, 2**60 // max(int(self.borders[-1]), 1))  # to keep within 64 bits
         wanted = np.union1d(offsets, [0])
         groups = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
         # Lay the stretches without a gap on one line, on which no window reaches another series.

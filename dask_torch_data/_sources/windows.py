@@ -372,20 +372,26 @@ class Windows:
 def _refuse_gaps(data: Any, rule: WindowRule, label: str) -> None:
     if inputs.is_pandas(data) or inputs.is_dask_frame(data):
         index = (graph_compat.meta_of(data) if inputs.is_dask_frame(data) else data).index
-        if rule.minds_gaps(0) and (index.dtype.kind in "mM" or hasattr(index, "to_timestamp")):
-            bare = (data if data.ndim > 1 else data.to_frame())[
-                []
-            ]  # or a column with the index's name would count
-            timeline.refuse_gaps(bare, index.name, rule, 0, label)
+        levels = getattr(index, "levels", [index])
+        dated = [number for number, level in enumerate(levels) if _has_times(level)]
+        if rule.minds_gaps(0) and len(dated) == 1:
+            along = index.names[dated[0]]
+            along = dated[0] if along is None and len(levels) > 1 else along
+            frame = data if data.ndim > 1 else data.to_frame()
+            timeline.refuse_gaps(frame[[]], along, rule, 0, label)  # a column may have that name
         return
     dims = (rule.dims or labelled.dims_of(data) or ())[: len(rule.size)]
     coords = labelled.axis_labels(data, {})
     for axis, dim in enumerate(dims):
-        times = coords.get(dim, {}).get(dim)
-        if times is not None and times.dtype.kind in "mM" and rule.minds_gaps(axis):
-            steps = np.diff(times)
+        found = [name for name, own in coords.get(dim, {}).items() if own.dtype.kind in "mM"]
+        if rule.minds_gaps(axis) and len(found) == 1:
+            steps = np.diff(coords[dim][found[0]])
             if len(steps) and not (steps[0] and (steps == steps[0]).all()):
-                timeline.refuse_gaps(labelled.restored(data), dim, rule, axis, label)
+                timeline.refuse_gaps(labelled.restored(data), found[0], rule, axis, label)
+
+
+def _has_times(index: Any) -> bool:
+    return index.dtype.kind in "mM" or index.inferred_type in ("date", "period")
 
 
 def _shape_of(data: Any) -> tuple[int, ...]:

@@ -207,6 +207,32 @@ def test_a_dimension_with_no_coordinate_has_no_gaps():
     assert result.values.tolist() == [[1, 2], [2, 3], [3, 4]] and list(result.coords) == ["step"]
 
 
+@pytest.mark.parametrize("source", WEATHERS, ids=["standard", "360_day"])
+def test_times_with_no_index_still_have_gaps(source):
+    source = series(source.indexes["time"][:5].delete(2))
+    rows = dtd.DaskDataset(dtd.forecast(source.drop_indexes("time"), [0], [1]))[:]
+    assert rows["inputs"].tolist() == [[0], [2]]
+    with pytest.raises(ValueError, match=r"swap_dims\(\{'row': 'time'\}\), and pass along='time'"):
+        dtd.forecast(source.swap_dims(time="row"), [0], [1], along="row")
+    for one in source.drop_indexes("time"), source.swap_dims(time="row"):
+        with pytest.raises(ValueError, match="1 gap, before position 2"):
+            dtd.windows(one, 2)
+
+
+def test_a_stride_counts_steps_also_if_there_are_fewer_rows():
+    days = pd.date_range("2030", periods=9)[[0, 1, 4, 6, 7, 8]]
+    assert pairs(days, [0], [1], stride=7) == [[0, 1], [4, 5]]
+    assert pairs(days, [0], [1], stride=2**63 - 1) == [[0, 1]]
+
+
+def test_targets_that_lack_the_dimensions_of_the_patches_are_stitched_too():
+    made = dtd.forecast(WEATHER, [0], [1, 2], size={"lat": 3, "lon": 3}, stride=2, edge="pad")
+    targets = dtd.DaskDataset(made)[:]["targets"]
+    result = made.stitch({k: da.from_array(v, {0: 7}) for k, v in targets.items()}, blend="hann")
+    assert result.sun.dims == ("time", "step") and result.sun.attrs == WEATHER.sun.attrs
+    assert_allclose(result.sun, WEATHER.sun.sel(time=result.valid_time))
+
+
 def test_times_keep_their_zone():
     times = CALENDARS["summer time, by day"]
     if getattr((source := series(times)).time.dtype, "tz", None) is None:
@@ -281,6 +307,7 @@ HEAT, TIMES = WEATHER.heat, WEATHER.indexes["time"]
         (HEAT[[0, 1, 1, 2]], {}, r"each time once, .* drop_duplicates\('time'\)"),
         (HEAT.assign_coords(time=TIMES.where(TIMES[3] != TIMES)), {}, "time=NaT.*notnull"),
         (HEAT.assign_coords(time=TIMES.astype(str)), {}, "to_datetime"),
+        (HEAT.stack(both=["time", "lat"]), {"along": "both"}, "Times must be dates"),
         (HEAT[:0], {}, "none of the 0 times"),
         (HEAT, {"targets": ["30D"]}, "0 to 30 steps of 1 days .* 2 gaps"),
         (HEAT, {"targets": ["6h"]}, "whole number of steps"),

@@ -118,6 +118,28 @@ def test_sorting_the_frame_in_place_later_changes_nothing():
     assert_array_equal(dtd.DaskDataset(made)[:]["targets"]["sold"], np.array(NEXT)[:, 1:])
 
 
+def test_a_table_that_changes_after_its_times_were_read_is_refused():
+    dropped = itertools.count()
+    source = dd.from_map(lambda _: SALES[next(dropped) :], [0], meta=SALES[:0])
+    with pytest.raises(ValueError, match=r"the same each time .* persist\(\)"):
+        next_days(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        SALES.set_index(["shop", "day"]),
+        SALES.set_index(["shop", "day"]).rename_axis([None, None]).sold,
+        SALES[6:11].set_index(["shop", "day"]),
+        SALES[6:11].set_index(SALES.day[6:11].dt.date),
+    ],
+)
+def test_windows_find_times_in_levels_and_as_dates(source):
+    with pytest.raises(ValueError, match="Use forecast"):
+        dtd.windows(source, 2)
+    assert dtd.windows(source.iloc[:2], 2).grid == (1,)
+
+
 def test_on_a_cluster(client, tmp_path):
     in_parts(SALES, [2, 8]).to_parquet(tmp_path / "sales")
     stored = dd.read_parquet(tmp_path / "sales")

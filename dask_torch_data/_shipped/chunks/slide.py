@@ -28,6 +28,11 @@ class Slide(NamedTuple):
         """Return one window that is the whole axis."""
         return cls(0, length, length, 1, 1, 1)
 
+    @classmethod
+    def singles(cls, length: int) -> Slide:
+        """Return a window for each position."""
+        return cls(0, length, 1, 1, 1, length)
+
     @property
     def reach(self) -> int:
         """The distance from a window's first element to past its last."""
