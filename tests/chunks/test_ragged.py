@@ -59,7 +59,7 @@ def test_strings_and_bytes_read_as_they_were_written(data, rows, kind):
 
 
 def test_lists_are_read_without_arrow(monkeypatch):
-    monkeypatch.setattr(ragged, "_HAS_ARROW", False)
+    monkeypatch.setattr(ragged, "HAS_ARROW", False)
     monkeypatch.delattr(ragged.Ragged, "_as_arrow")
     (batch,) = dtd.DaskDataset(objects([1, 2], [], [3]))[[2, 1, 0, 2]]
     assert [row.tolist() for row in batch] == [[3], [], [1, 2], [3]]
