@@ -18,12 +18,14 @@ import msgpack
 import numpy as np
 from toolz import partition_all
 
-from dask_torch_data._shipped.chunks.buffers import raw
+from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool, raw
 from dask_torch_data._writer.folder import Folder
 from dask_torch_data._writer.meeting import RUN
 
 GROUP_BYTES = 1 << 24  # of rows that are put in order together
 _FAN_OUT = 32  # the most pieces in which an average segment is read
+
+_buffers = ExpiringBufferPool()
 
 Block = tuple[np.ndarray, np.ndarray]  # the rows' numbers, and the rows
 
@@ -74,7 +76,7 @@ def write(
 ) -> Segment:
     if (numbers[1:] < numbers[:-1]).any():
         order = numbers.argsort()
-        numbers, rows = numbers.take(order), rows.take(order, 0)
+        numbers, rows = numbers.take(order), rows.take(order, 0, empty(len(rows), rows), "clip")
     parts = [raw(numbers.astype("<i8", copy=False))]
     if rows.dtype.hasobject:
         columns = [
@@ -146,9 +148,15 @@ def _joined(blocks: Iterable[Block]) -> Iterator[Block]:
             held.append(block)
             nbytes += len(block[0]) * row_bytes(block[1])
         if held and (not block or nbytes >= GROUP_BYTES // 2):
-            numbers, rows = map(np.concatenate, zip(*held, strict=True))
+            numbers = np.concatenate([own for own, _ in held])
+            rows = np.concatenate([own for _, own in held], out=empty(len(numbers), held[0][1]))
             held, nbytes = [], 0
             yield numbers, rows
+
+
+def empty(count: int, like: np.ndarray) -> np.ndarray:
+    """Return rows in memory that sorting and saving share. Malloc keeps some for each thread."""
+    return _buffers.empty((count, *like.shape[1:]), like.dtype)
 
 
 def row_bytes(rows: np.ndarray) -> int:

@@ -16,6 +16,7 @@ from dask_torch_data._writer.values import Values, fields_of
 BLOCK_BYTES = 1 << 23
 _IN_FLIGHT = 2  # blocks that may wait or be on their way while the next is filled
 _BOOKKEEPING = 40  # bytes for each row: its number, and sorting by it
+_EVIDENCE = 16  # rows on each side of a block's first, which show whether they come in order
 _STRING_BYTES = 1 << 10  # a guess for a row that holds strings
 
 Block = tuple[np.ndarray, np.ndarray]  # the rows' numbers, and the rows
@@ -47,7 +48,8 @@ class Staging:
                 self._send()
             if self._group and not self._used:
                 to_border = self._group - int(numbers[start]) % self._group
-                is_in_order = is_a_range(numbers[start : start + to_border])
+                near = numbers[max(start - _EVIDENCE, 0) : start + _EVIDENCE]
+                is_in_order = len(near) > 1 and is_a_range(near)
                 self._limit = to_border if is_in_order else self._capacity
             count = min(len(numbers) - start, self._limit - self._used)
             given, place = slice(start, start + count), slice(self._used, self._used + count)

@@ -28,7 +28,6 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 from dask_torch_data._errors import DataUnavailableError, hiding_secrets
-from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.labels import text_dtype, text_type
 from dask_torch_data._shipped.chunks.parts import Missing
 from dask_torch_data._threads import DaemonExecutor
@@ -304,7 +303,7 @@ class StoreDestination(Destination):
     def _save_own_share(self) -> None:
         row, files = self.row, self._files
         assert row is not None
-        filler, subset, buffers = self._filler(row), self._subset(), BufferPool()
+        filler, subset = self._filler(row), self._subset()
         saved = {rows.start for rows in self._saved().values()}
 
         def save(group: int, blocks: Iterable[segments.Block]) -> None:
@@ -312,7 +311,7 @@ class StoreDestination(Destination):
             start, stop = files.borders[group : group + 2]
             if start in saved:
                 return
-            rows = buffers.empty((stop - start, *row.shape[1:]), row.dtype)
+            rows = segments.empty(stop - start, row)
             is_set = np.zeros(len(rows), bool)
             for numbers, block in blocks:
                 rows[numbers - start], is_set[numbers - start] = block, True
