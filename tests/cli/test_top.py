@@ -79,7 +79,8 @@ def test_the_ranks_of_a_job_are_one_line(shell, tmp_path):
 
 @pytest.mark.slow
 def test_on_a_terminal_it_goes_on_until_it_is_interrupted(shell):
-    code = "from dask_torch_data._cli import main; main()"
+    code = "import signal; signal.signal(2, signal.default_int_handler); "  # as in the foreground
+    code += "from dask_torch_data._cli import main; main()"
     command = [sys.executable, "-c", code, "top", "--scheduler", shell.client.scheduler.address]
     screen, terminal = pty.openpty()
     with subprocess.Popen(command, stdout=terminal) as process, open(screen, "rb") as shown:

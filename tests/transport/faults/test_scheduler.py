@@ -119,7 +119,7 @@ def test_the_connection_drops_and_the_hold_is_taken_again(shell, dataset):
 def test_workers_are_restarted_and_then_the_whole_cluster():
     with local_cluster(1) as cluster, cluster.get_client() as client:
         publish_numbered(client)
-        with dtd.DaskDataset("features", "labels") as dataset:
+        with dtd.DaskDataset("features", "labels", cache=False) as dataset:
             assert read_epoch(dataset, lambda: client.restart_workers(list(client.nthreads()))) > 0
             with pytest.raises(dtd.DataUnavailableError, match=r"is lost.*restarted.*Publish"):
                 read_epoch(dataset, lambda: client.restart(wait_for_workers=False))
