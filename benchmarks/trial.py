@@ -38,6 +38,8 @@ def run(
     setting = timing.Setting(work, address, Path(folder), repeats, scale, cap, wait_for_turn)
     module, _, attribute = contender.function.rpartition(".")
     function = getattr(importlib.import_module(f"benchmarks.{module}"), attribute)
+    if contender.peer == "anndata":  # so that its code is not counted as data, as for annbatch
+        importlib.import_module("anndata.experimental")
     wait_for_turn()
     if module.startswith("feeds."):
         figures = timing.measure(lambda: function(setting, **contender.options), setting)

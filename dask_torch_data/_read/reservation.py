@@ -31,6 +31,7 @@ class Reservation:
         self._coming: deque[tuple[int, np.ndarray]] = deque()  # where each stretch begins
         self._held: deque[tuple[int, list[tuple[DatasetReader, int]]]] = deque()  # and ends
         self._kept: dict[tuple[DatasetReader, int], None] = {}  # to the end, as labels are
+        self._small: dict[DatasetReader, list[range]] = {}  # the chunks that are kept so
         self._readers: list[DatasetReader] = []
 
     def add(self, first: int, flat: np.ndarray, batch: int) -> None:
@@ -72,14 +73,17 @@ class Reservation:
         self._reserve([*fitting, *self._kept], self._spare)
 
     def _chunks_of(self, flat: np.ndarray) -> list[tuple[DatasetReader, int]]:
-        chunks = []
+        chunks: list[tuple[DatasetReader, int]] = []
         for reader, _, own in self._view.by_reader(flat):
             if reader.rows.on_demand:
-                small = blocks.small_sources(reader.rows, self._pool_bytes)
-                for number in reader.rows.chunks(own).tolist():
-                    chunks.append((reader, number))
-                    if any(number in source.chunks for source in small):
-                        self._kept[reader, number] = None
+                if reader not in self._small:
+                    small = blocks.small_sources(reader.rows, self._pool_bytes)
+                    self._small[reader] = [source.chunks for source in small]
+                numbers = reader.rows.chunks(own)
+                chunks += zip(itertools.repeat(reader), numbers.tolist())
+                for kept in self._small[reader]:
+                    among = numbers[slice(*numbers.searchsorted([kept.start, kept.stop]))]
+                    self._kept |= dict.fromkeys(zip(itertools.repeat(reader), among.tolist()))
         return chunks
 
     def _reserve(self, chunks: list[tuple[DatasetReader, int]], spare: int | None) -> None:

@@ -16,7 +16,7 @@ from dask_torch_data._shipped.chunks.ragged import Ragged
 from dask_torch_data._sources.chunked import Chunked, InThisProcess
 from dask_torch_data._sources.lengths import lengths_of
 from dask_torch_data._sources.map_rows import MappedRows
-from dask_torch_data._sources.source import Fetched, Plan, Source
+from dask_torch_data._sources.source import Deferred, Fetched, Plan, Source
 from dask_torch_data._sources.table_columns import TableColumns
 from dask_torch_data._sources.windows import Windows
 from dask_torch_data._stores.request import ChunkRequest
@@ -194,7 +194,7 @@ class _Tokens(_Packed):
                     _joined(values, begins[own], sizes[own]), sizes[own], is_ended[own]
                 )
 
-            return _Deferred(make)
+            return Deferred(make)
 
         cached = stream.base.cached_lists(stream.label, documents)
         if cached is not None and np.array_equal(cached.lengths, lengths):
@@ -205,24 +205,7 @@ class _Tokens(_Packed):
 
 class _Positions(_Packed):
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
-        return Plan([], lambda: _Deferred(lambda picks: self._stream.positions(rows[picks])))
-
-
-class _Deferred(Fetched):
-    """Rows that the function ``values`` makes from their places, when they are handed over.
-
-    So waiting rows take little memory, and each step works on what is in the CPU's cache.
-    """
-
-    @property
-    def nbytes(self) -> float:
-        return 0
-
-    def cut(self, start: int, stop: int) -> Any:
-        return self.values(np.arange(start, stop))
-
-    def pick(self, rows: np.ndarray) -> Any:
-        return self.values(rows)
+        return Plan([], lambda: Deferred(lambda picks: self._stream.positions(rows[picks])))
 
 
 class _Spans(ChunkRequest):

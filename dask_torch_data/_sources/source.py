@@ -62,6 +62,19 @@ class InSlab(Fetched):
         return 0
 
 
+class Deferred(InSlab):
+    """Rows that the function ``values`` makes from their places, when they are handed over.
+
+    So waiting rows take little memory, and each step works on what is in the CPU's cache.
+    """
+
+    def cut(self, start: int, stop: int) -> Any:
+        return self.values(np.arange(start, stop))
+
+    def pick(self, rows: np.ndarray) -> Any:
+        return self.values(rows)
+
+
 class Nested(NamedTuple):
     """The key of a source whose values are ``row[outer][inner]``."""
 

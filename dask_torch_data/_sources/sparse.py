@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._indexing import inverse
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.take import index_dtype
 from dask_torch_data._sources.chunked import Chunked
-from dask_torch_data._sources.source import Fetched, Plan
+from dask_torch_data._sources.source import Deferred, Fetched, Plan
 from dask_torch_data._stores.base import ChunkBackend
-from dask_torch_data._stores.request import ChunkRequest
+from dask_torch_data._stores.request import AsOne, ChunkRequest
+
+_WORTH_A_SLICE = 1 << 10  # bytes of a row
 
 
 class Sparse(Chunked):
@@ -44,7 +47,8 @@ class Sparse(Chunked):
 
 
 class _SparseRows(ChunkRequest):
-    operation = "sparse"
+    operation, may_refer = "sparse", True
+    _referred: Deferred | None = None
 
     def __init__(
         self,
@@ -56,6 +60,22 @@ class _SparseRows(ChunkRequest):
     ) -> None:
         super().__init__(chunks, [subject])
         self._offsets, self._column, self._buffers = offsets, column, buffers
+
+    def refer_to(self, chunks: list[Any], as_one: AsOne) -> int:
+        dtype, index = self._column[1], index_dtype(self._column)
+        if len(self.aside) or any(
+            (one.data.dtype, one.indices.dtype) != (dtype, index) for one in chunks
+        ):
+            return 0
+        values = sum(one.nnz for one in chunks) / sum(one.shape[0] for one in chunks)
+        if (size := values * (dtype.itemsize + index.itemsize)) < _WORTH_A_SLICE:
+            return 0
+        homes, offsets = self.used.searchsorted(self.chunks), self._offsets.astype(np.intp)
+        column = self._column
+        self._referred = Deferred(
+            lambda picks: _rows_of(chunks, homes[picks], offsets[picks], column)
+        )
+        return round(size * len(homes))
 
     def begin(self, order: np.ndarray) -> None:
         self._order = order
@@ -71,19 +91,46 @@ class _SparseRows(ChunkRequest):
         return list(map(raw, self._parts[run.start]))
 
     def result(self) -> Fetched:
-        from scipy.sparse import csr_array
-
-        starts = self._lengths.cumsum()
+        if self._referred:
+            return self._referred
         parts = [self._parts[start] for start in sorted(self._parts)]
-        data, indices = parts[0] if len(parts) == 1 else self._arrays(int(starts[-1]))
-        if len(parts) > 1:
+        if len(parts) == 1:
+            return Fetched(_matrix(*parts[0], self._lengths, self._column), inverse(self._order))
+        data, indices = self._arrays(int(self._lengths.sum()))
+        if parts:
             np.concatenate([part[0] for part in parts], out=data)
             np.concatenate([part[1] for part in parts], out=indices)
-        if starts[-1] < 2**31:
-            starts = starts.astype(indices.dtype)  # or SciPy would widen the indices
-        shape = (len(self._order), *(self._column[2] or ()))
-        return Fetched(csr_array((data, indices, starts), shape), inverse(self._order))
+        return Fetched(_matrix(data, indices, self._lengths, self._column), inverse(self._order))
 
     def _arrays(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         empty = self._buffers.empty
         return empty((size,), self._column[1]), empty((size,), index_dtype(self._column))
+
+
+def _rows_of(chunks: list[Any], homes: np.ndarray, offsets: np.ndarray, column: Column) -> Any:
+    """Copy rows straight from several matrices, which SciPy can do only through a second copy."""
+    bounds = np.zeros((2, len(homes)), np.int64)
+    for home in np.unique(homes).tolist():
+        own = np.flatnonzero(homes == home)
+        bounds[:, own] = chunks[home].indptr[offsets[own] + [[0], [1]]]
+    spans, lengths = list(map(slice, *bounds.tolist())), np.append(0, bounds[1] - bounds[0])
+
+    def joined(arrays: list[np.ndarray]) -> np.ndarray:
+        out = private_buffers.empty((int(lengths.sum()),), arrays[0].dtype)
+        rows = [arrays[home][span] for home, span in zip(homes.tolist(), spans, strict=True)]
+        return np.concatenate([out[:0], *rows], out=out)
+
+    data, indices = joined([one.data for one in chunks]), joined([one.indices for one in chunks])
+    matrix = _matrix(data, indices, lengths, column)
+    matrix.has_canonical_format = True  # as the chunks have
+    return matrix
+
+
+def _matrix(data: np.ndarray, indices: np.ndarray, lengths: np.ndarray, column: Column) -> Any:
+    """``lengths`` begins with a 0."""
+    from scipy.sparse import csr_array
+
+    starts = lengths.cumsum()
+    if starts[-1] < 2**31:
+        starts = starts.astype(indices.dtype)  # or SciPy would widen the indices
+    return csr_array((data, indices, starts), (len(lengths) - 1, *(column[2] or ())))

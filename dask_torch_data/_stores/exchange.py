@@ -19,10 +19,13 @@ from dask_torch_data._cluster.connection import (
 )
 from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._context import FetchContext
+from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.protocol import answer
 from dask_torch_data._shipped.chunks.sockets import OnSilence
 from dask_torch_data._stores.base import ChunkBackend
 from dask_torch_data._stores.request import AsOne, ChunkRequest, WorkerRequest, divide
+
+Find = Callable[[str, np.ndarray], list[Any]]  # gives opened chunks for an operation
 
 
 class Peer(NamedTuple):
@@ -61,22 +64,25 @@ def exchange_with_one(
         exchange(backend, [Peer("", connection, parts, on_silence)], context)
 
 
-def not_referred(
+def fetch_here(
+    backend: ChunkBackend,
     requests: Sequence[ChunkRequest],
-    find: Callable[[np.ndarray], list[Any] | None],
+    find: Find,
     as_one: AsOne,
     context: FetchContext,
-) -> list[ChunkRequest]:
-    """Let requests refer to rows where this process has them. Return those that need a copy."""
-    others = []
+) -> None:
+    """Fetch from chunks that this process has. Where they can, requests only refer to the rows."""
+    copied = []
     for request in requests:
-        chunks = find(request.used) if len(request.used) and request.may_refer else None
-        if nbytes := chunks and request.refer_to(chunks, as_one):
+        may_refer = request.may_refer and len(request.used)
+        if nbytes := may_refer and request.refer_to(find(request.operation, request.used), as_one):
             context.counters.add(bytes_fetched=nbytes)
         else:
-            others.append(request)
-    context.counters.add(requests=len(others) == 0 < len(requests))
-    return others
+            copied.append(request)
+    for parts in divide(copied, np.zeros(len(backend.keys), np.int8)).values():
+        nbytes = _answer(backend, parts, find, BufferPool(keep=0))
+        context.counters.add(bytes_fetched=nbytes)
+    context.counters.add(requests=any(len(request.used) for request in requests))
 
 
 def answer_here(
@@ -87,12 +93,19 @@ def answer_here(
     def find(operation: str, chunks: np.ndarray) -> list[Any]:
         return list(map(chunk, chunks.tolist()))
 
-    here = InProcessConnection(lambda message: answer(message, find, private_buffers))
+    _answer(backend, parts, find, private_buffers)
+
+
+def _answer(
+    backend: ChunkBackend, parts: list[WorkerRequest], find: Find, buffers: BufferPool
+) -> int:
+    here = InProcessConnection(lambda message: answer(message, find, buffers))
     here.send([part.request.message(part.chunks, part.counts, part.run) for part in parts], None)
     status, *details = here.receive(None)
     if status != "ok":
         raise backend.error_for(parts, status, *details)
     here.receive_bulk(_destinations(parts, details[0]), None)
+    return here.received
 
 
 def _destinations(parts: list[WorkerRequest], answers: list[Any]) -> list[memoryview]:

@@ -36,15 +36,15 @@ from dask_torch_data._shipped.chunks.take import Refused, Result
 from dask_torch_data._shipped.chunks.trouble import passing_cause
 from dask_torch_data._stats import Counters
 from dask_torch_data._stores.base import OnDemandBackend, StoreTimedOut
-from dask_torch_data._stores.exchange import exchange_with_one, not_referred
-from dask_torch_data._stores.request import ChunkRequest, WorkerRequest
+from dask_torch_data._stores.exchange import exchange_with_one, fetch_here
+from dask_torch_data._stores.request import ChunkRequest, MetaRequest, WorkerRequest, needed
 from dask_torch_data._stores.slots import Slots
 from dask_torch_data._threads import DaemonExecutor, call_when_idle, cancel_call
 
 # A future for each chunk, so that a chunk that is kept holds on to none that was loaded with it.
 Loads = dict[int, Future[Any]]
 
-_THREADS, _THREADS_FOR_A_SERVER = 4, 16  # at least; most of the second only wait for replies
+_THREADS, _THREADS_FOR_A_SERVER = 3, 16  # at least; most of the second only wait for replies
 _MOST_IN_SLOTS = 1 << 33  # bytes of address space for each size of chunk
 _RESERVE_TIMEOUT = 5.0  # seconds; a reservation is only a hint, so a child soon goes on without
 
@@ -83,8 +83,14 @@ class LocalOnDemandBackend(OnDemandBackend):
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
         try:
             if self.parent is None:
-                find = functools.partial(self._in_the_pool, context)
-                requests = not_referred(requests, find, self._slots.as_one, context)
+                if found := self._in_the_pool(requests, context):
+                    return fetch_here(
+                        self,
+                        requests,
+                        lambda _, chunks: list(map(found.__getitem__, chunks.tolist())),
+                        self._slots.as_one,
+                        context,
+                    )
                 here = InProcessConnection(lambda message: self._answer(message, context.check))
                 return exchange_with_one(self, requests, here, context)
             with connection_to(self.parent) as parent:
@@ -143,16 +149,20 @@ class LocalOnDemandBackend(OnDemandBackend):
         self._executor = DaemonExecutor(self.threads, "load")
         server.add(self)
 
-    def _in_the_pool(self, context: FetchContext, chunks: np.ndarray) -> list[Any] | None:
-        """Return chunks if a reservation has them, so that keeping them takes no more memory."""
-        pool = self._loads
-        if not all(chunk in pool for chunk in chunks.tolist()):
-            return None
-        loads = {chunk: pool[chunk] for chunk in chunks.tolist()}
-        self._wait("", list(loads), loads, context.check)
-        with contextlib.suppress(Refused):  # which the usual way reports, as it does a failure
-            return None if any(map(_has_failed, loads.values())) else self._find(loads, "", chunks)
-        return None
+    def _in_the_pool(
+        self, requests: Sequence[ChunkRequest], context: FetchContext
+    ) -> dict[int, Any]:
+        """Return the opened chunks if a reservation has them all, so keeping them costs nothing.
+
+        Anything unusual is left to `_answer`, which takes a lease and knows what to raise.
+        """
+        pool, chunks = self._loads, needed(requests).tolist()
+        if any(isinstance(one, MetaRequest) for one in requests) or not pool.keys() >= set(chunks):
+            return {}
+        self._wait("", [chunk for chunk in chunks if not pool[chunk].done()], pool, context.check)
+        with contextlib.suppress(Exception):
+            return dict(zip(chunks, self._find(pool, "", np.array(chunks)), strict=True))
+        return {}
 
     def _answer(self, message: Any, each_tick: Callable[[], None]) -> Result:
         """Lease the chunks of one message, wait until they are loaded, and take the rows."""

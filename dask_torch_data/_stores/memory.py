@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dask_torch_data._cluster.connection import InProcessConnection
 from dask_torch_data._context import FetchContext
-from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.kinds import opened
 from dask_torch_data._shipped.chunks.meta import ChunkMeta, describe_chunk
-from dask_torch_data._shipped.chunks.protocol import answer
-from dask_torch_data._shipped.chunks.take import Result
 from dask_torch_data._stores.base import ChunkBackend
-from dask_torch_data._stores.exchange import exchange_with_one, not_referred
+from dask_torch_data._stores.exchange import fetch_here
 from dask_torch_data._stores.request import ChunkRequest
 from dask_torch_data._stores.slots import Slots
 
@@ -42,19 +37,13 @@ class MemoryBackend(ChunkBackend):
         return [self._metas[chunk] for chunk in chunks]
 
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
-        requests = not_referred(
-            requests, functools.partial(self._find, ""), Slots(0).as_one, context
-        )
-        exchange_with_one(self, requests, InProcessConnection(self._respond), context)
+        fetch_here(self, requests, self._find, Slots(0).as_one, context)
 
     def index_of(self, chunk: int) -> Any:
         return self._indexes[chunk]
 
     def close(self) -> None:
         self._opened, self._indexes = [], []
-
-    def _respond(self, operations: list[Any]) -> Result:
-        return answer(operations, self._find, BufferPool(keep=0))
 
     def _find(self, operation: str, ids: np.ndarray) -> list[Any]:
         return [self._opened[chunk] for chunk in ids.tolist()]

@@ -180,3 +180,18 @@ def test_prefetched_rows_do_not_keep_their_chunk():
     wait_until(lambda: made and not any(chunk() is not None for chunk in made))
     requests = dataset.stats().requests
     assert dataset[1][0].tolist() == [1] * 8 and dataset.stats().requests == requests
+
+
+@pytest.mark.parametrize("persist", [True, False])
+def test_long_sparse_rows_are_copied_once_from_their_chunks(monkeypatch, persist):
+    matrix = scipy.sparse.random(120, 900, 0.3, "lil", "float32", 0)
+    matrix[[0, 7, 119]] = 0
+    dataset = dtd.DaskDataset(lazy(matrix := matrix.tocsr()), persist=persist, with_index=True)
+    loader = dtd.DaskDataLoader(dataset, 16, shuffle="block")
+    len(loader)
+    monkeypatch.setattr("dask_torch_data._sources.sparse._SparseRows.begin", None)
+    rows, index = zip(*loader, strict=True)
+    assert_same(
+        torch.cat([one.to_dense() for one in rows]).numpy(),
+        matrix[torch.cat(index).numpy()].toarray(),
+    )
