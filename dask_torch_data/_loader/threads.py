@@ -21,7 +21,7 @@ from dask_torch_data._threads import DaemonExecutor
 _OWN_THREADS = 2  # for the work that runs none of the user's code
 # A thread makes several small batches at a time, since handing over each would take longer than
 # making it. They should stay in the processor's cache, and not keep the first of them waiting.
-_JOB_BYTES, _JOB_BATCHES, _JOB_SECONDS = 1 << 22, 512, 0.01
+_JOB_BYTES, _JOB_BATCHES, _JOB_SECONDS = 1 << 23, 512, 0.01
 _NOTICEABLE = 1e-4  # seconds of waiting
 
 
@@ -53,7 +53,7 @@ class Threads:
         # The rows of `map_rows` may come slowly, and those of other datasets have no known size.
         if not view.has_functions and len(view.members) == len(view.readers):
             nbytes = min(_JOB_BYTES, limits.read_ahead / 16)
-            self._most_rows = min(nbytes / view.row_bytes, limits.lookahead / 16)
+            self._most_rows = min(nbytes / view.row_bytes, limits.lookahead / 8)
 
     def next(self) -> Made | None:
         while not self._made:

@@ -113,12 +113,13 @@ def _rows_of(chunks: list[Any], homes: np.ndarray, offsets: np.ndarray, column: 
     for home in np.unique(homes).tolist():
         own = np.flatnonzero(homes == home)
         bounds[:, own] = chunks[home].indptr[offsets[own] + [[0], [1]]]
-    spans, lengths = list(map(slice, *bounds.tolist())), np.append(0, bounds[1] - bounds[0])
+    lengths = np.append(0, bounds[1] - bounds[0])
 
     def joined(arrays: list[np.ndarray]) -> np.ndarray:
-        out = private_buffers.empty((int(lengths.sum()),), arrays[0].dtype)
-        rows = [arrays[home][span] for home, span in zip(homes.tolist(), spans, strict=True)]
-        return np.concatenate([out[:0], *rows], out=out)
+        """For so many pieces, joining bytes is several times quicker than ``concatenate``."""
+        views = list(map(np.ascontiguousarray, arrays))
+        rows = [views[home][a:b] for home, a, b in zip(homes.tolist(), *bounds.tolist(), strict=True)]
+        return np.frombuffer(bytearray().join(rows), arrays[0].dtype)[:]  # SciPy asks for its base
 
     data, indices = joined([one.data for one in chunks]), joined([one.indices for one in chunks])
     matrix = _matrix(data, indices, lengths, column)
