@@ -52,8 +52,8 @@ lint: .venv/.installed
 docs: .venv/.installed
 	$(BIN)/mkdocs build --strict
 
-# annbatch and insitubatch need Python 3.12 or later. They are skipped if neither PYTHON nor this
-# one is that new.
+# annbatch and insitubatch need Python 3.12 or later, and this package reads CSR with annbatch's
+# version of AnnData. They are skipped if neither PYTHON nor this one is that new.
 NEWER_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python) python3.12)
 
 .venv-bench/.installed: pyproject.toml
@@ -62,7 +62,8 @@ NEWER_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/pyt
 	.venv-bench/bin/pip install --quiet --editable '.[peers]' torch==2.13.0
 	.venv-bench/bin/pip install --quiet --no-deps litdata
 	-.venv-bench/bin/pip show --quiet annbatch || { $(NEWER_PYTHON) -m venv .venv-annbatch && \
-		.venv-annbatch/bin/pip install --quiet 'annbatch[zarrs]' insitubatch distributed; }
+		.venv-annbatch/bin/pip install --quiet 'annbatch[zarrs]' insitubatch distributed pyarrow \
+		torch==2.13.0; }
 	touch $@
 
 bench: .venv-bench/.installed

@@ -27,7 +27,8 @@ GROUPS = {
     group: [name for name in SECTIONS if name.startswith(f"{group}-")]
     for group in ("loop", "disk", "jpeg")
 }
-PROGRAMS = ["orders", "embedding", "stitch", "saving", "cost"]  # these print their own tables
+# These print their own tables.
+PROGRAMS = ["orders", "embedding", "stitch", "saving", "cost", "forecast", "readers"]
 
 
 def parse_arguments() -> argparse.Namespace:

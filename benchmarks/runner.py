@@ -26,7 +26,7 @@ from benchmarks.workloads import WORKLOADS
 
 TURN_SECONDS = 240
 # These peers may need a newer Python than the rest, and then have an environment of their own.
-_NEWER_PEERS = ("annbatch", "insitubatch")
+_NEWER_PEERS = ("anndata", "annbatch", "insitubatch")
 _NEWER_PYTHON = cluster.ROOT / ".venv-annbatch/bin/python"
 # A process that has been stopped must not be taken for dead.
 _LONG_TIMEOUTS = {

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._indexing import inverse
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.columns import Column
@@ -118,7 +117,9 @@ def _rows_of(chunks: list[Any], homes: np.ndarray, offsets: np.ndarray, column: 
     def joined(arrays: list[np.ndarray]) -> np.ndarray:
         """For so many pieces, joining bytes is several times quicker than ``concatenate``."""
         views = list(map(np.ascontiguousarray, arrays))
-        rows = [views[home][a:b] for home, a, b in zip(homes.tolist(), *bounds.tolist(), strict=True)]
+        rows = [
+            views[home][a:b] for home, a, b in zip(homes.tolist(), *bounds.tolist(), strict=True)
+        ]
         return np.frombuffer(bytearray().join(rows), arrays[0].dtype)[:]  # SciPy asks for its base
 
     data, indices = joined([one.data for one in chunks]), joined([one.indices for one in chunks])
