@@ -99,7 +99,8 @@ def with_a_cache(setting: Setting, ranks: int) -> Figures:
         barrier.wait()
         before, began = loopback_bytes(), time.perf_counter()
         barrier.wait()
-        moved.append((loopback_bytes() - before) / work.rows / work.row_bytes)
+        # A byte crosses loopback twice: to the proxy that stands for the link, and from it.
+        moved.append((loopback_bytes() - before) / 2 / work.rows / work.row_bytes)
         seconds.append(time.perf_counter() - began)
     paths = [path for child in children for path in Path(f"/proc/{child.pid}/fd").iterdir()]
     files = [path.stat() for path in paths if "torch-data-cache" in str(path.resolve())]

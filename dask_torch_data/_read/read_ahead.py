@@ -27,7 +27,7 @@ _FETCHES = 4  # that share the budget
 _GROWTH = 16  # rows to be ahead by for each row taken, so that the first batches come soon
 # A fetch's rows all come at its end, and fetches share the link. So a fetch is either quick, or a
 # small part of all rows so far, which a trainer that needs most of the link has had time to gain.
-_QUICK_SECONDS, _QUICK_BYTES, _PART = 0.05, 1 << 18, 1 / 16
+_QUICK_SECONDS, _QUICK_BYTES, _PART = 0.1, 1 << 18, 1 / 16
 _ALONE_SECONDS = 0.25
 _MOST_ROWS = 1 << 18  # to be ahead by; beyond that, larger fetches save little
 _LEAST_LOOKAHEAD = 1 << 14

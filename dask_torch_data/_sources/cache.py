@@ -8,6 +8,7 @@ it would with no cache.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import logging
@@ -47,7 +48,8 @@ Wanted = list[tuple[Chunked, int]]  # chunks, by their numbers in their sources
 
 _FORMAT = 1  # of a slab. It is in a file's name, so that other releases leave the file alone.
 _FEW_EPOCHS = 4
-_FETCH_BYTES = 1 << 24  # at a time, for filling
+# Filling has as many fetches under way as reading, so on a full link it takes about half of it.
+_THREADS, _FETCH_BYTES = 4, 1 << 23
 _DESCRIPTORS = 8  # of which slabs, with two each, take a quarter at most
 
 _open: weakref.WeakKeyDictionary[Slab, str | None] = weakref.WeakKeyDictionary()  # and its folder
@@ -84,7 +86,7 @@ class Cache:
         return Cache, (self._given, self.setting)
 
     def after_fork(self) -> None:
-        self._executor = DaemonExecutor(1, "cache")
+        self._executor = DaemonExecutor(_THREADS, "cache")
         self._queued: set[tuple[Chunked, int]] = set()
         self._closed = threading.Event()
 
@@ -140,13 +142,16 @@ class Cache:
             for chunk in (request.used - stored.chunks.start).tolist()
         }
         new = [one for one in wanted if one not in self._refused and one not in self._queued]
+        groups = _groups(new, lambda: min(_FETCH_BYTES, self._limit - self._used()))
         if new and _is_on_demand(new[0][0]):
-            self._fill(new, context)
+            for group in groups:
+                self._fill(group, context)
             for source, plan in plans:
                 self.set_aside(source, plan)
         elif new:
             self._queued.update(new)
-            self._executor.submit(self._fill_in_background, new, context.counters)
+            for group in groups:
+                self._executor.submit(self._fill_in_background, group, context.counters)
 
     def answer(self, source: Source, plan: Plan, rows: np.ndarray, context: FetchContext) -> None:
         """Complete what was set aside, once the backend has done the rest."""
@@ -214,50 +219,68 @@ class Cache:
         own = (slab for slab in slabs if slab and _open.get(slab) == self._folder)
         return sum(dict(slab.file.usage() for slab in own).values())
 
-    def _fill_in_background(self, wanted: Wanted, counters: Counters) -> None:
+    def _fill_in_background(self, group: Wanted, counters: Counters) -> None:
         try:
-            with contextlib.suppress(Cancelled, DataUnavailableError):  # a read will ask again
-                self._fill(wanted, FetchContext(counters, cancelled=self._closed))
+            self._fill(group, FetchContext(counters, cancelled=self._closed))
+        except (Cancelled, DataUnavailableError):
+            self._has_stopped = True  # a read will meet the same, and report it
         finally:
-            self._queued.difference_update(wanted)
+            self._queued.difference_update(group)
 
-    def _fill(self, wanted: Wanted, context: FetchContext) -> None:
-        for group in _groups(wanted, lambda: min(_FETCH_BYTES, self._limit - self._used())):
-            slabs = {source: slab for source in self.sources if (slab := source.slab)}
-            if self._has_stopped or not slabs:
-                return
-            try:
-                with contextlib.ExitStack() as locks:
-                    deadline = Deadline(context.timeout)
-                    own = {slabs[source].file.usage()[0]: slabs[source] for source, _ in group}
-                    for _, slab in sorted(
-                        own.items()
-                    ):  # in one order, so no two wait on each other
-                        locks.enter_context(slab.file.locked(deadline, context.check))
-                    self._store(
-                        [one for one in group if not slabs[one[0]].present[one[1]]], context
-                    )
-            except (Cancelled, DataUnavailableError):
-                raise
-            except OSError as error:
-                self._has_stopped = True
-                logger.warning("The cache takes no more chunks in this epoch: %s", error)
-            except Exception as error:  # such as a value that only a read of its row should refuse
-                self._refused.update(group)
-                logger.info("%d chunks are not cached: %s", len(group), redacted(repr(error)))
+    def _fill(self, group: Wanted, context: FetchContext) -> None:
+        try:
+            if not self._has_stopped:
+                self._store(group, context)
+        except (Cancelled, DataUnavailableError):
+            raise
+        except OSError as error:
+            self._has_stopped = True
+            logger.warning("The cache takes no more chunks in this epoch: %s", error)
+        except Exception as error:  # such as a value that only a read of its row should refuse
+            self._refused.update(group)
+            logger.info("%d chunks are not cached: %s", len(group), redacted(repr(error)))
 
     def _store(self, group: Wanted, context: FetchContext) -> None:
-        nbytes = sum(map(_bytes_of, group))
-        if group and self._used() + nbytes > self._limit:
-            self._has_stopped = True
-        elif group:
-            backend = group[0][0].backend
-            is_large = len(group) == 1 and not isinstance(backend, OnDemandBackend)
-            parts = max(nbytes // _FETCH_BYTES, 1) if is_large else 1
+        """Fetch and write chunks, unless that has been done.
+
+        Persisted ones are left to whoever has claimed them, and the files are locked only while
+        they are written. A read waits for on-demand ones, which must be computed only once.
+        """
+        slabs = {source: _slab_of(source) for source, _ in group}
+        files = {slab.file.usage()[0]: slab.file for slab in slabs.values()}
+        backend, is_on_demand = group[0][0].backend, _is_on_demand(group[0][0])
+        with contextlib.ExitStack() as held:
+
+            @functools.cache
+            def lock() -> None:  # in one order, so that no two wait for each other
+                deadline = Deadline(context.timeout)
+                for _, file in sorted(files.items()):
+                    held.enter_context(file.locked(deadline, context.check))
+
+            if is_on_demand:
+                lock()
+            else:
+                claim = {one: held.enter_context(slab.file.claims()) for one, slab in slabs.items()}
+                group = [(source, chunk) for source, chunk in group if claim[source](chunk)]
+            group = [(source, chunk) for source, chunk in group if not slabs[source].present[chunk]]
+            nbytes = sum(map(_bytes_of, group))
+
+            def has_room() -> bool:
+                self._has_stopped |= self._used() + nbytes > self._limit
+                return not self._has_stopped
+
+            parts = 1 if is_on_demand or group[1:] else max(nbytes // _FETCH_BYTES, 1)
+            if not (group and has_room()):
+                return
             for part in range(parts):
-                _copy(backend, group, part, parts, context)
+                pieces = _fetched(backend, group, part, parts, context)
+                lock()
+                if not (part or has_room()):
+                    return
+                for source, chunk, first, batch in pieces:
+                    slabs[source].write(chunk, first, source.columns_in(batch))
             for source, chunk in group:
-                _slab_of(source).mark(chunk)
+                slabs[source].mark(chunk)
 
     @contextlib.contextmanager
     def _optional(self) -> Iterator[None]:
@@ -327,10 +350,10 @@ def _groups(wanted: Wanted, most_bytes: Callable[[], float]) -> Iterator[Wanted]
     yield group
 
 
-def _copy(
+def _fetched(
     backend: ChunkBackend, group: Wanted, part: int, parts: int, context: FetchContext
-) -> None:
-    """Fetch one of so many parts of each chunk, as a read would, and write it to its slab."""
+) -> list[tuple[Chunked, int, int, Any]]:
+    """Fetch one of so many parts of each chunk. Return each with its chunk and its first row."""
     by_tile: dict[tuple[Chunked, int], list[tuple[int, int, range]]] = {}
     for source, chunk in group:
         rows = source.rows_of(chunk)
@@ -349,11 +372,12 @@ def _copy(
     ]
     requests: list[ChunkRequest] = [one for plan in plans for one in plan.requests]
     backend.fetch(requests, context)
+    found = []
     for ((source, _), pieces), plan in zip(by_tile.items(), plans, strict=True):
         fetched, start = plan.finish(), 0
         for chunk, first, rows in pieces:
-            batch = fetched.cut(start, start := start + len(rows))
-            _slab_of(source).write(chunk, first, source.columns_in(batch))
+            found.append((source, chunk, first, fetched.cut(start, start := start + len(rows))))
+    return found
 
 
 def _bytes_of(wanted: tuple[Chunked, int]) -> int:

@@ -15,6 +15,7 @@ import mmap
 import os
 import re
 import socket
+import struct
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +32,7 @@ _PREFIX = "torch-data-cache-"
 _NAME = re.compile(rf"{_PREFIX}(\w+)-\w* \(deleted\)$")
 _TURN_SECONDS = 5.0  # to wait for another process that is looking for files or making them
 _LONGEST_PAUSE = 0.05
+_SET_OWN_LOCK = 37  # F_OFD_SETLK, which locks bytes for one opening of a file, not for a process
 # For each version of cgroups: where it is, and its names for the limit, the use, and what of that
 # the system would free.
 _CGROUPS = {
@@ -95,6 +97,22 @@ class HostFile:
                 yield
             finally:
                 fcntl.flock(own, fcntl.LOCK_UN)  # a child that was forked meanwhile has it too
+
+    @contextlib.contextmanager
+    def claims(self) -> Iterator[Callable[[int], bool]]:
+        """Yield a function that claims a number, unless another thread or process has it."""
+
+        def claim(number: int, kind: int = fcntl.F_WRLCK, count: int = 1) -> bool:
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                span = struct.pack("hhqqi", kind, os.SEEK_SET, number, count, 0)
+                return bool(fcntl.fcntl(own, _SET_OWN_LOCK, span))
+            return False
+
+        with open(f"/proc/self/fd/{self._descriptor}", "r+b", 0) as own:
+            try:
+                yield claim
+            finally:
+                claim(0, fcntl.F_UNLCK, 0)
 
 
 def find(names: Iterable[str], pid: int | None = None) -> dict[str, HostFile]:

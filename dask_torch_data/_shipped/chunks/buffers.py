@@ -99,7 +99,7 @@ class ExpiringBufferPool(BufferPool):
 
 
 # Where a task puts the chunk that it reads. Chunks leave their pool several at a time.
-_for_chunks = ExpiringBufferPool(keep=16)
+_for_chunks = ExpiringBufferPool(keep=6)
 chunk_buffers: ContextVar[BufferPool] = ContextVar("chunk_buffers", default=_for_chunks)
 
 
