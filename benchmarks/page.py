@@ -26,6 +26,8 @@ def filled(page: str, results: dict[str, Any]) -> str:
             text = report.markdown(name, SECTIONS[name], results["sections"][name], brief=True)
         elif not (text := results["programs"].get(name)):
             return place[0]
+        elif "|" not in text:
+            text = f"```text\n{text.strip()}\n```"
         return f"<!-- {name} -->\n\n{text.replace(f'{OURS}, ', '').strip()}\n\n<!-- end -->"
 
     return _PLACE.sub(fill, page)

@@ -403,7 +403,7 @@ WORKLOADS = {
     "text-lists": Tokens("40k of them as Python lists", 40_000, 4_000, 64, (256,), form="lists"),
     "text-dense": Dense("200k x 256 int32 in 50 chunks", 200_000, 4_000, 64, (256,), "int32"),
     "documents": Documents("50k log-normal lists of about 500 int32", 50_000, 1_000, 32, (500,)),
-    "packed": Packed("those lists in rows of 2,048 tokens", 50_000, 1_000, 8, (500,)),
+    "packed": Packed("50k lists of about 500 int32, in rows of 2,048", 50_000, 1_000, 8, (500,)),
     "packed-dense": Dense("12k x 2 x 2048 int64 in 50 chunks", 12_000, 240, 8, (2, 2048), "int64"),
     # Only its sizes are used: the rows must be learnable, so the quality benchmark makes its own.
     "sorted": Dense("50k x 32 float32 in 500 chunks, sorted by label", 50_000, 100, 64, (32,)),
