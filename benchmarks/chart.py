@@ -72,7 +72,7 @@ def speeds(sections: dict[str, Trials]) -> Figure | None:
             f"{WORKLOADS[workload].title}, batch {WORKLOADS[workload].batch}", loc="left"
         )
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.margins(x=0.2)
+        axes.margins(x=0.3)
     all_axes[-1].set_xlabel("shuffled rows a second")
     return figure
 
