@@ -193,7 +193,9 @@ def test_a_publication_is_measured_once(client, tmp_path):
         (tmp_path / "loads").write_text("")
         with dtd.DaskDataset(dtd.pack("web", 16, end=0)) as dataset:
             assert len(dataset) == len(WHOLE["input_ids"])
-        wait_until(lambda: not client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.tasks))
+        wait_until(
+            lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+        )
         return Counter((tmp_path / "loads").read_text().split())
 
     dtd.publish("web", logged(tmp_path), persist=False)
