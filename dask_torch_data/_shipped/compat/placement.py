@@ -45,6 +45,11 @@ class Placement:
         workers = self._scheduler.workers
         return {one for one in self.alive() if workers[one].status.name in ("running", "paused")}
 
+    def is_any_starting(self) -> bool:
+        """Tell whether a worker has registered, and has yet to say that it is running."""
+        workers = self._scheduler.workers
+        return any(workers[one].status.name == "init" for one in self.alive())
+
     def loads(self) -> dict[str, int]:
         """Return the bytes of the results on each worker that is running."""
         running = filter(is_running, self._scheduler.workers.values())

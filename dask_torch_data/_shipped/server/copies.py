@@ -166,7 +166,8 @@ class Keeper:
             if left != before or self._copying:
                 before = left
                 deadline.renew()
-            if deadline.expired or not (self._copying or self.results.asked):
+            can_go_on = self._copying or self.results.asked or self.placement.is_any_starting()
+            if deadline.expired or not can_go_on:
                 break
             await asyncio.sleep(TICK / 5)
         until = 0 if left else time.monotonic() + _CLOSING_SECONDS

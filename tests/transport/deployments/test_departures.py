@@ -265,11 +265,26 @@ def test_copies_must_be_a_count(shell, count):
 
 def test_the_workers_of_a_job_are_emptied_under_the_jobs_name(shell):
     """A cluster of batch jobs names the job, which Dask ignores, and then cancels it."""
+
+    async def retire_while_the_other_starts(dask_scheduler):
+        import asyncio
+
+        from distributed import Status
+
+        (new,) = (one for one in dask_scheduler.workers.values() if one.name == "other")
+        while new.status != Status.running:
+            await asyncio.sleep(0.01)
+        new.status = Status.init  # as it is for a moment after it has registered
+        retiring = asyncio.create_task(dask_scheduler.retire_workers(["worker"]))
+        await asyncio.sleep(0)
+        new.status = Status.running
+        return await retiring
+
     data, job = dtd.publish("x", ROWS, client=shell.client), shell.workers()
     other = shell.start_worker("--name=other")  # the rest are worker-0, worker-1 and so on
     try:
         wait_until(lambda: "other" in shell.workers().values(), 90)
-        assert shell.client.retire_workers(["worker"]) == {}
+        assert shell.client.run_on_scheduler(retire_while_the_other_starts) == {}
         names = shell.workers()
         holders = shell.client.who_has(futures_of(data)).values()
         assert all("other" in map(names.get, own) for own in holders)
