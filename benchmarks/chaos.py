@@ -519,7 +519,7 @@ def main():
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
-        "--cache-limit", default="0", help="such as 500kB; faults meet only the rows beyond it"
+        "--cache-limit", default="0", help="such as 100MB; faults meet only the rows beyond it"
     )
     arguments = parser.parse_args()
     if arguments.faults < 1:
