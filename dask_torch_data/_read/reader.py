@@ -6,10 +6,8 @@ import contextlib
 import logging
 import secrets
 import threading
-import time
 import warnings
 import weakref
-from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, wait
 from typing import Any, TypeVar
 
@@ -224,14 +222,9 @@ class DatasetReader:
                 raise error.with_traceback(None) from error.__cause__
         raise FetchFailed
 
-    @contextlib.contextmanager
-    def _waiting(self, in_background: object) -> Iterator[None]:
-        began = time.perf_counter()
-        try:
-            yield
-        finally:
-            if not in_background:  # where nobody is held up
-                self.counters.add(wait_seconds=time.perf_counter() - began)
+    def _waiting(self, in_background: object) -> contextlib.AbstractContextManager[None]:
+        """Count the time as waiting, unless nobody is held up."""
+        return contextlib.nullcontext() if in_background else self.counters.timing("wait_seconds")
 
 
 class JoinedReader(DatasetReader):

@@ -9,12 +9,13 @@ import numpy as np
 
 from dask_torch_data._indexing import inverse
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
-from dask_torch_data._shipped.chunks.columns import Column
+from dask_torch_data._shipped.chunks.columns import Column, layout
 from dask_torch_data._shipped.chunks.take import index_dtype
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.source import Deferred, Fetched, Plan
 from dask_torch_data._stores.base import ChunkBackend
 from dask_torch_data._stores.request import AsOne, ChunkRequest
+from dask_torch_data._stores.slab import csr_of
 
 _WORTH_A_SLICE = 1 << 10  # bytes of a row
 
@@ -130,9 +131,4 @@ def _rows_of(chunks: list[Any], homes: np.ndarray, offsets: np.ndarray, column: 
 
 def _matrix(data: np.ndarray, indices: np.ndarray, lengths: np.ndarray, column: Column) -> Any:
     """``lengths`` begins with a 0."""
-    from scipy.sparse import csr_array
-
-    starts = lengths.cumsum()
-    if starts[-1] < 2**31:
-        starts = starts.astype(indices.dtype)  # or SciPy would widen the indices
-    return csr_array((data, indices, starts), (len(lengths) - 1, *(column[2] or ())))
+    return csr_of(data, indices, lengths.cumsum(), layout(column)[1][0])

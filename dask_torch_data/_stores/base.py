@@ -69,9 +69,8 @@ class ChunkBackend(ABC):
 
     def contents(self, chunks: range) -> Any:
         """Return a value that is equal only for chunks that hold the same, also in another job."""
-        own = slice(
-            chunks.start, chunks.stop
-        )  # with the place, since no checksum sees into objects
+        own = slice(chunks.start, chunks.stop)
+        # With the place, since no checksum sees into objects.
         return self.keys[own], self.fingerprints[own], self.place, self.version
 
     @property

@@ -1,6 +1,7 @@
 """One attempt at a fetch: a message to each process that has chunks, and its reply.
 
-Every backend fetches through `exchange`. See `_shipped.chunks.protocol` for the messages.
+Chunks that this process has are answered here, by the code that a worker runs. See
+`_shipped.chunks.protocol` for the messages.
 """
 
 from __future__ import annotations

@@ -306,10 +306,14 @@ class _Sparse:
 
 
 def _csr(data: Ragged, indices: Ragged, width: int) -> Any:
+    data, indices = data.packed(), indices.packed()
+    return csr_of(data.values, indices.values, data.offsets // data.values.itemsize, width)
+
+
+def csr_of(data: np.ndarray, indices: np.ndarray, starts: np.ndarray, width: int) -> Any:
+    """Return a matrix of these arrays. ``starts`` has the end of the last row too."""
     from scipy.sparse import csr_array
 
-    data, indices = data.packed(), indices.packed()
-    starts = data.offsets // data.values.itemsize
     if starts[-1] < 2**31:
-        starts = starts.astype(indices.values.dtype)  # or SciPy would widen the indices
-    return csr_array((data.values, indices.values, starts), (len(data), width))
+        starts = starts.astype(indices.dtype)  # or SciPy would widen the indices
+    return csr_array((data, indices, starts), (len(starts) - 1, width))
