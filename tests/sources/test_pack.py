@@ -1,5 +1,6 @@
 """``pack`` gives the rows of plain concatenation, however the documents are stored and read."""
 
+import gc
 import pickle
 from collections import Counter
 from pathlib import Path
@@ -18,6 +19,7 @@ import dask_torch_data as dtd
 from dask_torch_data._read.lengths import row_lengths
 from tests.support import wait_until
 from tests.support.oracle import array_of, assert_same, collated, cut, frame_of, objects, pick
+from tests.support.rows import held_keys
 
 TOKENS = pd.ArrowDtype(pa.list_(pa.int32()))
 LENGTHS = np.random.default_rng(0).integers(0, 40, 200)
@@ -193,9 +195,7 @@ def test_a_publication_is_measured_once(client, tmp_path):
         (tmp_path / "loads").write_text("")
         with dtd.DaskDataset(dtd.pack("web", 16, end=0)) as dataset:
             assert len(dataset) == len(WHOLE["input_ids"])
-        wait_until(
-            lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
-        )
+        wait_until(lambda: gc.collect() >= 0 and not held_keys(client))  # earlier tests' too
         return Counter((tmp_path / "loads").read_text().split())
 
     dtd.publish("web", logged(tmp_path), persist=False)
