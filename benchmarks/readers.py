@@ -24,8 +24,9 @@ import dask_torch_data as dtd
 from benchmarks import remote
 from benchmarks.cluster import Cluster, running
 from benchmarks.workloads import WORKLOADS, WrongRows
-from dask_torch_data._cluster import endpoint, names, session, versions
-from dask_torch_data._compat import publishing
+from dask_torch_data._cluster import endpoint, session
+from dask_torch_data._cluster.client import _of_schedulers, look_up_all, require_cluster
+from dask_torch_data._compat import client
 
 TARGET_MS = 10
 WHOLE_READERS = 8
@@ -39,7 +40,7 @@ class Readers:
 
     def client(self) -> Client:
         """Connect as a new process would."""
-        for remembered in endpoint._known, publishing._have_handlers, versions._of_schedulers:
+        for remembered in endpoint._known, client._have_handlers, _of_schedulers:
             remembered.clear()
         return Client(self.address, set_as_default=False)
 
@@ -54,8 +55,8 @@ class Readers:
 
     def light(self) -> None:
         with self.client() as client:
-            names.look_up_all(client, self.published)
-            versions.require_cluster(client)
+            look_up_all(client, self.published)
+            require_cluster(client)
             self.open.append(own := session.SchedulerSession(self.address, {}))
             for method, arguments in self._calls:
                 ids = {"session": own.id, "owner": f"{own.id}-{arguments.get('owner')}"}

@@ -16,8 +16,7 @@ if _typing.TYPE_CHECKING:
         publish,
         unpublish,
     )
-    from dask_torch_data._concat import concat
-    from dask_torch_data._dataset import DaskDataset
+    from dask_torch_data._dataset import DaskDataset, concat
     from dask_torch_data._errors import (
         DaskTorchDataError,
         DataUnavailableError,
@@ -25,11 +24,11 @@ if _typing.TYPE_CHECKING:
         NameExistsError,
         NameNotFoundError,
     )
-    from dask_torch_data._files import read_files, read_tars
     from dask_torch_data._launch import launch
     from dask_torch_data._loader import DaskDataLoader
     from dask_torch_data._samplers.distributed import DaskDistributedSampler
     from dask_torch_data._samplers.prefetch import PrefetchSampler
+    from dask_torch_data._sources.files import read_files, read_tars
     from dask_torch_data._sources.forecast import forecast
     from dask_torch_data._sources.map_rows import map_rows
     from dask_torch_data._sources.packed import pack
@@ -81,7 +80,7 @@ _MODULE_OF = {
     "NameNotFoundError": "_errors",
     "PrefetchSampler": "_samplers.prefetch",
     "Writer": "_writer",
-    "concat": "_concat",
+    "concat": "_dataset",
     "forecast": "_sources.forecast",
     "launch": "_launch",
     "list_published": "_catalog",
@@ -92,8 +91,8 @@ _MODULE_OF = {
     "named_xarray": "_catalog",
     "pack": "_sources.packed",
     "publish": "_catalog",
-    "read_files": "_files",
-    "read_tars": "_files",
+    "read_files": "_sources.files",
+    "read_tars": "_sources.files",
     "unpublish": "_catalog",
     "windows": "_sources.windows",
 }

@@ -18,23 +18,36 @@ from distributed import Client, futures_of
 from toolz import identity
 
 from dask_torch_data import _config
-from dask_torch_data._cluster import bounded, connect, names, versions
+from dask_torch_data._cluster import bounded
+from dask_torch_data._cluster.client import (
+    check,
+    listed_names,
+    look_up,
+    not_found,
+    reaching,
+    require_client,
+    require_cluster,
+    wait_until_submitted,
+)
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._compat import publishing
-from dask_torch_data._compat.client import time_limit
-from dask_torch_data._compat.layers import futures_in
+from dask_torch_data._compat.client import claim, delete, optimised, put_all, time_limit
+from dask_torch_data._compat.graph import futures_in
 from dask_torch_data._errors import DataUnavailableError, NameExistsError
-from dask_torch_data._graph import pairing
-from dask_torch_data._graph.chunking import as_collection
-from dask_torch_data._graph.recipe import Recipe, is_array
+from dask_torch_data._graph.recipe import (
+    Recipe,
+    is_array,
+    refuse_if_not_repeatable,
+    with_shared_shuffles,
+)
 from dask_torch_data._graph.stores import make_paths_absolute
 from dask_torch_data._progress import progress_bar
-from dask_torch_data._shipped.chunks.lineage import name_of
-from dask_torch_data._sources import inputs, labelled, metadata
+from dask_torch_data._shipped.compat.tasks import name_of
+from dask_torch_data._sources import inputs, labelled, opener
+from dask_torch_data._sources.inputs import as_collection
 from dask_torch_data._sources.opener import Input, refuse_if_too_large
-from dask_torch_data._sources.table_columns import to_publish
-from dask_torch_data._stores.persisted import PersistedBackend, wait_for_copies
+from dask_torch_data._sources.table import to_publish
+from dask_torch_data._stores.held import PersistedBackend, wait_for_copies
 
 _ATTEMPTS = 5
 _NO_DATA: Any = ...
@@ -89,10 +102,10 @@ def publish(
                 wanted[own, key] = Input(label, value)
     copies = _config.count("copies")
     title = " and ".join(map(repr, given))
-    client = connect.require_client(client, f"Publishing {title}")
+    client = require_client(client, f"Publishing {title}")
     for own in () if overwrite else given:
         refuse_if_taken(own, client)
-    versions.require_cluster(client, values)
+    require_cluster(client, values)
     for one in wanted.values():
         one.data = _as_collection(one.data, client)
     with bounded.computing(client):
@@ -113,7 +126,7 @@ def _by_name(name: Any, data: Any) -> dict[str, Any]:
     """Return the arguments of `publish` as one mapping."""
     is_mapping = isinstance(name, Mapping) and not labelled.is_dataset(name)
     for own in name if is_mapping else [name]:
-        names.check(own)
+        check(own)
     if is_mapping != (data is _NO_DATA):
         got = "a mapping and more data" if is_mapping else f"only the name {name!r}"
         raise TypeError(
@@ -135,7 +148,7 @@ def _keep(collections: list[Any], copies: int, client: Client) -> None:
 
 def refuse_if_taken(name: str, client: Client) -> None:
     """Raise before any work is done. Only the scheduler has the last word."""
-    if name in names.listed(client):
+    if name in listed_names(client):
         raise _taken(name)
 
 
@@ -146,26 +159,26 @@ def put_name(name: str, published: Any, client: Client, overwrite: bool) -> None
 
 def _put(values: dict[str, Any], client: Client, overwrite: bool, publication_id: str) -> None:
     arguments = client, values, overwrite, publication_id
-    with names.reaching(client):
+    with reaching(client):
         try:
-            client.sync(publishing.put_all, *arguments, **time_limit())
+            client.sync(put_all, *arguments, **time_limit())
         except KeyError as error:
             raise _taken(error.args[0]) from None
 
 
 def unpublish(name: str, *, client: Any = None) -> None:
     """Remove a name. Its memory is freed once no open dataset or collection uses it."""
-    names.check(name)
-    client = connect.require_client(client, f"Unpublishing {name!r}")
-    if name not in names.listed(client):
-        raise names.not_found(client, name)
-    with names.reaching(client):
-        client.sync(publishing.delete, client, name, **time_limit())
+    check(name)
+    client = require_client(client, f"Unpublishing {name!r}")
+    if name not in listed_names(client):
+        raise not_found(client, name)
+    with reaching(client):
+        client.sync(delete, client, name, **time_limit())
 
 
 def list_published(*, client: Any = None) -> list[str]:
     """Return the published names, sorted."""
-    return names.listed(connect.require_client(client, "Listing names"))
+    return listed_names(require_client(client, "Listing names"))
 
 
 def named_array(name: str, *, client: Any = None, wait: float = 0) -> da.Array:
@@ -217,7 +230,7 @@ def _as_collection(data: Any, client: Client) -> Any:
 def _lazy(label: str, collection: Any) -> Any:
     make_paths_absolute(collection)
     recipe = Recipe.of([collection], on_demand=True)
-    pairing.refuse_if_not_repeatable(recipe, [label])
+    refuse_if_not_repeatable(recipe, [label])
     return _with_new_keys(collection) if recipe.graph else collection
 
 
@@ -239,13 +252,13 @@ def _persisted(title: str, wanted: list[Input], client: Client) -> list[Any]:
     """Compute collections together, and return equal ones that keep their chunks in memory."""
     if not wanted:
         return []
-    collections = pairing.with_shared_shuffles([one.data for one in wanted])
-    frames = iter(publishing.optimised([one for one in collections if not is_array(one)]))
+    collections = with_shared_shuffles([one.data for one in wanted])
+    frames = iter(optimised([one for one in collections if not is_array(one)]))
     collections = [one if is_array(one) else next(frames) for one in collections]
-    connect.wait_until_submitted(collections)
+    wait_until_submitted(collections)
     recipe = Recipe.of(collections)
     if recipe.graph:
-        versions.require_cluster(client, recipe.graph)  # optimising may have added functions
+        require_cluster(client, recipe.graph)  # optimising may have added functions
         recipe = recipe.renewed(uuid.uuid4().hex[:12])
     labels = [one.label for one, keys in zip(wanted, recipe.outputs, strict=True) for _ in keys]
     backend = PersistedBackend(recipe.keys, labels, Endpoint.of(client))
@@ -259,7 +272,7 @@ def _persisted(title: str, wanted: list[Input], client: Client) -> list[Any]:
             metas = iter(backend.describe(range(len(labels))))
         held = []
         for one, collection, keys in zip(wanted, collections, recipe.outputs, strict=True):
-            sizes = metadata.chunk_sizes(collection, one.label, [next(metas) for _ in keys])
+            sizes = opener.chunk_sizes(collection, one.label, [next(metas) for _ in keys])
             held.append(_held(collection, keys, client, sizes))
     if any(one is None for one in held):
         raise DataUnavailableError(
@@ -271,8 +284,8 @@ def _persisted(title: str, wanted: list[Input], client: Client) -> list[Any]:
 
 def _held(like: Any, keys: list[Any], client: Client, sizes: Sequence[Any] | None = None) -> Any:
     """Return a collection over ``keys`` that keeps them alive, or ``None`` if they are gone."""
-    with names.reaching(client):
-        futures = publishing.claim(client, keys)
+    with reaching(client):
+        futures = claim(client, keys)
     if futures is None:
         return None
     if not is_array(like):
@@ -295,12 +308,12 @@ _KINDS: dict[str, Callable[[Any], bool]] = {
 
 
 def _named(name: str, client: Any, wait: float, kind: str) -> Any:
-    names.check(name)
+    check(name)
     if not isinstance(wait, numbers.Real) or not float(wait) >= 0:
         raise ValueError(f"wait must be 0 or more seconds, but it is {wait!r}.")
-    client = connect.require_client(client, f"Reading the name {name!r}")
+    client = require_client(client, f"Reading the name {name!r}")
     for _ in range(_ATTEMPTS):  # an overwrite may come between finding the keys and holding them
-        value = names.look_up(client, name, wait)
+        value = look_up(client, name, wait)
         if isinstance(value, np.ndarray) or inputs.is_pandas(value):
             value = as_collection(value, tokenize(value), client)
         if kind == "xarray":
@@ -320,7 +333,7 @@ def _named(name: str, client: Any, wait: float, kind: str) -> Any:
         if not recipe.inputs:
             return value
         if recipe.graph:
-            with names.reaching(client):
+            with reaching(client):
                 value = client.get_dataset(name, default=value, **time_limit())
             return labelled.restored(value) if kind == "xarray" else value
         held: dict[Hashable, Any] = {

@@ -26,7 +26,7 @@ from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 from dask_torch_data._stores.base import OnDemandBackend
-from dask_torch_data._stores.persisted import PersistedBackend
+from dask_torch_data._stores.held import PersistedBackend
 from dask_torch_data._templates import brief, render
 
 ROWS = 5

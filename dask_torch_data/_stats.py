@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes, format_time
 
-from dask_torch_data._shared_file import SharedFile
+from dask_torch_data._process import SharedFile
 from dask_torch_data._templates import render
 
 _NOTABLE = 0.1  # the share of the time, or of the batches, from which advice is given

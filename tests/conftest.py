@@ -25,7 +25,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from dask_torch_data._cluster import connect  # noqa: E402
+from dask_torch_data._cluster.client import _ours, current_client  # noqa: E402
 from tests.support import local_cluster  # noqa: E402
 
 settings.register_profile(
@@ -71,9 +71,9 @@ def anywhere(request):
 @pytest.fixture(autouse=True)
 def _close_the_packages_clients():
     yield
-    while connect._ours:
-        connect._ours.popitem()[1].close()
-    if not connect.current_client():  # Dask leaves this set when clients close out of order
+    while _ours:
+        _ours.popitem()[1].close()
+    if not current_client():  # Dask leaves this set when clients close out of order
         dask.config.config.pop("scheduler", None)
 
 

@@ -17,8 +17,8 @@ LAYERS = """
     _loader _writer
     _samplers
     _dataset
-    _concat _html _catalog _files
-    _listing _read
+    _html _catalog
+    _read
     _sources
     _stores
     _graph _order _progress
@@ -26,10 +26,9 @@ LAYERS = """
     _compat
     _shipped
     _indexing _context
-    _arguments _config _shipping _stats _threads
+    _arguments _config _shipping _stats
     _templates
-    _deadline _errors _platform _shared_file
-    _forking
+    _errors _platform _process
 """
 EXCEPTIONS = {
     # It is shipped as source, and raises the error of the installed package if there is one.
@@ -111,7 +110,7 @@ def test_hidden_imports_are_seen():
     )
     found = {module_of(full_name) for _, full_name in imports_in(ast.parse(source))}
     assert found == {"_read.follower", "_sources.source", "torch", "__init__"}
-    assert len(chains_to(["torch", "dask", "distributed"], "_concat")) == 3
+    assert len(chains_to(["torch", "dask", "distributed"], "_dataset")) == 3
 
 
 def test_every_exception_is_still_needed():
@@ -175,7 +174,7 @@ def test_what_is_shipped_to_the_cluster_needs_no_torch():
     assert {
         "_shipped.server.worker",
         "_launch.task",
-        "_cli.on_workers",
+        "_shipped.server.reading",
         "embedding._shard",
     } <= shipped
     users = [module for module in chains_from(*shipped, "testing") if uses_torch(module)]

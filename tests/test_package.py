@@ -8,7 +8,11 @@ from torch.utils.data import DataLoader, Subset
 
 import dask_torch_data as dtd
 from dask_torch_data import _config
-from dask_torch_data._compat import torch_loader
+from dask_torch_data._compat.torch import (
+    default_collate_fn_map,
+    fetcher_that_collates,
+    returns_to_the_parent,
+)
 from tests.support import ROOT, run_python
 
 
@@ -51,7 +55,7 @@ def test_a_bad_setting_is_named(value):
 def test_torchs_fetcher_still_shows_where_rows_go():
     class Probe:
         def __getitems__(self, indices):
-            return [bool(torch_loader.fetcher_that_collates())]
+            return [bool(fetcher_that_collates())]
 
     options = {"batch_sampler": [[0]]}
     for dataset in (Probe(), Subset(Probe(), [0])):
@@ -63,7 +67,7 @@ def test_torchs_fetcher_still_shows_where_rows_go():
 def test_torchs_loader_worker_still_shows_that_it_fetches():
     class Probe:
         def __getitems__(self, indices):
-            return [torch_loader.returns_to_the_parent(torch_loader.fetcher_that_collates())]
+            return [returns_to_the_parent(fetcher_that_collates())]
 
     def read(dataset, **options):
         return next(iter(DataLoader(dataset, batch_sampler=[[0]], **options))).item()
@@ -78,7 +82,5 @@ def test_torchs_loader_worker_still_shows_that_it_fetches():
 
 
 def test_default_collate_still_dispatches_through_its_table(monkeypatch):
-    monkeypatch.setitem(
-        torch_loader.default_collate_fn_map, complex, lambda rows, collate_fn_map: "ours"
-    )
+    monkeypatch.setitem(default_collate_fn_map, complex, lambda rows, collate_fn_map: "ours")
     assert torch.utils.data.default_collate([1j]) == "ours"

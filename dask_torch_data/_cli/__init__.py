@@ -57,10 +57,10 @@ def list_(scheduler: str | None, as_json: bool) -> None:
     from dask.utils import format_bytes
 
     from dask_torch_data._cli import facts
-    from dask_torch_data._cluster import names
+    from dask_torch_data._cluster.client import listed_names, name_history
 
     with connected(scheduler) as client:
-        history, listed = names.history(client), names.listed(client)
+        history, listed = name_history(client), listed_names(client)
         found = [one.note(history) for one in facts.of_all(client, listed)]
     if as_json:
         print_json([one.as_json() for one in found])
@@ -83,14 +83,14 @@ def top(once: bool, scheduler: str | None, as_json: bool) -> None:
 
     Each rank reports four times a minute. Ctrl-C ends the live view.
     """
-    from dask_torch_data._cli import jobs
+    from dask_torch_data._cli import facts
 
     is_live = not (once or as_json) and sys.stdout.isatty()
     with connected(scheduler) as client, contextlib.suppress(KeyboardInterrupt):
-        for found in jobs.watch(client):
+        for found in facts.watch(client):
             if is_live:
                 click.clear()
-            print_json(found) if as_json else click.echo(jobs.listing(found))
+            print_json(found) if as_json else click.echo(facts.job_listing(found))
             if not is_live:
                 break
 
@@ -105,10 +105,10 @@ def describe(name: str, scheduler: str | None, as_json: bool) -> None:
     Nothing is loaded or computed.
     """
     from dask_torch_data._cli import facts
-    from dask_torch_data._cluster import names
+    from dask_torch_data._cluster.client import name_history
 
     with connected(scheduler) as client:
-        found = facts.of(client, name).note(names.history(client))
+        found = facts.of(client, name).note(name_history(client))
     if as_json:
         print_json(found.as_json())
     else:

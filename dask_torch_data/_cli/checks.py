@@ -17,9 +17,16 @@ from distributed.versions import get_versions
 from dask_torch_data import _config
 from dask_torch_data._cli.facts import Facts, headline, of_all
 from dask_torch_data._cli.shell import one_line, printable
-from dask_torch_data._cluster import names as published
-from dask_torch_data._cluster import versions
 from dask_torch_data._cluster.bounded import ask_each, worker_info
+from dask_torch_data._cluster.client import (
+    ALWAYS,
+    incompatible,
+    listed_names,
+    mismatch,
+    not_found,
+    scheduler_versions,
+    versions_here,
+)
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._sources.windows import windows
@@ -56,9 +63,9 @@ class Finding:
 
 def run(client: Client, names: Sequence[str], seconds: float, batch_size: int) -> Iterator[Finding]:
     """Yield findings as they are made. Rows are read only if nothing has failed by then."""
-    names, listed = list(dict.fromkeys(names)), published.listed(client)
+    names, listed = list(dict.fromkeys(names)), listed_names(client)
     if missing := [name for name in names if name not in listed]:
-        raise published.not_found(client, missing[0])
+        raise not_found(client, missing[0])
     workers = worker_info(client)
     findings = _check_cluster(client, workers)
     yield from findings
@@ -81,11 +88,11 @@ def _check_cluster(client: Client, workers: Workers) -> list[Finding]:
     answers = ask_each(client, _config.seconds("connect-timeout"), get_versions)
     on_workers = {who: one["packages"] for who, one in answers.items() if isinstance(one, dict)}
     for worker, theirs in on_workers.items():
-        if versions.mismatch(worker, theirs):  # it will not be read, which another finding says
+        if mismatch(worker, theirs):  # it will not be read, which another finding says
             del answers[worker]
     return [
         *_reachability(client, answers),
-        *compare_versions(versions.here(), versions.of_scheduler(client), on_workers),
+        *compare_versions(versions_here(), scheduler_versions(client), on_workers),
         *memory(workers),
     ]
 
@@ -131,9 +138,9 @@ def compare_versions(
         if not (odd := {who: other for who, other in theirs.items() if other != own}):
             continue
         differences += 1
-        far_apart = any(versions.incompatible(package, own, other) for other in odd.values())
+        far_apart = any(incompatible(package, own, other) for other in odd.values())
         consequence = _CONSEQUENCES.get(package, "") if far_apart else ""
-        broken = far_apart and package in versions.ALWAYS
+        broken = far_apart and package in ALWAYS
         broken |= package == "numpy" and None in odd.values()
         places = [f"{other or 'missing'} on {who}" for who, other in odd.items()]
         more = f" and {len(places) - 3} more" if len(places) > 3 else ""

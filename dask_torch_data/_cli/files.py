@@ -13,9 +13,9 @@ import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks, slices_from_chunks
 
-from dask_torch_data._cli import on_workers
-from dask_torch_data._graph.chunking import rows_per_chunk
+from dask_torch_data._shipped.server import reading
 from dask_torch_data._shipping import ByValue
+from dask_torch_data._sources.inputs import rows_per_chunk
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
@@ -68,7 +68,7 @@ def open_npy(path: Path, chunk_rows: int | None) -> da.Array:
     _refuse_if_rowless(stored, path)
     rows = chunk_rows or rows_per_chunk(len(stored), stored.nbytes)
     sizes = normalize_chunks((rows, *stored.shape[1:]), stored.shape)
-    name, read = f"read_npy-{uuid.uuid4().hex}", ByValue(on_workers.read_npy)
+    name, read = f"read_npy-{uuid.uuid4().hex}", ByValue(reading.read_npy)
     places = zip(np.ndindex(*map(len, sizes)), slices_from_chunks(sizes), strict=True)
     graph = {(name, *place): (partial(read, str(path), region),) for place, region in places}
     return da.Array(graph, name, sizes, meta=np.empty((0,) * len(sizes), stored.dtype))

@@ -25,10 +25,11 @@ from dask.dataframe.utils import clear_known_categories
 from dask.utils import natural_sort_key
 from pyarrow.fs import LocalFileSystem
 
-from dask_torch_data._cli import files, on_workers
+from dask_torch_data._cli import files
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._graph.chunking import rows_per_chunk
+from dask_torch_data._shipped.server import reading
 from dask_torch_data._shipping import ByValue
+from dask_torch_data._sources.inputs import rows_per_chunk
 
 _CHUNK_BYTES = 1 << 25
 _TRANSACTION_LOGS = ("_delta_log", ".hoodie", "metadata/*.metadata.json")
@@ -78,7 +79,7 @@ def open_table(
     schema = _schema(parts[0], {name: types[name] for name in columns + index})
 
     dtypes = _dtypes(parts, schema, key_schema, keys)
-    meta = on_workers.to_pandas(pa.Table.from_batches([], schema), index, dtypes)
+    meta = reading.to_pandas(pa.Table.from_batches([], schema), index, dtypes)
     encoded = [name for name in meta.select_dtypes("category") if name not in dtypes]
     meta = clear_known_categories(meta, encoded)  # each row group has its own
     chunks, lengths, nbytes = [], [], 0
@@ -90,7 +91,7 @@ def open_table(
             nbytes += size
     frame = graph_compat.with_objects_kept(
         dd.from_map(
-            ByValue(on_workers.read_parquet),
+            ByValue(reading.read_parquet),
             chunks,
             lengths,
             args=[schema, index, dtypes],
@@ -204,7 +205,7 @@ def _index_entries(part: Any) -> list[Any]:
 
 
 def _chosen(path: Path, given: Sequence[str], known: list[str], index: list[str]) -> list[str]:
-    named = [name for name in known if name not in on_workers.UNNAMED_INDEXES]
+    named = [name for name in known if name not in reading.UNNAMED_INDEXES]
     if unknown := [name for name in given if name not in known]:
         raise ValueError(
             f"--column must name a column of {str(path)!r}, but it is {unknown[0]!r}. "

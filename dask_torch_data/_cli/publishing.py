@@ -15,13 +15,15 @@ import numpy as np
 from distributed import Client
 
 from dask_torch_data import _catalog, _config
-from dask_torch_data._cli import files, on_workers
-from dask_torch_data._cluster import bounded, names
+from dask_torch_data._cli import files
+from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.bounded import ask_each, worker_info
+from dask_torch_data._cluster.client import check, listed_names
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import NameExistsError, TooLargeError
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._progress import progress_bar
+from dask_torch_data._shipped.server import reading
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources.opener import Input, refuse_if_too_large
 
@@ -37,7 +39,7 @@ def publish_file(
     chunk_rows: int | None,
     columns: Sequence[str],
 ) -> None:
-    names.check(name)
+    check(name)
     path = Path(os.path.realpath(given))  # workers have a working directory of their own
     form = _format(given, path)
     paths = [str(path)]
@@ -58,7 +60,7 @@ def publish_file(
         data = files.open_npy(path, chunk_rows)
     else:
         data, form = files.open_zarr(path, chunk_rows)
-    if not overwrite and name in names.listed(client):  # before anything is sent
+    if not overwrite and name in listed_names(client):  # before anything is sent
         raise NameExistsError(
             f"The name {name!r} is already published. Pass --overwrite to replace its data, or "
             "choose another name."
@@ -99,9 +101,9 @@ def _format(given: str, path: Path) -> files.Format:
 
 def _workers_without(client: Client, paths: list[str], libraries: Sequence[str]) -> list[str]:
     began = time.monotonic()
-    here = on_workers.stamp(paths, libraries)
+    here = reading.stamp(paths, libraries)
     within = _config.seconds("timeout") + 10 * (time.monotonic() - began)  # for many files
-    there = ask_each(client, within, ByValue(on_workers.stamp), paths, libraries)
+    there = ask_each(client, within, ByValue(reading.stamp), paths, libraries)
     return [worker for worker, stamp in there.items() if not here or stamp != here]
 
 

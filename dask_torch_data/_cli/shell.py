@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def connected(scheduler: str | None) -> Iterator[Client]:
     """Yield a client, and turn any error into one line and a non-zero exit."""
-    from dask_torch_data._cluster.connect import find_client
+    from dask_torch_data._cluster.client import find_client
 
     try:
         with hiding_secrets(scheduler or ""):

@@ -13,13 +13,13 @@ from dask.core import flatten
 from distributed import Client, Future
 
 from dask_torch_data import _config
-from dask_torch_data._cluster import versions
-from dask_torch_data._cluster.connect import reaching, report_no_workers, seceded
+from dask_torch_data._cluster import client
+from dask_torch_data._cluster.client import reaching, report_no_workers, seceded
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import client as client_compat
-from dask_torch_data._compat.task import as_workers_client
-from dask_torch_data._deadline import Deadline
+from dask_torch_data._compat.client import as_workers_client
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._process import Deadline
 from dask_torch_data._shipped.chunks.sockets import TICK
 
 _AT_ONCE = 64
@@ -63,7 +63,7 @@ class TimedClient:
         return getattr(self._client, name)
 
     def get(self, graph: Any, keys: Any, **options: Any) -> Any:
-        versions.require_cluster(self._client, graph)
+        client.require_cluster(self._client, graph)
         futures = self._client.get(graph, keys, sync=False, **options)
         results = client_compat.start_gathering(self._client, futures)
         try:

@@ -14,14 +14,14 @@ import cloudpickle
 from distributed import Client
 from distributed.security import Security
 
-from dask_torch_data import _forking
-from dask_torch_data._cluster.connect import current_client, security_for
-from dask_torch_data._cluster.pool import ConnectionPool, Reachability
+from dask_torch_data import _process
+from dask_torch_data._cluster.client import current_client, security_for
+from dask_torch_data._cluster.connections import ConnectionPool, Reachability
 from dask_torch_data._cluster.session import SchedulerLost, SchedulerSession
 from dask_torch_data._compat import client as client_compat
 from dask_torch_data._context import Cancelled
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._shipped.compat import gateway
+from dask_torch_data._shipped.compat import comm
 
 _known: dict[tuple[str, str, bool], Endpoint] = {}
 
@@ -42,7 +42,7 @@ class Endpoint:
         self.address, self.identity, self.reachability = address, identity, reachability
         self._security, self._role = security, role
         self.after_fork()
-        _forking.watch(self)
+        _process.watch(self)
 
     @staticmethod
     def of(client: Client) -> Endpoint:
@@ -105,7 +105,7 @@ class Endpoint:
 
     def __reduce__(self) -> tuple[Any, ...]:
         security, reachability = self._security, self.reachability
-        if _forking.spawning():  # through a pipe, to a process that has no client to borrow from
+        if _process.spawning():  # through a pipe, to a process that has no client to borrow from
             security = security or security_for(self.address)
         else:
             reachability = Reachability(reachability.never_direct)
@@ -141,10 +141,10 @@ class Endpoint:
             args = security.get_connection_args(self._role)
         except OSError as error:
             raise self._no_credentials(str(error)) from error
-        if self.address.startswith(("tls://", gateway.SCHEME)) and args["ssl_context"] is None:
+        if self.address.startswith(("tls://", comm.SCHEME)) and args["ssl_context"] is None:
             raise self._no_credentials("none is configured")
-        if self.address.startswith(gateway.SCHEME):
-            gateway.register_scheme()
+        if self.address.startswith(comm.SCHEME):
+            comm.register_scheme()
         return args
 
     def _no_credentials(self, cause: str) -> DataUnavailableError:
@@ -171,7 +171,7 @@ class Owner:
     ) -> None:
         self.endpoint = endpoint
         self._reset(parent, is_copy)
-        _forking.watch(self)
+        _process.watch(self)
 
     def connect(self, hold: Callable[[SchedulerSession], None]) -> ConnectionPool:
         """Return working connections, after calling ``hold`` if their session is a new one."""
@@ -201,7 +201,7 @@ class Owner:
         self._reset(self.holder, is_copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        is_child = _forking.spawning()
+        is_child = _process.spawning()
         return Owner, (self.endpoint, self.holder if is_child else None, not is_child)
 
     def _reset(self, parent: str | None, is_copy: bool) -> None:

@@ -21,9 +21,10 @@ from typing import Any, TypeVar
 
 from distributed.comm import Comm
 
-from dask_torch_data import _config, _forking, _shipping
-from dask_torch_data._cluster import versions
+from dask_torch_data import _config, _shipping
+from dask_torch_data._cluster import client
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._process import watch
 from dask_torch_data._shipped.chunks.sockets import TICK, OnSilence
 from dask_torch_data._shipped.compat.comm import (
     RUN_ON_SCHEDULER,
@@ -68,7 +69,7 @@ class SchedulerSession:
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="torch-data-session", daemon=True)
-        _forking.watch(self)
+        watch(self)
         self._thread.start()
         try:
             self._wait_at_most(self._attach(), _config.seconds("timeout"))
@@ -254,7 +255,7 @@ async def install(
     ``send`` sends it one message, and ``run`` is its handler that runs a function.
     """
     try:
-        versions.require(who, (await send(op=VERSIONS))["packages"])
+        client.require(who, (await send(op=VERSIONS))["packages"])
         reply = await send(op=run, function=_shipping.dumps(code))
     except (OSError, DataUnavailableError):
         raise

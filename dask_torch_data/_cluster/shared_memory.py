@@ -12,9 +12,13 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator
 
-from dask_torch_data import _config, _forking
-from dask_torch_data._shipped.chunks.buffers import Buffer, BufferPool, ExpiringBufferPool
-from dask_torch_data._shipped.chunks.handles import MemoryFile
+from dask_torch_data import _config, _process
+from dask_torch_data._shipped.chunks.buffers import (
+    Buffer,
+    BufferPool,
+    ExpiringBufferPool,
+    MemoryFile,
+)
 
 _SIZE = 1 << 26  # bytes of a segment, of which only the pages that are written take memory
 _WORTH_SHARING = 1 << 20
@@ -95,5 +99,5 @@ def _count_fork() -> None:
 
 
 # Before and after, since another thread may make a segment between the first call and the fork.
-_forking.on_fork(_count_fork, before=_count_fork, in_parent=_count_fork)
-_forking.on_fork(_alive.clear)
+_process.on_fork(_count_fork, before=_count_fork, in_parent=_count_fork)
+_process.on_fork(_alive.clear)

@@ -35,7 +35,7 @@ from dask_torch_data._compat.graph import (
 from dask_torch_data._graph import stores
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._shipped.chunks import hdf5
-from dask_torch_data._shipped.chunks.lineage import PUBLICATION, name_of
+from dask_torch_data._shipped.compat.tasks import PUBLICATION, name_of
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def folders_read(recipe: Recipe) -> set[str]:
         if isinstance(path, str | os.PathLike) and os.sep in str(path) and _of_file(path):
             folders.add(os.path.dirname(os.path.realpath(path)))
         elif stores.is_zarr(value):
-            from dask_torch_data._shipped.chunks.zarr_files import local_root
+            from dask_torch_data._shipped.chunks.zarr import local_root
 
             store = readers.innermost_store(value.store)
             root = local_root(store)
@@ -185,8 +185,7 @@ def _of_parts(path: str, options: hdf5.Options, name: str) -> list[str]:
 def _of_zarr(array: Any) -> list[str]:
     from zarr.storage import FsspecStore, MemoryStore, ZipStore
 
-    from dask_torch_data._shipped.chunks.zarr_array import metadata_key
-    from dask_torch_data._shipped.chunks.zarr_files import local_root
+    from dask_torch_data._shipped.chunks.zarr import local_root, metadata_key
 
     store, key = readers.innermost_store(array.store), metadata_key(array)
     if isinstance(store, MemoryStore):

@@ -15,11 +15,16 @@ import dask.array as da
 from dask.typing import DaskCollection
 
 from dask_torch_data._compat import readers
-from dask_torch_data._compat.graph import Graph, inlined, optimise, with_objects_replaced
-from dask_torch_data._compat.layers import as_patterns
+from dask_torch_data._compat.graph import (
+    Graph,
+    as_patterns,
+    inlined,
+    optimise,
+    with_objects_replaced,
+)
 from dask_torch_data._errors import redacted
 from dask_torch_data._shipped.chunks import hdf5
-from dask_torch_data._shipped.server.parquet_files import open_file
+from dask_torch_data._shipped.server.reading import open_file
 from dask_torch_data._shipping import ByValue
 
 logger = logging.getLogger(__name__)
@@ -49,8 +54,13 @@ def with_direct_reads(given: Graph) -> tuple[Graph, bool]:
             return array
         from zarr.storage import FsspecStore, ObjectStore
 
-        from dask_torch_data._shipped.chunks.zarr_array import DirectArray, unpickled
-        from dask_torch_data._shipped.chunks.zarr_files import Unsupported, ZarrFiles, local_root
+        from dask_torch_data._shipped.chunks.zarr import (
+            DirectArray,
+            Unsupported,
+            ZarrFiles,
+            local_root,
+            unpickled,
+        )
 
         try:
             ZarrFiles.of(array)
@@ -87,7 +97,7 @@ def make_paths_absolute(collection: DaskCollection) -> None:
 def checked(value: Any) -> Any:
     """Return ``value``, or if it reads a store, an equal one that notices when that is missing."""
     if is_zarr(value):
-        from dask_torch_data._shipped.chunks.zarr_array import CheckedArray, unpickled
+        from dask_torch_data._shipped.chunks.zarr import CheckedArray, unpickled
 
         if _is_relative(value.store):
             _make_absolute((value := copy.deepcopy(value)).store)
@@ -104,7 +114,7 @@ def checked(value: Any) -> Any:
 def is_zarr(value: object) -> bool:
     """A subclass from elsewhere may read in a way of its own."""
     kind = type(value)
-    is_ours = kind.__module__ == "dask_torch_data._shipped.chunks.zarr_array"
+    is_ours = kind.__module__ == "dask_torch_data._shipped.chunks.zarr"
     return is_ours or (kind.__module__, kind.__name__) == ("zarr.core.array", "Array")
 
 
@@ -120,7 +130,7 @@ def hdf5_place(variable: readers.FileVariable) -> tuple[str, hdf5.Options, str] 
 
 
 def _is_relative(store: Any) -> bool:
-    from dask_torch_data._shipped.chunks.zarr_files import local_root
+    from dask_torch_data._shipped.chunks.zarr import local_root
 
     return (root := local_root(store)) is not None and not os.path.isabs(root)
 

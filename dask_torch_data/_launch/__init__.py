@@ -23,13 +23,11 @@ from typing import Any
 from distributed import Client
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._cluster import versions
-from dask_torch_data._cluster.connect import require_client, seceded
+from dask_torch_data._cluster.client import mismatch, require_client, scheduler_versions, seceded
 from dask_torch_data._errors import LaunchError
 from dask_torch_data._launch import job
-from dask_torch_data._launch.failure import Failure
 from dask_torch_data._launch.group import Group
-from dask_torch_data._launch.placement import Slot, find_slots
+from dask_torch_data._launch.placement import Failure, Slot, find_slots
 
 __all__ = ["launch"]
 
@@ -136,11 +134,11 @@ def _check_options(world_size: Any, backend: Any, max_restarts: Any, timeout: An
 
 
 def _check_environments(client: Client, slots: list[Slot], call: Any) -> None:
-    if message := versions.mismatch("The scheduler", versions.of_scheduler(client)):
+    if message := mismatch("The scheduler", scheduler_versions(client)):
         raise LaunchError(message)
     for worker in dict.fromkeys(slot.worker for slot in slots):
         who = f"The Dask worker at {worker.address}"
-        if message := versions.mismatch(who, worker.versions, call, python=True):
+        if message := mismatch(who, worker.versions, call, python=True):
             raise LaunchError(message)
         if not worker.has_torch:
             raise LaunchError(

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import math
 import queue
+import re
+import shutil
+import sys
 import threading
 import time
 import traceback
 import uuid
+from collections import defaultdict
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, TextIO
 
 from distributed import Client, Future
 
 from dask_torch_data import _config
 from dask_torch_data._compat.client import time_limit
-from dask_torch_data._launch import internals, job, task
-from dask_torch_data._launch.environment import callers_config
-from dask_torch_data._launch.failure import Failure, cluster_lost, from_event
-from dask_torch_data._launch.output import Console
-from dask_torch_data._launch.placement import Slot
+from dask_torch_data._launch import job, task
+from dask_torch_data._launch.placement import Failure, Slot, cluster_lost, from_event
+from dask_torch_data._launch.task import callers_config
 from dask_torch_data._shipping import ByValue
 
 STORE = "store"
@@ -29,6 +32,10 @@ EVENT_POLL_SECONDS = 0.1
 WORKER_POLL_SECONDS = 0.5
 CAUSE_SECONDS = 10  # how long a secondary failure waits for its cause to be reported
 STOP_SECONDS = 20  # how long stopping waits for workers to confirm
+
+LOG_SECONDS = 5  # how often a log gets the state of an unfinished line, such as a progress bar
+
+_CURSOR_UP = re.compile(r"\x1b\[\d*A")
 
 
 class Group:
@@ -198,4 +205,89 @@ class Group:
         with contextlib.suppress(Exception):  # cleaning up must not hide the launch's outcome
             if not self._cluster_is_gone:
                 limit = time_limit(_config.seconds("connect-timeout"))
-                self._client.run_on_scheduler(ByValue(internals.drop_topic), self._topic, **limit)
+                self._client.run_on_scheduler(ByValue(task.drop_topic), self._topic, **limit)
+
+
+class _Stream:
+    """One stream of one process."""
+
+    def __init__(self) -> None:
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.unfinished = ""
+        self.shown = ""
+        self.since = time.monotonic()
+
+
+class Console:
+    """Keeps lines whole, however they were cut on the way.
+
+    A terminal or notebook shows the latest unfinished line in place, below the finished ones.
+    """
+
+    def __init__(self) -> None:
+        self._sources: dict[tuple[str, str], _Stream] = defaultdict(_Stream)
+        self._drawn: tuple[TextIO, int] | None = None
+
+    def write(self, name: str, stream: str, data: bytes) -> None:
+        """Take ``data`` that the process ``name`` wrote to ``"stdout"`` or ``"stderr"``."""
+        source = self._sources[name, stream]
+        if not source.unfinished:
+            source.since = time.monotonic()
+        *lines, rest = (source.unfinished + source.decoder.decode(data)).split("\n")
+        source.unfinished = _visible(rest) + "\r" * rest.endswith("\r")
+        if lines:
+            self._print(name, stream, lines)
+            source.shown, source.since = "", time.monotonic()
+
+    def refresh(self) -> None:
+        """Show the unfinished lines that have changed."""
+        for (name, stream), source in self._sources.items():
+            text = _visible(source.unfinished)
+            if not text or text == source.shown:
+                continue
+            if _redraws(file := getattr(sys, stream)):
+                self._draw(file, f"[{name}] {text}")
+            elif time.monotonic() - source.since >= LOG_SECONDS:
+                self._print(name, stream, [text])
+            else:
+                continue
+            source.shown, source.since = text, time.monotonic()
+
+    def close(self) -> None:
+        for (name, stream), source in self._sources.items():
+            if text := _visible(source.unfinished):
+                self._print(name, stream, [text])
+        self._sources.clear()
+        self._erase()
+
+    def _print(self, name: str, stream: str, lines: list[str]) -> None:
+        self._erase()
+        _emit(getattr(sys, stream), "".join(f"[{name}] {_visible(line)}\n" for line in lines))
+
+    def _draw(self, file: TextIO, text: str) -> None:
+        self._erase()
+        if file.isatty():  # a line that wraps cannot be erased
+            text = text[: shutil.get_terminal_size().columns - 1]
+        _emit(file, text)
+        self._drawn = file, len(text)
+
+    def _erase(self) -> None:
+        if self._drawn:
+            file, width = self._drawn
+            _emit(file, f"\r{' ' * width}\r")
+            self._drawn = None
+
+
+def _visible(line: str) -> str:
+    """Return what the carriage returns in ``line`` leave to be seen."""
+    return _CURSOR_UP.sub("", line).rstrip("\r").rpartition("\r")[2]
+
+
+def _redraws(file: TextIO) -> bool:
+    return type(file).__module__.startswith("ipykernel") or file.isatty()
+
+
+def _emit(file: TextIO, text: str) -> None:
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    file.write(text.encode(encoding, "replace").decode(encoding))
+    file.flush()

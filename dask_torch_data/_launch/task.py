@@ -1,4 +1,4 @@
-"""The Dask task that runs a rank or the store. This runs on Dask workers.
+"""What runs on Dask workers: the task for a rank or the store, and what a worker offers.
 
 The process lives for as long as the caller holds the task's future, so Ctrl-C, a time-out and the
 caller's death all stop it in the same way. The task reports through Dask's events:
@@ -13,7 +13,10 @@ caller's death all stop it in the same way. The task reports through Dask's even
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import importlib.util
+import ipaddress
 import json
 import os
 import pickle
@@ -29,20 +32,168 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, TypedDict
 
+import dask
 import distributed
+import psutil
 from distributed.comm import get_address_host
+from distributed.versions import get_versions
 
-from dask_torch_data._launch.environment import rank_environment
-from dask_torch_data._launch.internals import is_wanted
 from dask_torch_data._launch.job import unpack
 from dask_torch_data._launch.programs.rank import COMPLETE
-from dask_torch_data._shipped.chunks.system_calls import MOST_BYTES
+from dask_torch_data._shipped.chunks.buffers import MOST_BYTES
+
+# These say how to compute and read. The rest describes a host, and is taken from the worker.
+CALLERS_SECTIONS = ("torch-data", "array", "dataframe", "optimization", "tokenize")
+THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, ROCm
+PRINT_UUIDS = """
+import torch
+gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print("UUIDs:", *(gpu.uuid for gpu in gpus))
+"""
 
 POLL_SECONDS = 0.05
 EXIT_SECONDS = 5  # for a rank that has raised to run its exit handlers
 READ_BYTES = 2**16
 
 SendEvent = Callable[..., None]
+
+
+def callers_config() -> str:
+    """Return the caller's part of the ranks' configuration, as JSON."""
+    sections = {name: dask.config.get(name, {}) for name in CALLERS_SECTIONS}
+    return json.dumps(_plain(sections))
+
+
+def rank_environment(worker: Any, threads: int, config: str, directory: Path) -> dict[str, str]:
+    """Return the worker's environment, adapted for a rank. This runs on the worker."""
+    # The worker's DASK_ variables are in its configuration already, and would outrank the caller's.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("DASK_")}
+    interfaces = _interfaces(get_address_host(worker.address))
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **interfaces, **inherited}
+    # A nanny sets these to suit Dask's many small tasks. Other values are the user's own.
+    for name in THREAD_LIMITS:
+        if env.get(name, "1") == "1":
+            env[name] = str(threads)
+    if env.get("MALLOC_TRIM_THRESHOLD_") == "65536":
+        del env["MALLOC_TRIM_THRESHOLD_"]
+    return {
+        **env,
+        "DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(_config(worker, config, directory)),
+        "DASK_SCHEDULER_ADDRESS": worker.scheduler.address,
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8:backslashreplace",
+    }
+
+
+def _interfaces(host: str) -> dict[str, str]:
+    """Point gloo at the network that Dask uses; left alone, it trusts the host's name."""
+    ip = socket.getaddrinfo(host, 0)[0][4][0]
+    loopback = ipaddress.ip_address(ip).is_loopback
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == ("127.0.0.1" if loopback else ip) for entry in addresses):
+            # On a real network NCCL chooses better than we could.
+            return {"GLOO_SOCKET_IFNAME": name} | ({"NCCL_SOCKET_IFNAME": name} if loopback else {})
+    return {}
+
+
+def _config(worker: Any, callers: str, directory: Path) -> dict[str, Any]:
+    config = dask.config.merge(_plain(dask.config.config), json.loads(callers))
+    # These describe the worker's own connection, and the configuration that it inherited.
+    for name in ("scheduler", "scheduler-address", "scheduler-file", "internal-inherit-config"):
+        config.pop(dask.config.canonical_name(name, config), None)
+    dask.config.set(_credentials(worker, directory), config=config)
+    return config
+
+
+def _plain(config: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the settings that JSON cannot hold, such as a thread pool."""
+    kept: dict[str, Any] = {}
+    for key, value in list(config.items()):
+        if isinstance(value, dict):
+            kept[key] = _plain(value)
+        elif isinstance(value, os.PathLike):
+            kept[key] = os.fspath(value)
+        elif _is_json(value):
+            kept[key] = value
+    return kept
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _credentials(worker: Any, directory: Path) -> dict[str, Any]:
+    """Give a rank its worker's TLS credentials, so that no key crosses the network."""
+    tls = worker.security.get_tls_config_for_role("worker")
+    if not (tls["ca_file"] and tls["cert"]):
+        return {}
+    settings = {
+        "distributed.comm.require-encryption": worker.security.require_encryption,
+        "distributed.comm.tls.ciphers": tls["ciphers"],
+    }
+    for field, key in {"ca_file": "ca-file", "cert": "client.cert", "key": "client.key"}.items():
+        value = tls[field] and os.fspath(tls[field])
+        if value and "\n" in value:  # Dask's sign for the text itself, rather than a path
+            file = directory / f"{field}.pem"
+            file.touch(mode=0o600)
+            file.write_text(value)
+            value = str(file)
+        settings[f"distributed.comm.tls.{key}"] = value and os.path.abspath(value)
+    return settings
+
+
+def is_wanted(worker: Any, key: str) -> bool:
+    """Tell whether a client still holds the future of a task that runs on ``worker``."""
+    task = worker.state.tasks.get(key)
+    return task is not None and task.state in ("executing", "long-running")
+
+
+def drop_topic(topic: str, dask_scheduler: Any) -> None:
+    """The scheduler would keep a topic's last thousand events for ever."""
+    dask_scheduler._broker._topics.pop(topic, None)
+
+
+async def describe(dask_worker: Any) -> dict[str, Any] | None:
+    """Describe the worker that this runs on, without importing torch into it."""
+    if dask_worker.status.name not in ("running", "paused"):
+        return None
+    importlib.invalidate_caches()
+    has_torch = importlib.util.find_spec("torch") is not None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    may_have_gpus = has_torch and visible != "" and any(map(os.path.exists, GPU_DRIVERS))
+    uuids = await asyncio.to_thread(_find_uuids) if may_have_gpus else []
+    return {
+        "id": dask_worker.id,
+        "threads": dask_worker.state.nthreads,
+        "python": sys.executable,
+        "has_torch": has_torch,
+        "gpus": identify_gpus(uuids, visible),
+        "versions": get_versions()["packages"],
+    }
+
+
+def identify_gpus(uuids: list[str], visible: str | None) -> list[tuple[str, str]]:
+    """Return each GPU's name in ``CUDA_VISIBLE_DEVICES``, and an id that no other GPU has."""
+    names = visible.split(",") if visible else map(str, range(len(uuids)))
+    gpus = []
+    for name, uuid in zip(map(str.strip, names), uuids, strict=False):
+        # Some AMD cards have no UUID, and a MIG instance may report that of its whole GPU.
+        is_own = uuid.strip("0-") and uuids.count(uuid) == 1 and not name.startswith("MIG-")
+        gpus.append((name, uuid if is_own else f"{socket.gethostname()}/{name}"))
+    return gpus
+
+
+def _find_uuids() -> list[str]:
+    probe = subprocess.run([sys.executable, "-c", PRINT_UUIDS], capture_output=True, text=True)
+    if probe.returncode:
+        raise RuntimeError(f"torch cannot count the GPUs: {probe.stderr}")
+    return probe.stdout.rpartition("UUIDs:")[2].partition("\n")[0].split()
 
 
 class Spec(TypedDict):

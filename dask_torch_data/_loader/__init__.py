@@ -12,10 +12,9 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._compat import wrappers
+from dask_torch_data._compat import frameworks
 from dask_torch_data._errors import DaskTorchDataError
-from dask_torch_data._loader.head_start import HeadStart
-from dask_torch_data._loader.iterator import LoaderIterator, Plan
+from dask_torch_data._loader.iterator import HeadStart, LoaderIterator, Plan
 from dask_torch_data._loader.maker import BatchMaker
 from dask_torch_data._loader.workers import WorkerPool
 from dask_torch_data._order.ranks import rank_and_size
@@ -230,7 +229,7 @@ class DaskDataLoader(DataLoader[Any]):
     @property
     def multiprocessing_context(self) -> Any:
         # Accelerate calls no method of a loader that it rebuilds, but it reads this option.
-        wrappers.refuse_to_be_rebuilt()
+        frameworks.refuse_to_be_rebuilt()
         return super().multiprocessing_context
 
     @multiprocessing_context.setter

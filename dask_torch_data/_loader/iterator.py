@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import os
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,26 +17,63 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 
 from dask_torch_data._errors import DaskTorchDataError
-from dask_torch_data._loader.head_start import HeadStart
-from dask_torch_data._loader.maker import BatchMaker, Failure, Made, Mended, Sizes, guarded
-from dask_torch_data._loader.threads import Threads
+from dask_torch_data._loader.maker import BatchMaker, Failure, Made, Mended, Sizes, Threads, guarded
 from dask_torch_data._loader.workers import WorkerPool
 from dask_torch_data._order.position import Iteration
 from dask_torch_data._order.steps import Batching, Steps
-from dask_torch_data._read import failures
+from dask_torch_data._process import IDLE_SECONDS, DaemonExecutor, call_when_idle, cancel_call
+from dask_torch_data._read import view
 from dask_torch_data._read.device import Transfer, callers_modes
 from dask_torch_data._read.index_buffer import Limits
-from dask_torch_data._read.read_ahead import Claim, limits_of
+from dask_torch_data._read.read_ahead import Claim, ReadAhead, limits_of
 from dask_torch_data._read.reader import wait_for
 from dask_torch_data._read.view import is_plain
 from dask_torch_data._samplers.base import ResumableSampler
-from dask_torch_data._threads import DaemonExecutor
+
+_SPARE_SECONDS = 0.25  # for which the rows that have come must last, or nothing would be gained
 
 logger = logging.getLogger(__name__)
 
 _LEFT_OUT = object()  # in place of a batch whose rows have all failed
 
 Item = tuple[Any, int, Sizes]  # a batch, its number of rows, and whose they are
+
+
+class HeadStart:
+    """Passes fetches from one iteration to the next, which uses those that are what it needs.
+
+    Only an epoch that came right after another gives one, since it is wasted after the last.
+    """
+
+    def __init__(self) -> None:
+        self._coming: ReadAhead | None = None
+        self._ended = -math.inf
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HeadStart, ()
+
+    def begin(self, ahead: ReadAhead) -> bool:
+        """Give ``ahead`` what has been fetched. Tell whether it should give a head start too."""
+        coming, self._coming = self._coming, None
+        if coming:
+            cancel_call(coming.close)
+            ahead.take_over(coming)
+        view = ahead.view
+        is_remote = view.on_demand or any(one.rows.scheduler_address for one in view.readers)
+        is_repeated = time.monotonic() - self._ended < IDLE_SECONDS
+        return is_remote and is_repeated and not view.has_functions
+
+    def consider(self, ahead: ReadAhead, following: Callable[[], Iterator[Steps]]) -> None:
+        """Start on the ``following`` steps, if all rows of this epoch have come a while ago."""
+        if not self._coming and ahead.idle_seconds() > _SPARE_SECONDS:
+            self._coming = ahead.successor(following())
+
+    def end(self, iteration: Iteration) -> None:
+        """This waits for no lock, so a finalizer may call it."""
+        if iteration.batches > 1:  # so it was no peek
+            self._ended = time.monotonic()
+        if self._coming:
+            call_when_idle(self._coming.close, IDLE_SECONDS)
 
 
 class Plan(NamedTuple):
@@ -87,7 +126,7 @@ class LoaderIterator:
                 batch = run.tolerated(batch)
         if type(batch) is Failure:
             try:
-                failures.describe(batch.error, run.maker.view)
+                view.describe(batch.error, run.maker.view)
                 raise batch.error
             finally:
                 del self, run, item, batch  # or the traceback would keep the threads going
@@ -196,7 +235,7 @@ class _Run:
                 )
                 return Failure(error)
             cause = traceback.format_exception_only(type(error), error)[0].strip()
-            where = failures.describe(error, self.maker.view)
+            where = view.describe(error, self.maker.view)
             listed = DaskTorchDataError(f"Going on without {where}: {cause}")
             logger.warning("%s", listed)
             listed.row, listed.__cause__ = error.row, error

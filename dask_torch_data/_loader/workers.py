@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from dask_torch_data._compat import torch_loader
+from dask_torch_data._compat import torch
 from dask_torch_data._errors import BLAMED
 from dask_torch_data._loader.maker import BatchMaker, Failure, Made, Mended, guarded
 from dask_torch_data._order.steps import Steps
-from dask_torch_data._read import rng
+from dask_torch_data._read.handover import pack
 from dask_torch_data._read.index_buffer import Limits
-from dask_torch_data._read.packing import pack
 from dask_torch_data._read.read_ahead import Claim, ReadAhead
+from dask_torch_data._read.rows import BatchSeeds
 
 
 class _Request(NamedTuple):
@@ -128,7 +128,7 @@ class _Batches(Dataset[Any]):
         claim = self._ahead and self._ahead.take(1)
         if not (self._ahead and claim and claim.steps.positions[0] == request.position):
             raise RuntimeError("This torch does not deal batches to its loader workers in turn.")
-        rng.BatchSeeds(claim.steps, {}, False).seed_global_generators()
+        BatchSeeds(claim.steps, {}, False).seed_global_generators()
         rows = guarded(lambda own: own.rows(self._maker.view), claim)
         self._ahead.refill()
         if isinstance(rows, Failure):
@@ -186,6 +186,6 @@ def _unpacked(batch: Any) -> Any:
 
 
 def _start_worker(dataset: Any, users_function: Callable[[int], None] | None, number: int) -> None:
-    torch_loader.show_as_the_workers_dataset(dataset)
+    torch.show_as_the_workers_dataset(dataset)
     if users_function:
         users_function(number)

@@ -18,8 +18,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from dask_torch_data._order.hashing import hash64, shuffled
-from dask_torch_data._order.modes import Order
-from dask_torch_data._order.shard import Shard
+from dask_torch_data._order.modes import Order, Shard
 from dask_torch_data._order.steps import Steps, chosen, spare_distances
 
 _BATCHES, _FEWEST_ROWS, _MOST_ROWS = 512, 2**14, 2**18  # in a window

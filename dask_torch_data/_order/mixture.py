@@ -13,7 +13,7 @@ import numpy as np
 
 from dask_torch_data._order.hashing import below, derive_key, digest, hash64
 from dask_torch_data._order.modes import Mode, Order
-from dask_torch_data._order.state import Progress, damaged
+from dask_torch_data._order.position import Progress, damaged
 
 LONGEST = 2**62  # the length of the sequence that epochs are cut from
 _FINEST = 2**24  # the largest denominator of a share

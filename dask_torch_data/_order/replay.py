@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, TypedDict, cast
 import numpy as np
 import torch
 
-from dask_torch_data._compat.wrappers import hidden_sampler
-from dask_torch_data._order.state import damaged, state_number
+from dask_torch_data._compat.frameworks import hidden_sampler
+from dask_torch_data._order.position import damaged, state_number
 from dask_torch_data._order.steps import is_batch
 
 

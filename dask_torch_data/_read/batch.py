@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import operator
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import toolz
 from torch.utils.data import ConcatDataset
 
 from dask_torch_data import _indexing
 from dask_torch_data._arguments import takes_rng
 from dask_torch_data._errors import blame
 from dask_torch_data._order.steps import Steps
-from dask_torch_data._read import collate, rng
-from dask_torch_data._read.common_types import in_common_types
-from dask_torch_data._read.padding import pad_together
+from dask_torch_data._read import collate
+from dask_torch_data._read.collate import check_fields
+from dask_torch_data._read.padding import Path, pad_together
 from dask_torch_data._read.reader import DatasetReader
-from dask_torch_data._read.rows import Rows, staging
+from dask_torch_data._read.rows import (
+    FOR_BATCH,
+    FOR_ROW,
+    Rows,
+    current_seeds,
+    generator_for,
+    staging,
+)
 from dask_torch_data._read.view import Part, View, is_plain
-from dask_torch_data._shipped import batching, row_types
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.columns import Column
+from dask_torch_data._shipped.chunks.extension import objects
+from dask_torch_data._shipped.chunks.kinds import exactly_as, promoted
 from dask_torch_data._shipped.chunks.ragged import Ragged
 
 Ask = Callable[[slice], list[Any]]
@@ -79,7 +91,7 @@ def make_batch(
     if form.of_columns and batch is not None:
         return form.of_columns(batch)
     is_mixed = len(view.members) > 1 and len(own_rows) > 1
-    return form.of_rows(row_types.with_ours_first(own_rows) if is_mixed else own_rows)
+    return form.of_rows(batching.with_ours_first(own_rows) if is_mixed else own_rows)
 
 
 def make_several(view: View, steps: Steps, flat: np.ndarray, rows: Rows) -> Iterable[Any] | None:
@@ -121,7 +133,7 @@ def call(reader: DatasetReader | None, function: Callable[[], Any], holds_up: bo
         result = function()
     except StopIteration as error:  # which would end the epoch without a word
         raise RuntimeError("A function raised StopIteration while it made a batch.") from error
-    seconds, seeds = time.perf_counter() - began, rng.current_seeds.get()
+    seconds, seeds = time.perf_counter() - began, current_seeds.get()
     if reader:
         held_up = seconds if (seeds.holds_up if seeds else holds_up) else 0
         reader.counters.add(transform_seconds=seconds, held_up_seconds=held_up)
@@ -158,7 +170,7 @@ def _transformed(part: Part, batches: list[Any]) -> Any:
         return batch
     batch = batching.with_objects(batch)
     given = list(batching.columns(batch))
-    options = {"rng": rng.generator_for(member, rng.FOR_BATCH, size)} if takes_rng(function) else {}
+    options = {"rng": generator_for(member, FOR_BATCH, size)} if takes_rng(function) else {}
     try:
         batch = call(part.reader, lambda: function(batch, **options))
     except Exception as error:
@@ -169,13 +181,13 @@ def _transformed(part: Part, batches: list[Any]) -> Any:
 
 def _as_rows(part: Part, batch: Any) -> list[Any]:
     """Split a batch into rows, and apply ``transform``."""
-    member, rows = part.member, row_types.split(batching.with_objects(batch))
+    member, rows = part.member, batching.split(batching.with_objects(batch))
     if member.batch_transform is None:  # after which the columns could be any others
         member._format.padding.mark(rows)
     if (function := member.transform) is None:
         return rows
     made, has_rng = list[Any](), takes_rng(function)
-    generator = functools.partial(rng.generator_for, member, rng.FOR_ROW, 1)
+    generator = functools.partial(generator_for, member, FOR_ROW, 1)
 
     def transform() -> list[Any]:
         for row in rows:
@@ -262,3 +274,93 @@ def _checked(batch: Any, size: int) -> Any:
                 "dict. To leave rows out, use subset."
             )
     return batch
+
+
+@dataclasses.dataclass(frozen=True)
+class _Type:
+    dtype: np.dtype | None  # of the numbers, if that is what every member has
+    is_ragged: bool
+
+
+def in_common_types(view: View, rows: Rows, *, as_one_batch: bool) -> None:
+    """Convert the rows of the members that have no transform. Of the others, nothing is known."""
+    if view.common_types is None:
+        view.common_types = _compared(view)
+    members, kinds, wanted = view.common_types
+    if as_one_batch and len(kinds) > 1:
+        check_fields([{".".join(map(str, path)): None for path, _ in kind} for kind in kinds])
+    for reader in rows.keys() & members if wanted else ():
+        columns = _by_path(members[reader]._format.arranged(rows[reader]))
+        new = {id(one): _as(one, wanted[path], path) for path, one in columns if path in wanted}
+        replace = functools.partial(batching.apply, lambda one, new=new: new.get(id(one), one))
+        rows[reader] = list(map(replace, rows[reader]))
+
+
+def _compared(view: View) -> tuple[dict[Any, Any], set[Any], dict[Path, _Type]]:
+    """Return those members by their readers, their distinct types, and the columns to convert."""
+    members = {
+        reader: member
+        for member, reader in zip(view.members, view.readers, strict=False)
+        if member.transform is member.batch_transform is None and not reader.rows.mapped
+    }
+    kinds = set(map(_types_of, members.values()))
+    by_path = toolz.groupby(0, frozenset().union(*kinds))
+    differing = {path: [one for _, one in own] for path, own in by_path.items() if len(own) > 1}
+    return members, kinds, toolz.valmap(_common, differing)
+
+
+def _types_of(member: Any) -> frozenset[tuple[Path, _Type]]:
+    if member._format.types is None:
+        reader = member._reader
+        empty = [source.cut(0, 0) for source in reader.fetch(np.empty(0, np.int64))]
+        types = []
+        for batch, source in itertools.zip_longest(empty, reader.rows.sources):
+            lists = source.lists if source else {}
+            columns = batch if isinstance(batch, dict) else {None: batch}
+            own = {label: _type_of(one, lists.get(label)) for label, one in columns.items()}
+            types.append(own if isinstance(batch, dict) else own[None])
+        member._format.types = frozenset(_by_path(member._format.arranged(types)))
+    return member._format.types
+
+
+def _by_path(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(batch, Mapping | tuple):
+        for key, field in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+            yield from _by_path(field, (*path, key))
+    else:
+        yield path, batch
+
+
+def _type_of(column: Any, lists: Column | None) -> _Type:
+    is_ragged = lists is not None and column.dtype == object
+    dtype = lists[1] if lists and is_ragged else column.dtype
+    return _Type(dtype if dtype.kind in "biufcmM" else None, is_ragged)
+
+
+def _common(types: list[_Type]) -> _Type:
+    dtypes = {one.dtype for one in types if one.dtype is not None}
+    are_numbers = all(one.dtype is not None for one in types)
+    return _Type(promoted(dtypes) if are_numbers else None, any(one.is_ragged for one in types))
+
+
+def _as(column: Any, wanted: _Type, path: Path) -> Any:
+    def exactly(values: np.ndarray) -> np.ndarray:
+        if (
+            same := exactly_as(values, values.dtype if wanted.dtype is None else wanted.dtype)
+        ) is not None:
+            return same
+        raise ValueError(
+            f"The members of a concatenation share one type for each column, but some values of "
+            f"column {path[-1]!r} would change as {wanted.dtype}. Give it one type in all members."
+        )
+
+    if wanted.dtype is None and column.dtype == object:
+        return column
+    if type(column) is Ragged:
+        rows = column.packed()
+        return Ragged.of_lengths(exactly(rows.values), rows.lengths, rows.row_type, rows.missing)
+    if batching.is_sparse(column):
+        return type(column)((exactly(column.data), column.indices, column.indptr), column.shape)
+    if column.dtype == object:  # lists of lists
+        return objects([row if row is None else exactly(np.asarray(row)) for row in column])
+    return objects(exactly(column)) if wanted.is_ragged and column.ndim > 1 else exactly(column)

@@ -14,13 +14,13 @@ import torch
 from torch.utils.data import get_worker_info
 
 from dask_torch_data._cluster.shared_memory import private_buffers
-from dask_torch_data._compat import torch_loader
-from dask_torch_data._read.packing import pack
+from dask_torch_data._compat.torch import collate, collates_for_the_parent, default_collate_fn_map
+from dask_torch_data._read.handover import pack
 from dask_torch_data._read.padding import padded
 from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.batching import Record, Row
 from dask_torch_data._shipped.chunks.extension import objects
 from dask_torch_data._shipped.chunks.ragged import Ragged
-from dask_torch_data._shipped.row_types import Record, Row
 
 _NATIVE = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 _NUMERIC = (torch.Tensor, np.ndarray, np.generic, int, float)
@@ -92,7 +92,7 @@ def collate_several(batch: Any, borders: list[int], sequence: type = list) -> It
 
 def collate_rows(rows: Sequence[Any], collate_fn_map: Any = None, name: Any = None) -> Any:
     """Like ``default_collate``, but also for the values that it refuses."""
-    usual = torch_loader.default_collate_fn_map if collate_fn_map is None else collate_fn_map
+    usual = default_collate_fn_map if collate_fn_map is None else collate_fn_map
     arrays = functools.partial(_collate_arrays, usual=usual, name=name)
     more: dict[Any, Callable[..., Any]] = {
         np.ndarray: arrays,
@@ -105,7 +105,7 @@ def collate_rows(rows: Sequence[Any], collate_fn_map: Any = None, name: Any = No
         kind: functools.partial(_collate_values, handler, name)
         for kind, handler in {**more, **usual, np.ndarray: arrays}.items()
     }
-    return torch_loader.collate(rows, collate_fn_map=handlers)
+    return collate(rows, collate_fn_map=handlers)
 
 
 def _collate_values(usual: Any, name: Any, values: Sequence[Any], *, collate_fn_map: Any) -> Any:
@@ -142,7 +142,7 @@ def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_
         return collate_batch(batching.join(values), name)
     if _are_alike(values):
         return collate_batch(np.array(list(values), first.dtype), name, type(values))
-    return torch_loader.collate(values, collate_fn_map=usual)
+    return collate(values, collate_fn_map=usual)
 
 
 def _are_lists(values: Sequence[Any]) -> bool:
@@ -162,7 +162,7 @@ def _unwrap(rows: Sequence[Collated], *, collate_fn_map: Any = None) -> Any:
 def _collate_our_rows(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     """Collate rows that were read one by one, as torch's ``ConcatDataset`` does."""
     batch = _collate_fields(rows, collate_fn_map)
-    return pack(batch) if torch_loader.collates_for_the_parent() else batch
+    return pack(batch) if collates_for_the_parent() else batch
 
 
 def _collate_fields(rows: Sequence[Any], collate_fn_map: Any) -> Any:
@@ -302,7 +302,7 @@ def _called(name: Any) -> str:
     return "The batch" if name is None else f"Column {name!r}"
 
 
-torch_loader.default_collate_fn_map.update(
+default_collate_fn_map.update(
     {
         Collated: _unwrap,
         Row: _collate_our_rows,

@@ -21,14 +21,13 @@ import numpy as np
 from torch.utils.data import ConcatDataset, get_worker_info
 
 from dask_torch_data._order.steps import LARGEST_BLOCK, Steps
-from dask_torch_data._read import rng
+from dask_torch_data._process import call_when_idle, cancel_call
+from dask_torch_data._read import rows
 from dask_torch_data._read.index_buffer import IndexBuffer, Limits, Positions, open_buffers
 from dask_torch_data._read.read_ahead import Claim, ReadAhead, limits_of
-from dask_torch_data._read.reader import DatasetReader, readers_by_id
-from dask_torch_data._read.rereading import warn_if_rereading
+from dask_torch_data._read.reader import DatasetReader, readers_by_id, warn_if_rereading
 from dask_torch_data._read.rows import Rows
 from dask_torch_data._read.view import View
-from dask_torch_data._threads import call_when_idle, cancel_call
 
 # As shares of the rows that this process is expected to read: the most to be ahead by, and the
 # most that wrong guesses may waste in all.
@@ -265,7 +264,7 @@ class Follower:
         cursor, limits = self._cursor, self.buffer.limits
         cursor.origin, cursor.batch, cursor.stride = position, batch, stride
         self._held, self._ready, self._read = deque(), [], 0
-        key = rng.unplanned_key(1) if self._view.takes_rng else 0
+        key = rows.unplanned_key(1) if self._view.takes_rng else 0
         if stride > batch * cursor.workers:  # the ranks take turns too
             limits = limits._replace(lookahead=limits.lookahead * batch * cursor.workers // stride)
         self._ahead = ahead = ReadAhead(self._view, self._steps(key), limits, cursor.workers)

@@ -19,9 +19,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_torch_data import _forking
-from dask_torch_data._shared_file import SharedFile
-from dask_torch_data._threads import call_when_idle, cancel_call
+from dask_torch_data import _process
+from dask_torch_data._process import SharedFile, call_when_idle, cancel_call
 
 Positions = range | np.ndarray  # ascending, and counted from the start of an iteration
 
@@ -247,4 +246,4 @@ def _after_fork() -> None:
     _writers.clear()
 
 
-_forking.on_fork(_after_fork)
+_process.on_fork(_after_fork)

@@ -10,16 +10,24 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from dask_torch_data import _indexing
-from dask_torch_data._compat import torch_loader
+from dask_torch_data._compat import torch
 from dask_torch_data._errors import blame
 from dask_torch_data._order.steps import Steps, as_rows
-from dask_torch_data._read import batch, failures, rng
+from dask_torch_data._read import batch
 from dask_torch_data._read.collate import Collated
 from dask_torch_data._read.follower import follow
-from dask_torch_data._read.packing import pack
+from dask_torch_data._read.handover import pack
 from dask_torch_data._read.reader import listed, selection_of
-from dask_torch_data._read.rows import Rows
-from dask_torch_data._read.view import FetchedRows, View, is_plain, plain, reader_of
+from dask_torch_data._read.rows import Rows, current_seeds, seeds_of, unplanned_key
+from dask_torch_data._read.view import (
+    FetchedRows,
+    View,
+    describe,
+    is_plain,
+    number,
+    plain,
+    reader_of,
+)
 from dask_torch_data._shipped import batching
 
 
@@ -34,7 +42,7 @@ class Indexed(Dataset[Any]):
     @plain
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Return a list of rows, fetched together."""
-        fetcher = torch_loader.fetcher_that_collates()
+        fetcher = torch.fetcher_that_collates()
         if fetcher and (ready := self._ready(indices)):
             return ready
         view, given = self._view(), list(indices) if type(indices) is tuple else indices
@@ -46,7 +54,7 @@ class Indexed(Dataset[Any]):
         if not fetcher:
             return _read(view, given, batch.ROWS)
         collated = _read(view, given, batch.COLLATED)
-        if torch_loader.returns_to_the_parent(fetcher):
+        if torch.returns_to_the_parent(fetcher):
             return [Collated([pack(collated)])]
         if view.members[0] is self and batch.can_make_several(view) and not view.has_functions:
             for follower in view.readers[0].followers.copy().values():
@@ -71,7 +79,7 @@ class Indexed(Dataset[Any]):
 
 
 def fetch_now(view: View, step: Steps, flat: np.ndarray) -> Rows:
-    seeds = rng.seeds_of([step]) if view.takes_rng else None
+    seeds = seeds_of([step]) if view.takes_rng else None
     return Rows.of(view.fetch(flat, seeds), 0, len(flat), "fetch")
 
 
@@ -90,17 +98,17 @@ def _read(view: View, index: Any, form: batch.Form, ask: batch.Ask | None = None
         return batch.make_batch(view, indices, flat, _rows(view, indices, flat, form), form, ask)
     except Exception as error:
         blame(error)  # this read may be inside a transform, whose row is then not at fault
-        failures.number(error, view, indices, flat)
-        failures.describe(error, view)
+        number(error, view, indices, flat)
+        describe(error, view)
         raise
 
 
 def _rows(view: View, indices: np.ndarray, flat: np.ndarray, form: batch.Form) -> Rows:
     parts = view.by_reader(flat)
     if not (rows := Rows.staged(parts)):
-        key = rng.unplanned_key(len(indices)) if view.takes_rng else 0
+        key = unplanned_key(len(indices)) if view.takes_rng else 0
         is_cached = all(reader.cache and reader.cache.has_all(own) for reader, _, own in parts)
-        if not (is_cached or rng.current_seeds.get()):  # our loader would have told it
+        if not (is_cached or current_seeds.get()):  # our loader would have told it
             rows = follow(view, view.ours(flat), form.is_for_a_loader)
         rows = rows or fetch_now(view, Steps.of_size(len(indices), indices, 0, key), flat)
         rows.origin = "ahead" if is_cached else rows.origin

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import secrets
 import threading
 import warnings
 import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, wait
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import dask
 import numpy as np
@@ -17,19 +20,20 @@ from dask.utils import format_bytes
 from distributed.system import MEMORY_LIMIT
 from torch.utils.data import get_worker_info
 
-from dask_torch_data import _config, _forking, _indexing, _stats
+from dask_torch_data import _config, _indexing, _process, _stats
 from dask_torch_data._cluster import bounded
-from dask_torch_data._cluster.connect import current_client, seceded
+from dask_torch_data._cluster.client import current_client, seceded
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import TooLargeError, redacted
 from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._indexing import inverse
+from dask_torch_data._process import DaemonExecutor
 from dask_torch_data._read import index_buffer
-from dask_torch_data._read.row_cache import RowCache
+from dask_torch_data._shipped import batching
 from dask_torch_data._sources import blocks
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Fetched, InSlab
 from dask_torch_data._stats import Counters
-from dask_torch_data._threads import DaemonExecutor
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +44,12 @@ _BRIEFLY = 0.1  # seconds for which a Dask task may wait without giving up its t
 
 # A loader worker finds its copy of a dataset by the id that the parent put in an index buffer.
 readers_by_id: weakref.WeakValueDictionary[int, DatasetReader] = weakref.WeakValueDictionary()
+
+_AT_RANDOM = (
+    "This order takes rows from all chunks at once, but the data is persist=False, so chunks that "
+    "do not fit in the pool are re-read from storage many times in each epoch. Pass "
+    "shuffle='block', or persist the data."
+)
 
 
 class FetchFailed(Exception):
@@ -67,7 +77,7 @@ class DatasetReader:
         self.closed = False
         self.joined: JoinedReader | None = None
         self.after_fork()
-        _forking.watch(self)
+        _process.watch(self)
         readers_by_id[self.id] = self
 
     def __len__(self) -> int:
@@ -79,7 +89,7 @@ class DatasetReader:
     def __reduce__(self) -> tuple[Any, ...]:
         self.check_open()
         for_a_child = (
-            (self.id, index_buffer.shared_file, _stats.shared_file) if _forking.spawning() else ()
+            (self.id, index_buffer.shared_file, _stats.shared_file) if _process.spawning() else ()
         )
         return DatasetReader, (self.rows, *for_a_child), {"pool_bytes": self.pool_bytes}
 
@@ -281,3 +291,159 @@ def wait_for(future: Future[Any]) -> Any:
         with seceded():
             return future.result()
     return future.result()
+
+
+class _Entry(NamedTuple):
+    indices: np.ndarray  # ascending
+    future: Future[Any]  # gives one `Fetched` for each source
+    cancelled: threading.Event
+    nbytes: float
+
+
+class RowCache:
+    """Fetches, and an index from each row to the newest fetch that has it.
+
+    The index is a few sorted arrays, each over twice as long as the next. Adding rows merges only
+    the short ones, so it costs about the same however many fetches are kept.
+    """
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[int, _Entry] = OrderedDict()  # by number, the oldest first
+        self._levels: list[tuple[np.ndarray, np.ndarray]] = []  # rows, and their entries' numbers
+        self._numbers = itertools.count()
+        self._nbytes = 0.0
+        self._lock = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def add(
+        self,
+        indices: np.ndarray,
+        future: Future[Any],
+        cancelled: threading.Event,
+        nbytes: float,
+        limit: float,
+    ) -> None:
+        """Keep a fetch of ascending, distinct ``indices``, and drop old ones beyond ``limit``."""
+        with self._lock:
+            entries, number = self._entries, next(self._numbers)
+            entries[number] = _Entry(indices, future, cancelled, nbytes)
+            self._nbytes += nbytes
+            while len(entries) > 2 and self._nbytes > limit:  # one to read, and one to come
+                self._nbytes -= _cancel(entries.popitem(last=False)[1])
+            levels, oldest = (
+                [*self._levels, (indices, np.full(len(indices), number))],
+                next(iter(entries)),
+            )
+            while len(levels) > 1 and 2 * len(levels[-1][0]) >= len(levels[-2][0]):
+                levels[-2:] = [_merged(levels[-1], levels[-2], oldest)]
+            self._levels = levels
+
+    def has_all(self, indices: np.ndarray) -> bool:
+        return all(number in self._entries for number in np.unique(self._find(indices)).tolist())
+
+    def read(
+        self,
+        indices: np.ndarray,
+        wait: Callable[[Future[Any]], Any],
+        fetch: Callable[[np.ndarray], list[Any]],
+    ) -> list[Any]:
+        """Return a copy of the rows for each source, using ``fetch`` for those not here."""
+        numbers = self._find(indices)
+        order = numbers.argsort(kind="stable")
+        places, parts, lacking = [], [], []
+        for own in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            entry = self._entries.get(int(numbers[own[0]]))
+            if entry and (fetched := wait(entry.future)):
+                rows = entry.indices.searchsorted(indices[own])
+                parts.append([source.pick(rows) for source in fetched])
+                places.append(own)
+            else:
+                lacking.append(own)
+        if lacking:
+            places.append(np.sort(np.concatenate(lacking)))
+            parts.append(fetch(indices[places[-1]]))
+        if len(parts) == 1:
+            return parts[0]
+        where = inverse(np.concatenate(places))
+        return [batching.take(batching.join(source), where) for source in zip(*parts, strict=True)]
+
+    def clear(self) -> None:
+        """Drop all rows. This waits for no lock, so a finalizer may call it."""
+        entries, self._entries, self._levels = self._entries, OrderedDict(), []
+        for entry in list(entries.values()):
+            _cancel(entry)
+
+    def _find(self, indices: np.ndarray) -> np.ndarray:
+        """Return the number of the newest entry that had each row, or -1."""
+        found = np.full(len(indices), -1)
+        for rows, numbers in self._levels:
+            places = np.minimum(rows.searchsorted(indices), len(rows) - 1)
+            found = np.where(rows[places] == indices, numbers[places], found)
+        return found
+
+
+def _merged(newer: Any, older: Any, oldest: int) -> tuple[np.ndarray, np.ndarray]:
+    rows, numbers = (np.concatenate(pair) for pair in zip(newer, older, strict=True))
+    kept = np.flatnonzero(numbers >= oldest)
+    kept = kept[np.unique(rows[kept], return_index=True)[1]]
+    return rows[kept], numbers[kept]
+
+
+def _cancel(entry: _Entry) -> float:
+    entry.cancelled.set()
+    entry.future.cancel()
+    return entry.nbytes
+
+
+def warn_if_rereading(
+    readers: Iterable[DatasetReader], is_shuffled: bool = False, pool_bytes: int | None = None
+) -> None:
+    """Warn once for each dataset. ``pool_bytes`` is that of a block order."""
+    for reader in readers:
+        if not reader.rows.on_demand:
+            continue
+        if pool_bytes:
+            problem = _in_blocks(reader, pool_bytes)
+        else:
+            problem = _AT_RANDOM if is_shuffled else _in_order(reader)
+        is_large = reader.rows.on_demand.nbytes.sum() > reader.pool_bytes
+        reader.counters.note_order(reloads=bool(problem and is_large and not pool_bytes))
+        if problem:
+            reader.warn_once(problem)
+
+
+def pool_for_few_loads(reader: DatasetReader, pool_bytes: int) -> int:
+    """Return this pool, or a larger one if each chunk would be loaded many times with it."""
+    many, few = blocks.tolerated_loads(reader.rows)
+    if blocks.loads(reader.rows, pool_bytes) >= many:
+        while blocks.loads(reader.rows, pool_bytes) > few:
+            pool_bytes *= 2
+    return pool_bytes
+
+
+def _in_order(reader: DatasetReader) -> str | None:
+    tiles = blocks.tiles(reader.rows, reader.pool_bytes)
+    if not tiles or (loads := tiles.loads_in_order(2 * reader.pool_bytes)) < 2:
+        return None
+    return (
+        "With shuffle=False these windows pass through more chunks than the pool holds before they "
+        f"return to the first, so each is re-read from storage about {loads:.0f} times in an "
+        "epoch. Pass shuffle='block', and pad=False to get every window once."
+    )
+
+
+def _in_blocks(reader: DatasetReader, pool_bytes: int) -> str | None:
+    if (better := pool_for_few_loads(reader, pool_bytes)) == pool_bytes:
+        return None
+    also = (
+        ""
+        if blocks.pool_fits(reader.rows, better)
+        else " That needs more memory, or fewer variables."
+    )
+    return (
+        "These windows reach into neighbouring chunks, so each chunk is re-read from storage about "
+        f"{blocks.loads(reader.rows, pool_bytes):.1f} times in an epoch. Pass "
+        f"pool_bytes={better}, so that more neighbouring chunks stay together.{also}"
+    )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -14,8 +16,15 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data import _indexing
+from dask_torch_data._context import FetchContext
+from dask_torch_data._errors import BLAMED, DaskTorchDataError, redacted
 from dask_torch_data._read.reader import DatasetReader, JoinedReader
+from dask_torch_data._shipped import batching
+from dask_torch_data._sources.map_rows import Mapped
+from dask_torch_data._sources.packed import lengths_of
+from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Fetched
+from dask_torch_data._sources.table import Table
 
 T = TypeVar("T")
 Lookup = Callable[[np.ndarray], np.ndarray]
@@ -26,6 +35,9 @@ FetchedRows = dict[DatasetReader, tuple[np.ndarray | None, list[Fetched]]]
 _MANY = 16  # members, from which going through them one by one takes most of the time
 
 _plain_methods = {None, Subset.__getitem__, Subset.__getitems__, ConcatDataset.__getitem__}
+
+_NAMES = ("path", "key")  # the columns of `read_files` and `read_tars`
+_NOTE = "It was raised for "
 
 
 def plain(method: T) -> T:
@@ -262,3 +274,104 @@ def indices_of(subset: Subset[Any]) -> np.ndarray:
     if known is None or known[0] != indices:
         known = _converted[subset] = indices.copy(), np.asarray(indices or np.empty(0, np.int64))
     return known[1]
+
+
+def row_lengths(dataset: Any, column: Any = None) -> np.ndarray:
+    """Return the stored length of each row's list in ``column``, or in the first column of lists.
+
+    A column goes by its name in ``padding``. The type is small and unsigned, and the array may be
+    shared, so do not change it.
+    """
+    return walk(
+        dataset,
+        lambda member: _of_member(member, column),
+        lambda subset, lengths: lengths[indices_of(subset)],
+        lambda _, parts: np.concatenate(parts),
+    )
+
+
+def _of_member(member: Any, column: Any) -> np.ndarray:
+    if (reader := reader_of(member)) is None:
+        raise TypeError(
+            f"Lengths can be measured only in a DaskDataset, but this has rows of a "
+            f"{type(member).__name__}. Pass lengths= an array with each row's length."
+        )
+    reader.check_open()
+    known = []
+    for key, source in zip(member._labels(), reader.rows.sources, strict=True):
+        for label in source.lists:
+            known.append(name := key if label is None else label)
+            if column is None or name == column:
+                lengths, rows = lengths_of(source, label), reader.rows.selection
+                if not isinstance(rows, range):
+                    return lengths[rows]
+                return lengths[rows.start :: rows.step][: len(rows)]
+    raise ValueError(
+        "Lengths are measured in a column that holds lists of numbers, but "
+        + (f"{column!r} is not one. Choose from {known}, or" if known else "there is none. So")
+        + " pass lengths= an array with each row's length."
+    )
+
+
+def suspects(error: BaseException, view: View, flat: np.ndarray) -> list[int]:
+    """Return the places in a batch of the rows that may have caused an error."""
+    owner, rows = vars(error).get(BLAMED) or (0, ())
+    places = []
+    for part in view.split(flat):
+        if part.reader and owner in map(id, (part.reader, *part.reader.rows.mapped)):
+            own = part.indices if owner == id(part.reader) else _source_rows(part)
+            places += part.places[np.isin(own, rows)].tolist()
+    return places
+
+
+def number(error: BaseException, view: View, indices: np.ndarray, flat: np.ndarray) -> None:
+    """Give an error its ``row``, if that is one of these."""
+    if len(rows := set(indices[suspects(error, view, flat)].tolist())) == 1:
+        vars(error)["row"] = rows.pop()
+
+
+def describe(error: BaseException, view: View) -> str | None:
+    """Add the row's number and file to an error that has a ``row``, and return those words."""
+    if not vars(error).get(BLAMED) or (row := vars(error).get("row")) is None:
+        return None
+    words = f"row {row} of the dataset"
+    with contextlib.suppress(Exception):  # which must not hide the error itself
+        words += _file_of(view.split(view.flatten(np.array([row])))[0])
+    if type(error) is DaskTorchDataError:
+        message = str(error).partition(f"\n{_NOTE}")[0]
+        error.args = (f"{message.rstrip()}\n{_NOTE}{words}.",)
+    else:  # an inner dataset may have given it another number
+        notes = [one for one in getattr(error, "__notes__", ()) if not one.startswith(_NOTE)]
+        vars(error)["__notes__"] = [*notes, f"{_NOTE}{words}."]
+    return words
+
+
+def detach(error: BaseException) -> None:
+    """Keep only the text of a traceback. Its frames hold a batch, and the training loop."""
+    if type(error) is not DaskTorchDataError:  # whose message has the function's traceback
+        error.add_note(redacted("".join(traceback.format_exception(error))))
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+
+
+def _source_rows(part: Part) -> np.ndarray:
+    assert part.reader
+    return _indexing.as_array(_indexing.compose(part.reader.rows.selection, part.indices))
+
+
+def _file_of(part: Part) -> str:
+    assert part.reader
+    rows = _source_rows(part)
+    sources = [one.base if isinstance(one, Mapped) else one for one in part.reader.rows.sources]
+    tables = [one for one in sources if isinstance(one, Table)]
+    for table in tables:
+        for name in set(_NAMES) & {*table.dtypes, table.origin.name}:
+            (fetched,) = RowReader([table]).read(rows, FetchContext())
+            values: Any = batching.with_objects(fetched.cut(0, 1))
+            return f", whose {name} is {(values[name] if name in table.dtypes else values)[0]!r}"
+    for table in tables:
+        if (files := table.origin.files) is not None and files.npartitions == len(table.chunks):
+            name = next(name for name in _NAMES if name in files.columns)
+            chunks, offsets = table.locate(rows)
+            names = files[name].partitions[int(chunks[0]) - table.chunks.start]
+            return f", whose {name} is {names.compute(scheduler='sync').iloc[offsets[0]]!r}"
+    return ""

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._compat import wrappers
-from dask_torch_data._order import state as states
+from dask_torch_data._compat import frameworks
+from dask_torch_data._order import position
 from dask_torch_data._order.position import Iteration, Position
 from dask_torch_data._order.replay import layers
 from dask_torch_data._order.steps import LARGEST_BLOCK, block_sizes
@@ -57,8 +57,8 @@ class ResumableSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next iteration. A loaded position in this epoch is kept."""
-        if wrappers.is_setting_its_count():  # which starts at 0, whatever the user has chosen
-            wrappers.refuse_a_second_split(list(layers(self)))  # also where no index is drawn
+        if frameworks.is_setting_its_count():  # which starts at 0, whatever the user has chosen
+            frameworks.refuse_a_second_split(list(layers(self)))  # also where no index is drawn
         else:
             self.epoch = epoch
 
@@ -76,7 +76,7 @@ class ResumableSampler:
             return dict(self._next_state(consumed))
         count = iteration.count
         if consumed is not None:
-            count = states.check_consumed(consumed, count, complete=iteration.is_complete)
+            count = position.check_consumed(consumed, count, complete=iteration.is_complete)
         return dict(iteration.state_after(count))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -89,7 +89,7 @@ class ResumableSampler:
     def load(self, state: Mapping[str, Any]) -> bool:
         """Load a state, and tell whether it is that of a loader which had run out."""
         owner = type(self).__name__
-        checked = states.checked(version1.upgraded(state, owner), owner)
+        checked = position.checked(version1.upgraded(state, owner), owner)
         place, is_finished = self._place_in(checked)
         # torchdata's loader calls `iter` and then this, after the user's `set_epoch`. If it had
         # ended, it then calls `iter` twice more, and draws from the first only if it has workers.
@@ -117,8 +117,8 @@ class ResumableSampler:
 
     def _follow_the_framework(self) -> None:
         """Under a loader that counts epochs, go on as it does from the last one that was chosen."""
-        wrappers.refuse_a_second_split(list(layers(self)))
-        if (count := wrappers.counted_epoch()) is None:
+        frameworks.refuse_a_second_split(list(layers(self)))
+        if (count := frameworks.counted_epoch()) is None:
             return
         if not (self.position.is_set or self.position.place):
             last_count, last_epoch = self._counted
@@ -130,11 +130,11 @@ class ResumableSampler:
     def _start(self) -> Iteration:
         raise NotImplementedError
 
-    def _next_state(self, consumed: int | None) -> states.State:
+    def _next_state(self, consumed: int | None) -> position.State:
         """Return the state at the start of the next iteration."""
         raise NotImplementedError
 
-    def _place_in(self, state: states.State) -> tuple[Any, bool]:
+    def _place_in(self, state: position.State) -> tuple[Any, bool]:
         """Check a state, and return where it resumes, and whether that is the end of its epoch."""
         raise NotImplementedError
 

@@ -16,14 +16,11 @@ import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._order.agreement import Agreement, needs_agreement
 from dask_torch_data._order.budget import Window
 from dask_torch_data._order.mixture import Mixture, progress_of, saved_members
-from dask_torch_data._order.modes import Mode, Order
-from dask_torch_data._order.position import Iteration
-from dask_torch_data._order.ranks import Ranks, find_ranks, ranks_of, refuse_to_ignore_a_mesh
-from dask_torch_data._order.shard import Shard
-from dask_torch_data._order.state import (
+from dask_torch_data._order.modes import Mode, Order, Shard
+from dask_torch_data._order.position import (
+    Iteration,
     Progress,
     State,
     check_consumed,
@@ -31,6 +28,14 @@ from dask_torch_data._order.state import (
     differences,
     new_state,
     state_number,
+)
+from dask_torch_data._order.ranks import (
+    Agreement,
+    Ranks,
+    find_ranks,
+    needs_agreement,
+    ranks_of,
+    refuse_to_ignore_a_mesh,
 )
 from dask_torch_data._order.steps import (
     LARGEST_BLOCK,
@@ -41,12 +46,11 @@ from dask_torch_data._order.steps import (
     transforms_key,
 )
 from dask_torch_data._order.weighted import Weighted
-from dask_torch_data._read.rereading import warn_if_rereading
+from dask_torch_data._read.reader import warn_if_rereading
 from dask_torch_data._read.view import View
 from dask_torch_data._samplers import version1
 from dask_torch_data._samplers.base import ResumableSampler
-from dask_torch_data._samplers.description import describe
-from dask_torch_data._samplers.options import block_layout, choose_mode
+from dask_torch_data._samplers.options import block_layout, choose_mode, describe
 
 Shuffle = bool | Literal["stateless", "block"]
 

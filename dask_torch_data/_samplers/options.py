@@ -6,31 +6,41 @@ import itertools
 import math
 import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
 import dask
 import numpy as np
+from dask.tokenize import tokenize
 from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
 from torch.utils.data import ConcatDataset
 
 from dask_torch_data._arguments import whole_number
+from dask_torch_data._context import FetchContext
 from dask_torch_data._dataset import DaskDataset
 from dask_torch_data._graph.recipe import is_array
-from dask_torch_data._order.blocks import Blocks
-from dask_torch_data._order.layouts import Layout, join
+from dask_torch_data._order.blocks import Blocks, Layout, join
 from dask_torch_data._order.mixture import LONGEST, Member, Mixture, as_shares
 from dask_torch_data._order.modes import Mode, Prefix, Sequential, Stateless, TorchShuffle
 from dask_torch_data._order.weighted import Weighted, WeightedBlocks, check_shape, checked
-from dask_torch_data._read.rereading import pool_for_few_loads
+from dask_torch_data._read.reader import pool_for_few_loads
 from dask_torch_data._read.view import View, indices_of, reader_of, walk
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.chunks.meta import describe_chunk
 from dask_torch_data._sources import blocks as source_blocks
+from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
+from dask_torch_data._sources.source import Source
 
 # It decides the order, so it is not configurable and never changes.
 _DEFAULT_POOL_BYTES = 2**30
+
+_SAMPLED, _LARGE_ROW = 64, 1 << 20
+
+_samples: weakref.WeakKeyDictionary[Source, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def is_dataset(thing: Any) -> bool:
@@ -267,3 +277,36 @@ def _if_it_fits(mode: TorchShuffle) -> TorchShuffle:
             f"{format_bytes(MEMORY_LIMIT)}. Pass shuffle='stateless', which needs no memory."
         )
     return mode
+
+
+def describe(dataset: Any) -> tuple[dict[str, str], str]:
+    """Return digests of the data and the choice of rows, and one of the data's chunks."""
+
+    def own_rows(member: Any) -> Any:
+        selection = reader.rows.selection if (reader := reader_of(member)) else range(len(member))
+        return repr(selection) if isinstance(selection, range) else selection
+
+    def chosen_rows(subset: Any, inner: Any) -> Any:
+        return indices_of(subset).astype(np.int64, copy=False) if readers else len(subset), inner
+
+    readers, data, chunks = View(dataset).readers, list[Any](), []
+    for reader in readers:
+        for source in reader.rows.sources:
+            chunks.append(source.backend.digest(source.chunks))
+            is_here = source.backend is not reader.rows.on_demand
+            values = chunks[-1] if source.name else is_here and _sample(source)
+            data.append((list(map(int, source.shape)), values))
+    selection: Any = walk(dataset, own_rows, chosen_rows, lambda _, inner: tokenize(inner))
+    return {"data": tokenize(data), "selection": tokenize(selection)}, tokenize(chunks)
+
+
+def _sample(source: Source) -> list[Any]:
+    """Return checksums of a few stored rows, which do not depend on how the data is chunked."""
+    if source not in _samples:
+        stored = source.base if isinstance(source, Mapped) else source
+        count = min(_SAMPLED if stored.row_bytes < _LARGE_ROW else 2, stored.shape[0])
+        rows = np.linspace(0, stored.shape[0] - 1, count).astype(np.int64)
+        (fetched,) = RowReader([stored]).read(rows, FetchContext())
+        columns = batching.columns(batching.with_objects(fetched.cut(0, count)))
+        _samples[source] = [describe_chunk(column)["fingerprint"] for column in columns]
+    return _samples[source]

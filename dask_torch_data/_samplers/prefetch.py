@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DistributedSampler, Sampler
 
-from dask_torch_data._compat import wrappers
-from dask_torch_data._order import agreement, replay
-from dask_torch_data._order import state as states
+from dask_torch_data._compat import frameworks
+from dask_torch_data._order import position, ranks, replay
 from dask_torch_data._order.position import Iteration
 from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._order.steps import (
@@ -108,7 +107,7 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
             if self._last:
                 self._last.pass_on_the_next_epoch()
             place, inner = self.position.place, self._innermost()
-            if inner is not None and wrappers.counted_epoch() is not None:
+            if inner is not None and frameworks.counted_epoch() is not None:
                 # Fabric has set its own count on the wrapped sampler.
                 self.position.follow(self.epoch + self.position.has_begun)
                 inner.set_epoch(self.epoch)
@@ -122,14 +121,14 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
     def _move_on(self, epoch: int) -> None:
         self.position.follow(epoch)  # the wrapped sampler has been given it already
 
-    def state_between_epochs(self) -> states.State:
+    def state_between_epochs(self) -> position.State:
         """Return the state from which the next epoch starts, however far the last one came."""
         epoch = self.epoch + self.position.has_begun
         if self._last and self._last.unused:
             return self._state(epoch, None, *self._last.resumes_after(), False)
         return {**self._state(epoch - 1, None, 0, 0, True), "exhausted": True}
 
-    def state_before_the_last_batch(self) -> states.State | None:
+    def state_before_the_last_batch(self) -> position.State | None:
         """Return the state before a loader handed out its last batch, if one is iterating."""
         last = self._last
         return last.state_before_the_last_batch() if last and self.position.current else None
@@ -165,38 +164,40 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
         ranks = next(((one.rank, one.num_replicas) for one in split), None) or rank_and_size()
         return [*ranks, *replay.seeds(self.sampler, snapshot)]
 
-    def _state(self, epoch: int, snapshot: replay.Snapshot | None, *progress: Any) -> states.State:
+    def _state(
+        self, epoch: int, snapshot: replay.Snapshot | None, *progress: Any
+    ) -> position.State:
         snapshot = snapshot or self._carried or replay.snapshot(self.sampler)
         place = _Place(*progress, self._is_numbered(), snapshot, self._saved_by(snapshot))  # type: ignore[call-arg]
-        return states.new_state(epoch, place.count, self._order(), place._asdict())
+        return position.new_state(epoch, place.count, self._order(), place._asdict())
 
     def _order(self) -> dict[str, Any]:
         return {"mode": "replay", "length": self._length()}
 
-    def _next_state(self, consumed: int | None) -> states.State:
+    def _next_state(self, consumed: int | None) -> position.State:
         if consumed is not None:
-            states.check_consumed(consumed, 0, complete=False)
+            position.check_consumed(consumed, 0, complete=False)
         if place := self.position.place:
-            return states.new_state(self.epoch, place.count, self._order(), place._asdict())
+            return position.new_state(self.epoch, place.count, self._order(), place._asdict())
         if self._last and self._last.unused:
             return self._state(self.epoch, None, *self._last.resumes_after(), False)
         return self._state(self.epoch, None, 0, 0, False)
 
-    def _place_in(self, state: states.State) -> tuple[_Place, bool]:
+    def _place_in(self, state: position.State) -> tuple[_Place, bool]:
         if state["replay"] is None:
             raise ValueError(
                 "This is not a PrefetchSampler's state, but that of a DaskDistributedSampler. "
                 "Load it into one, or into a loader that has one."
             )
-        if found := states.differences(state, self._order()):
+        if found := position.differences(state, self._order()):
             raise ValueError(
                 f"A state resumes only the sampler that it was saved from, but the "
                 f"{'; '.join(found)}. Wrap the same sampler, on the same number of ranks."
             )
-        states.check_keys(saved := state["replay"][0], "PrefetchSampler", set(_Place._fields))
-        finished = states.state_flag("finished", saved["finished"])
-        count = states.state_number("count", saved["count"], 0, 0 if finished else _LARGEST_COUNT)
-        states.state_number("position", state["position"], count, count)
+        position.check_keys(saved := state["replay"][0], "PrefetchSampler", set(_Place._fields))
+        finished = position.state_flag("finished", saved["finished"])
+        count = position.state_number("count", saved["count"], 0, 0 if finished else _LARGEST_COUNT)
+        position.state_number("position", state["position"], count, count)
         snapshot = replay.checked_snapshot(saved["snapshot"], self.sampler, count)
         last = self._last
         if last and last.unused and (last.resumes_after()[0] or snapshot["default_generator"]):
@@ -211,9 +212,9 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
             self._check_rank(saved["saved_by"], snapshot)
         self._loaded = place = _Place(
             count,
-            states.state_number("rows_before", saved["rows_before"], 0),
+            position.state_number("rows_before", saved["rows_before"], 0),
             finished,
-            states.state_flag("is_numbered", saved["is_numbered"]),
+            position.state_flag("is_numbered", saved["is_numbered"]),
             snapshot,
             saved["saved_by"],
         )
@@ -223,7 +224,9 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
         """Another rank's state does if this rank's own order follows from it."""
         mine = self._saved_by(snapshot)
         if not isinstance(saved_by, list | tuple) or list(map(type, saved_by)) != [int] * len(mine):
-            raise ValueError(states.damaged("saved_by", f"must be {len(mine)} integers", saved_by))
+            raise ValueError(
+                position.damaged("saved_by", f"must be {len(mine)} integers", saved_by)
+            )
         has_state = snapshot["sampler"] is not None or snapshot["iterator"] is not None
         suits_all = not has_state or isinstance(self._innermost(), DistributedSampler)
         if list(saved_by[:2]) != mine[:2] and not (suits_all and list(saved_by[1:]) == mine[1:]):
@@ -276,7 +279,7 @@ class _Replay(Iteration):
         self._start, self._rows_before = start
         self._is_batched: bool | None = None
         self._error: Exception | None = None
-        self._agreements: list[agreement.Agreement] = []
+        self._agreements: list[ranks.Agreement] = []
         self._forgotten = 0  # items that have been dropped from `unused`
         if replay.runs_only_once(owner.sampler):
             self._items, self.unused = itertools.tee(items)
@@ -322,7 +325,7 @@ class _Replay(Iteration):
             self._forgotten += surplus
         return self._start + self.count, self._rows_before + self.rows
 
-    def state_after(self, count: int) -> states.State:
+    def state_after(self, count: int) -> position.State:
         is_over = count == self.count and (self.is_complete or self.is_exhausted)
         if is_over and not self.unused:
             return self._owner._state(self.epoch, None, 0, 0, True)
@@ -330,7 +333,7 @@ class _Replay(Iteration):
         snapshot = self.origin.snapshot_for(count)
         return self._owner._state(self.epoch, snapshot, count, self._rows_before + self.rows, False)
 
-    def state_before_the_last_batch(self) -> states.State:
+    def state_before_the_last_batch(self) -> position.State:
         count = self._start + self.count - (1 if self._is_batched else self._last_size)
         rows = self._rows_before + self.rows - self._last_size
         return self._owner._state(self.epoch, self.origin.snapshot_for(count), count, rows, False)
@@ -383,7 +386,7 @@ class _Replay(Iteration):
         self.resumes_after()
         items: list[Any] = []
         try:
-            with agreement.put_off(self._agreements):
+            with ranks.put_off(self._agreements):
                 if self._is_batched is None:
                     items.extend(islice(self._items, 1))
                     self._is_batched = bool(items) and is_batch(items[0])

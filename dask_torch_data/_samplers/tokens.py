@@ -13,11 +13,10 @@ from torch.utils.data import BatchSampler
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._order.budget import Budget, Draws, Tail, Window
 from dask_torch_data._order.mixture import Mixture
-from dask_torch_data._order.modes import Mode
-from dask_torch_data._order.shard import Shard
-from dask_torch_data._order.state import Progress, State, new_state
+from dask_torch_data._order.modes import Mode, Shard
+from dask_torch_data._order.position import Progress, State, new_state
 from dask_torch_data._order.steps import Batching, Steps
-from dask_torch_data._read.lengths import row_lengths
+from dask_torch_data._read.view import row_lengths
 from dask_torch_data._samplers.distributed import DaskDistributedSampler, Split
 from dask_torch_data._samplers.options import load_vector, rows_in_the_pool
 

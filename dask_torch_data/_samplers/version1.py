@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._order.layouts import FEWEST_BLOCKS, Layout, join
-from dask_torch_data._order.state import check_keys, new_state, state_number
+from dask_torch_data._order.blocks import FEWEST_BLOCKS, Layout, join
+from dask_torch_data._order.position import check_keys, new_state, state_number
 from dask_torch_data._samplers.options import block_layout
 from dask_torch_data._sources import blocks
 from dask_torch_data._sources.chunked import Chunked

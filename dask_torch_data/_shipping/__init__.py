@@ -11,17 +11,46 @@ private package, so its results and errors must be of built-in and NumPy types.
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 import pickle
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from importlib import resources
 from typing import Any
 
-from dask_torch_data._shipping import importer, release
+from dask_torch_data._shipping import importer
 
-_FROM_PACKAGE = re.compile(rf"^( *from ){release.PACKAGE}\b", re.MULTILINE)
-_IMPORT = re.compile(rf"^ *from ({release.PACKAGE}[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+PACKAGE = "dask_torch_data"
+
+
+@functools.cache
+def module_texts() -> dict[str, str]:
+    """Return each module's text, read once so that an upgrade cannot mix two releases."""
+    return dict(_read(resources.files(PACKAGE), PACKAGE))
+
+
+def digest(texts: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _read(folder: Any, package: str) -> Iterator[tuple[str, str]]:
+    for entry in folder.iterdir():
+        stem = entry.name.removesuffix(".py")
+        if entry.name.endswith(".py") and stem.isidentifier():
+            name = package if stem == "__init__" else f"{package}.{stem}"
+            yield name, entry.read_text(encoding="utf-8")
+        elif entry.name.isidentifier() and entry.is_dir():
+            yield from _read(entry, f"{package}.{entry.name}")
+
+
+if __name__.startswith(f"{PACKAGE}."):  # and not a copy that was sent, which has no files
+    module_texts()  # now, while they are those that were imported
+
+
+_FROM_PACKAGE = re.compile(rf"^( *from ){PACKAGE}\b", re.MULTILINE)
+_IMPORT = re.compile(rf"^ *from ({PACKAGE}[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 class ByValue(importer.SourceFunction):
@@ -40,7 +69,7 @@ def dumps(function: Callable[..., Any]) -> bytes:
 @functools.cache
 def _bundle(module: str) -> dict[str, Any]:
     """Return what `importer.SourceFunction` needs to load ``module`` in another process."""
-    available = release.sources()
+    available = module_texts()
     sources: dict[str, str] = {}
     pending = {module}
     while pending:
@@ -48,14 +77,14 @@ def _bundle(module: str) -> dict[str, Any]:
         sources[name] = available[name]
         pending |= set(_imports(sources[name])) - sources.keys()
     loader = available[importer.__name__]
-    package = f"_{release.PACKAGE}_{release.digest({**sources, importer.__name__: loader})}"
+    package = f"_{PACKAGE}_{digest({**sources, importer.__name__: loader})}"
     renamed = {
-        name.replace(release.PACKAGE, package, 1): _FROM_PACKAGE.sub(rf"\1{package}", text)
+        name.replace(PACKAGE, package, 1): _FROM_PACKAGE.sub(rf"\1{package}", text)
         for name, text in sources.items()
     }
     return {
         "package": package,
-        "module": module.replace(release.PACKAGE, package, 1),
+        "module": module.replace(PACKAGE, package, 1),
         "importer": zlib.compress(loader.encode()),
         "sources": zlib.compress(json.dumps(renamed, sort_keys=True).encode()),
     }
@@ -69,4 +98,4 @@ def _imports(source: str) -> Iterator[str]:
     for module, names in _IMPORT.findall(source):
         for name in re.findall(r"(?:^|[(,])\s*(\w+)", names):
             submodule = f"{module}.{name}"
-            yield submodule if submodule in release.sources() else module
+            yield submodule if submodule in module_texts() else module

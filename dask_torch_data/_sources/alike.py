@@ -18,11 +18,10 @@ from distributed import Client
 
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.endpoint import Endpoint
-from dask_torch_data._graph import pairing
-from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._shipped.chunks import row_labels
-from dask_torch_data._shipped.chunks.lineage import mixes_rows
+from dask_torch_data._graph.recipe import Recipe, shuffles_of, starts_of
+from dask_torch_data._shipped.chunks import meta
 from dask_torch_data._shipped.chunks.slide import Slide
+from dask_torch_data._shipped.compat.tasks import mixes_rows
 from dask_torch_data._sources.opener import Input
 from dask_torch_data._sources.source import Source
 from dask_torch_data._stores.base import OnDemandBackend
@@ -54,7 +53,7 @@ class Labels:
     name: Hashable
     load: Callable[[], np.ndarray | None]
     slide: Slide | None = None
-    summary: row_labels.Summary | None = None
+    summary: meta.Summary | None = None
 
     @classmethod
     def of_table(cls, table: Source, name: Hashable, slide: Slide | None) -> Labels | None:
@@ -67,10 +66,10 @@ class Labels:
             if isinstance(table.backend, OnDemandBackend):
                 return None
             filled = [chunk for chunk, own in zip(table.chunks, summaries, strict=True) if own[0]]
-            parts = [row_labels.as_labels(table.backend.index_of(chunk)) for chunk in filled]
+            parts = [meta.as_labels(table.backend.index_of(chunk)) for chunk in filled]
             return np.concatenate(parts) if len(set(map(_kind, parts))) == 1 else None
 
-        return cls(table.label, name, load, slide, row_labels.joined(summaries))
+        return cls(table.label, name, load, slide, meta.joined(summaries))
 
     @functools.cached_property
     def values(self) -> np.ndarray | None:
@@ -116,7 +115,7 @@ def check_shuffles(
 
     @functools.cache
     def is_shuffled(one: Input) -> bool:
-        return any(map(mixes_rows, pairing.shuffles_of(recipe(one), recipe(one).ends, lineage)))
+        return any(map(mixes_rows, shuffles_of(recipe(one), recipe(one).ends, lineage)))
 
     for frame, one in itertools.product([one for one in lazy if one in tables], lazy):
         if one is frame or _have_one_index(tables.get(one), tables[frame]):
@@ -124,7 +123,7 @@ def check_shuffles(
         if not is_shuffled(one) or is_shuffled(frame):
             continue
         shows_its_origin = one in tables and not (recipe(one).inputs or recipe(frame).inputs)
-        if not shows_its_origin or pairing.starts_of(one.data) & pairing.starts_of(frame.data):
+        if not shows_its_origin or starts_of(one.data) & starts_of(frame.data):
             raise ValueError(
                 f"Sources pair by position, but {one.label} comes from a shuffle, merge or sort, "
                 f"and {frame.label} does not. Take both from the frame that comes out of that step "
@@ -227,7 +226,7 @@ def _are_reordered(own: np.ndarray, theirs: np.ndarray) -> bool:
     if _ascends(ordered):
         return True
     # Labels that repeat may count the rows of each file, or go round as the hours of a day do.
-    are_counters = all(row_labels.counted(side) and side[0] == 0 for side in (own, theirs))
+    are_counters = all(meta.counted(side) and side[0] == 0 for side in (own, theirs))
     return not (are_counters or _follows(own, theirs) or _follows(theirs, own))
 
 
@@ -241,7 +240,7 @@ def _follows(own: np.ndarray, theirs: np.ndarray) -> bool:
 def _in_step(own: np.ndarray, theirs: np.ndarray, is_time: bool) -> bool:
     """Tell whether two axes may differ only by a shift or in resolution."""
     has_distances = _kind(own) != "S"
-    if not is_time and (row_labels.counted(own) or row_labels.counted(theirs)):
+    if not is_time and (meta.counted(own) or meta.counted(theirs)):
         return True  # they are positions, as after reset_index
     if has_distances and (np.isnan(own).any() or np.isnan(theirs).any()):
         return True

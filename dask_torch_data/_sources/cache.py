@@ -24,22 +24,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dask_torch_data import _config, _forking
+from dask_torch_data import _config, _process
 from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._context import Cancelled, FetchContext
-from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError, redacted
+from dask_torch_data._process import DaemonExecutor, Deadline
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.source import Plan, Source
 from dask_torch_data._stats import Counters
 from dask_torch_data._stores import host_file
-from dask_torch_data._stores.base import ChunkBackend, OnDemandBackend
+from dask_torch_data._stores.base import ChunkBackend, ChunkRequest, OnDemandBackend
 from dask_torch_data._stores.exchange import answer_here
-from dask_torch_data._stores.memory import MemoryBackend
-from dask_torch_data._stores.request import ChunkRequest
+from dask_torch_data._stores.local import MemoryBackend
 from dask_torch_data._stores.slab import Slab
-from dask_torch_data._threads import DaemonExecutor
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +78,7 @@ class Cache:
         self._limit = 0.0
         self._refused: set[tuple[Chunked, int]] = set()
         self.after_fork()
-        _forking.watch(self)
+        _process.watch(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self._given, self.setting)

@@ -1,4 +1,4 @@
-"""What arrays, tables and sparse matrices share: a grid of chunks, and taking whole rows."""
+"""A grid of chunks and taking whole rows from it, which arrays, tables and matrices share."""
 
 from __future__ import annotations
 
@@ -16,15 +16,45 @@ from dask_torch_data._context import Cancelled
 from dask_torch_data._indexing import inverse
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.columns import Column, layout
+from dask_torch_data._shipped.chunks.meta import EVEN
 from dask_torch_data._shipped.chunks.ragged import Ragged, Room, can_join
-from dask_torch_data._shipped.chunks.sizes import EVEN
-from dask_torch_data._sources.axis import Axis
 from dask_torch_data._sources.source import Fetched, InSlab, Plan, Source
-from dask_torch_data._stores.base import ChunkBackend
-from dask_torch_data._stores.request import AsOne, ChunkRequest
+from dask_torch_data._stores.base import AsOne, ChunkBackend, ChunkRequest
 from dask_torch_data._stores.slab import Grid, Slab
 
+_CELLS_PER_CHUNK = 16
+
 WIDE = 1 << 13  # bytes from which a row is worth moving on its own
+
+
+class Axis:
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = np.array(sizes, np.int64)
+        self.stops = self.sizes.cumsum()
+        self.starts = self.stops - self.sizes
+        self.length = int(self.stops[-1])
+        even = len(set(sizes[:-1])) < 2 and 0 < sizes[-1] <= sizes[0]
+        self._even = int(sizes[0]) if even else 0
+
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each position's chunk, and its offset there."""
+        if self._even:
+            chunks = positions // self._even
+            return chunks, positions - chunks * self._even
+        # Searching is slow for positions in random order, so only those near a border are sought.
+        shift, first_of_cell = self._cells
+        chunks = first_of_cell.take(positions >> shift)
+        late = (positions >= self.stops.take(chunks)).nonzero()[0]
+        chunks[late] = self.stops.searchsorted(positions[late], "right")
+        return chunks, positions - self.starts.take(chunks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Axis, (self.sizes.tolist(),)
+
+    @functools.cached_property
+    def _cells(self) -> tuple[int, np.ndarray]:
+        shift = (self.length // (_CELLS_PER_CHUNK * len(self.sizes))).bit_length()
+        return shift, self.stops.searchsorted(np.arange(0, self.length, 1 << shift), "right")
 
 
 class Chunked(Source):
@@ -293,3 +323,41 @@ def describe(column: Column) -> str:
     if kind == "lists":
         return f"lists of {dtype}" + (f", shape {shape}" if shape else "")
     return str(dtype) if kind in ("values", "widened") else kind
+
+
+class Dense(Chunked):
+    def __init__(
+        self,
+        backend: ChunkBackend,
+        label: str,
+        first: int,
+        sizes: Sequence[Sequence[int]],
+        column: Column,
+    ) -> None:
+        super().__init__(backend, label, first, sizes)
+        self.column, self.columns = column, [column]
+        self.dtypes = {None: describe(column)}
+
+    @property
+    def subjects(self) -> list[str]:
+        return [f"The array {self.label}"]
+
+    @property
+    def lists(self) -> dict[Any, Column]:
+        return {None: self.column} if self.column[0] == "lists" else {}
+
+    def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
+        column = self.column if self.tiles == 1 else (*self.column[:2], self.tile_shapes[tile])
+        request = RowRequest(
+            *self.locate(rows, tile), [column], self.subjects, buffers, from_array=True
+        )
+        return Plan(
+            [request], lambda: request.referred or Fetched(request.result()[0], request.where())
+        )
+
+    def _side_by_side(self, tiles: Iterable[Any], rows: int, buffers: BufferPool) -> np.ndarray:
+        out = buffers.empty((rows, *self.shape[1:]), self.column[1])
+        slices = [map(slice, axis.starts.tolist(), axis.stops.tolist()) for axis in self.axes[1:]]
+        for place, tile in zip(itertools.product(*slices), tiles, strict=True):
+            out[:, *place] = tile
+        return out

@@ -17,18 +17,16 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_torch_data._arguments import one_of
-from dask_torch_data._cluster import bounded, connect
+from dask_torch_data._cluster import bounded, client
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._graph import pairing
-from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._graph.recipe import Recipe, refuse_if_not_repeatable, shuffles_of
 from dask_torch_data._shipped.chunks import times
 from dask_torch_data._shipped.chunks.slide import Runs, Slide
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources import inputs as data_inputs
 from dask_torch_data._sources import labelled, stitch, windowed
 from dask_torch_data._sources.source import Nested, Source
-from dask_torch_data._sources.table import Table
-from dask_torch_data._sources.table_columns import refuse_if_changed
+from dask_torch_data._sources.table import Table, refuse_if_changed
 from dask_torch_data._sources.timeline import Timeline
 from dask_torch_data._sources.window_rule import WindowRule
 from dask_torch_data._sources.windows import SOURCE, Windows
@@ -229,7 +227,7 @@ class Forecast(Windows):
             opened._found = self._find(labelled.restored(data), label)
         elif data_inputs.is_dask_frame(data):
             if on_demand:
-                pairing.refuse_if_not_repeatable(Recipe.of([data]), [label])
+                refuse_if_not_repeatable(Recipe.of([data]), [label])
             opened._found = self._find(self._found.data if "_found" in vars(self) else data, label)
         else:
             opened._found = self._found
@@ -280,7 +278,7 @@ class Forecast(Windows):
 
     def _computing(self) -> contextlib.AbstractContextManager[Any]:
         is_lazy = data_inputs.is_dask_frame(self._labelled)
-        return bounded.computing(connect.find_client() if is_lazy else None)
+        return bounded.computing(client.find_client() if is_lazy else None)
 
     def _refuse_a_dimension_of_steps(self) -> None:
         if _STEP in self._labelled.dims:
@@ -294,7 +292,7 @@ class Forecast(Windows):
         variables = _check(data, wanted, rule, label)
         if not data_inputs.is_dask_frame(data):
             data = data.copy(deep=False)  # which a later sort in place leaves alone
-        elif pairing.shuffles_of(recipe := Recipe.of([data]), recipe.keys, lambda keys: ()):
+        elif shuffles_of(recipe := Recipe.of([data]), recipe.keys, lambda keys: ()):
             # It cannot be read on demand, and another run might put its series in another order.
             refuse_if_changed(data, label)
             data = data.persist()

@@ -1,27 +1,46 @@
-"""Recognises the types that users pass as data, and unwraps them."""
+"""Recognises the types that users pass as data, and makes Dask collections of them."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 import numbers
+import operator
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import dask
+import dask.array as da
 import numpy as np
+from dask.array.core import normalize_chunks, slices_from_chunks
+from dask.tokenize import tokenize
+from dask.typing import DaskCollection
+from distributed import Client, Future
 
+from dask_torch_data import _config
+from dask_torch_data._cluster import bounded
+from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._compat import readers
+from dask_torch_data._compat.graph import frame_from_pandas, with_objects_kept
 from dask_torch_data._compat.readers import is_in_memory
 from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._graph.recipe import is_array
+from dask_torch_data._graph.stores import checked
 from dask_torch_data._shipped import batching
-from dask_torch_data._sources import stored
+from dask_torch_data._shipped.chunks import hdf5
+from dask_torch_data._shipping import ByValue
 
 _ACCEPTED = (
     "a Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, an "
     "xarray.DataArray, a zarr.Array or an h5py.Dataset"
 )
 _FOR_A_SCALAR = "Leave it out, or repeat it for every row with numpy.broadcast_to(value, (rows,))."
+
+_SMALLEST_CHUNK, LARGEST_CHUNK = 1 << 16, 1 << 25
+_CHUNKS = 16
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
@@ -51,9 +70,9 @@ def as_data(value: Any, label: str, on_demand: bool = False) -> Any:
     if is_a(value, "xarray", "DataArray", "Variable"):
         value = _from_xarray(value, on_demand)
     if is_a(value, "zarr", "Array"):
-        value = stored.from_zarr(value)
+        value = from_zarr(value)
     if is_a(value, "h5py", "Dataset"):
-        value = stored.from_hdf5(value, label, on_demand)
+        value = from_hdf5(value, label, on_demand)
     if is_a(value, "pandas", "Categorical"):
         value = sys.modules["pandas"].Series(value)
     if is_a(value, "torch", "Tensor"):
@@ -106,7 +125,7 @@ def _from_xarray(variable: Any, on_demand: bool) -> Any:
     if dask.is_dask_collection(variable):
         return variable.data
     if not is_in_memory(variable):
-        return stored.from_xarray(variable, on_demand)
+        return from_xarray(variable, on_demand)
     return variable.data if is_sparse(variable.data) else variable.to_numpy()
 
 
@@ -133,3 +152,172 @@ def _conversion(tensor: Any) -> str:
     if str(tensor.layout) != "torch.strided" and (tensor.ndim != 2 or tensor.dense_dim()):
         return "to_dense"
     return "cfloat" if tensor.is_complex() else "float"
+
+
+def from_zarr(array: Any) -> Any:
+    from dask_torch_data._shipped.chunks.zarr import is_regular
+
+    if not (array.ndim and array.size):
+        return np.asarray(checked(array)[...])
+    if not is_regular(array.metadata.to_dict()):
+        # Dask would ask the array for its one chunk shape, which it does not have.
+        name, chunks = f"from-zarr-{tokenize(array)}", array.write_chunk_sizes
+        return _in_chunks(functools.partial(operator.getitem, array), name, chunks, array.dtype)
+    shards = array.shards or ()
+    fits = shards and math.prod(shards) * array.dtype.itemsize <= LARGEST_CHUNK
+    return da.from_zarr(array, chunks=_chunk_shape(array, shards if fits else array.chunks))
+
+
+def from_xarray(variable: Any, on_demand: bool) -> Any:
+    """Chunk or read a variable that was opened lazily, but without ``chunks=``."""
+    if not (on_demand and variable.size):
+        return readers.with_data_replaced(variable, checked).to_numpy()
+    stored = variable.encoding.get("preferred_chunks", {})
+    shape = _chunk_shape(variable, [np.max(stored.get(dim, 1)).item() for dim in variable.dims])
+    # xarray's own name would be another in each process, since it marks each opening of a file.
+    steps = readers.with_contents_replaced(
+        readers.lazy_data(variable), lambda one: readers.file_variable(one) or one
+    )
+    options = {"name": f"variable-{tokenize(steps, shape)}"}
+    chunks = dict(zip(variable.dims, shape, strict=True))
+    return variable.chunk(chunks, from_array_kwargs=options).data
+
+
+def from_hdf5(dataset: Any, label: str, on_demand: bool) -> Any:
+    """An open file cannot be pickled, so each chunk opens it again by its path."""
+    if not dataset:
+        raise ValueError(
+            f"An HDF5 file must be open when its dataset is passed, but that of {label} is "
+            "closed. Pass it inside the `with h5py.File(...)` block. It may be closed afterwards."
+        )
+    if _has_references(dataset.dtype):
+        raise TypeError(
+            f"An HDF5 reference means nothing outside its open file, but {label} "
+            f"({dataset.name!r}) holds references. Read what they point to, or pass their names: "
+            "[file[one].name for one in dataset]."
+        )
+    if not (dataset.ndim and dataset.size):
+        return np.asarray(hdf5.read(dataset, ()))
+    if obstacle := _why_it_cannot_be_reopened(dataset):
+        if on_demand:
+            raise ValueError(
+                f"With persist=False an HDF5 file is opened again for each chunk, but {label} "
+                f"{obstacle}. Close the file and open it with h5py.File(path, 'r'), or leave out "
+                "persist=False to load the dataset now."
+            )
+        return hdf5.read(dataset, ())
+    path, options = os.path.abspath(dataset.file.filename), hdf5.options_of(dataset.file)
+    read = functools.partial(ByValue(hdf5.reopen_and_read), path, options, dataset.name)
+    sizes = _chunk_shape(dataset, dataset.chunks or (1,) * dataset.ndim)
+    chunks = normalize_chunks(sizes, dataset.shape)
+    name = f"hdf5-{tokenize(path, os.stat(path).st_mtime_ns, dataset.name, chunks)}"
+    empty = hdf5.read(dataset, (slice(0, 0),) * dataset.ndim)
+    return _in_chunks(read, name, chunks, empty.dtype, dataset.dtype.shape)
+
+
+def _in_chunks(
+    read: Callable[..., Any], name: str, chunks: Any, dtype: Any, inner: tuple[int, ...] = ()
+) -> Any:
+    """``read`` takes slices. ``inner`` is the shape of each element, which adds axes."""
+    whole = (*chunks, *((size,) for size in inner))
+    keys = itertools.product([name], *(range(len(axis)) for axis in whole))
+    graph = {key: (read, box) for key, box in zip(keys, slices_from_chunks(chunks), strict=True)}
+    return da.Array(graph, name, whole, meta=np.empty((0,) * len(whole), dtype))
+
+
+def _has_references(dtype: np.dtype[Any]) -> bool:
+    import h5py
+
+    inner = [dtype.base[name] for name in dtype.base.names or ()]
+    if isinstance(element := h5py.check_vlen_dtype(dtype.base), np.dtype):
+        inner.append(element)
+    return bool(h5py.check_ref_dtype(dtype.base)) or any(map(_has_references, inner))
+
+
+def _why_it_cannot_be_reopened(dataset: Any) -> str:
+    file = dataset.file
+    if file.mode != "r":
+        return "is in a file that is open for writing"
+    if file.driver != "sec2":
+        return f"is in a file that was opened with the {file.driver!r} driver"
+    opened = os.fstat(file.id.get_vfd_handle())
+    if not (os.path.exists(file.filename) and os.path.samestat(opened, os.stat(file.filename))):
+        return f"is in a file that is no longer at {file.filename!r}"
+    return ""
+
+
+def _chunk_shape(array: Any, stored: Sequence[int]) -> tuple[int, ...]:
+    """Join stored chunks, along the last axes first, so that a row lies in few chunks."""
+    itemsize = max(array.dtype.itemsize, 1)
+    elements = chunk_bytes(math.prod(array.shape) * itemsize) // itemsize
+    shape = list(map(min, stored, array.shape))
+    for axis in reversed(range(len(shape))):
+        times = max(elements // math.prod(shape), 1)
+        shape[axis] = min(shape[axis] * times, array.shape[axis])
+    return tuple(shape)
+
+
+def chunk_bytes(nbytes: int) -> int:
+    """Return a chunk size that spreads small data over workers, and keeps large chunks modest."""
+    return min(max(nbytes // _CHUNKS, _SMALLEST_CHUNK), LARGEST_CHUNK)
+
+
+def rows_per_chunk(rows: int, nbytes: int) -> int:
+    return max(1, min(rows, math.ceil(rows * chunk_bytes(nbytes) / max(nbytes, 1))))
+
+
+def as_collection(data: Any, token: str, client: Client) -> DaskCollection:
+    """Return a collection whose recipe is the data itself, unless that would burden the scheduler.
+
+    Larger data is sent straight to the workers, and has no recipe. ``token`` makes the keys.
+    """
+    if hasattr(data, "iloc"):
+        return _frame(data, token, client)
+    if hasattr(data, "tocsr") and data.ndim == 2 and not hasattr(data, "fill_value"):
+        data = data.tocsr()
+        nbytes = data.data.nbytes + data.indices.nbytes
+    else:
+        nbytes = data.nbytes
+    name = f"array-{token}"
+    if data.ndim == 0:
+        return da.from_array(data, name=name)
+    step = rows_per_chunk(data.shape[0], nbytes)
+    pieces = [data[start : start + step] for start in range(0, max(data.shape[0], 1), step)]
+    keys = [(name, number) + (0,) * (data.ndim - 1) for number in range(len(pieces))]
+    sizes = (tuple(piece.shape[0] for piece in pieces), *((size,) for size in data.shape[1:]))
+    if nbytes > _config.nbytes("recipe-limit"):
+        pieces = _scattered(pieces, token, client)
+    elif isinstance(data, np.ndarray) and client.scheduler.address.startswith("inproc://"):
+        # Or the cluster would share the caller's memory.
+        pieces = [piece.copy() for piece in pieces]
+    graph = dict(zip(keys, pieces, strict=True))
+    return da.Array(graph, name, sizes, meta=da.utils.meta_from_array(data))
+
+
+def _scattered(pieces: list[Any], token: str, client: Client) -> list[Future]:
+    with Endpoint.of(client).joined() as connections:
+
+        def send(key: str, piece: Any) -> Future:
+            future = bounded.scatter(client, key, piece)
+            connections.session.call("keep", keys=[key], copies=1)  # in case its worker leaves now
+            return future
+
+        return [send(f"chunk-{token}-{number}", piece) for number, piece in enumerate(pieces)]
+
+
+def _frame(data: Any, token: str, client: Client) -> Any:
+    import dask.dataframe as dd
+
+    index = data.index
+    if index.nlevels > 1 or (index.hasnans and index.dtype.kind not in "iuf"):
+        raise ValueError(
+            "Dask cannot hold a MultiIndex, or missing values in an index that is not numeric, but "
+            f"this index is {index[:3]!r}. Call reset_index() first."
+        )
+    nbytes = int(np.sum(data.memory_usage(deep=True)))
+    step = rows_per_chunk(len(data), nbytes)
+    if nbytes <= _config.nbytes("recipe-limit"):
+        return frame_from_pandas(data, step)
+    pieces = [data.iloc[start : start + step] for start in range(0, len(data), step)]
+    futures = _scattered(pieces, token, client)
+    return with_objects_kept(dd.from_delayed(futures, meta=data.iloc[:0], verify_meta=False))

@@ -12,7 +12,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._shipped.chunks.row_labels import as_labels
+from dask_torch_data._shipped.chunks.meta import as_labels
 from dask_torch_data._sources.inputs import is_a
 
 _FEW_VARIABLES = 16

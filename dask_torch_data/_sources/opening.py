@@ -9,21 +9,23 @@ from typing import Any
 import dask
 from distributed import Client
 
-from dask_torch_data._cluster import bounded, connect, names, versions
-from dask_torch_data._compat import graph as graph_compat
-from dask_torch_data._compat.layers import futures_in
-from dask_torch_data._errors import DataUnavailableError, redacted
-from dask_torch_data._sources import (
-    alike,
-    dimensions,
-    inputs,
-    labelled,
+from dask_torch_data._cluster import bounded
+from dask_torch_data._cluster.client import (
+    current_client,
+    find_client,
+    look_up_all,
+    require_client,
+    require_cluster,
 )
+from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._compat.graph import futures_in
+from dask_torch_data._errors import DataUnavailableError, redacted
+from dask_torch_data._sources import alike, dimensions, inputs, labelled
 from dask_torch_data._sources.map_rows import Mapped, MappedRows
 from dask_torch_data._sources.opener import Input, Opener
 from dask_torch_data._sources.packed import Packs
 from dask_torch_data._sources.source import Source
-from dask_torch_data._sources.table_columns import TableColumns, refuse_if_changed
+from dask_torch_data._sources.table import TableColumns, refuse_if_changed
 from dask_torch_data._sources.windowed import Windowed
 from dask_torch_data._sources.windows import Windows
 from dask_torch_data._stores.cluster import DataGone
@@ -53,8 +55,8 @@ def _open(
     bases = [_unwrapped(value)[0] for _, value in given]
     published: dict[str, tuple[Any, str]] = {}
     if named := list(dict.fromkeys(base for base in bases if isinstance(base, str))):
-        client = connect.require_client(client, f"Reading the name {named[0]!r}")
-        published = names.look_up_all(client, named)
+        client = require_client(client, f"Reading the name {named[0]!r}")
+        published = look_up_all(client, named)
     arguments = [
         _Argument(repr(redacted(base)), value, *published[base])
         if isinstance(base, str)
@@ -82,7 +84,7 @@ def _open(
         client = _client_for(lazy, client) if lazy else None
         opener = Opener(client, undo, is_cached)
         if client and (functions := [one.function for one in arguments if one.function]):
-            versions.require_cluster(client, functions)
+            require_cluster(client, functions)
         opener.open_collections(lazy)
         opener.open_in_memory(here)
         opened = [
@@ -195,12 +197,12 @@ class _Argument:
 def _client_for(lazy: list[Input], client: Any) -> Client | None:
     if client is None:  # persisted collections know their cluster
         for one in lazy:
-            with bounded.computing(connect.current_client()):
+            with bounded.computing(current_client()):
                 futures = futures_in([one.data])
             for future in futures[:1]:
                 if future.client and future.client.status == "running":
-                    return connect.find_client(future.client)
-    return connect.find_client(client)
+                    return find_client(future.client)
+    return find_client(client)
 
 
 def _unwrapped(value: Any) -> tuple[Any, list[Any]]:

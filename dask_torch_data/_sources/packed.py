@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import toolz
 
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._cluster.shared_memory import private_buffers
+from dask_torch_data._context import FetchContext
 from dask_torch_data._indexing import inverse
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.ragged import Ragged
 from dask_torch_data._sources.chunked import Chunked, InThisProcess
-from dask_torch_data._sources.lengths import lengths_of
 from dask_torch_data._sources.map_rows import MappedRows
 from dask_torch_data._sources.source import Deferred, Fetched, Plan, Source
-from dask_torch_data._sources.table_columns import TableColumns
+from dask_torch_data._sources.table import TableColumns
 from dask_torch_data._sources.windows import Windows
-from dask_torch_data._stores.request import ChunkRequest
+from dask_torch_data._stores.base import ChunkRequest, MetaRequest
 
 _INT64 = np.dtype(np.int64)
+
+_known: weakref.WeakKeyDictionary[Source, dict[Any, np.ndarray]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -264,3 +268,38 @@ def _joined(values: np.ndarray, begins: np.ndarray, sizes: np.ndarray) -> np.nda
     is_cut[1:-1] = starts[1:] != stops[:-1]
     slices = map(slice, starts[is_cut[:-1]].tolist(), stops[is_cut[1:]].tolist())
     return np.frombuffer(b"".join(map(raw(values).__getitem__, slices)), values.dtype)
+
+
+class _LengthsRequest(MetaRequest):
+    operation = "lengths"
+
+
+def lengths_of(source: Source, label: Any) -> np.ndarray:
+    """Return the length of each row in one of ``source.lists``, in a small unsigned type.
+
+    The array is shared, and cannot be changed. A missing list has length 0.
+    """
+    known = _known.setdefault(source, {})
+    if label not in known:
+        assert isinstance(source, Chunked)
+        width = (source.lists[label][2] or [None])[0]
+        if width is None:
+            lengths = _measured(source, source.places_of(label))
+        else:
+            lengths = np.array(width, np.min_scalar_type(width))
+        known[label] = np.broadcast_to(lengths, source.shape[:1])
+    return known[label]
+
+
+def _measured(source: Chunked, places: list[int] | None) -> np.ndarray:
+    def measure(chunks: Sequence[int]) -> list[Any]:
+        request = _LengthsRequest(np.array(chunks, np.intp))
+        request.places = places
+        backend.fetch([request], FetchContext())
+        return [request.metas[chunk] for chunk in chunks]
+
+    backend, parts = source.backend, [np.empty(0, np.uint8)]
+    with_rows = (source.axes[0].sizes.nonzero()[0] + source.chunks.start).tolist()
+    for chunks in toolz.partition_all(backend.described_at_once, with_rows):
+        parts += backend.remembered(f"lengths {places}", chunks, measure)
+    return np.concatenate(parts)

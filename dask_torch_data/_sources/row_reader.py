@@ -19,9 +19,8 @@ from dask_torch_data._sources.cache import Cache
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.map_rows import Mapped, stacked
 from dask_torch_data._sources.source import Fetched, Plan, Source
-from dask_torch_data._stores.base import ChunkBackend, OnDemandBackend
+from dask_torch_data._stores.base import ChunkBackend, ChunkRequest, OnDemandBackend, needed
 from dask_torch_data._stores.cluster import ClusterBackend
-from dask_torch_data._stores.request import ChunkRequest, needed
 
 _LARGEST_FETCH = 1 << 28  # a worker has to copy its part of this
 # So many rows stand for a subset in telling its chunks, or fewer if they are large.

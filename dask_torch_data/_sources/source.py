@@ -12,9 +12,8 @@ from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.columns import Column
-from dask_torch_data._shipped.chunks.sizes import memory_of
-from dask_torch_data._stores.base import ChunkBackend
-from dask_torch_data._stores.request import ChunkRequest
+from dask_torch_data._shipped.chunks.meta import memory_of
+from dask_torch_data._stores.base import ChunkBackend, ChunkRequest
 
 _WORTH_A_VIEW = 1 << 18
 

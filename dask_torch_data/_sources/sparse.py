@@ -13,8 +13,7 @@ from dask_torch_data._shipped.chunks.columns import Column, layout
 from dask_torch_data._shipped.chunks.take import index_dtype
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.source import Deferred, Fetched, Plan
-from dask_torch_data._stores.base import ChunkBackend
-from dask_torch_data._stores.request import AsOne, ChunkRequest
+from dask_torch_data._stores.base import AsOne, ChunkBackend, ChunkRequest
 from dask_torch_data._stores.slab import csr_of
 
 _WORTH_A_SLICE = 1 << 10  # bytes of a row

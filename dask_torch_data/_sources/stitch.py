@@ -26,7 +26,7 @@ from dask_torch_data._shipped.chunks.blend import weighted_mean, weighted_sum, w
 from dask_torch_data._shipped.chunks.slide import Runs, Slide
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources import inputs, labelled
-from dask_torch_data._sources.axis import Axis
+from dask_torch_data._sources.chunked import Axis
 from dask_torch_data._sources.windowed import ChunkedSlide
 
 BLENDS = ("mean", "hann")

@@ -1,20 +1,69 @@
-"""DataFrames and Series, read by position."""
+"""DataFrames and Series, read by position: their columns, and the frame that they came from."""
 
 from __future__ import annotations
 
 import copy
+import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
+import dask
 import numpy as np
 
+from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._compat import readers
+from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.columns import Column, layout
+from dask_torch_data._shipped.chunks.extension import ARROW_ERRORS, arrow_type, unwrapped
+from dask_torch_data._sources import inputs
 from dask_torch_data._sources.chunked import Chunked, RowRequest, describe
-from dask_torch_data._sources.origin import Origin
-from dask_torch_data._sources.source import Fetched, Plan
+from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._stores.base import ChunkBackend
+
+
+class Origin:
+    """It keeps none of the frame's data alive.
+
+    Attributes
+    ----------
+    index : pandas.Index
+        An empty index like the table's.
+    divisions, declared : tuple or None
+        The divisions as computed, and as the frame gave them before. They are ``None`` for a
+        frame that is shuffled when computed, since it may have others each time.
+    root_name : str or None
+        The name of the step that the frame's partitions come from.
+    unjoined : Dask frame or None
+        The frame itself, if Dask joined its partitions into fewer ``chunks`` to read them.
+    name, files
+        For errors: a series' name, and the lazy table of files that it is a column of.
+    """
+
+    divisions: tuple[Any, ...] | None = None
+    declared: tuple[Any, ...] | None = None
+    root_name: str | None = None
+    unjoined: Any = None
+    files: Any = None
+
+    def __init__(self, data: Any, chunks: int) -> None:
+        self.name = data.name if data.ndim == 1 else None
+        if not dask.is_dask_collection(data):
+            self.index = data.index[:0].copy(deep=True)
+            return
+        from dask_torch_data._compat import alignment  # which imports dask.dataframe
+
+        self.index = graph_compat.meta_of(data).index
+        self.files = alignment.files_beside(data)
+        if (root := alignment.root_of(data)) is not None:
+            self.root_name = alignment.root_name_of(root)
+            self.divisions, self.declared = alignment.untuned_divisions(data), data.divisions
+            if len(self.divisions) - 1 > chunks:
+                self.unjoined = data
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "unjoined": None, "files": None}
 
 
 class Table(Chunked):
@@ -102,3 +151,90 @@ class Table(Chunked):
 def _least_bytes(columns: list[Column]) -> int:
     """Return the size of a row, without the objects that it refers to."""
     return sum(dtype.itemsize * math.prod(shape) for dtype, shape in map(layout, columns))
+
+
+class TableColumns:
+    """A DataFrame or its name, and the ``labels`` of the columns to read, or ``None`` for all."""
+
+    def __init__(self, table: Any, labels: Iterable[Any] | None) -> None:
+        if isinstance(labels, str | bytes | Set) or not isinstance(labels, Iterable | None):
+            raise TypeError(
+                f"columns must be a list of labels, but it is {labels!r:.80}. "
+                "Pass a list, such as ['text'], even for one column."
+            )
+        self.source, self.labels = table, None if labels is None else list(labels)
+        if self.labels is not None and not 0 < len(self.labels) == len(set(self.labels)):
+            raise ValueError(
+                f"columns must name one or more columns, each once, but it is {self.labels}. "
+                "To read all of them, leave it out."
+            )
+
+    def to_open(self, data: Any, label: str) -> Any:
+        """Return the table, without the other columns if that saves work and makes no copy.
+
+        A table that is on the cluster already is opened whole, and `view` then selects from it.
+        """
+        if not ((inputs.is_pandas(data) or inputs.is_dask_frame(data)) and data.ndim == 2):
+            raise TypeError(
+                f"from_table needs a DataFrame, but {label} is a {type(data).__name__}. To get "
+                "dicts from arrays or Series, pass a mapping, as in DaskDataset({'x': source})."
+            )
+        if self.labels is None:
+            return data
+        known = list(data.columns)
+        for one in self.labels:
+            if one not in known:
+                nearest = difflib.get_close_matches(repr(one), list(map(repr, known)), 8, 0)
+                raise ValueError(
+                    f"columns must be among the table's, but {label} has no column {one!r}. "
+                    f"Choose one that it has, such as {', '.join(nearest)}."
+                )
+        is_persisted = dask.is_dask_collection(data) and not Recipe.of([data]).graph
+        return data if is_persisted else data[self.labels]
+
+    def view(self, table: Source) -> Source:
+        assert isinstance(table, Table)
+        return table if self.labels is None else table.select(self.labels)
+
+
+def refuse_if_changed(data: Any, label: str) -> None:
+    """Raise if this is a Dask frame that would not have the values that it is made from."""
+    if inputs.is_dask_frame(data):
+        readers.refuse_if_changed(data, label)
+
+
+def to_publish(data: Any, label: str) -> Any:
+    """Return equal data that Dask can hold. It fails on Arrow's views and runs, for example."""
+    refuse_if_changed(data, label)
+    if not inputs.is_pandas(data):
+        return data
+    if data.ndim == 1:
+        return _held_by_dask(data, label)
+    table = data.copy(deep=False)
+    for number, (name, column) in enumerate(data.items()):
+        if (held := _held_by_dask(column, f"column {name!r} of {label}")) is not column:
+            table.isetitem(number, held.array)
+    return table
+
+
+def _held_by_dask(column: Any, label: str) -> Any:
+    if _dask_can_hold(column):
+        return column
+    plain = type(column)(unwrapped(column), index=column.index, name=column.name)
+    if not _dask_can_hold(plain):
+        raise TypeError(
+            f"Dask can hold only types that pandas supports, but {label} has {column.dtype}. "
+            "Convert it to objects, or leave it out."
+        )
+    return plain
+
+
+def _dask_can_hold(column: Any) -> bool:
+    if arrow_type(column) is None:
+        return True
+    try:  # Dask does both
+        column.memory_usage(deep=True)
+        column.array.__arrow_array__()[:1].take(np.arange(0))
+    except ARROW_ERRORS:
+        return False
+    return True

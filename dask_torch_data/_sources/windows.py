@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_torch_data import _indexing
 from dask_torch_data._arguments import one_of
-from dask_torch_data._cluster import connect, names
+from dask_torch_data._cluster import client
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import redacted
 from dask_torch_data._shipped.chunks.slide import Slide
@@ -335,7 +335,7 @@ class Windows:
         """The source, or what is published under its name."""
         if not isinstance(name := self.source, str):
             return self.source
-        return names.look_up(connect.require_client(None, f"Finding the windows of {name!r}"), name)
+        return client.look_up(client.require_client(None, f"Finding the windows of {name!r}"), name)
 
     @functools.cached_property
     def _labelled(self) -> Any:

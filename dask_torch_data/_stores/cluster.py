@@ -4,42 +4,120 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import random
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import dask
 import numpy as np
 from distributed import KilledWorker
 
-from dask_torch_data._cluster.connect import report_no_workers, seceded
-from dask_torch_data._cluster.connection import ConnectionFailed, ProxyConnection, RetryableError
+from dask_torch_data._cluster.client import report_no_workers, seceded
+from dask_torch_data._cluster.connections import (
+    ConnectionFailed,
+    ConnectionPool,
+    ProxyConnection,
+    RetryableError,
+)
 from dask_torch_data._cluster.endpoint import Endpoint, Owner
-from dask_torch_data._cluster.pool import ConnectionPool
 from dask_torch_data._cluster.session import CutOff, SchedulerLost, SchedulerSession
 from dask_torch_data._context import FetchContext
-from dask_torch_data._deadline import Deadline
 from dask_torch_data._errors import DataUnavailableError, without_secrets
+from dask_torch_data._process import Deadline
 from dask_torch_data._shipped.chunks.meta import ChunkMeta, chunk_id
 from dask_torch_data._shipped.chunks.sockets import TICK, OnSilence
 from dask_torch_data._shipped.chunks.trouble import passing_cause
-from dask_torch_data._stores.base import ChunkBackend, StoreTimedOut
-from dask_torch_data._stores.exchange import Peer, exchange
-from dask_torch_data._stores.locations import NOWHERE, ChunkLocations
-from dask_torch_data._stores.losses import Losses
-from dask_torch_data._stores.request import (
+from dask_torch_data._stores.base import (
+    ChunkBackend,
     ChunkRequest,
     MetaRequest,
+    StoreTimedOut,
     WorkerRequest,
     divide,
     needed,
 )
+from dask_torch_data._stores.exchange import Peer, exchange
+
+NOWHERE = -1
+
+_SUSPECT_SECONDS = 60.0
+_chance = random.SystemRandom()  # spreads readers over the copies, and leaves users' seeds alone
 
 T = TypeVar("T")
 
 # A wait asks the scheduler twice a second, so a request must not grow with the data.
 _LOCATED_AT_ONCE = 1000
 _SUSPICIOUS_SILENCE = 2.0  # seconds after which another worker's copy is preferred
+
+
+class ChunkLocations:
+    """``worker_of[chunk]`` is a position in ``workers``, or `NOWHERE`."""
+
+    def __init__(self, chunks: int) -> None:
+        self.worker_of = np.full(chunks, NOWHERE, np.int32)
+        self.workers: list[str] = []
+        self._numbers: dict[str, int] = {}
+        self._suspects: dict[str, float] = {}
+
+    def update(self, chunks: np.ndarray, copies: Sequence[Sequence[str]]) -> np.ndarray:
+        """Choose among each chunk's copies, and return a `worker_of` that no thread will change."""
+        worker_of = self.worker_of.copy()
+        worker_of[chunks] = self.worker_of[chunks] = list(map(self._choose, copies))
+        return worker_of
+
+    def forget(self, worker: str) -> None:
+        self.worker_of[self.worker_of == self.number(worker)] = NOWHERE
+
+    def suspect(self, worker: str) -> None:
+        """Prefer other copies for a while."""
+        self._suspects[worker] = time.time() + _SUSPECT_SECONDS
+
+    def has_other(self, worker: str, copies: Sequence[str]) -> bool:
+        return any(other != worker and self._trusted(other) for other in copies)
+
+    def _choose(self, copies: Sequence[str]) -> int:
+        if len(copies) < 2:
+            return self.number(copies[0]) if copies else NOWHERE
+        trusted = list(filter(self._trusted, copies))
+        if not trusted:
+            return self.number(min(copies, key=self._suspects.__getitem__))
+        return self.number(_chance.choice(trusted))
+
+    def _trusted(self, worker: str) -> bool:
+        return self._suspects.get(worker, 0.0) < time.time()
+
+    def number(self, worker: str) -> int:
+        if worker not in self._numbers:
+            self.workers.append(worker)  # twice in a race, which does no harm
+            self._numbers[worker] = self.workers.index(worker)
+        return self._numbers[worker]
+
+
+class Losses:
+    """The workers that one fetch has lost while they may have been running a user's function."""
+
+    def __init__(self, requests: Sequence[ChunkRequest]) -> None:
+        self._requests = requests
+        self._workers: set[str] = set()
+        self._by_chunk: Counter[int] = Counter()
+
+    def add(self, worker: str, has_chunk: np.ndarray) -> bool:
+        """Note that a worker did not deliver, and tell whether that is a new loss."""
+        requests = [request for request in self._requests if request.runs_user_code]
+        if not requests or worker in self._workers:
+            return False
+        self._workers.add(worker)
+        chunks = needed(requests)
+        self._by_chunk.update(chunks[has_chunk[chunks]].tolist())
+        return True
+
+    def to_blame(self) -> int | None:
+        """Return a chunk that has been on more lost workers than Dask allows a task to be."""
+        allowed = dask.config.get("distributed.scheduler.allowed-failures")
+        return next((chunk for chunk, lost in self._by_chunk.items() if lost > allowed), None)
 
 
 class DataGone(DataUnavailableError):

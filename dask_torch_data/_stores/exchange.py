@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_torch_data._cluster.connection import (
+from dask_torch_data._cluster.connections import (
     Connection,
     ConnectionFailed,
     InProcessConnection,
@@ -23,8 +23,7 @@ from dask_torch_data._context import FetchContext
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.protocol import answer
 from dask_torch_data._shipped.chunks.sockets import OnSilence
-from dask_torch_data._stores.base import ChunkBackend
-from dask_torch_data._stores.request import AsOne, ChunkRequest, WorkerRequest, divide
+from dask_torch_data._stores.base import AsOne, ChunkBackend, ChunkRequest, WorkerRequest, divide
 
 Find = Callable[[str, np.ndarray], list[Any]]  # gives opened chunks for an operation
 

@@ -24,9 +24,9 @@ from pathlib import Path
 import psutil
 from distributed import get_worker
 
-from dask_torch_data import _forking
-from dask_torch_data._deadline import Deadline
-from dask_torch_data._shipped.chunks.handles import memory_file, transfer
+from dask_torch_data import _process
+from dask_torch_data._process import Deadline
+from dask_torch_data._shipped.chunks.buffers import memory_file, transfer
 
 _PREFIX = "torch-data-cache-"
 _NAME = re.compile(rf"{_PREFIX}(\w+)-\w* \(deleted\)$")
@@ -185,4 +185,4 @@ def _end_inherited_turns() -> None:
         sock.close()
 
 
-_forking.on_fork(_end_inherited_turns)
+_process.on_fork(_end_inherited_turns)

@@ -10,16 +10,15 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._cluster import connect, names
+from dask_torch_data._cluster.client import check, find_client, require_client
 from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._templates import brief, described, render
-from dask_torch_data._writer import result
+from dask_torch_data._writer import layout
 from dask_torch_data._writer.cluster import ClusterDestination
 from dask_torch_data._writer.destination import Destination, LocalDestination
 from dask_torch_data._writer.layout import Layout, facts_of, numbered_rows, without_rows
-from dask_torch_data._writer.staging import Staging
 from dask_torch_data._writer.store import StoreDestination
-from dask_torch_data._writer.values import Values, as_batch, describe, form_of, row_like
+from dask_torch_data._writer.values import Staging, Values, as_batch, describe, form_of, row_like
 
 _LEAST_WAIT, _MOST_WAIT = 0.25, 30.0  # seconds between a store's blocks that are not full
 
@@ -97,7 +96,7 @@ class Writer:
         ranks: int | None = None,
     ) -> None:
         if name is not None:
-            names.check(name)
+            check(name)
         if overwrite not in (True, False):
             raise TypeError(f"overwrite must be True or False, but it is {overwrite!r}.")
         numbered_rows(like)
@@ -182,7 +181,7 @@ class Writer:
                         self._staging.flush()
                     whole = destination.finish()
                     if not isinstance(whole, dict):  # as a Zarr group is already
-                        whole = result.for_the_user(whole, destination.layout)
+                        whole = layout.for_the_user(whole, destination.layout)
                     self._result = whole
                 elif self._store and self._staging:
                     with contextlib.suppress(Exception):  # which is no worse than a kill
@@ -239,7 +238,7 @@ class Writer:
         ranks = self._ranks or size
         if ranks > size > 1:
             raise ValueError(f"ranks must be at most the job's {size}, but it is {ranks}.")
-        client = connect.find_client(self._client) or connect.find_client(layout.scheduler_address)
+        client = find_client(self._client) or find_client(layout.scheduler_address)
         if self._store:
             if (1 < ranks < size and rank >= ranks) or ranks > size:
                 raise ValueError(
@@ -257,9 +256,9 @@ class Writer:
             return self._destination
         self._remaining = self._like
         if client is None and self._name is not None:
-            connect.require_client(None, f"Writing {self._name!r}")
+            require_client(None, f"Writing {self._name!r}")
         if client is None and ranks > 1:
-            connect.require_client(None, f"Writing from {ranks} ranks, rather than with ranks=1,")
+            require_client(None, f"Writing from {ranks} ranks, rather than with ranks=1,")
         layout.split_joined_files(client)
         if client is None:
             return LocalDestination(layout, self._fill)

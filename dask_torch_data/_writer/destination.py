@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._shipped.chunks import parts
-from dask_torch_data._shipped.chunks.labels import labelled
-from dask_torch_data._writer import result, values
+from dask_torch_data._shipped.chunks import results
+from dask_torch_data._shipped.chunks.results import labelled
+from dask_torch_data._writer import layout, values
 from dask_torch_data._writer.layout import Layout
 
 
@@ -26,7 +26,7 @@ class Destination(ABC):
         """Learn the dtype and the trailing shape of the rows, before any is put."""
         if self.fill is not None or self.layout.subset is not None:
             self._filler(row)  # to refuse it now, not after the last row
-        result.check(row, self.layout)
+        layout.check(row, self.layout)
         self.row = row
 
     @abstractmethod
@@ -90,7 +90,7 @@ class LocalDestination(Destination):
         super().begin(row)
         self._store: dict[str, np.ndarray] = {}
         sizes = dict(enumerate(self.layout.axis.sizes.tolist()))
-        self._parts = parts.Parts(f"written-{uuid.uuid4().hex}", sizes, row, self._store)
+        self._parts = results.Parts(f"written-{uuid.uuid4().hex}", sizes, row, self._store)
 
     def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
         chunks, offsets = self.layout.axis.locate(numbers)
@@ -107,13 +107,13 @@ class LocalDestination(Destination):
         assert self.row is not None
         name, numbers = self._parts.name, self._parts.sizes
         self._complete()
-        chunks = [self._store.pop(parts.key(name, chunk)) for chunk in numbers]
+        chunks = [self._store.pop(results.key(name, chunk)) for chunk in numbers]
         if self.layout.table:
-            pairs = zip(chunks, result.local_indexes(self.layout), strict=True)
+            pairs = zip(chunks, layout.local_indexes(self.layout), strict=True)
             chunks = [
                 labelled(rows, index, 0, len(rows), self.layout.column) for rows, index in pairs
             ]
-        return result.collection(name, self.layout, self.row, chunks)
+        return layout.collection(name, self.layout, self.row, chunks)
 
     def close(self, error: BaseException | None) -> None:
         if self.row is not None:

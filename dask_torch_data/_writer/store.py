@@ -28,16 +28,14 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 from dask_torch_data._errors import DataUnavailableError, hiding_secrets
-from dask_torch_data._shipped.chunks.labels import text_dtype, text_type
-from dask_torch_data._shipped.chunks.parts import Missing
-from dask_torch_data._threads import DaemonExecutor
-from dask_torch_data._writer import formats, segments, values
+from dask_torch_data._process import DaemonExecutor
+from dask_torch_data._shipped.chunks.results import Missing, text_dtype, text_type
+from dask_torch_data._writer import formats, values
 from dask_torch_data._writer.destination import Destination
-from dask_torch_data._writer.folder import WORK, Folder
+from dask_torch_data._writer.folder import RUN, WORK, Folder, Meeting
 from dask_torch_data._writer.formats import MARKER, NOTE, TABLE_MARKER
 from dask_torch_data._writer.layout import Layout
-from dask_torch_data._writer.meeting import RUN, Meeting
-from dask_torch_data._writer.staging import is_a_range
+from dask_torch_data._writer.values import is_a_range
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +100,7 @@ class StoreDestination(Destination):
         try:
             with self._hiding():
                 if not self._save_if_whole(numbers, rows):
-                    segments.write(self._folder, _ROWS, numbers, rows, self._tag)
+                    formats.write(self._folder, _ROWS, numbers, rows, self._tag)
         except Exception as error:
             self._failure = error
             raise
@@ -241,7 +239,7 @@ class StoreDestination(Destination):
                 if note["grid"] == files.grid and self.layout.subset is None:
                     return True
                 rows = files.load(note["grid"], note["files"], span)
-                segments.write(folder, _ROWS, np.arange(span.start, span.stop), rows, self._tag)
+                formats.write(folder, _ROWS, np.arange(span.start, span.stop), rows, self._tag)
         folder.remove(name)
         return False
 
@@ -256,10 +254,10 @@ class StoreDestination(Destination):
     def _written(self) -> np.ndarray:
         written = np.zeros(self.layout.axis.length, bool)
 
-        def mark(segment: segments.Segment) -> None:
+        def mark(segment: formats.Segment) -> None:
             written[segment.numbers(self._folder)] = True
 
-        self._folder.map(mark, segments.listed(self._folder, _ROWS, self._tag))
+        self._folder.map(mark, formats.listed(self._folder, _ROWS, self._tag))
         for rows in self._saved().values():
             written[rows] = True
         return written
@@ -306,12 +304,12 @@ class StoreDestination(Destination):
         filler, subset = self._filler(row), self._subset()
         saved = {rows.start for rows in self._saved().values()}
 
-        def save(group: int, blocks: Iterable[segments.Block]) -> None:
+        def save(group: int, blocks: Iterable[formats.Block]) -> None:
             self.check()
             start, stop = files.borders[group : group + 2]
             if start in saved:
                 return
-            rows = segments.empty(stop - start, row)
+            rows = formats.empty(stop - start, row)
             is_set = np.zeros(len(rows), bool)
             for numbers, block in blocks:
                 rows[numbers - start], is_set[numbers - start] = block, True
@@ -325,9 +323,9 @@ class StoreDestination(Destination):
 
         groups, ranks = len(files.borders) - 1, self._ranks
         first, last = (groups * rank // ranks for rank in (self._rank, self._rank + 1))
-        found = segments.listed(self._folder, _ROWS, self._tag)
+        found = formats.listed(self._folder, _ROWS, self._tag)
         with DaemonExecutor(_SAVED_AT_ONCE, "save") as threads:
-            for some in segments.in_groups(
+            for some in formats.in_groups(
                 self._folder, found, row, files.borders[first : last + 1]
             ):
                 first += len(list(threads.map(save, itertools.count(first), some)))

@@ -1,26 +1,37 @@
-"""Starts a table's actors and calls them, always under a deadline.
+"""Starts a table's actors, finds them by name and calls them, always under a deadline.
 
 Dask's ``Actor`` handle has no time-out, and by default sends every call through the scheduler. So
 this module and `_shard.read_chunk` speak the workers' ``actor_execute`` request themselves.
+
+A table is a published dataset, which keeps its actors alive without any client. Its name there is
+a tuple, so it cannot clash with the names of data, and ``list_published`` leaves it out.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import difflib
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from dataclasses import asdict, dataclass
+from itertools import cycle, islice, pairwise, zip_longest
 from typing import Any, NamedTuple
 
+from dask.utils import format_bytes
 from distributed import Client, Future
 from distributed.protocol import to_serialize
 
 from dask_torch_data import _config, _shipping
-from dask_torch_data._cluster import connect
+from dask_torch_data._arguments import whole_number
+from dask_torch_data._cluster.client import seceded
 from dask_torch_data._cluster.endpoint import Endpoint
-from dask_torch_data._deadline import Deadline
-from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._compat.client import delete, put
+from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameNotFoundError
+from dask_torch_data._process import Deadline
+from dask_torch_data._shipped.server import PROTOCOL
+from dask_torch_data.embedding._layout import PLANES, Settings
 from dask_torch_data.embedding._shard import find_shards, new_actor
 
 _WATCH_SECONDS = 0.5  # how long a call runs before the scheduler is asked whether it can succeed
@@ -29,6 +40,9 @@ CLEANUP_SECONDS = 2  # how long to wait for a request that only frees space
 
 Request = dict[str, Any]
 Place = tuple[str, str]  # the key of a shard's actor, and its worker
+
+_NAMESPACE = f"dask-torch-data-table-{PROTOCOL}"  # which covers the entry and the shards' methods
+_USABLE_MEMORY = 0.8  # beyond this share of its limit, Dask pauses a worker by default
 
 
 class ShardLost(DataUnavailableError):
@@ -76,7 +90,7 @@ def started(client: Client, workers: Sequence[str]) -> Iterator[list[Future]]:
         for index, worker in enumerate(workers)
     ]
     try:
-        with connect.seceded():
+        with seceded():
             for worker, future in zip(workers, futures, strict=True):
                 try:
                     error = future.exception(timeout)
@@ -272,3 +286,125 @@ def worst_error(outcomes: Iterable[Any]) -> Exception | None:
     """Return one of the errors among ``outcomes``: a loss if there is one."""
     errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
     return max(errors, key=lambda error: isinstance(error, ShardLost), default=None)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    settings: Settings
+    keys: tuple[str, ...]
+    workers: tuple[str, ...]
+
+    def actors(self, client: Client) -> Actors:
+        return Actors(client, self.name, self.keys, self.workers)
+
+
+def find(client: Client, name: str) -> Entry | None:
+    return _find_and_hold(client, name)[0]
+
+
+def _find_and_hold(client: Client, name: str) -> tuple[Entry | None, list[Future]]:
+    """Also return futures that keep the actors: a worker logs an error if asked for a gone one."""
+    found = ask(client, client.get_dataset, (_NAMESPACE, name), default=None)
+    if found is None:
+        return None, []
+    keys = tuple(future.key for future in found["actors"])
+    entry = Entry(name, Settings(**found["settings"]), keys, tuple(found["workers"]))
+    return entry, found["actors"]
+
+
+def require(client: Client, name: str) -> Entry:
+    if entry := find(client, name):
+        return entry
+    published = ask(client, client.list_datasets)
+    names = [key[1] for key in published if isinstance(key, tuple) and key[:1] == (_NAMESPACE,)]
+    nearest = difflib.get_close_matches(name, names, n=5, cutoff=0)
+    hint = f"The nearest names are {nearest}." if nearest else "The cluster has no tables."
+    raise NameNotFoundError(
+        f"There is no table named {name!r}. {hint} Make one with ShardedTable.create or load."
+    )
+
+
+def remove(client: Client, entry: Entry) -> None:
+    """Forget and empty a table, unless its name has passed to another."""
+    current, _hold = _find_and_hold(client, entry.name)
+    if current == entry:
+        ask(client, delete, client, (_NAMESPACE, entry.name))
+        entry.actors(client).free()
+
+
+@contextlib.contextmanager
+def building(client: Client, name: str, shards: int | None, overwrite: bool) -> Iterator[Build]:
+    """Start a table's shards. Nobody else sees them, and they vanish, unless it is published."""
+    shards = None if shards is None else whole_number("shards", shards, 1)
+    if not overwrite and find(client, name):
+        raise _taken(name)
+    limits = _memory_limits(client)
+    workers = list(islice(cycle(limits), shards or len(limits)))
+    with started(client, workers) as futures:
+        actors = Actors(client, name, [future.key for future in futures], workers)
+        yield Build(actors, workers, futures, limits, overwrite)
+
+
+@dataclass(frozen=True)
+class Build:
+    actors: Actors
+    workers: list[str]  # where the shards began
+    futures: list[Future]
+    limits: dict[str, int]
+    overwrite: bool
+
+    def allocate(self, settings: Settings, stamp: int) -> None:
+        """Give every shard its rows, as zeros, unless that would get a worker killed."""
+        workers = self.workers
+        for worker, count in Counter(workers).items():
+            needed = settings.rows * settings.row_bytes * count // len(workers)
+            if (limit := self.limits[worker]) and needed > _USABLE_MEMORY * limit:
+                raise ValueError(
+                    f"A table must fit in the workers' memory, but {worker} would hold "
+                    f"{format_bytes(needed)} of it, and its limit is {format_bytes(limit)}. "
+                    "Use more workers and shards, or a smaller table."
+                )
+        requests = {}
+        for shard, (start, stop) in enumerate(pairwise(settings.bounds(len(workers)))):
+            shape = PLANES[settings.optimizer], stop - start, settings.dim
+            requests[shard] = {
+                "method": "allocate",
+                "first": start,
+                "shape": shape,
+                "lr": settings.lr,
+                "stamp": 0 if shard else stamp,
+            }
+        self.actors.call(requests, repeatable=False)
+
+    def publish(self, settings: Settings) -> Entry:
+        client, name, workers = self.actors.client, self.actors.name, tuple(self.workers)
+        old, _hold = _find_and_hold(client, name)
+        value = {"settings": asdict(settings), "workers": workers, "actors": self.futures}
+        try:
+            ask(client, put, client, (_NAMESPACE, name), value, self.overwrite)
+        except KeyError:
+            raise _taken(name) from None
+        if old and self.overwrite:
+            old.actors(client).free()
+        return Entry(name, settings, tuple(self.actors.keys), workers)
+
+
+def _memory_limits(client: Client) -> dict[str, int]:
+    """Return each running worker's memory limit, the emptiest worker's first."""
+    workers = ask(client, client.scheduler.identity, n_workers=-1)["workers"]
+    running = [address for address in workers if workers[address]["status"] in ("init", "running")]
+    if not running:
+        raise DataUnavailableError(
+            "A table needs running Dask workers, but the cluster has none. "
+            "Start some, and wait for them with client.wait_for_workers."
+        )
+    running.sort(key=lambda address: workers[address]["metrics"].get("memory", 0))
+    return {address: workers[address]["memory_limit"] for address in running}
+
+
+def _taken(name: str) -> NameExistsError:
+    return NameExistsError(
+        f"A table named {name!r} already exists. Use it with ShardedTable.open({name!r}), "
+        "or pass overwrite=True to replace it."
+    )

@@ -34,7 +34,7 @@ Store = tuple[str, dict[str, Any]]  # an fsspec URL and its options
 class Shard:
     """A range of a table's rows, held by a Dask actor.
 
-    Dask never spills, copies or moves an actor. Before its worker leaves, `_shipped.server.shards`
+    Dask never spills, copies or moves an actor. Before its worker leaves, `_shipped.server.copies`
     has a new one `take_over`. The actor's task makes only a blank shard, so that a rerun of it
     could not bring the initial values back.
 

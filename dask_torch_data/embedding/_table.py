@@ -18,9 +18,9 @@ from distributed import Client
 
 from dask_torch_data import _config, _shipping
 from dask_torch_data._arguments import one_of, positive_number, whole_number
-from dask_torch_data._cluster import connect, versions
+from dask_torch_data._cluster.client import require_client, require_cluster
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError, hiding_secrets
-from dask_torch_data.embedding import _actors, _batch, _checkpoint, _registry
+from dask_torch_data.embedding import _actors, _checkpoint, _layout
 from dask_torch_data.embedding._actors import Actors
 from dask_torch_data.embedding._layout import PLANES, Settings
 from dask_torch_data.embedding._shard import read_chunk
@@ -33,7 +33,7 @@ class ShardedTable:
     pickled and shared between threads, and the table outlives it until `drop` is called.
     """
 
-    def __init__(self, entry: _registry.Entry, client: Client) -> None:
+    def __init__(self, entry: _actors.Entry, client: Client) -> None:
         self._entry = entry
         self._scheduler: str = client.scheduler.address
         self._actors: Actors | None = entry.actors(client)
@@ -85,7 +85,7 @@ class ShardedTable:
         )
         one_of("init", init, ("normal", "zeros"))
         draw = {"method": "draw", "seed": whole_number("seed", seed, 0)}
-        with _registry.building(_client_for(name, client), name, shards, overwrite) as build:
+        with _actors.building(_client_for(name, client), name, shards, overwrite) as build:
             build.allocate(settings, _checkpoint.stamp_from([*astuple(settings), init, draw]))
             if init == "normal":
                 pieces = settings.pieces(len(build.actors.keys))
@@ -97,7 +97,7 @@ class ShardedTable:
     def open(cls, name: str, *, client: Any = None) -> ShardedTable:
         """Return the table called ``name``."""
         client = _client_for(name, client)
-        return cls(_registry.require(client, name), client)
+        return cls(_actors.require(client, name), client)
 
     @classmethod
     def load(
@@ -127,7 +127,7 @@ class ShardedTable:
         store = _checkpoint.store_at(path, storage_options)
         with (
             hiding_secrets(*store),
-            _registry.building(_client_for(name, client), name, shards, overwrite) as build,
+            _actors.building(_client_for(name, client), name, shards, overwrite) as build,
         ):
             settings, pieces, stamp = _checkpoint.read_manifest(build.actors, store)
             build.allocate(settings, stamp)
@@ -155,16 +155,16 @@ class ShardedTable:
         A tensor of ids gives a tensor on the same device, and anything else a NumPy array.
         """
         rows, dim = self.shape
-        wanted = _batch.as_ids(ids, rows)
+        wanted = _layout.as_ids(ids, rows)
         distinct, inverse = np.unique(wanted.reshape(-1), return_inverse=True)
-        parts = dict(_batch.split(distinct, self._bounds))
+        parts = dict(_layout.split(distinct, self._bounds))
         with self._connected() as actors:
             replies = actors.call(
                 {shard: {"method": "pull", "ids": distinct[at]} for shard, at in parts.items()}
             )
         found = np.concatenate([np.empty((0, dim), np.float32), *(replies[s] for s in parts)])
         result = found.take(inverse, axis=0).reshape(*wanted.shape, dim)
-        if _batch.is_tensor(ids):
+        if _layout.is_tensor(ids):
             return sys.modules["torch"].from_numpy(result).to(ids.device)
         return result
 
@@ -176,13 +176,13 @@ class ShardedTable:
         which shards took the step.
         """
         rows, dim = self.shape
-        ids = _batch.as_ids(ids, rows)
-        gradients = _batch.as_gradients(gradients, (*ids.shape, dim))
-        ids, gradients = _batch.sum_repeats(ids.reshape(-1), gradients)
+        ids = _layout.as_ids(ids, rows)
+        gradients = _layout.as_gradients(gradients, (*ids.shape, dim))
+        ids, gradients = _layout.sum_repeats(ids.reshape(-1), gradients)
         push = {"method": "push", "token": secrets.randbits(63)}
         requests = {
             shard: {**push, "ids": ids[at], "gradients": gradients[at]}
-            for shard, at in _batch.split(ids, self._bounds)
+            for shard, at in _layout.split(ids, self._bounds)
         }
         with self._connected() as actors:
             outcomes = actors.attempt(requests, repeatable=False)
@@ -230,7 +230,7 @@ class ShardedTable:
     def drop(self) -> None:
         """Delete the table for every handle, and free its name. Safe to repeat."""
         with self._connected() as actors:
-            _registry.remove(actors.client, self._entry)
+            _actors.remove(actors.client, self._entry)
 
     def __repr__(self) -> str:
         settings = self._entry.settings
@@ -251,7 +251,7 @@ class ShardedTable:
         """Give the shards through a working client, and tell a dropped table from a lost one."""
         actors = self._actors
         running = actors is not None and actors.client.status == "running"
-        client = connect.require_client(
+        client = require_client(
             actors.client if actors and running else self._scheduler, f"Table {self.name!r}"
         )
         if actors is None or client is not actors.client:
@@ -259,7 +259,7 @@ class ShardedTable:
         try:
             yield actors
         except _actors.ShardLost as loss:
-            if _registry.find(client, self.name) == self._entry:
+            if _actors.find(client, self.name) == self._entry:
                 raise DataUnavailableError(str(loss)) from None
             raise NameNotFoundError(
                 f"Table {self.name!r} was dropped or replaced after it was opened. "
@@ -272,6 +272,6 @@ def _client_for(name: str, client: Any) -> Client:
         raise TypeError(f"A table's name must be a str, but it is {name!r}. Pass one like 'items'.")
     if not name:
         raise ValueError("A table's name must not be empty. Pass one like 'items'.")
-    client = connect.require_client(client, f"Table {name!r}")
-    versions.require_cluster(client)
+    client = require_client(client, f"Table {name!r}")
+    require_cluster(client)
     return client

@@ -15,9 +15,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from dask_torch_data._compat import lightning_loop
-from dask_torch_data._compat.lightning_loop import Moment
-from dask_torch_data._compat.wrappers import is_ours
+from dask_torch_data._compat import frameworks
+from dask_torch_data._compat.frameworks import Moment, is_ours
 from dask_torch_data._order import ranks
 
 _RANKS_STATES = "dask_torch_data_ranks"  # in a checkpoint, since Lightning keeps only rank 0's
@@ -71,7 +70,7 @@ class _Hooks:
         loop = checkpoint["loops"]["fit_loop"]
         if not (states := self._idle_states or self._states(trainer, loop)):
             return
-        lightning_loop.set_loader_states(loop, states)
+        frameworks.set_loader_states(loop, states)
         if trainer.world_size > 1 and dist.is_initialized() and _has_key(states, "snapshot"):
             checkpoint[_RANKS_STATES] = [None] * trainer.world_size
             dist.all_gather_object(checkpoint[_RANKS_STATES], states)
@@ -80,14 +79,14 @@ class _Hooks:
         if trainer.state.fn != "fit" or "loops" not in checkpoint:
             return
         loop = checkpoint["loops"]["fit_loop"]
-        self._loaded = lightning_loop.loader_states(loop)
-        self._is_restarted = bool(self._loaded) and lightning_loop.is_restarted(trainer, loop)
+        self._loaded = frameworks.loader_states(loop)
+        self._is_restarted = bool(self._loaded) and frameworks.is_restarted(trainer, loop)
         if any(_has_key(self._loaded, "version", "epoch", key) for key in _MARKS):
             if len(of_ranks := checkpoint.get(_RANKS_STATES, ())) == trainer.world_size:
                 self._loaded = of_ranks[trainer.global_rank]
-            self._moment, self._idle_states = lightning_loop.moment_of(loop), self._loaded
-            lightning_loop.rewrite(loop, self._moment)
-            lightning_loop.set_loader_states(loop, [])
+            self._moment, self._idle_states = frameworks.moment_of(loop), self._loaded
+            frameworks.rewrite(loop, self._moment)
+            frameworks.set_loader_states(loop, [])
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loaders, epoch = self._loaders(trainer), trainer.current_epoch
@@ -97,16 +96,16 @@ class _Hooks:
         ]
         if not (self._moment or any(one.epoch != epoch for one in stock)):
             return
-        lightning_loop.stop_loaders(trainer)
+        frameworks.stop_loaders(trainer)
         if self._loaded:
             self._resume(trainer, loaders, self._loaded)
         for sampler in stock:
             sampler.set_epoch(epoch)
-        lightning_loop.start_loaders(trainer, self._moment)
+        frameworks.start_loaders(trainer, self._moment)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if any(map(_has_a_budget, self._loaders(trainer))):
-            lightning_loop.count_again(trainer)
+            frameworks.count_again(trainer)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._idle_states = None
@@ -114,7 +113,7 @@ class _Hooks:
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self._moment:
             self._moment = None
-            lightning_loop.end_the_restart(trainer)
+            frameworks.end_the_restart(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         for loader in filter(_is_our_loader, self._loaders(trainer)):
@@ -131,12 +130,12 @@ class _Hooks:
         loaders = list(filter(_is_stateful, self._loaders(trainer)))
         if not any(_is_our_loader(loader) or _samplers(loader) for loader in loaders):
             return None
-        is_over = lightning_loop.moment_of(loop).stage != "middle"
+        is_over = frameworks.moment_of(loop).stage != "middle"
         # Without a length, Lightning stays one batch ahead to learn which is the last.
         is_ahead = trainer.num_training_batches == float("inf")
         return [
             loader._state_for_a_trainer(is_over, is_ahead) if _is_our_loader(loader) else state
-            for loader, state in zip(loaders, lightning_loop.loader_states(loop), strict=True)
+            for loader, state in zip(loaders, frameworks.loader_states(loop), strict=True)
         ]
 
     def _resume(self, trainer: Any, loaders: list[Any], states: list[Any]) -> None:
@@ -166,7 +165,7 @@ class _Hooks:
         if moment and (budgeted := list(filter(_has_a_budget, loaders))):
             for loader in budgeted:  # one that is cycled is in a later epoch
                 loader.set_epoch(moment.epoch)
-            lightning_loop.count_again(trainer)
+            frameworks.count_again(trainer)
         for left, loader, saved in begun:
             self._count_from(left, loader, saved, trainer, is_alone=len(loaders) == 1)
 

@@ -10,7 +10,8 @@ import torch
 
 from dask_torch_data._arguments import one_of, positive_number, whole_number
 from dask_torch_data._catalog import named_array, named_series
-from dask_torch_data._cluster import bounded, connect
+from dask_torch_data._cluster import bounded
+from dask_torch_data._cluster.client import find_client
 
 
 def partition(
@@ -79,7 +80,7 @@ def _read(labels: Any, client: Any) -> np.ndarray:
         except TypeError:  # not an array
             labels = named_series(labels, client=client)
     if dask.is_dask_collection(labels):
-        client = connect.find_client(client)
+        client = find_client(client)
         labels = labels.compute(scheduler=client and bounded.TimedClient(client).get)
     return labels.numpy(force=True) if isinstance(labels, torch.Tensor) else np.atleast_1d(labels)
 

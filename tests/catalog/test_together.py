@@ -12,7 +12,7 @@ import xarray as xr
 
 import dask_torch_data as dtd
 from dask_torch_data import _catalog
-from dask_torch_data._compat import publishing
+from dask_torch_data._compat.client import get_all
 from tests.graph.test_pairing import FEATURES, STEPS, assert_paired, write
 
 
@@ -100,7 +100,7 @@ def test_the_scheduler_never_shows_one_old_name_and_one_new(client):
     async def versions_seen(stop):
         seen = set()
         while not stop.is_set():
-            found = await publishing.get_all(client, ["data", "labels"])
+            found = await get_all(client, ["data", "labels"])
             seen.add(tuple((len(array), id_) for array, id_ in found.values()))
         return seen
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from dask_torch_data._read.packing import pack
+from dask_torch_data._read.handover import pack
 from dask_torch_data._shipped.chunks import ragged
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.meta import describe_chunk

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_torch_data._launch import task
-from dask_torch_data._shipped.chunks import system_calls
-from dask_torch_data._shipped.chunks.handles import transfer
+from dask_torch_data._shipped.chunks import buffers
+from dask_torch_data._shipped.chunks.buffers import transfer
 from dask_torch_data._shipped.chunks.sockets import MessageSocket
 
 SIZES = st.lists(st.integers(0, 40), max_size=12)
@@ -39,7 +39,7 @@ def cut(content, sizes):
 
 
 def small_calls():
-    return mock.patch.multiple(system_calls, MOST_BYTES=7, MOST_VIEWS=3)
+    return mock.patch.multiple(buffers, MOST_BYTES=7, MOST_VIEWS=3)
 
 
 def test_large_arrays_in_a_message_arrive_whole_and_before_its_bulk_bytes():

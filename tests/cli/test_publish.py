@@ -9,7 +9,7 @@ import xarray as xr
 import zarr
 
 import dask_torch_data as dtd
-from dask_torch_data._cli import on_workers
+from dask_torch_data._shipped.server import reading
 from tests.support import wait_until
 from tests.support.oracle import assert_same
 
@@ -171,9 +171,9 @@ def test_bad_files_and_options_publish_nothing(shell, tmp_path):
 def test_a_copy_that_lacks_only_its_last_file_is_another(tmp_path):
     for number in range(300):
         (tmp_path / f"{number:03}").touch()
-    whole = on_workers.stamp([str(tmp_path)], [])
+    whole = reading.stamp([str(tmp_path)], [])
     (tmp_path / "299").unlink()
-    assert on_workers.stamp([str(tmp_path)], []) != whole
+    assert reading.stamp([str(tmp_path)], []) != whole
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")

@@ -16,7 +16,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from dask_torch_data._cli import jobs
+from dask_torch_data._cli import facts
 from dask_torch_data._cluster import session
 from tests.support import torchrun, wait_until
 
@@ -47,7 +47,7 @@ def test_a_job_is_shown_while_it_is_open(shell, monkeypatch, workers, cause):
 
         wait_until(lambda: shell.json("top")[0]["rows_per_second"] == 0)
         assert shell.json("top")[0]["bottleneck"] is None
-        monkeypatch.setattr(jobs, "_SILENT_SECONDS", 0)
+        monkeypatch.setattr(facts, "_SILENT_SECONDS", 0)
         assert shell.json("top")[0]["bottleneck"] == "silent"
     wait_until(lambda: shell("top").stdout == "No job is reading.\n")
 

@@ -15,9 +15,8 @@ from dask._task_spec import Task, TaskRef
 from distributed import Client, Scheduler, Worker
 from distributed.comm import connect, listen
 
-from dask_torch_data import _forking, _shipping
+from dask_torch_data import _process, _shipping
 from dask_torch_data._compat import client as client_compat
-from dask_torch_data._compat import publishing
 from dask_torch_data._shipped.chunks.sockets import MessageSocket
 from dask_torch_data._shipped.compat.comm import detach
 from dask_torch_data._shipped.compat.scheduler import Tasks, packed, unpacked
@@ -59,10 +58,10 @@ def test_published_values_are_read_and_their_keys_claimed(client):
     future = client.submit(operator.add, 1, 2, pure=False)
     key = future.key
     client.publish_dataset(future, name="three")
-    found = client.sync(publishing.get_all, client, ["three", "four"])
+    found = client.sync(client_compat.get_all, client, ["three", "four"])
     assert list(found) == ["three"] and found["three"][0].key == key
     with Client(client.scheduler.address, set_as_default=False) as other:
-        (claimed,) = publishing.claim(other, [key])
+        (claimed,) = client_compat.claim(other, [key])
         future.release()
         client.unpublish_dataset("three")
         assert claimed.result(30) == 3
@@ -73,15 +72,15 @@ def test_published_values_are_read_and_their_keys_claimed(client):
 def test_an_overwrite_frees_only_the_keys_that_it_replaces(client, cluster, name):
     futures = client.map(operator.neg, range(3), pure=False)
     keys = [future.key for future in futures]
-    client.sync(publishing.put, client, name, futures[:2], False)
+    client.sync(client_compat.put, client, name, futures[:2], False)
     with pytest.raises(KeyError):
-        client.sync(publishing.put, client, name, futures[1:], False)
-    client.sync(publishing.put, client, name, futures[1:], True)
+        client.sync(client_compat.put, client, name, futures[1:], False)
+    client.sync(client_compat.put, client, name, futures[1:], True)
     for future in futures:
         future.release()
     wait_until(lambda: not Tasks(cluster.scheduler).held(client.id))
     assert [key in cluster.scheduler.tasks for key in keys] == [False, True, True]
-    client.sync(publishing.delete, client, name)
+    client.sync(client_compat.delete, client, name)
     assert not cluster.scheduler.tasks.keys() & keys
 
 
@@ -93,7 +92,7 @@ def test_unpublishing_waits_for_what_the_client_has_yet_to_send(client, cluster)
         other.scheduler_comm.interval = 0.5  # so the second of two messages is held back
         other._send_to_scheduler({"op": "heartbeat-client"})
         future = other.get_dataset("three")
-        other.sync(publishing.delete, other, "three")
+        other.sync(client_compat.delete, other, "three")
         assert future.key in cluster.scheduler.tasks and future.result(30) == 3
 
 
@@ -175,7 +174,7 @@ def test_a_comms_socket_can_be_taken_over():
 def test_a_pickle_for_a_child_is_told_from_others():
     class Witness:
         def __reduce__(self):
-            seen.append(_forking.spawning())
+            seen.append(_process.spawning())
             raise pickle.PicklingError
 
     seen = []

@@ -10,8 +10,13 @@ import pytest
 import dask_torch_data as dtd
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._shipped.chunks.lineage import is_shuffle, name_of, reorders, shuffles_behind
-from dask_torch_data._shipped.compat.tasks import tasks_for
+from dask_torch_data._shipped.compat.tasks import (
+    is_shuffle,
+    name_of,
+    reorders,
+    shuffles_behind,
+    tasks_for,
+)
 
 TABLE = pd.DataFrame({"a": [3, 1, 2, 1, 0], "b": range(5)})
 

@@ -288,7 +288,7 @@ def test_the_block_order_reads_a_chunk_at_most_1_3_times(size, monkeypatch):
 
 
 def test_quarter_degree_fields_open_in_the_default_pool(monkeypatch):
-    monkeypatch.setattr("dask_torch_data._stores.local_on_demand.MEMORY_LIMIT", 4 << 30)
+    monkeypatch.setattr("dask_torch_data._stores.local.MEMORY_LIMIT", 4 << 30)
     field = fields(1460, (721, 1440))
     source = xr.Dataset({name: field + name for name in range(8)})
     with dtd.DaskDataset(dtd.forecast(source, [-1, 0], [1, 4, 20]), persist=False) as dataset:

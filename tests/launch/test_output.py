@@ -4,8 +4,8 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_torch_data._launch import output
-from dask_torch_data._launch.output import Console
+from dask_torch_data._launch import group
+from dask_torch_data._launch.group import Console
 
 
 class Terminal(io.StringIO):
@@ -50,13 +50,13 @@ def test_a_terminal_shows_a_progress_bar_in_place():
 
 
 def test_a_log_gets_a_progress_bar_only_now_and_then(capsys, monkeypatch):
-    monkeypatch.setattr(output, "LOG_SECONDS", 1000)
+    monkeypatch.setattr(group, "LOG_SECONDS", 1000)
     console = Console()
     for percent in range(50):
         console.write("a", "stderr", f"\r{percent}%".encode())
         console.refresh()
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(output, "LOG_SECONDS", 0)
+    monkeypatch.setattr(group, "LOG_SECONDS", 0)
     console.refresh()
     console.refresh()
     assert capsys.readouterr().err == "[a] 49%\n"

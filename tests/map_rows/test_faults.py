@@ -14,7 +14,7 @@ import pytest
 from distributed import Client
 
 import dask_torch_data as dtd
-from dask_torch_data._shipped.server.row_threads import RowThreads
+from dask_torch_data._shipped.server.mapping import RowThreads
 from tests.map_rows.functions import calls, held, noise, noisy
 from tests.support import local_cluster, wait_until
 from tests.support.bare import bare_cluster  # noqa: F401

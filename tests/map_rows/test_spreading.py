@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import dask_torch_data as dtd
 from dask_torch_data._shipped.compat.placement import Capacity
-from dask_torch_data._shipped.server.spreading import Chunk, plan_moves
-from dask_torch_data._stores import persisted
+from dask_torch_data._shipped.server.copies import Chunk, plan_moves
+from dask_torch_data._stores import held
 from tests.support import wait_until
 from tests.support.shell import frozen, shell_cluster
 
@@ -110,7 +110,7 @@ def test_chunks_that_are_restricted_to_a_worker_stay_there(shell):
 def test_reading_starts_while_chunks_wait_to_move_and_follows_them(
     shell, on_the_first, monkeypatch
 ):
-    monkeypatch.setattr(persisted, "_SPREAD_SECONDS", 0.1)
+    monkeypatch.setattr(held, "_SPREAD_SECONDS", 0.1)
     (first,), *_ = shell.client.who_has(futures_of(on_the_first)).values()
     (second,) = set(shell.workers()) - {first}
     with frozen(shell.process(second)):

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_torch_data._order import blocks as module
-from dask_torch_data._order.blocks import Blocks
-from dask_torch_data._order.layouts import Layout
+from dask_torch_data._order.blocks import Blocks, Layout
 from tests.order.evenness import assert_even, pair_counts
 
 

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from dask_torch_data._order.blocks import Blocks
+from dask_torch_data._order.blocks import Blocks, Layout
 from dask_torch_data._order.hashing import digest
-from dask_torch_data._order.layouts import Layout
 from dask_torch_data._order.modes import Sequential, Stateless, TorchShuffle
 from dask_torch_data._order.weighted import Weighted
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_torch_data._order.layouts import Grid, Layout, join
+from dask_torch_data._order.blocks import Grid, Layout, join
 
 
 @st.composite

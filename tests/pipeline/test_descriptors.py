@@ -13,7 +13,7 @@ from torch.multiprocessing import reductions
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import dask_torch_data as dtd
-from dask_torch_data._read import packing
+from dask_torch_data._read import handover
 from tests.support.processes import descriptors, in_a_fork, limit_descriptors
 
 ROWS = COLUMNS = 100
@@ -79,7 +79,7 @@ def test_more_batches_may_be_kept_than_there_are_descriptors(anywhere, strategy)
 def test_torchs_strategy_is_used_where_the_parent_cannot_open_its_workers_files(strategy):
     def read():
         torch.multiprocessing.set_sharing_strategy(strategy)
-        packing._parent_can_open_files = lambda pid: False
+        handover._parent_can_open_files = lambda pid: False
         for name in ("rebuild_storage_fd", "rebuild_storage_filename"):
             note_calls(name)
         dataset = dtd.DaskDataset(TABLE)

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Subset, default_collate
 
 import dask_torch_data as dtd
 from dask_torch_data._read.follower import Follower
-from dask_torch_data._shipped import row_types
+from dask_torch_data._shipped import batching
 from tests.support.pairs import X, Y, rows_of
 
 SHAPES = {
@@ -34,7 +34,7 @@ def test_a_batch_is_collated_whole(monkeypatch, shape, workers):
     def split(batch):
         raise RuntimeError("single rows were built")
 
-    monkeypatch.setattr(row_types, "split", split)
+    monkeypatch.setattr(batching, "split", split)
     dataset = SHAPES[shape](dtd.DaskDataset(X, Y))
     assert sorted(rows_of(loader_of(dataset, 200, num_workers=workers))) == Y.tolist()
     with pytest.raises(RuntimeError, match="single rows"):

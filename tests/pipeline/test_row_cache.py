@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from dask_torch_data._read.row_cache import RowCache
+from dask_torch_data._read.reader import RowCache
 
 rows = st.lists(st.integers(0, 30), min_size=1, max_size=16)
 READ_NOW = -1

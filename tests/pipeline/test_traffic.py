@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader, default_collate, get_worker_info
 
 import dask_torch_data as dtd
-from dask_torch_data._read import row_cache
+from dask_torch_data._read import reader
 from dask_torch_data._sources.row_reader import RowReader
 from tests.support.processes import run_processes, wait_for_fetches
 
@@ -156,7 +156,7 @@ def test_the_work_of_prefetch_does_not_grow_with_the_calls(monkeypatch):
             work[0] += 1
             return count_line
 
-    def merge(newer, older, oldest, real=row_cache._merged):
+    def merge(newer, older, oldest, real=reader._merged):
         work[1] += len(newer[0]) + len(older[0])
         return real(newer, older, oldest)
 
@@ -165,7 +165,7 @@ def test_the_work_of_prefetch_does_not_grow_with_the_calls(monkeypatch):
             dataset.prefetch(indices)
             assert dataset[indices][0].tolist() == indices
 
-    monkeypatch.setattr(row_cache, "_merged", merge)
+    monkeypatch.setattr(reader, "_merged", merge)
     dataset, work = dtd.DaskDataset(np.arange(40_000)), np.zeros(2, int)
     order = np.random.default_rng(0).permutation(40_000).reshape(10_000, 4)
     first = work_of(slice(500))

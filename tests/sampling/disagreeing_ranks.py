@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, random_split
 
 import dask_torch_data as dtd
-from dask_torch_data._order import agreement
+from dask_torch_data._order import ranks
 from tests.support import wait_until
 
 RANK = int(os.environ["RANK"])
@@ -86,9 +86,9 @@ def a_long_epoch():
     batches = iter(dtd.DaskDataLoader(numbers(10**6), 100, shuffle="stateless", seed=RANK))
     next(batches)
     dist.barrier()
-    agreement._WARNING_SECONDS, usual = 0, agreement._WARNING_SECONDS
+    ranks._WARNING_SECONDS, usual = 0, ranks._WARNING_SECONDS
     list(islice(batches, 500))
-    agreement._WARNING_SECONDS = usual
+    ranks._WARNING_SECONDS = usual
 
 
 def alone():

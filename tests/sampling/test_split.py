@@ -18,7 +18,7 @@ from scipy.sparse import csr_array
 from torch.utils.data import DataLoader, DistributedSampler
 
 import dask_torch_data as dtd
-from dask_torch_data._samplers.description import describe
+from dask_torch_data._samplers.options import describe
 from tests.sampling.helpers import MODES, order_of, samplers
 
 

@@ -9,21 +9,20 @@ import pytest
 from dask.tokenize import tokenize
 
 from dask_torch_data import _shipping, testing
-from dask_torch_data._cli import on_workers
-from dask_torch_data._launch import task, worker_info
-from dask_torch_data._shipped.chunks import zarr_array
-from dask_torch_data._shipped.server import PROTOCOL, parquet_files, scheduler, worker
-from dask_torch_data._shipping import ByValue, release
+from dask_torch_data._launch import task
+from dask_torch_data._shipped.chunks import zarr
+from dask_torch_data._shipped.server import PROTOCOL, reading, scheduler, worker
+from dask_torch_data._shipping import ByValue
 from dask_torch_data.embedding import _shard
 
 SENT = [
     scheduler.install,
     worker.install,
-    parquet_files.open_file,
-    zarr_array.unpickled,
+    reading.open_file,
+    zarr.unpickled,
     task.run_process,
-    worker_info.describe,
-    on_workers.stamp,
+    task.describe,
+    reading.stamp,
     _shard.new_actor,
     testing._data,
 ]
@@ -62,8 +61,8 @@ def test_both_sides_agree_on_the_names_of_handlers(tmp_path):
 def test_two_releases_share_a_process(tmp_path, monkeypatch):
     arguments = np.arange(2), (), "unique", 0, 10
     old = passed_on(ByValue(testing._labels), tmp_path)
-    text = release.sources()[testing.__name__].replace("numbers % classes", "numbers + 5")
-    monkeypatch.setitem(release.sources(), testing.__name__, text)
+    text = _shipping.module_texts()[testing.__name__].replace("numbers % classes", "numbers + 5")
+    monkeypatch.setitem(_shipping.module_texts(), testing.__name__, text)
     monkeypatch.setattr(_shipping, "_bundle", _shipping._bundle.__wrapped__)
     new = passed_on(ByValue(testing._labels), tmp_path)
     assert (old(*arguments).tolist(), new(*arguments).tolist()) == ([0, 1], [5, 6])

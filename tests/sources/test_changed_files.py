@@ -15,7 +15,7 @@ import zarr
 import dask_torch_data as dtd
 from dask_torch_data._graph import stamps
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._samplers.description import describe
+from dask_torch_data._samplers.options import describe
 from tests.support import run_python
 
 VALUES = np.arange(1.0, 9.0)
@@ -122,7 +122,7 @@ def test_a_shuffle_of_rewritten_files(client, tmp_path, method):
 OPEN_ALL = """
 import pathlib
 import dask_torch_data as dtd
-from dask_torch_data._samplers.description import describe
+from dask_torch_data._samplers.options import describe
 from tests.sources.test_changed_files import OPEN
 keys = []
 for how in OPEN.values():

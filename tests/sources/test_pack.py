@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from dask_torch_data._read.lengths import row_lengths
+from dask_torch_data._read.view import row_lengths
 from tests.support import wait_until
 from tests.support.oracle import array_of, assert_same, collated, cut, frame_of, objects, pick
 from tests.support.rows import held_keys

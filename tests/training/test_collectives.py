@@ -119,7 +119,7 @@ def check_parameters_and_buffers_get_the_weighted_mean(rank, ranks):
 
 def check_a_model_larger_than_a_bucket(rank, ranks):
     model = filled(nn.Sequential(*(nn.Linear(3, 3) for _ in range(4))), rank)
-    with mock.patch("dask_torch_data.training._average._BUCKET_VALUES", 20):
+    with mock.patch("dask_torch_data.training._collectives._BUCKET_VALUES", 20):
         average_parameters(model)
     assert all((tensor == 1).all() for tensor in model.parameters())
 

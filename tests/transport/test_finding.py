@@ -13,7 +13,7 @@ import pytest
 from distributed import Client
 
 import dask_torch_data as dtd
-from dask_torch_data._cluster.connect import current_client
+from dask_torch_data._cluster.client import current_client
 from tests.support.rows import gives_up
 
 

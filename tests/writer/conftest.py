@@ -1,9 +1,9 @@
 import pytest
 
-from dask_torch_data._writer import staging
+from dask_torch_data._writer import values
 
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     """So that a few rows fill several blocks."""
-    monkeypatch.setattr(staging, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(values, "BLOCK_BYTES", 500)

@@ -8,7 +8,7 @@ import dask
 import numpy as np
 
 import dask_torch_data as dtd
-from dask_torch_data._writer import cluster, staging
+from dask_torch_data._writer import cluster, values
 from tests.writer.support import ROWS, numbers, value_of
 
 _FORKSERVER = multiprocessing.get_context("forkserver")
@@ -76,7 +76,7 @@ class _Steps:
 def _obey(pipe, rank, scheduler):
     os.environ.update(RANK=str(rank), WORLD_SIZE="2", DASK_SCHEDULER_ADDRESS=scheduler)
     dask.config.refresh()
-    staging.BLOCK_BYTES = 200
+    values.BLOCK_BYTES = 200
     steps = _Steps(rank)
     while True:
         step, arguments, options = pipe.recv()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import dask_torch_data as dtd
-from dask_torch_data._writer.staging import Staging
+from dask_torch_data._writer.values import Staging
 from tests.support import local_cluster, wait_until
 from tests.writer.support import (
     ROWS,

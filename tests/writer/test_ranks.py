@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dask_torch_data as dtd
-from dask_torch_data._writer.membership import process_age
+from dask_torch_data._writer.cluster import process_age
 from tests.support import wait_until
 from tests.support.shell import frozen
 from tests.writer.ranks import Rank

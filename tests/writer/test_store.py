@@ -20,7 +20,7 @@ from distributed import Client
 from torch.utils.data import Subset
 
 import dask_torch_data as dtd
-from dask_torch_data._writer import folder, segments
+from dask_torch_data._writer import folder, formats
 from tests.support import local_cluster, wait_until
 from tests.writer.support import ROWS, assert_whole, numbers, value_of, write_all
 
@@ -39,7 +39,7 @@ def store(tmp_path):
 
 @pytest.fixture(autouse=True)
 def _small_groups(monkeypatch):
-    monkeypatch.setattr(segments, "GROUP_BYTES", 200)
+    monkeypatch.setattr(formats, "GROUP_BYTES", 200)
 
 
 def table(**options):
@@ -208,7 +208,7 @@ def test_rows_reach_the_store_with_no_further_call(store, tmp_path):
 def test_a_stop_at_any_change_of_the_store_loses_no_row(tmp_path, monkeypatch, like, order):
     """Each state that the store goes through, from an old result to the new one, is run again."""
     store, states, dataset = tmp_path / "scores", [], like()
-    monkeypatch.setattr(segments, "GROUP_BYTES", 200)
+    monkeypatch.setattr(formats, "GROUP_BYTES", 200)
     again = {"overwrite": True, "run_id": "new"}
     one_at_a_time = threading.Lock()
     finish(store, dataset, lambda index: np.zeros(len(index)))
@@ -256,11 +256,11 @@ def test_a_segment_that_was_cut_short_is_predicted_again(store):
 
 
 def test_shuffled_rows_are_not_read_in_ever_smaller_pieces(store, monkeypatch):
-    monkeypatch.setattr(segments, "_FAN_OUT", 4)
-    monkeypatch.setattr(segments, "GROUP_BYTES", 2000)
-    monkeypatch.setattr("dask_torch_data._writer.staging.BLOCK_BYTES", 6000)
-    reads, read = [], segments.Segment.read
-    monkeypatch.setattr(segments.Segment, "read", lambda *args: reads.append(1) or read(*args))
+    monkeypatch.setattr(formats, "_FAN_OUT", 4)
+    monkeypatch.setattr(formats, "GROUP_BYTES", 2000)
+    monkeypatch.setattr("dask_torch_data._writer.values.BLOCK_BYTES", 6000)
+    reads, read = [], formats.Segment.read
+    monkeypatch.setattr(formats.Segment, "read", lambda *args: reads.append(1) or read(*args))
     order = np.random.default_rng(0).permutation(8000)  # 64 segments, each with rows of 64 groups
     with dtd.Writer(like=dtd.DaskDataset(np.arange(8000)), store=store) as writer:
         writer.write(order, -order)
@@ -345,7 +345,7 @@ def test_a_store_never_has_only_its_hidden_folder(store, monkeypatch, like):
 
 @pytest.mark.parametrize("values", [value_of, mixed])
 def test_rows_in_order_are_written_once(store, monkeypatch, values):
-    monkeypatch.setattr(segments, "GROUP_BYTES", 20 * (16 if values is value_of else 1049))
+    monkeypatch.setattr(formats, "GROUP_BYTES", 20 * (16 if values is value_of else 1049))
     monkeypatch.setattr("dask_torch_data._writer._LEAST_WAIT", 30)
     begin(store, ALL[3:50], values=values)
     stored = sorted(path.name.split("-")[:2] for path in store.glob("_unfinished/rows/*"))
@@ -489,7 +489,7 @@ def test_a_full_disk_stops_the_loop(store, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(segments, "write", full)
+    monkeypatch.setattr(formats, "write", full)
     with (
         pytest.raises(OSError, match="No space"),
         dtd.Writer(like=numbers(), store=store) as writer,

@@ -1,21 +1,35 @@
-"""Large arrays whose memory is used again, since faulting in new pages costs more than a copy."""
+"""Memory for rows: arrays that are used again, anonymous files, and system calls that move bytes.
+
+They take no room in ``/dev/shm``, and are freed however their processes end. They need Linux.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
+import os
+import uuid
 import weakref
 from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from dask_torch_data._threads import call_when_idle
+from dask_torch_data._process import call_when_idle
 
 WORTH_KEEPING = range(1 << 17, (1 << 26) + 1)  # bytes
 _MOST_MISSES = 64  # after which a buffer is taken to be of a size that is no longer needed
+
+MOST_VIEWS = 512  # below every platform's IOV_MAX
+MOST_BYTES = 1 << 30  # macOS refuses a call for 2 GiB or more, and Linux stops short
+
+Handle = tuple[str, str]  # a path under /proc, and what that path must be a link to
+
+_CLOEXEC = 1
 
 
 class Buffer:
@@ -106,3 +120,87 @@ chunk_buffers: ContextVar[BufferPool] = ContextVar("chunk_buffers", default=_for
 def raw(array: np.ndarray) -> memoryview:
     """Return the bytes of a C-contiguous array, without copying them."""
     return array.reshape(-1).view(np.uint8).data if array.nbytes else memoryview(b"")
+
+
+def move(call: Callable[[list[memoryview], int], int], views: Sequence[memoryview]) -> bool:
+    """Read or write all of ``views``, and tell whether the file or socket lasted that long.
+
+    ``call`` gets the next few views and the number of bytes before them. It returns how many bytes
+    it has moved, which is 0 at the end.
+    """
+    left = list(filter(len, views))
+    first = done = 0
+    while first < len(left):
+        if not (moved := call(_limited(left[first : first + MOST_VIEWS]), done)):
+            return False
+        done += moved
+        while moved and moved >= len(left[first]):
+            moved -= len(left[first])
+            first += 1
+        if moved:
+            left[first] = left[first][moved:]
+    return True
+
+
+def _limited(views: list[memoryview]) -> list[memoryview]:
+    excess = sum(map(len, views)) - MOST_BYTES
+    while excess >= len(views[-1]):
+        excess -= len(views.pop())
+    if excess > 0:
+        views[-1] = views[-1][:-excess]
+    return views
+
+
+def memory_file(name: str) -> int:
+    """Like ``os.memfd_create``, which conda-forge's builds of Python lack."""
+    if not hasattr(os, "O_PATH"):
+        raise OSError("this system has no anonymous files")
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOEXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return int(descriptor)
+
+
+class MemoryFile:
+    """An anonymous file, which is closed with this object. Raises ``OSError`` without Linux."""
+
+    def __init__(self) -> None:
+        name = f"torch-data-{uuid.uuid4().hex}"
+        self.descriptor = memory_file(name)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.handle: Handle = (
+            f"/proc/{os.getpid()}/fd/{self.descriptor}",
+            f"/memfd:{name} (deleted)",
+        )
+
+
+@contextlib.contextmanager
+def open_handle(handle: Handle) -> Iterator[int]:
+    """Yield a descriptor of that file, never of one that took its number or is on another host."""
+    path, target = handle
+    found = os.open(path, os.O_PATH)  # which has no effect on the file, whatever it is
+    try:
+        if os.readlink(own := f"/proc/self/fd/{found}") != target:
+            raise FileNotFoundError(path)
+        descriptor = os.open(own, os.O_RDWR)
+    finally:
+        os.close(found)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def can_open(handle: Handle) -> bool:
+    try:
+        with open_handle(handle):
+            return True
+    except (OSError, AttributeError):  # only Linux has O_PATH
+        return False
+
+
+def transfer(
+    call: Callable[..., int], descriptor: int, views: Sequence[memoryview], offset: int
+) -> None:
+    """Move all of ``views`` with ``os.preadv`` or ``os.pwritev``, or raise ``OSError``."""
+    if not move(lambda some, done: call(descriptor, some, offset + done), views):
+        raise OSError("shared memory is full")

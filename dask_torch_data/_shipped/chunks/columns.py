@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._shipped.chunks import arrow
+from dask_torch_data._shipped.chunks import extension
 from dask_torch_data._shipped.chunks.extension import arrow_type, as_numpy, dtype_of, objects
 from dask_torch_data._shipped.chunks.kinds import exactly_as, may_have_rounded, promoted
 from dask_torch_data._shipped.chunks.ragged import Ragged
@@ -169,7 +169,7 @@ def _classify_arrow(kind: Any, plain: np.ndarray | Ragged) -> Column:
     """Go by the type as far as it tells, so that a chunk with no values tells the same."""
     from pyarrow import types
 
-    sizes, leaf = arrow.list_axes(kind)
+    sizes, leaf = extension.list_axes(kind)
     dtype = dtype_of(leaf)
     if not sizes and not dtype.hasobject:
         return "values", dtype, ()

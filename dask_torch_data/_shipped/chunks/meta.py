@@ -1,12 +1,24 @@
-"""What a reader must know about a chunk, with a fingerprint to recognise it by."""
+"""What a reader must know about a chunk: its shape, size, row labels and fingerprint.
+
+Neither depends on where the values lie in memory. The count decides the block order, which saved
+states point into, so it is the same in every release, however a column is held.
+"""
 
 from __future__ import annotations
 
+import datetime
 import hashlib
+import numbers
+import pickle
+import sys
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
 import numpy as np
 
+from dask_torch_data._shipped.chunks.buffers import raw
 from dask_torch_data._shipped.chunks.columns import Column, classify, unreadable
 from dask_torch_data._shipped.chunks.extension import (
     ARROW_ERRORS,
@@ -14,13 +26,28 @@ from dask_torch_data._shipped.chunks.extension import (
     as_numpy,
     masks_missing,
 )
-from dask_torch_data._shipped.chunks.fingerprint import Fingerprint
-from dask_torch_data._shipped.chunks.kinds import columns_of, opened, schema_of
+from dask_torch_data._shipped.chunks.kinds import as_ragged, columns_of, opened, schema_of
 from dask_torch_data._shipped.chunks.ragged import InPieces, Ragged, join
-from dask_torch_data._shipped.chunks.row_labels import Summary, summary_of
-from dask_torch_data._shipped.chunks.sizes import runs_by_size
 
 READABLE = ("array", "sparse", "series", "frame")
+
+_BYTES_AT_ONCE, _OBJECTS_AT_ONCE = 1 << 24, 512
+_SHOWN_BY_REPR = (numbers.Number, np.generic, datetime.date, datetime.time, datetime.timedelta)
+_POINTER = np.dtype(object).itemsize
+_NONE = len("NoneType")
+
+EVEN = 1.25  # rows count as equally large if none is above this multiple of their mean
+
+_MOST_RUNS = 32  # in one chunk
+_SAMPLES_OF_A_CHUNK, _SAMPLES_OF_A_FETCH = 512, 32
+_ARRAY_OVERHEAD = sys.getsizeof(np.empty(0))
+_RAGGED_OVERHEAD = 16  # for where a row starts and stops
+
+# The number of labels, the sum of their hashes, and that sum weighted by position. Then the first
+# and the last label if they only count rows: each is 0, or one more than the label before it.
+Summary = tuple[int, int, int, tuple[int, int] | None]
+
+_WORD = 1 << 64
 
 
 class _IfLoaded(TypedDict, total=False):
@@ -78,3 +105,233 @@ def chunk_id(key: Any, meta: ChunkMeta) -> int:
     text = repr((key, meta["schema"], meta["fingerprint"]))
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
     return int.from_bytes(digest, "big", signed=True)
+
+
+class Fingerprint:
+    """The ``checksum`` and ``nbytes`` of the columns that have been added."""
+
+    def __init__(self, *, with_checksum: bool) -> None:
+        self.checksum = self.nbytes = 0
+        self._with_checksum = with_checksum
+
+    def add(self, column: np.ndarray | Ragged, *, masks_missing: bool = False) -> None:
+        """Add a column. ``masks_missing`` tells that `as_numpy` would mask its missing rows."""
+        if isinstance(column, Ragged):
+            self.nbytes += _POINTER * len(column)
+            self._add_ragged(column, masks_missing)
+            return
+        self.nbytes += column.nbytes
+        if type(column) is np.ndarray and column.dtype == object and column.ndim == 1:
+            for start in range(0, len(column), _OBJECTS_AT_ONCE):
+                rows = column[start : start + _OBJECTS_AT_ONCE]
+                if ragged := as_ragged(rows):
+                    self._add_ragged(ragged, masks_missing=False)
+                else:
+                    self.nbytes += self._hash(rows)
+        elif column.dtype.hasobject:
+            self.nbytes += self._hash(column)
+        elif self._with_checksum:
+            self._hash(column)
+
+    def _add_ragged(self, rows: Ragged, masks_missing: bool) -> None:
+        """Count what `_value_bytes` would yield for the objects that these rows stand for."""
+        values = rows.packed().values
+        missing = np.flatnonzero([] if rows.missing is None else rows.missing)
+        self.nbytes += len(rows) + (_as_text(values) if rows.row_type is list else values.nbytes)
+        if len(missing):
+            self.nbytes += len(rows) + len(missing) if masks_missing else _NONE * len(missing)
+        if self._with_checksum:
+            for array in (values, rows.lengths, missing):
+                self._hash(array)
+
+    def _hash(self, array: np.ndarray) -> int:
+        nbytes = 0
+        for piece in _array_bytes(array):
+            nbytes += len(piece)
+            self.checksum = zlib.crc32(piece, self.checksum)
+        return nbytes
+
+
+def _as_text(numbers: np.ndarray) -> int:
+    """Return the length of the numbers as Python prints them, with one more for each."""
+    if numbers.dtype.kind != "i":
+        parts = np.array_split(numbers, numbers.nbytes // _BYTES_AT_ONCE + 1)
+        return sum(len(repr(part.tolist())) for part in parts) - len(numbers)
+    length, lowest, highest = 2 * len(numbers), int(numbers.min()), int(numbers.max())
+    for digits in range(1, len(str(highest)) if highest > 0 else 0):
+        length += int(np.count_nonzero(numbers >= 10**digits))
+    for digits in range(len(str(-lowest)) if lowest < 0 else 0):  # the first is for the sign
+        length += int(np.count_nonzero(numbers <= -(10**digits)))
+    return length
+
+
+def _array_bytes(array: np.ndarray) -> Iterator[bytes | memoryview]:
+    if array.dtype.names:  # field by field, since the padding between them is arbitrary
+        for name in array.dtype.names:
+            yield from _array_bytes(array[name])
+    elif isinstance(array, np.ma.MaskedArray):
+        if np.ma.is_masked(array):
+            yield from _array_bytes(np.ma.getmaskarray(array))
+        yield from _array_bytes(np.asarray(array.filled()))
+    elif array.dtype.hasobject:
+        for value in array.flat:
+            yield from _value_bytes(value)
+    else:
+        # A long double has arbitrary padding too.
+        dtype = {"g": float, "G": complex}.get(array.dtype.char, array.dtype.newbyteorder("="))
+        array = np.atleast_1d(array)
+        step = max(1, _BYTES_AT_ONCE * len(array) // max(array.nbytes, 1))
+        for start in range(0, len(array), step):
+            yield raw(np.ascontiguousarray(array[start : start + step], dtype))
+
+
+def _value_bytes(value: Any) -> Iterator[bytes | memoryview]:
+    # Not a pickle, which differs between equal values and would make a moved chunk look changed.
+    if isinstance(value, str):
+        yield value.encode(errors="backslashreplace")
+    elif isinstance(value, bytes | bytearray):
+        yield bytes(value)
+    elif isinstance(value, (*_SHOWN_BY_REPR, uuid.UUID)):
+        yield str(value).encode()
+    elif isinstance(value, np.ndarray):
+        yield from _array_bytes(value)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _value_bytes(item)
+    else:
+        yield type(value).__name__.encode()
+    yield b"\0"
+
+
+def memory_of(column: Any) -> float:
+    """Return the bytes that an array, a `Ragged` or a CSR matrix takes, with the objects in it."""
+    if hasattr(column, "indptr"):
+        return column.data.nbytes + column.indices.nbytes
+    if isinstance(column, Ragged):
+        return float(_ragged_sizes(column).sum())
+    if not column.dtype.hasobject or not len(column):
+        return column.nbytes
+    sample = column[:: -(-len(column) // _SAMPLES_OF_A_FETCH)]
+    return column.nbytes + len(column) * sum(map(_size_of, sample)) / len(sample)
+
+
+def runs_by_size(columns: Any, least: int) -> list[tuple[int, float]]:
+    """Cut a chunk into runs of rows of about one size, and return their lengths and bytes.
+
+    ``columns`` is a CSR matrix or a list of arrays, which are known to take ``least`` bytes.
+    """
+    is_sparse = hasattr(columns, "indptr")
+    shape = columns.shape if is_sparse else columns[0].shape if columns else (0,)
+    rows = shape[0] if shape else 1
+    if not rows or not (is_sparse or any(one.dtype.hasobject and one.ndim for one in columns)):
+        return [(rows, least)]
+    marks = np.unique(np.linspace(0, rows, _SAMPLES_OF_A_CHUNK + 1).astype(np.int64))
+    if is_sparse:
+        nbytes = np.diff(columns.indptr[marks]) * 1.0
+    else:  # a stretch between two marks is judged by its first and last row
+        ends = np.stack([marks[:-1], marks[1:] - 1])
+        nbytes = sum(_sizes_at(column, ends).mean(axis=0) for column in columns) * np.diff(marks)
+    before = np.append(0, nbytes.cumsum())
+    before *= max(least / before[-1], 1) if before[-1] else 0
+    cuts = np.unique(
+        [0, *before.searchsorted(np.linspace(0, before[-1], _MOST_RUNS + 1)), len(nbytes)]
+    )
+    lengths, nbytes = np.diff(marks[cuts]), np.diff(before[cuts])
+    if (nbytes / lengths).max() <= EVEN * before[-1] / rows:
+        return [(rows, float(before[-1]))]
+    return list(zip(lengths.tolist(), nbytes.tolist(), strict=True))
+
+
+def _ragged_sizes(rows: Ragged) -> np.ndarray:
+    """A reader keeps lists as they come, and makes objects of text at once."""
+    overhead = 8 + sys.getsizeof(rows.row_type()) if rows.is_text else _RAGGED_OVERHEAD
+    return rows.lengths * rows.values.itemsize + overhead
+
+
+def _sizes_at(column: np.ndarray | Ragged, rows: np.ndarray) -> np.ndarray:
+    if isinstance(column, Ragged):
+        return _ragged_sizes(column[rows])
+    sizes = np.full(rows.shape, column.nbytes / len(column))
+    if column.dtype.hasobject:
+        distinct, where = np.unique(rows, return_inverse=True)
+        sizes += np.fromiter(map(_size_of, column[distinct]), float)[where].reshape(rows.shape)
+    return sizes
+
+
+def _size_of(value: Any) -> float:
+    if value is None or isinstance(value, str | bytes | int | float):
+        return sys.getsizeof(value)
+    if isinstance(value, np.ndarray):
+        return _ARRAY_OVERHEAD + memory_of(value.reshape(-1))
+    if isinstance(value, list | tuple | dict):
+        items = list(value.values()) if isinstance(value, dict) else value
+        sample = items[:: len(items) // 4 or 1]
+        return sys.getsizeof(value) + len(items) * sum(map(_size_of, sample)) / max(len(sample), 1)
+    try:
+        return sys.getsizeof(value) + len(pickle.dumps(value))
+    except Exception:  # it can be read all the same, where it need not travel
+        return sys.getsizeof(value)
+
+
+def as_labels(index: Any) -> np.ndarray:
+    """Return the labels of a pandas index as numbers, as NumPy's times, or as hashes in bytes."""
+    import pandas
+
+    if hasattr(index, "calendar"):  # xarray's, whose dates compare only as distances from an epoch
+        return index.asi8.astype("m8[us]")
+    if index.nlevels > 1:
+        levels = (as_labels(index.get_level_values(n)) for n in range(index.nlevels))
+        hashes = pandas.DataFrame(dict(enumerate(map(_hashes, levels))))
+        return pandas.util.hash_pandas_object(hashes, index=False).to_numpy().view("S8")
+    if hasattr(index, "to_timestamp"):
+        index = index.to_timestamp()
+    if index.dtype.kind == "M" or index.inferred_type == "date":
+        times = pandas.to_datetime(index, utc=True, errors="coerce", cache=False)
+        return np.asarray(pandas.DatetimeIndex(times).tz_convert(None))
+    labels = np.asarray(index)
+    return labels if labels.dtype.kind in "iufmM" else _hashes(labels).view("S8")
+
+
+def _hashes(labels: np.ndarray) -> np.ndarray:
+    from pandas.util import hash_array
+
+    try:
+        return hash_array(labels.view("u8") if labels.dtype == "S8" else labels, categorize=False)
+    except (TypeError, ValueError):  # such as lists, or text that is not Unicode
+        return hash_array(np.array(list(map(ascii, labels)), object), categorize=False)
+
+
+def counted(labels: np.ndarray) -> tuple[int, int] | None:
+    """Return the first and the last label if they only count rows."""
+    if labels.dtype.kind in "iu" and ((np.diff(labels) == 1) | (labels[1:] == 0)).all():
+        return int(labels[0]), int(labels[-1])
+    return None
+
+
+def summary_of(chunk: Any) -> Summary | None:
+    """Summarise a chunk's index, if it has one."""
+    if not hasattr(chunk, "iloc"):
+        return None
+    if not len(chunk):
+        return 0, 0, 0, None
+    hashes = _hashes(labels := as_labels(chunk.index))
+    weighted = hashes @ np.arange(len(hashes), dtype=np.uint64)
+    return len(hashes), int(hashes.sum()), int(weighted), counted(labels)
+
+
+def joined(summaries: Iterable[Summary]) -> Summary:
+    """Return the summary of consecutive chunks, which does not depend on where they are cut."""
+    rows = total = weighted = 0
+    ends = None
+    for length, own_total, own_weighted, own_ends in summaries:
+        if not length:
+            continue
+        if not rows:
+            ends = own_ends
+        elif ends and own_ends and own_ends[0] in (0, ends[1] + 1):
+            ends = ends[0], own_ends[1]
+        else:
+            ends = None
+        total, weighted = total + own_total, weighted + own_weighted + rows * own_total
+        rows += length
+    return rows, total % _WORD, weighted % _WORD, ends

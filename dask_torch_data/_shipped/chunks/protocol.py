@@ -16,8 +16,12 @@ from typing import Any
 import numpy as np
 
 from dask_torch_data._shipped.chunks.buffers import BufferPool
-from dask_torch_data._shipped.chunks.shared_writes import WORTH_WRITING, write_to_reader
-from dask_torch_data._shipped.chunks.sockets import TICK, MessageSocket
+from dask_torch_data._shipped.chunks.sockets import (
+    TICK,
+    WORTH_WRITING,
+    MessageSocket,
+    write_to_reader,
+)
 from dask_torch_data._shipped.chunks.take import Refused, Result, perform
 
 Heartbeat = Callable[[], None]  # tells the reader that its reply is being worked on

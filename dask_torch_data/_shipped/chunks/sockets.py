@@ -1,25 +1,34 @@
-"""Messages and bulk bytes over a blocking socket.
+"""Messages and bulk bytes, over a blocking socket or straight into a reader's memory.
 
 Rows bypass Dask's message format, which costs two copies and a turn of the event loop for every
 few hundred kilobytes. Here they go from a worker's memory to their place in the reader's with one
 system call on each side, which holds no GIL. The connection itself is still made by Dask.
+
+That is one copy instead of a socket's two. The memory is an anonymous file, which is reached
+through ``/proc`` and never mapped, so it does not count towards the worker's memory limit.
 """
 
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import select
 import socket
 import ssl
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool
-from dask_torch_data._shipped.chunks.system_calls import move
+from dask_torch_data._shipped.chunks.buffers import (
+    ExpiringBufferPool,
+    Handle,
+    move,
+    open_handle,
+    transfer,
+)
 
 TICK = 0.5  # seconds between the checks that a waiting thread makes
 
@@ -32,6 +41,10 @@ _buffers = ExpiringBufferPool()
 # Called on each TICK of silence with the seconds waited so far, and with 0 on a heartbeat.
 # It raises to give up.
 OnSilence = Callable[[float], None]
+
+WORTH_WRITING = 1 << 18  # bytes, from which the copy saved is worth one more round trip
+
+Destination = tuple[Handle | None, int, int]  # a file or else the socket, an offset and a length
 
 
 class MessageSocket:
@@ -133,3 +146,35 @@ class MessageSocket:
 
         if not move(patiently, views):
             raise ConnectionError("the connection was closed")
+
+
+def write_to_reader(connection: MessageSocket, bulk: Sequence[memoryview]) -> None:
+    """Receive where the bytes belong, and write them there. Those with no file are sent."""
+    destinations: list[Destination] = connection.receive()
+    rest = []
+    try:
+        with contextlib.ExitStack() as stack:
+            handles = {handle for handle, _, _ in destinations if handle}
+            files = {handle: stack.enter_context(open_handle(handle)) for handle in handles}
+            cut = _cut(bulk, destinations)
+            for (handle, offset, _), views in zip(destinations, cut, strict=True):
+                if handle:
+                    transfer(os.pwritev, files[handle], views, offset)
+                else:
+                    rest += views
+    except OSError:
+        connection.send(False, bulk=bulk)
+    else:
+        connection.send(True, bulk=rest)
+
+
+def _cut(bulk: Sequence[memoryview], destinations: list[Destination]) -> Iterator[list[memoryview]]:
+    """Yield each destination's bytes."""
+    views, left = iter(bulk), memoryview(b"")
+    for _, _, length in destinations:
+        parts = []
+        while length:
+            left = left or next(views)
+            parts.append(part := left[:length])
+            left, length = left[len(part) :], length - len(part)
+        yield parts

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from dask_torch_data._deadline import Deadline
+from dask_torch_data._process import Deadline
 
 T = TypeVar("T")
 

@@ -1,14 +1,19 @@
-"""Every use of Dask's comms and handlers that is not a public interface."""
+"""Every use of the comms and handlers of Dask and Dask Gateway that is not a public interface."""
 
 from __future__ import annotations
 
+import importlib
 import socket
+import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
 from distributed.comm import Comm, connect
 from distributed.comm.core import FatalCommClosedError
 from distributed.core import Status, send_recv
+from distributed.scheduler import Transition
+from tornado.tcpclient import TCPClient
 
 __all__ = ["send_recv"]
 
@@ -16,6 +21,8 @@ NO_REPLY = Status.dont_reply  # returned by a handler that has written to its co
 
 # The handlers behind ``Client.run``, ``run_on_scheduler``, ``get_versions`` and ``Actor``.
 RUN_ON_WORKER, RUN_ON_SCHEDULER, VERSIONS, PROXY = "run", "run_function", "versions", "proxy"
+
+SCHEME = "gateway://"
 
 
 async def open_comm(address: str, timeout: float, connection_args: dict[str, Any]) -> Comm:
@@ -70,3 +77,26 @@ def is_spilled(worker: Any, key: Any) -> bool:
 
 def has_stopped(worker: Any) -> bool:
     return worker.status in (Status.closed, Status.failed)
+
+
+def register_scheme() -> None:
+    """Teach Dask the scheme, in a process that has a cluster's address only from a pickle."""
+    importlib.import_module("dask_gateway.comm")
+
+
+def revive_connector() -> None:
+    """Look up hosts on the event loop's threads, since the connector's do not survive a fork."""
+    if connector := getattr(sys.modules.get("dask_gateway.comm"), "GatewayConnector", None):
+        connector.client = TCPClient()
+
+
+def idle_timeout(scheduler: Any) -> float | None:
+    """Return the time-out of the service that Gateway runs in its schedulers, if there is one."""
+    return getattr(scheduler.services.get("gateway"), "idle_timeout", None)
+
+
+def stay_awake(scheduler: Any) -> None:
+    """Count as activity. Gateway looks at the time of the last entry in the transition log."""
+    if idle_timeout(scheduler):
+        entry = Transition("torch-data-read", "released", "released", {}, "read", time.time())
+        scheduler.transition_log.append(entry)

@@ -14,7 +14,7 @@ from distributed.protocol import Serialized, deserialize, serialize
 from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import register_serialization_family
 
-from dask_torch_data._shipped.compat import gateway
+from dask_torch_data._shipped.compat import comm
 from dask_torch_data._shipped.compat.tasks import tasks_for
 
 _HEARTBEAT_TIMEOUT = 10.0  # twice Dask's longest interval between heartbeats
@@ -213,12 +213,12 @@ class Tasks:
         }
 
     def idle_timeout(self) -> float | None:
-        timeouts = self.scheduler.idle_timeout, gateway.idle_timeout(self.scheduler)
+        timeouts = self.scheduler.idle_timeout, comm.idle_timeout(self.scheduler)
         return min(filter(None, timeouts), default=None)
 
     def stay_awake(self) -> None:
         self.scheduler.idle_since = None
-        gateway.stay_awake(self.scheduler)
+        comm.stay_awake(self.scheduler)
 
     def _state(self) -> tuple[int, list[Any]]:
         """Return a value that changes when a task does, or when a result is copied or dropped."""

@@ -1,25 +1,34 @@
-"""Keeps what Dask cannot compute again on several workers, and moves it off those that leave.
+"""Keeps results and tables' shards on workers that stay, and spreads the chunks under `map_rows`.
 
 One loop compares where things are with where they should be, and starts the missing copies.
 A worker that is about to leave no longer counts as a place, and waits until it has no only copy.
 Dask's memory manager is kept from dropping the copies.
+
+A shard is known by the key of its first actor, which its table holds. Each move makes a new actor.
+
+A row's function runs where the row is, so the worker with the most rows sets an epoch's pace. Dask
+leaves more chunks on the workers that start first, and none on those that join later.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
+import uuid
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Coroutine, Iterable
 from typing import Any, NamedTuple
 
-from dask_torch_data._deadline import Deadline
+from dask.utils import format_bytes
+
+from dask_torch_data._process import Deadline
 from dask_torch_data._shipped.chunks.sockets import TICK
-from dask_torch_data._shipped.compat import departures
-from dask_torch_data._shipped.compat.placement import Placement
+from dask_torch_data._shipped.compat import placement
+from dask_torch_data._shipped.compat.placement import Capacity, Placement
 from dask_torch_data._shipped.compat.scheduler import Tasks
 from dask_torch_data._shipped.server import PROTOCOL
 
@@ -27,6 +36,10 @@ logger = logging.getLogger("distributed.scheduler.torch_data")
 
 STALLED_SECONDS = 30.0  # after which a copy that does not even begin is given up
 _CLOSING_SECONDS = 10.0  # for a worker to go once it may. If it is still there, it stays.
+
+_OWNER = f"table-shards-{uuid.uuid4().hex}"
+
+_STALLED_SECONDS = 30.0  # with no chunk arriving, after which the rest stay where they are
 
 
 class Places(NamedTuple):
@@ -75,7 +88,7 @@ class Keeper:
 
     def start(self) -> None:
         """Call this when there is something new to keep. Until then, the scheduler is as it was."""
-        departures.listen(self.tasks.scheduler, f"{PROTOCOL}_keeper", self)
+        placement.listen(self.tasks.scheduler, f"{PROTOCOL}_keeper", self)
         if self._tending is None or self._tending.done():
             self._tending = asyncio.create_task(self._keep_tending())
 
@@ -235,3 +248,160 @@ class Results(Kept):
         for worker, own in requests.items():
             self.placement.copy(own, worker)
         return missing + sum(map(len, requests.values()))
+
+
+class Shards(Kept):
+    def __init__(self, keeper: Keeper) -> None:
+        super().__init__(keeper)
+        self._actors: dict[str, str] = {}  # the key of each shard's present actor
+        self._is_moving = False  # one at a time, so that each sees the room that the last has left
+        self._shunned_until: dict[str, dict[str, float]] = {}  # by shard, then by worker
+
+    def add(self, shards: list[str]) -> None:
+        self._actors |= {shard: shard for shard in shards}
+        self.keeper.start()
+
+    def find(self, shard: str) -> tuple[str, str] | None:
+        """Return the key of a shard's actor and its worker, unless it is lost."""
+        workers = self.tasks.workers_with(actor := self._actors.get(shard, shard))
+        return (actor, workers[0]) if workers else None
+
+    def holders(self) -> Iterable[Iterable[str]]:
+        return map(self.tasks.workers_with, self._actors.values())
+
+    def tend(self, places: Places) -> bool:
+        leaving = self.placement.alive() - places.staying
+        for shard in list(self._actors):
+            if not (self.tasks.is_wanted(shard) and (found := self.find(shard))):
+                self.tasks.release(_OWNER, [self._actors.pop(shard)])
+                self._shunned_until.pop(shard, None)
+            elif found[1] in leaving and not self._is_moving:
+                shunned, now = self._shunned_until.setdefault(shard, {}), time.monotonic()
+                if others := [one for one in places.open if shunned.get(one, 0) < now]:
+                    self._is_moving = True
+                    self.keeper.in_background(self._move(shard, *found, self._emptiest(others)))
+        if not self._actors and not self._is_moving:
+            self.tasks.release(_OWNER)
+        return bool(self._actors)
+
+    def _emptiest(self, workers: list[str]) -> str:
+        shards = Counter(worker for own in self.holders() for worker in own)
+        return min(workers, key=shards.__getitem__)
+
+    async def _move(self, shard: str, old: str, source: str, to: str) -> None:
+        new = f"table-shard-{uuid.uuid4().hex}"
+        try:
+            if (nbytes := await self._call(source, old, "nbytes")) > self.placement.room(to):
+                raise MemoryError(f"it has no room for {format_bytes(nbytes)}")
+            await self._start(new, shard, to)
+            await self._call(to, new, "take_over", source, worker=source, key=old)
+            if to not in self.keeper.places().staying or shard not in self._actors:
+                raise ConnectionError("it is leaving too, or the table was dropped")
+            self._actors[shard] = new
+            self.placement.end_actor(old, _OWNER)
+        except Exception as error:
+            logger.warning("%s could not take a table's shard from %s: %r", to, source, error)
+            self._shunned_until.get(shard, {})[to] = time.monotonic() + STALLED_SECONDS
+            self.placement.end_actor(new, _OWNER)
+            with contextlib.suppress(Exception):  # its worker has gone, or its table
+                await self._call(source, old, "stay")
+        finally:
+            self._is_moving = False
+
+    async def _start(self, key: str, like: str, worker: str) -> None:
+        await self.placement.start_actor(key, like, worker, _OWNER)
+        deadline = Deadline(STALLED_SECONDS)
+        while not self.tasks.workers_with(key):
+            if deadline.expired or worker not in self.keeper.places().open:
+                raise TimeoutError(f"{worker} had no free thread for it")
+            await asyncio.sleep(TICK / 25)
+
+    async def _call(self, at: str, actor: str, method: str, *others: str, **arguments: Any) -> Any:
+        request = {
+            "actor": actor,
+            "function": "__call__",
+            "kwargs": {"method": method, **arguments},
+        }
+        reply = await self.keeper.call(at, *others, op="actor_execute", **request)
+        if reply["status"] != "OK":
+            raise RuntimeError(f"{method} failed on {at}: {reply['exception']!r}")
+        return reply["result"]
+
+
+class Chunk(NamedTuple):
+    key: Any
+    nbytes: int
+    worker: str
+    may_move: bool
+
+
+class Move(NamedTuple):
+    chunk: Chunk
+    to: str
+
+
+class Spreader:
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks, self._placement = tasks, Placement(tasks.scheduler)
+        self._running: dict[tuple[Any, ...], asyncio.Task[None]] = {}  # which all ranks wait for
+
+    async def spread(self, keys: tuple[Any, ...], wait: float) -> None:
+        """Move chunks, and go on in the background if that takes more than ``wait`` seconds."""
+        if (task := self._running.get(keys)) is None:
+            task = self._running[keys] = asyncio.create_task(self._spread(keys))
+            task.add_done_callback(lambda _: self._running.pop(keys))
+        await asyncio.wait([task], timeout=wait)
+
+    async def _spread(self, keys: tuple[Any, ...]) -> None:
+        chunks = [
+            Chunk(key, self._tasks.nbytes(key), workers[0], not self._placement.is_restricted(key))
+            for key in keys
+            if len(workers := self._tasks.workers_with(key)) == 1  # readers share several copies
+        ]
+        moves = await asyncio.to_thread(plan_moves, chunks, self._placement.capacities())
+        progress, pause = time.monotonic(), 0.005
+        while time.monotonic() - progress < _STALLED_SECONDS:
+            running, count = self._placement.capacities(), len(moves)
+            moves = [move for move in moves if move.to in running and not self._advance(move)]
+            if not moves:
+                return
+            progress = time.monotonic() if len(moves) < count else progress
+            await asyncio.sleep(pause := min(pause * 1.5, 1))
+
+    def _advance(self, move: Move) -> bool:
+        """Take a move's next step, and tell whether it is over."""
+        workers = self._tasks.workers_with(move.chunk.key)
+        if move.chunk.worker not in workers:
+            return True
+        if has_arrived := move.to in workers:
+            self._placement.drop(move.chunk.key, move.chunk.worker)
+        else:
+            self._placement.copy([move.chunk.key], move.to)
+        return has_arrived
+
+
+def plan_moves(chunks: list[Chunk], workers: dict[str, Capacity]) -> list[Move]:
+    """Take chunks from the worker with the most bytes for each thread, as long as that helps."""
+    held = dict.fromkeys(workers, 0)
+    free = {worker: capacity.free_bytes for worker, capacity in workers.items()}
+    movable: dict[str, list[Chunk]] = {worker: [] for worker in workers}  # the smallest last
+    for chunk in sorted(chunks, key=lambda chunk: -chunk.nbytes):
+        if chunk.worker in workers:
+            held[chunk.worker] += chunk.nbytes
+            movable[chunk.worker] += [chunk] if chunk.may_move else []
+
+    def load(worker: str, more: int = 0) -> float:
+        return (held[worker] + more) / workers[worker].threads
+
+    moves = []
+    while workers and movable[busiest := max(workers, key=load)]:
+        chunk = movable[busiest].pop()
+        loads = {one: load(one, chunk.nbytes) for one in workers if free[one] >= chunk.nbytes}
+        if not loads or min(loads.values()) >= load(busiest):
+            break
+        to = min(loads, key=loads.__getitem__)
+        held[busiest] -= chunk.nbytes
+        held[to] += chunk.nbytes
+        free[to] -= chunk.nbytes
+        moves.append(Move(chunk, to))
+    return moves

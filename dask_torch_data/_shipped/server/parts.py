@@ -18,8 +18,8 @@ import numpy as np
 from distributed import get_worker
 from distributed.protocol import to_serialize
 
-from dask_torch_data._shipped.chunks.parts import Parts
 from dask_torch_data._shipped.chunks.protocol import Heartbeat
+from dask_torch_data._shipped.chunks.results import Parts
 from dask_torch_data._shipped.chunks.sockets import TICK
 from dask_torch_data._shipped.compat.comm import add_handlers, has_stopped
 from dask_torch_data._shipped.server import CALL, PARTS

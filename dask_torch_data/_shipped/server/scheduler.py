@@ -16,15 +16,12 @@ from collections.abc import Callable
 from typing import Any
 
 from dask_torch_data._shipped.chunks.leases import Leases
-from dask_torch_data._shipped.chunks.lineage import shuffles_behind
 from dask_torch_data._shipped.compat.comm import NO_REPLY, add_handlers, outlast_silence
 from dask_torch_data._shipped.compat.published import publication_ids
 from dask_torch_data._shipped.compat.scheduler import Tasks, unpacked
-from dask_torch_data._shipped.compat.tasks import reads_for
+from dask_torch_data._shipped.compat.tasks import reads_for, shuffles_behind
 from dask_torch_data._shipped.server import CALL, PROTOCOL
-from dask_torch_data._shipped.server.copies import Keeper
-from dask_torch_data._shipped.server.shards import Shards
-from dask_torch_data._shipped.server.spreading import Spreader
+from dask_torch_data._shipped.server.copies import Keeper, Shards, Spreader
 from dask_torch_data._shipped.server.writes import WriteService
 
 ATTACH = f"{PROTOCOL}_attach"

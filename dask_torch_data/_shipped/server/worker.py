@@ -7,6 +7,8 @@ import concurrent.futures
 import functools
 import pickle
 import threading
+import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import NoneType
@@ -15,8 +17,8 @@ from typing import Any
 import numpy as np
 from distributed.protocol import to_serialize
 
-from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool
-from dask_torch_data._shipped.chunks.handles import Handle, can_open
+from dask_torch_data._process import DaemonExecutor
+from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool, Handle, can_open
 from dask_torch_data._shipped.chunks.kinds import opened, same_schema, schema_of
 from dask_torch_data._shipped.chunks.meta import READABLE, ChunkMeta, chunk_id, describe_chunk
 from dask_torch_data._shipped.chunks.protocol import Heartbeat, answer, refusal_to_send, serve
@@ -32,13 +34,15 @@ from dask_torch_data._shipped.compat.comm import (
 from dask_torch_data._shipped.server import PROTOCOL
 from dask_torch_data._shipped.server.mapping import MapService
 from dask_torch_data._shipped.server.parts import PartService
-from dask_torch_data._shipped.server.polling import PolledRequests
 
 UPGRADE = f"{PROTOCOL}_upgrade"
 FETCH = f"{PROTOCOL}_fetch"
 
 # What a chunk's id stands for: its key, schema and fingerprint.
 ChunkSpecs = dict[int, tuple[Any, Any, int | None]]
+
+_MOST_THREADS = 256  # which mostly wait
+_ABANDONED_SECONDS = 10.0
 
 
 def install(dask_worker: Any) -> None:
@@ -168,3 +172,45 @@ class RowService:
 
 def _nothing() -> None:
     return None
+
+
+class _Request:
+    answer: asyncio.Future[Result]
+
+    def __init__(self) -> None:
+        self.asked, self.heard = time.monotonic(), 0.0
+
+    def heartbeat(self) -> None:
+        self.heard = time.monotonic()
+        if self.heard - self.asked > _ABANDONED_SECONDS:
+            raise ConnectionError("the reader has stopped asking")
+
+
+class PolledRequests:
+    """Answers in place of a heartbeat with a ticket, which the reader sends back at once."""
+
+    def __init__(self, respond: Callable[[Any, Heartbeat], Result]) -> None:
+        self._respond = respond
+        self._executor = DaemonExecutor(_MOST_THREADS, "respond")
+        self._tickets: dict[str, _Request] = {}
+
+    async def answer(self, message: Any) -> Result | str:
+        """Return the answer to a message or a ticket, or else a new ticket."""
+        loop = asyncio.get_running_loop()
+        if not isinstance(message, str):
+            request = _Request()
+            request.answer = loop.run_in_executor(
+                self._executor, self._respond, message, request.heartbeat
+            )
+        elif message in self._tickets:
+            request = self._tickets.pop(message)
+        else:
+            return ("missing", 0), []  # it has expired, so the reader should start again
+        while True:
+            request.asked = time.monotonic()
+            if (await asyncio.wait([request.answer], timeout=TICK / 2))[0]:
+                return request.answer.result()
+            if request.heard > request.asked:
+                self._tickets[ticket := uuid.uuid4().hex] = request
+                loop.call_later(_ABANDONED_SECONDS, self._tickets.pop, ticket, None)
+                return ticket

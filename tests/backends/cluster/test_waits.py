@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import dask_torch_data as dtd
-from dask_torch_data._cluster import connect
+from dask_torch_data._cluster import client
 from dask_torch_data._stores import cluster
 from dask_torch_data.training import partition
 from tests.support import wait_until
@@ -70,20 +70,20 @@ WAITING = {
 @pytest.mark.parametrize("call", WAITING.values(), ids=WAITING)
 def test_a_wait_for_a_first_worker_says_so_once(_shell, call, caplog, monkeypatch):
     _shell.keep_workers(0)
-    monkeypatch.setattr(connect, "_last_report", {})
+    monkeypatch.setattr(client, "_last_report", {})
     with (
         _shell.client.as_current(),
         dask.config.set({"torch-data.timeout": 1.5, "torch-data.recipe-limit": 5000}),
         pytest.raises(dtd.DaskTorchDataError),
     ):
         call()
-    (message,) = [one.message for one in caplog.records if one.name == connect.__name__]
+    (message,) = [one.message for one in caplog.records if one.name == client.__name__]
     assert f"{_shell.address} has no workers. Waiting up to 1.5 s" in message
 
 
 def test_the_wait_goes_on_and_ends_when_a_worker_joins(_shell, caplog, monkeypatch):
     _shell.keep_workers(0)
-    monkeypatch.setattr(connect, "_last_report", {})
+    monkeypatch.setattr(client, "_last_report", {})
     with ThreadPoolExecutor(1) as thread:
         publishing = thread.submit(dtd.publish, "late", da.arange(4), client=_shell.client)
         wait_until(lambda: "has no workers" in caplog.text)

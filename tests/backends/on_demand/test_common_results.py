@@ -13,9 +13,9 @@ import xarray as xr
 from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
-from dask_torch_data._graph.common import common_results
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._sources import precompute
+from dask_torch_data._sources.precompute import common_results
 from tests.backends.on_demand.conftest import CHUNK, POOL, ROWS, WIDTH, once_each
 
 VALUES = np.arange(ROWS)[:, None].repeat(WIDTH, axis=1)

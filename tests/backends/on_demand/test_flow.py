@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import Subset
 
 import dask_torch_data as dtd
-from dask_torch_data._loader import head_start
+from dask_torch_data._loader import iterator
 from dask_torch_data._read import read_ahead
 from dask_torch_data._sources.row_reader import RowReader
 from tests.backends.on_demand.conftest import rows_of
@@ -35,8 +35,8 @@ def asked_for(monkeypatch):
 
 @pytest.fixture
 def _always_in_time(monkeypatch):
-    monkeypatch.setattr(head_start, "_SPARE_SECONDS", 0)
-    monkeypatch.setattr(head_start, "IDLE_SECONDS", 1000)
+    monkeypatch.setattr(iterator, "_SPARE_SECONDS", 0)
+    monkeypatch.setattr(iterator, "IDLE_SECONDS", 1000)
 
 
 def slow_epoch(loader):
@@ -96,7 +96,7 @@ class TestHeadStart:
         assert early and set(early) == set(order_of(dataset, 2)[: len(early)])
         assert loader.state_dict()["epoch"] == 1
         wait_until(lambda: dataset.stats().chunk_loads == 3 * 4)
-        head_start._SPARE_SECONDS = 1000
+        iterator._SPARE_SECONDS = 1000
         assert rows_of(slow_epoch(loader)) == order_of(dataset, 2)
         assert sum(map(len, asked_for)) == 3 * ROWS
         assert set(storage.reads().values()) == {3}
@@ -127,6 +127,6 @@ class TestHeadStart:
         batches = iter(loader)
         slow_epoch(itertools.islice(batches, len(loader)))
         assert len(dataset._reader.reading_ahead) == 2
-        head_start.IDLE_SECONDS = 0
+        iterator.IDLE_SECONDS = 0
         assert not list(batches)
         wait_until(lambda: not dataset._reader.reading_ahead)

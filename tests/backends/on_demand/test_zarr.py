@@ -22,7 +22,7 @@ pytest.importorskip("zarr", "3.1", reason="zarr decodes everything before 3.1")
 import dask_torch_data as dtd
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._graph.stores import with_direct_reads
-from dask_torch_data._shipped.chunks.zarr_array import DirectArray, unpickled
+from dask_torch_data._shipped.chunks.zarr import DirectArray, unpickled
 from dask_torch_data._shipping import ByValue
 
 SHAPE, CHUNKS = (22, 10), (4, 3)

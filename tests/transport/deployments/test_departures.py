@@ -15,7 +15,7 @@ from distributed import Client, futures_of
 from numpy.testing import assert_array_equal
 
 import dask_torch_data as dtd
-from dask_torch_data._writer import staging
+from dask_torch_data._writer import values
 from dask_torch_data.embedding import ShardedTable
 from tests.support import kill_tree, local_cluster, wait_until
 from tests.support.shell import frozen, shell_cluster
@@ -43,7 +43,7 @@ def shell(_shell):
 
 @pytest.fixture(autouse=True)
 def _little_is_much(monkeypatch):
-    monkeypatch.setattr(staging, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(values, "BLOCK_BYTES", 50_000)
     with dask.config.set({"torch-data.recipe-limit": 1}):
         yield
 

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
 from dask_torch_data._cluster import shared_memory
-from dask_torch_data._shipped.chunks.handles import can_open
+from dask_torch_data._shipped.chunks.buffers import can_open
 from tests.support import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is shared only on Linux")

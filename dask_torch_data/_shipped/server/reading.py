@@ -1,0 +1,104 @@
+"""Opens and reads files on Dask workers, for `publish` and for Dask's Parquet reader."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from distributed import get_worker
+
+from dask_torch_data._shipped.compat.comm import memory_share
+
+UNNAMED_INDEXES = ("__null_dask_index__", *(f"__index_level_{level}__" for level in range(32)))
+
+_MOST_MEMORY = 0.5  # of a worker's limit. By default, Dask spills chunks to disk at 0.7
+
+
+def read_npy(path: str, region: tuple[slice, ...]) -> np.ndarray:
+    return np.array(np.load(path, mmap_mode="r")[region], order="C")
+
+
+def read_parquet(
+    chunk: tuple[str, list[int], dict[str, Any]],
+    length: int,
+    schema: Any,
+    index: list[str],
+    dtypes: dict[str, Any],
+    columns: list[str] | None = None,
+) -> Any:
+    """Read a chunk: a file, its row groups, and a value or range for each column it lacks."""
+    import pyarrow as pa
+    import pyarrow.dataset as ds
+    from pyarrow.fs import LocalFileSystem
+
+    path, groups, implied = chunk
+    names = schema.names if columns is None else [*columns, *index]
+    part = ds.ParquetFileFormat().make_fragment(path, LocalFileSystem(), row_groups=groups)
+    try:
+        table = part.to_table(schema=schema, columns=names, use_threads=False)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+        raise ValueError(
+            f"Every file must be intact and fit the table's types, but {path!r} does not "
+            f"({error}). Write it again, or choose other columns with --column."
+        ) from None
+    for name in implied.keys() & names:
+        value = implied[name]
+        values = pa.array(value) if isinstance(value, range) else pa.repeat(value, length)
+        table = table.set_column(names.index(name), name, values.cast(schema.field(name).type))
+    return to_pandas(table, index, dtypes)
+
+
+def to_pandas(table: Any, index: list[str], dtypes: dict[str, Any]) -> Any:
+    import pandas as pd
+
+    exact = [name for name in table.column_names if isinstance(dtypes.get(name), pd.ArrowDtype)]
+    frame = table.drop_columns(exact).to_pandas(use_threads=False)
+    for position, name in enumerate(table.column_names):
+        if name in exact:
+            frame.insert(position, name, pd.arrays.ArrowExtensionArray(table[name]))
+        elif name in dtypes:
+            frame[name] = frame[name].astype(dtypes[name])
+    if index:
+        frame = frame.set_index(index)
+        frame.index.names = [None if name in UNNAMED_INDEXES else name for name in index]
+    return frame
+
+
+def stamp(paths: Sequence[str], libraries: Sequence[str]) -> str | None:
+    """Return what tells these files from others at the same path, if they can be read here."""
+    if not all(map(find_spec, libraries)):
+        return None
+    digest = hashlib.sha256()
+    for file in chain.from_iterable(map(files_in, paths)):
+        if not os.access(file, os.R_OK):
+            return None
+        digest.update(ascii((file, os.path.getsize(file), int(os.path.getmtime(file)))).encode())
+    return digest.hexdigest()
+
+
+def files_in(path: str) -> Iterator[str]:
+    """Yield the file at ``path`` or the files under it, in the same order on every host."""
+    if os.path.isfile(path):
+        yield path
+    for folder, folders, names in os.walk(path):
+        folders.sort()
+        yield from (os.path.join(folder, name) for name in sorted(names))
+
+
+def open_file(path: str) -> Any:
+    """Open the file with Arrow, which reads each file into the memory that the last one used.
+
+    Dask counts that idle memory against the worker, so it is given back when there is little left.
+    """
+    import pyarrow as pa
+
+    with contextlib.suppress(ValueError):  # this is not a Dask worker
+        if memory_share(get_worker()) > _MOST_MEMORY:
+            pa.default_memory_pool().release_unused()
+    return pa.OSFile(path)
