@@ -33,8 +33,8 @@ from dask_torch_data._read.rows import (
 from dask_torch_data._read.view import Part, View, is_plain
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.columns import Column
+from dask_torch_data._shipped.chunks.dtypes import exactly_as, promoted
 from dask_torch_data._shipped.chunks.extension import objects
-from dask_torch_data._shipped.chunks.kinds import exactly_as, promoted
 from dask_torch_data._shipped.chunks.ragged import Ragged
 
 Ask = Callable[[slice], list[Any]]

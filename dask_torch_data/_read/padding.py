@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_torch_data._shipped.chunks.kinds import as_ragged
-from dask_torch_data._shipped.chunks.ragged import Ragged
+from dask_torch_data._shipped.chunks.ragged import Ragged, as_ragged
 from dask_torch_data._sources.source import Source
 
 Path = tuple[Any, ...]  # the keys that lead to a column in a row

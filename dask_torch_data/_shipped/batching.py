@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dask_torch_data._shipped.chunks import ragged
+from dask_torch_data._shipped.chunks.dtypes import exactly_as, may_have_rounded, promoted
 from dask_torch_data._shipped.chunks.extension import objects
-from dask_torch_data._shipped.chunks.kinds import exactly_as, may_have_rounded, promoted
 
 _IMMUTABLE = frozenset({str, bytes, type(None), int, float, bool})
 

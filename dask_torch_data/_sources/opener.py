@@ -33,8 +33,7 @@ from dask_torch_data._graph.stamps import (
 )
 from dask_torch_data._graph.stores import with_direct_reads
 from dask_torch_data._shipped.chunks.columns import as_declared, unite
-from dask_torch_data._shipped.chunks.kinds import same_schema
-from dask_torch_data._shipped.chunks.meta import READABLE, ChunkMeta, describe_chunk
+from dask_torch_data._shipped.chunks.meta import READABLE, ChunkMeta, describe_chunk, same_schema
 from dask_torch_data._sources import precompute
 from dask_torch_data._sources.chunked import Chunked, Dense
 from dask_torch_data._sources.inputs import is_a

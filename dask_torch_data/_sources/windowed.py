@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
-from dask_torch_data._shipped.chunks.kinds import exactly_as
+from dask_torch_data._shipped.chunks.dtypes import exactly_as
 from dask_torch_data._shipped.chunks.slide import Runs, Slide
 from dask_torch_data._sources.chunked import WIDE, Axis, Chunked, Dense
 from dask_torch_data._sources.source import Fetched, Plan, Source

@@ -35,9 +35,14 @@ from dask_torch_data._shipped.chunks.buffers import (
     ExpiringBufferPool,
     chunk_buffers,
 )
-from dask_torch_data._shipped.chunks.kinds import opened, same_schema, schema_of
 from dask_torch_data._shipped.chunks.leases import Leases
-from dask_torch_data._shipped.chunks.meta import ChunkMeta, describe_chunk
+from dask_torch_data._shipped.chunks.meta import (
+    ChunkMeta,
+    describe_chunk,
+    opened,
+    same_schema,
+    schema_of,
+)
 from dask_torch_data._shipped.chunks.protocol import Heartbeat, answer
 from dask_torch_data._shipped.chunks.sockets import TICK
 from dask_torch_data._shipped.chunks.take import Refused, Result

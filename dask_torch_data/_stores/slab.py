@@ -14,8 +14,7 @@ import numpy as np
 from dask_torch_data._shipped.chunks.buffers import raw
 from dask_torch_data._shipped.chunks.columns import Column, layout
 from dask_torch_data._shipped.chunks.extension import objects
-from dask_torch_data._shipped.chunks.kinds import as_ragged
-from dask_torch_data._shipped.chunks.ragged import HAS_ARROW, Ragged
+from dask_torch_data._shipped.chunks.ragged import HAS_ARROW, Ragged, as_ragged
 from dask_torch_data._shipped.chunks.take import index_dtype
 from dask_torch_data._stores.host_file import HostFile
 

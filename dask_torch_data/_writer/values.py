@@ -13,7 +13,7 @@ import torch
 
 from dask_torch_data._process import DaemonExecutor
 from dask_torch_data._shipped.chunks.buffers import BufferPool
-from dask_torch_data._shipped.chunks.kinds import exactly_as
+from dask_torch_data._shipped.chunks.dtypes import exactly_as
 from dask_torch_data._shipped.chunks.results import text_dtype, text_type
 from dask_torch_data._sources.inputs import is_pandas, is_sparse
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from dask_torch_data._shipped.chunks.kinds import common_dtype, exactly_as
+from dask_torch_data._shipped.chunks.dtypes import common_dtype, exactly_as
 
 NUMBERS = list(map(np.dtype, [*"?bBhHiIlLefdFD", ">i4", ">f8"]))
 

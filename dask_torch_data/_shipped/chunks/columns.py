@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dask_torch_data._shipped.chunks import extension
+from dask_torch_data._shipped.chunks.dtypes import exactly_as, may_have_rounded, promoted
 from dask_torch_data._shipped.chunks.extension import arrow_type, as_numpy, dtype_of, objects
-from dask_torch_data._shipped.chunks.kinds import exactly_as, may_have_rounded, promoted
 from dask_torch_data._shipped.chunks.ragged import Ragged
 
 # A column's kind, dtype and the shape of one row of it. The kinds:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_torch_data._shipped.chunks.ragged import Ragged
+from dask_torch_data._shipped.chunks.ragged import InPieces, Ragged, from_objects
 
 _TENSOR, _BOOL8 = "arrow.fixed_shape_tensor", "arrow.bool8"
 
@@ -256,3 +256,63 @@ def dtype_of(kind: Any) -> np.dtype:
     import pyarrow as pa
 
     return np.dtype(object) if kind.num_fields else from_arrow(pa.nulls(0, kind)).dtype
+
+
+def for_reading(column: Any) -> Any:
+    """Return the form in which a chunk's column is kept, which is often the column itself.
+
+    Arrow's memory is used as it is, and Python's lists are far larger than an array of their
+    numbers. Arrays, strings and bytes in a column of objects are left, or they would be held twice.
+    """
+    if type(column) is np.ndarray:
+        is_candidate = column.dtype == object and column.ndim == 1
+        return (is_candidate and from_objects(column, (list,))) or column
+    if getattr(column.dtype, "storage", "").startswith("pyarrow"):
+        arrays = [piece for piece in column.__arrow_array__().chunks if len(piece)]
+        if arrays and (tensors := _as_tensors(arrays)) is not None:
+            return tensors
+        pieces = list(map(_ragged_of, arrays))
+        if pieces and all(pieces):
+            return pieces[0] if len(pieces) == 1 else InPieces(list(filter(None, pieces)))
+    return column
+
+
+def _as_tensors(pieces: list[Any]) -> np.ndarray | None:
+    """Return one array for Arrow's lists of several fixed sizes, unless one has a gap."""
+    sizes, leaf = list_axes(pieces[0].type)
+    if len(sizes) < 2 or None in sizes or dtype_of(leaf).hasobject:
+        return None
+    arrays = list(map(with_fixed_axes, pieces))
+    if any(map(np.ma.isMaskedArray, arrays)):
+        return None
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _ragged_of(array: Any) -> Ragged | None:
+    import pyarrow as pa
+    import pyarrow.compute
+
+    types, kind = pa.types, array.type
+    missing = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+    if is_list(kind):
+        is_number = (types.is_integer, types.is_floating, types.is_boolean)
+        if not any(test(kind.value_type) for test in is_number):
+            return None
+        if (values := array.flatten()).null_count:
+            return None
+        lengths = pa.compute.list_value_length(array).fill_null(0).to_numpy()
+        return Ragged.of_lengths(values.to_numpy(zero_copy_only=False), lengths, missing=missing)
+    layouts = {
+        pa.string(): (str, np.int32),
+        pa.large_string(): (str, np.int64),
+        pa.binary(): (bytes, np.int32),
+        pa.large_binary(): (bytes, np.int64),
+    }
+    if isinstance(kind, pa.BaseExtensionType) or kind not in layouts:
+        return None
+    (row_type, offset_type), (_, offsets, data) = layouts[kind], array.buffers()
+    offsets = np.frombuffer(offsets, offset_type, array.offset + len(array) + 1)[array.offset :]
+    if missing is not None and np.diff(offsets)[missing].any():  # Arrow allows bytes under a null
+        return _ragged_of(array.take(np.arange(len(array))))
+    values = np.frombuffer(data or b"", np.uint8)
+    return Ragged(values, offsets.astype(np.int64, copy=False), row_type, missing)

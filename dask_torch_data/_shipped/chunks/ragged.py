@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
+import operator
 from collections.abc import Sequence
 from importlib.util import find_spec
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ from dask_torch_data._shipped.chunks.buffers import BufferPool
 
 HAS_ARROW = find_spec("pyarrow") is not None  # tables need it, but arrays of lists do not
 _MOST_GUESSED = 1 << 25  # bytes
+_DTYPE, _NDIM = operator.attrgetter("dtype"), operator.attrgetter("ndim")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -225,3 +229,50 @@ def _slices(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
         tail = np.append(values[last:], np.zeros(width, values.dtype))
         slices[is_late] = _slices(tail, starts[is_late] - last, width)
     return slices
+
+
+def as_ragged(rows: Any) -> Ragged | None:
+    """Return rows of a column from `for_reading` as a `Ragged`, copying them if need be."""
+    if type(rows) is np.ndarray and rows.dtype == object and rows.ndim == 1:
+        return from_objects(rows, (np.ndarray, str, bytes))
+    return rows if type(rows) is Ragged else None
+
+
+def from_objects(column: np.ndarray, row_types: tuple[type, ...]) -> Ragged | None:
+    if not len(column) or type(column[0]) not in (*row_types, NoneType):
+        return None
+    rows, missing = column.tolist(), None
+    types = set(map(type, rows))
+    if NoneType in types:
+        missing = np.fromiter(map(operator.is_, rows, itertools.repeat(None)), bool, len(rows))
+        rows, types = column[~missing].tolist(), types - {NoneType}
+    if len(types) != 1 or (row_type := types.pop()) not in row_types:
+        return None
+    try:
+        rows = list(map(str.encode, rows)) if row_type is str else rows
+        if (values := _joined(rows, row_type)) is None:
+            return None
+    except (OverflowError, UnicodeEncodeError):
+        return None
+    lengths = np.zeros(len(column), np.intp)
+    lengths[slice(None) if missing is None else ~missing] = np.fromiter(map(len, rows), np.intp)
+    return Ragged.of_lengths(values, lengths, row_type, missing)
+
+
+def _joined(rows: list[Any], row_type: type) -> np.ndarray | None:
+    """Return the values of all rows, unless one dtype cannot stand for them."""
+    if row_type is list:
+        types = set(map(type, itertools.chain.from_iterable(rows)))
+        if types not in ({int}, {float}, {bool}):
+            return None
+        return np.fromiter(itertools.chain.from_iterable(rows), types.pop(), sum(map(len, rows)))
+    if row_type is np.ndarray:
+        dtypes, first = set(map(_DTYPE, rows)), rows[0].dtype
+        codes = {dtype.str[1:] for dtype in dtypes}  # without the byte order
+        if len(codes) > 1 or first.char not in "?bBhHiIlLqQefd" or set(map(_NDIM, rows)) != {1}:
+            return None
+        if len(dtypes) == 1 and first.isnative:
+            with contextlib.suppress(TypeError):  # from an array that is not contiguous
+                return np.frombuffer(b"".join(rows), first)  # which takes half the time
+        return np.concatenate(rows)
+    return np.frombuffer(b"".join(rows), np.uint8)

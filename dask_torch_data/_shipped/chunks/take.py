@@ -19,8 +19,7 @@ import numpy as np
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.columns import Column, Unrepresentable, conform, fits, layout
 from dask_torch_data._shipped.chunks.extension import as_numpy
-from dask_torch_data._shipped.chunks.kinds import as_ragged
-from dask_torch_data._shipped.chunks.ragged import InPieces, Ragged, can_join, missing_in
+from dask_torch_data._shipped.chunks.ragged import InPieces, Ragged, as_ragged, can_join, missing_in
 
 Result = tuple[Any, list[memoryview]]
 

@@ -19,8 +19,15 @@ from distributed.protocol import to_serialize
 
 from dask_torch_data._process import DaemonExecutor
 from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool, Handle, can_open
-from dask_torch_data._shipped.chunks.kinds import opened, same_schema, schema_of
-from dask_torch_data._shipped.chunks.meta import READABLE, ChunkMeta, chunk_id, describe_chunk
+from dask_torch_data._shipped.chunks.meta import (
+    READABLE,
+    ChunkMeta,
+    chunk_id,
+    describe_chunk,
+    opened,
+    same_schema,
+    schema_of,
+)
 from dask_torch_data._shipped.chunks.protocol import Heartbeat, answer, refusal_to_send, serve
 from dask_torch_data._shipped.chunks.sockets import TICK, MessageSocket
 from dask_torch_data._shipped.chunks.take import Refused, Result
