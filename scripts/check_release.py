@@ -20,6 +20,11 @@ import oldest
 
 ROOT = Path(__file__).resolve().parent.parent
 WAYS = ("wheel", "git", "oldest")
+LOAD_ENTRY_POINTS = """
+from importlib.metadata import distribution
+for entry_point in distribution("dask-torch-data").entry_points:
+    entry_point.load()
+"""
 
 
 def readme_example() -> str:
@@ -41,6 +46,7 @@ def check(way: str, folder: Path, oldest_torch: bool) -> None:
     (folder / "example.py").write_text(readme_example())
     python("example.py")
     python("-m", "dask", "torch-data", "--help")
+    python("-c", LOAD_ENTRY_POINTS)
 
 
 def main() -> None:
