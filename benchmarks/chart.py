@@ -12,7 +12,8 @@ from matplotlib.ticker import EngFormatter
 
 from benchmarks.cluster import ROOT
 from benchmarks.contenders import CONTENDERS
-from benchmarks.report import Trials, median
+from benchmarks.report import Trials
+from benchmarks.tables import median
 from benchmarks.workloads import WORKLOADS
 
 # Middle tones on no background, which read on white and on black.
@@ -48,11 +49,12 @@ SHOWN = [
 
 
 def speeds(sections: dict[str, Trials]) -> Figure | None:
-    """Each panel is from one section: that with the peers, or else that without them."""
-    panels = {
-        workload: _rates(sections.get(workload) or sections.get(f"loop-{workload}", {}), workload)
-        for workload in ("tabular", "images")
+    trials = {
+        trial: figures
+        for name in ("tabular", "images", "loader-workers")
+        for trial, figures in sections.get(name, {}).items()
     }
+    panels = {workload: _rates(trials, workload) for workload in ("tabular", "images")}
     panels = {workload: rates for workload, rates in panels.items() if rates}
     if not panels:
         return None

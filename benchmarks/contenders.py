@@ -39,7 +39,7 @@ _BY_LENGTH = "exact, then grouped by length"
 def _ours(
     detail: str, function: str, cluster: Cluster | None = _USUAL, **options: Any
 ) -> Contender:
-    label = f"{OURS}, {detail}" if detail else OURS
+    label = f"{OURS}, {detail}"
     return Contender(label, f"feeds.ours.{function}", options, cluster=cluster)
 
 
@@ -64,9 +64,6 @@ _ON_DEMAND = {
     "local": _on_demand("Zarr with no cluster", "local"),
     "zarr": _on_workers("zarr"),
     "parquet": _on_workers("parquet"),
-    "parquet-1gb": _on_demand(
-        "Parquet on two workers of 1 GB", "on_cluster", Cluster(memory_limit=10**9), kind="parquet"
-    ),
     "anndata": dataclasses.replace(_on_demand("AnnData with no cluster", "sparse"), peer="anndata"),
     "forecast": _on_demand("Zarr with no cluster", "forecast"),
     "forecast-cached": _on_demand("Zarr with no cluster, cache=True", "forecast", cache=True),
@@ -87,8 +84,8 @@ CONTENDERS = {
     ),
     "loader-filling-2": _ours("filling the cache, 2 ms step", "filling", step_seconds=0.002),
     "loader-filling-20": _ours("filling the cache, 20 ms step", "filling", step_seconds=0.02),
-    "loader-step-2": _ours("DaskDataLoader, 2 ms step", "with_transform", step_seconds=0.002),
-    "loader-step-20": _ours("DaskDataLoader, 20 ms step", "with_transform", step_seconds=0.02),
+    "loader-step-2": _ours("a transform, 2 ms step", "with_transform", step_seconds=0.002),
+    "loader-step-20": _ours("a transform, 20 ms step", "with_transform", step_seconds=0.02),
     **{
         name: dataclasses.replace(_ours(detail, "in_order", sampler=sampler), shuffle="none")
         for name, detail, sampler in [
@@ -112,13 +109,16 @@ CONTENDERS = {
     ),
     "publish": Contender(f"{OURS}, publish", "publishing.speed", {"ours": True}, "", _USUAL),
     "persist": Contender("Dask's persist", "publishing.speed", {"ours": False}, "", _USUAL),
-    "ours-relay": _ours("through the scheduler", "relayed"),
-    "ours-beside": _ours("beside a LocalCluster", "beside_local_cluster", None),
+    "ours-relay": _ours("stock loader, through the scheduler, cache=False", "relayed"),
+    "ours-beside": _ours("stock loader, beside a LocalCluster", "beside_local_cluster", None),
     "ours-subset": _ours("a Subset from random_split", "subset"),
     "ours-own-subset": _ours("the same rows by ds.subset", "subset", own=True),
-    "ours-step": _ours("", "with_training_step"),
+    "ours-step": _ours("stock loader, a step as slow as the load", "with_training_step"),
     "ours-step-delay": _ours(
-        "sockets only, 10 ms each way", "with_training_step", Cluster(delay=0.01), shared=False
+        "the same, sockets only, 10 ms each way",
+        "with_training_step",
+        Cluster(delay=0.01),
+        shared=False,
     ),
     **{
         f"prefetch-{around}": Contender(
@@ -173,7 +173,7 @@ CONTENDERS = {
     "map-rows": Contender(f"{OURS}, map_rows", "feeds.jpeg.mapped", cluster=_USUAL),
     **{
         f"sleep-on-{workers}": Contender(
-            f"{workers} workers",
+            f"map_rows on {workers} workers",
             "feeds.jpeg.sleeping",
             {"seconds": 0.004},
             cluster=Cluster(workers),

@@ -1,12 +1,9 @@
-"""Whether cost follows the work: ``python -m benchmarks.cost [opening] [reads] [flow]``.
+"""Whether cost follows the work: ``python -m benchmarks.cost``.
 
 ``opening`` times opening a Zarr store with no chunks written, beside xarray. ``reads`` counts the
-reads of storage for anomalies. ``flow`` feeds a trainer that needs 70% of a slow link. The exit
-status is 1 if a target is missed.
+reads of storage for anomalies. ``flow`` feeds a trainer that needs 70% of a slow link.
 """
 
-import argparse
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +22,7 @@ import dask_torch_data as dtd
 from benchmarks import http_store
 from benchmarks.cluster import Cluster, running
 from benchmarks.delay import Link, delayed
+from benchmarks.tables import Findings, judged, program
 from benchmarks.workloads import Dense
 
 Figure = tuple[str, float, float | None]  # what was measured, its value, and the most it may be
@@ -52,7 +50,7 @@ def opening(folder: Path, scale: float) -> Iterator[Figure]:
     wide = (xr.open_zarr(_empty_store(folder, count, 4)) for count in counts)
     few, many = (ours(data, time.process_time) for data in wide)
     yield f"CPU seconds to open {counts[1]:,} variables", many, None
-    yield f"the same for each variable, over that for {counts[0]}", many / few / 4, 1.3
+    yield f"that time for each variable ÷ with {counts[0]} variables", many / few / 4, 1.3
     path = _empty_store(folder, 6, int(FORTY_YEARS * scale))
     theirs, data = seconds(lambda: xr.open_zarr(path)), xr.open_zarr(path)
     yield f"seconds for xarray to open 6 variables of {len(data.time):,} chunks", theirs, None
@@ -127,21 +125,18 @@ def _empty_store(folder: Path, variables: int, steps: int) -> Path:
     return path
 
 
-def main() -> int:
-    parts = {part.__name__: part for part in (opening, reads, flow)}
-    parser = argparse.ArgumentParser("python -m benchmarks.cost", description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), help="by default all")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes")
-    arguments, missed = parser.parse_args(), False
-    print("| what | measured | at most | |\n|---|---|---|---|")
+def run(scale: float) -> Findings:
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        for name in arguments.parts:
-            for what, value, most in parts[name](Path(folder), arguments.scale):
-                verdict = "" if most is None else "met" if value <= most else "MISSED"
-                missed |= verdict == "MISSED"
-                print(f"| {what} | {value:.3g} | {'' if most is None else most} | {verdict} |")
-    return int(missed)
+        found = [one for part in (opening, reads, flow) for one in part(Path(folder), scale)]
+    return Findings(
+        tables=[[{"what": what, "measured": float(value)} for what, value, _ in found]],
+        targets=[
+            judged(what, float(value), "at most", most)
+            for what, value, most in found
+            if most is not None
+        ],
+    )
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    program(run, __doc__)

@@ -1,6 +1,6 @@
 """What a step on a sharded table costs in time and in the trainer's memory.
 
-    python -m benchmarks.embedding [--repeats 50]
+    python -m benchmarks.embedding
 
 A step pulls and pushes uniformly random ids, with SGD. A bare round trip is one request to each
 worker at once, over Dask's own connections, to a handler that does nothing: it carries the step's
@@ -12,7 +12,6 @@ The targets: the trainer's memory does not grow with the table, a step's cost fo
 not the table, and a step on 10,000 ids costs at most 5 bare round trips.
 """
 
-import argparse
 import asyncio
 import contextlib
 import logging
@@ -27,12 +26,14 @@ import numpy as np
 from distributed import Client, Scheduler, Worker
 from distributed.protocol import to_serialize
 
+from benchmarks.tables import Findings, judged, program
 from dask_torch_data.embedding import ShardedTable
 
 TABLES = [(500_000, 1), (54_686_454, 1), (50_000, 64), (5_000_000, 64)]
 ID_COUNTS = [100, 1_000, 10_000, 100_000]
 TARGET_IDS, TARGET_ROUND_TRIPS = 10_000, 5
-WORKERS = 2
+IN_ROUND_TRIPS = f"{TARGET_IDS:,} ids, in bare round trips"
+WORKERS, REPEATS = 2, 50
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -42,7 +43,7 @@ def serve(addresses, scheduler=None):
     def bare(ids, again, gradients):
         return {"rows": to_serialize(gradients)}
 
-    async def run():
+    async def live():
         options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
         node = (
             Worker(scheduler, nthreads=1, memory_limit=0, **options)
@@ -55,7 +56,7 @@ def serve(addresses, scheduler=None):
             await node.finished()
 
     logging.disable(logging.WARNING)
-    asyncio.run(run())
+    asyncio.run(live())
 
 
 @contextlib.contextmanager
@@ -104,7 +105,7 @@ def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def measure(scheduler, rows, dim, repeats):
+def measure(scheduler, rows, dim):
     """Be a fresh trainer, and return one line of the report."""
     generator, steps, trips = np.random.default_rng(0), {}, {}
     with Client(scheduler) as client:
@@ -117,7 +118,7 @@ def measure(scheduler, rows, dim, repeats):
         for count in ID_COUNTS:
             gradients = generator.standard_normal((count, dim), np.float32)
             times = []
-            for _ in range(repeats if count <= TARGET_IDS else max(repeats // 10, 1)):
+            for _ in range(REPEATS if count <= TARGET_IDS else REPEATS // 10):
                 ids = generator.integers(rows, size=count)
                 times.append(
                     (milliseconds(step, table, ids, gradients), milliseconds(bare, ids, gradients))
@@ -126,39 +127,29 @@ def measure(scheduler, rows, dim, repeats):
             if count == TARGET_IDS:
                 memory = peak_memory()
         table.drop()
-    ratio = steps[TARGET_IDS] / trips[TARGET_IDS]
-    return [
-        f"{rows:,} x {dim}",
-        f"{4 * rows * dim / 1e6:,.0f}",
-        f"{memory / 1e6:.0f}",
-        *(f"{steps[count]:.1f}" for count in ID_COUNTS),
-        f"{trips[TARGET_IDS]:.1f}",
-        f"{ratio:.1f}" + (" (missed)" if ratio > TARGET_ROUND_TRIPS else ""),
-    ]
+    return {
+        "table": f"{rows:,} x {dim}",
+        "its size, MB": 4 * rows * dim / 1e6,
+        "trainer's peak, MB": memory / 1e6,
+        **{f"{count:,} ids, ms": steps[count] for count in ID_COUNTS},
+        IN_ROUND_TRIPS: steps[TARGET_IDS] / trips[TARGET_IDS],
+    }
 
 
-def show(cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=50)
-    repeats = parser.parse_args().repeats
-    header = [
-        "table",
-        "table, MB",
-        "trainer's peak, MB",
-        *(f"step on {count:,} ids, ms" for count in ID_COUNTS),
-        f"bare round trip of {TARGET_IDS:,}, ms",
-        "step in round trips",
-    ]
-    show(header)
-    show(["---", *["---:"] * (len(header) - 1)])
+def run(scale):
     with cluster() as scheduler, ProcessPoolExecutor(1, SPAWN, max_tasks_per_child=1) as trainers:
-        for rows, dim in TABLES:
-            show(trainers.submit(measure, scheduler, rows, dim, repeats).result())
+        found = [
+            trainers.submit(measure, scheduler, round(rows * scale), dim).result()
+            for rows, dim in TABLES
+        ]
+    targets = [
+        judged(
+            f"{row['table']}: {IN_ROUND_TRIPS}", row[IN_ROUND_TRIPS], "at most", TARGET_ROUND_TRIPS
+        )
+        for row in found
+    ]
+    return Findings(tables=[found], targets=targets)
 
 
 if __name__ == "__main__":
-    main()
+    program(run, __doc__)

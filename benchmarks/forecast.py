@@ -2,11 +2,9 @@
 
 Both read the same rows of published data through a ``DaskDataLoader``, in turns, and a sample of
 their values is compared. Then each reads a year of 0.25-degree fields on demand, with no cluster
-and the default pool. The exit status is 1 if a target is missed.
+and the default pool.
 """
 
-import statistics
-import sys
 import tempfile
 import time
 import warnings
@@ -21,8 +19,9 @@ from distributed import Client
 
 import dask_torch_data as dtd
 from benchmarks.cluster import Cluster, running
+from benchmarks.tables import Findings, judged, program
 
-SECONDS, LEAST_ROUNDS = 20, 10  # for each case
+SECONDS, LEAST_ROUNDS = 5, 10  # for each case
 LEAST_RATIO, MOST_LOADS = 0.9, 1.3
 
 
@@ -32,11 +31,15 @@ def field(shape, chunk):
     return xr.DataArray(values, {"time": times}, ["time", "lat", "lon"][: len(shape)])
 
 
-def cases():
+def cases(scale):
     """Yield a title, the data, the numbers of inputs and targets, a patch, and the batch size."""
-    yield "sensors, 24 steps and 1", field((200_000, 8), 20_000), 24, 1, {}, 256
-    yield "sensors, 168 steps and 24", field((30_000, 8), 3000), 168, 24, {}, 256
-    yield "patches, 2 steps and 3", field((200, 256, 256), 10), 2, 3, {"lat": 64, "lon": 64}, 32
+
+    def scaled(shape, chunk):
+        return field((max(round(shape[0] * scale), chunk), *shape[1:]), chunk)
+
+    yield "sensors, 24 steps and 1", scaled((200_000, 8), 20_000), 24, 1, {}, 256
+    yield "sensors, 168 steps and 24", scaled((30_000, 8), 3000), 168, 24, {}, 256
+    yield "patches, 2 steps and 3", scaled((200, 256, 256), 10), 2, 3, {"lat": 64, "lon": 64}, 32
     table = field((100_000, 2), 100_000).to_pandas().rename(columns=str)
     yield "a table, 28 steps and 7", dd.from_pandas(table, 10), 28, 7, {}, 256
 
@@ -60,38 +63,35 @@ def seconds_for_an_epoch(loader):
     return time.perf_counter() - began
 
 
-def speed(title, data, past, coming, patch, batch_size):
+def speed(seconds, title, data, past, coming, patch, batch_size):
     dtd.publish("data", data, overwrite=True)
     ours, pair = contenders(past, coming, patch)
     with ours, pair:
         np.testing.assert_equal(ours[::97], pair[::97])
         loaders = [dtd.DaskDataLoader(one, batch_size, shuffle=True) for one in (ours, pair)]
-        rounds, end = [], time.monotonic() + SECONDS
+        rounds, end = [], time.monotonic() + seconds
         while len(rounds) <= LEAST_ROUNDS or time.monotonic() < end:
             way = (-1) ** len(rounds)  # each goes first in every other round
             rounds.append(list(map(seconds_for_an_epoch, loaders[::way]))[::way])
         del rounds[0]
         rates = len(ours) / np.median(rounds, axis=0)
-    ratios = [theirs / own for own, theirs in rounds]
-    print(
-        f"| {title} | {rates[0]:,.0f} | {rates[1]:,.0f} | {statistics.median(ratios):.2f} "
-        f"({min(ratios):.2f} to {max(ratios):.2f}) |",
-        flush=True,
-    )
-    return statistics.median(ratios)
+    return {
+        "data": title,
+        "`forecast`, rows/s": rates[0],
+        "two `windows`, rows/s": rates[1],
+        "ratio": [theirs / own for own, theirs in rounds],
+    }
 
 
-def loads(title, make):
+def loads(make, scale):
     """Return how often an epoch loads each step of the fields."""
-    values = da.ones((1460, 721, 1440), chunks=(1, -1, -1), dtype="float32")
+    values = da.ones((max(round(1460 * scale), 64), 721, 1440), chunks=(1, -1, -1), dtype="float32")
     times = pd.date_range("2030", periods=len(values), freq="6h")
     source = xr.DataArray(values, {"time": times}, ["time", "lat", "lon"])
     with dtd.DaskDataset(*make(source), persist=False) as dataset, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         seconds_for_an_epoch(dtd.DaskDataLoader(dataset, 2, shuffle="block"))
-        each = dataset.stats().chunk_loads / len(values)
-    print(f"| {title} | {each:.2f} |", flush=True)
-    return each
+        return dataset.stats().chunk_loads / len(values)
 
 
 def with_forecast(source):
@@ -104,21 +104,25 @@ def with_windows(source):
         yield dtd.windows(source, 1, start=1 + lead, stop=len(source) - 20 + lead)
 
 
-def main():
-    print("| data | `forecast`, rows/s | two `windows`, rows/s | ratio |\n|---|---|---|---|")
+def run(scale):
     with (
         tempfile.TemporaryDirectory() as scratch,
         running(Cluster(memory_limit=2 << 30), None, Path(scratch)) as address,
         Client(address),
     ):
-        ratio = min(speed(*case) for case in cases())
-    print("\n| source | loads of each chunk |\n|---|---|")
-    each = loads("`forecast`", with_forecast)
-    loads("four `windows`", with_windows)
-    print(f"\nThe least ratio (at least {LEAST_RATIO}): {ratio:.2f}")
-    print(f"Loads (at most {MOST_LOADS}): {each:.2f}")
-    return int(ratio < LEAST_RATIO or each > MOST_LOADS)
+        speeds = [speed(SECONDS * scale, *case) for case in cases(scale)]
+    each = {"`forecast`": loads(with_forecast, scale), "four `windows`": loads(with_windows, scale)}
+    return Findings(
+        tables=[speeds, [{"source": name, "loads of each chunk": each[name]} for name in each]],
+        targets=[
+            *(
+                judged(f"{row['data']}: forecast ÷ windows", row["ratio"], "at least", LEAST_RATIO)
+                for row in speeds
+            ),
+            judged("forecast: loads of each chunk", each["`forecast`"], "at most", MOST_LOADS),
+        ],
+    )
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    program(run, __doc__)

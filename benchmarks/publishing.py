@@ -1,9 +1,8 @@
 """``publish`` beside Dask's own ``persist``. As a program, this gives the scheduler's CPU time.
 
-python -m benchmarks.publishing --chunks 10000 100000
+python -m benchmarks.publishing
 """
 
-import argparse
 import dataclasses
 import gc
 import tempfile
@@ -19,10 +18,11 @@ from distributed import Client, futures_of, wait
 
 import dask_torch_data as dtd
 from benchmarks.cluster import Cluster, running
+from benchmarks.tables import Findings, judged, program
 from benchmarks.timing import Figures, Setting
 from benchmarks.workloads import WORKLOADS, Checker
 
-TARGET = 1.3
+CHUNKS, MOST_RATIO = (10_000, 100_000), 1.3
 
 
 def persist(data: da.Array, client: Client) -> da.Array:
@@ -75,18 +75,17 @@ def scheduler_seconds(contender, chunks: int) -> float:
     return seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chunks", type=int, nargs="+", default=[10_000])
-    print(f"| chunks | `persist`, s | `publish`, s | ratio | at most {TARGET} |\n{'|---' * 5}|")
-    for chunks in parser.parse_args().chunks:
+def run(scale: float) -> Findings:
+    rows, targets = [], []
+    for chunks in (round(count * scale) for count in CHUNKS):
         # At the same time, so that a change in the machine's speed meets both.
         with ProcessPoolExecutor(2) as pool:
             theirs, ours = pool.map(scheduler_seconds, (persist, publish), (chunks, chunks))
-        ratio = ours / theirs
-        verdict = "met" if ratio <= TARGET else "missed"
-        print(f"| {chunks:,} | {theirs:.1f} | {ours:.1f} | {ratio:.2f} | {verdict} |", flush=True)
+        rows.append({"chunks": chunks, "Dask's `persist`, s": theirs, "`publish`, s": ours})
+        measure = f"{chunks:,} chunks: the scheduler's time to publish ÷ to persist"
+        targets.append(judged(measure, ours / theirs, "at most", MOST_RATIO))
+    return Findings(tables=[rows], targets=targets)
 
 
 if __name__ == "__main__":
-    main()
+    program(run, __doc__)

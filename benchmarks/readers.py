@@ -1,13 +1,12 @@
 """The scheduler's CPU time for each further reader of an open name.
 
-python -m benchmarks.readers --chunks 10000 --readers 256
+python -m benchmarks.readers
 
 A few whole readers open a dataset and check its rows. The light ones send the scheduler the same
 messages, but build no dataset from the answers. Each has a client and connections of its own, as a
 rank has, and keeps its hold until all have opened.
 """
 
-import argparse
 import os
 import tempfile
 import time
@@ -23,13 +22,14 @@ from distributed import Client
 import dask_torch_data as dtd
 from benchmarks import remote
 from benchmarks.cluster import Cluster, running
+from benchmarks.tables import Findings, judged, program
 from benchmarks.workloads import WORKLOADS, WrongRows
 from dask_torch_data._cluster import endpoint, session
 from dask_torch_data._cluster.client import _of_schedulers, look_up_all, require_cluster
 from dask_torch_data._compat import client
 
 TARGET_MS = 10
-WHOLE_READERS = 8
+CHUNKS, WHOLE_READERS, LIGHT_READERS = 10_000, 8, 256
 
 
 class Readers:
@@ -67,13 +67,12 @@ class Readers:
             self.open.pop().close()
 
 
-def measure(address: str, chunks: int, count: int, sources: int) -> dict[str, float]:
+def measure(address: str, chunks: int, count: int) -> dict[str, float]:
     """Return the scheduler's milliseconds for each reader, less what it takes when it is idle."""
-    kinds = dict(zip(("x", "y")[:sources], ("int64", "int32"), strict=False))
-    readers = Readers(address, list(kinds), chunks)
+    readers = Readers(address, ["x"], chunks)
     session.FIRST_REPORT = 3600  # reports belong to reading, not to opening
     with Client(address) as client:
-        dtd.publish({name: da.arange(chunks, chunks=1, dtype=one) for name, one in kinds.items()})
+        dtd.publish("x", da.arange(chunks, chunks=1, dtype="int64"))
 
         def spent(work: Callable[[], Any], times: int = 1, idle: float = 0) -> float:
             before, began = client.run_on_scheduler(time.process_time), time.monotonic()
@@ -105,12 +104,7 @@ def measure(address: str, chunks: int, count: int, sources: int) -> dict[str, fl
     return figures
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chunks", type=int, default=10_000, help="of each name")
-    parser.add_argument("--readers", type=int, default=256)
-    parser.add_argument("--names", type=int, choices=(1, 2), default=1)
-    options = parser.parse_args()
+def run(scale: float) -> Findings:
     # These timers would take more than the readers do, and blur the difference.
     os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "1s"
     os.environ["DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL"] = "5s"
@@ -119,12 +113,13 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         running(Cluster(), WORKLOADS["tabular"].scaled(0.001), Path(scratch)) as address,
     ):
-        figures = measure(address, options.chunks, options.readers, options.names)
-    for title, milliseconds in figures.items():
-        print(f"{title}: {milliseconds:.1f} ms")
-    is_met = figures["each light reader"] + figures["closing each"] < TARGET_MS
-    print(f"under {TARGET_MS} ms to open and close: {'met' if is_met else 'missed'}")
+        figures = measure(address, round(CHUNKS * scale), max(round(LIGHT_READERS * scale), 2))
+    each = figures["each light reader"] + figures["closing each"]
+    return Findings(
+        tables=[[{"what": what, "the scheduler's CPU, ms": figures[what]} for what in figures]],
+        targets=[judged("the scheduler's ms for a further reader", each, "under", TARGET_MS)],
+    )
 
 
 if __name__ == "__main__":
-    main()
+    program(run, __doc__)

@@ -1,31 +1,23 @@
-"""Turns figures into Markdown tables, and judges them against the targets."""
+"""Turns a section's figures into tables, and judges them against its targets."""
 
 import contextlib
 import functools
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from benchmarks import tables
 from benchmarks.contenders import CONTENDERS
-from benchmarks.sections import RATE, RELATIONS, Median, Section
+from benchmarks.sections import RATE, SECTIONS, SPEED, Median, Section
+from benchmarks.tables import Row, median
 from benchmarks.workloads import WORKLOADS
 
 Trials = dict[str, dict[str, Any]]
 
-_MINOR = ("cold_first_ms", "first_ms", "bytes_moved")
-
+FORMAT = 3  # of the JSON file
 LEGEND = """\
-Contenders take turns, and the others are stopped meanwhile. The first turn is one epoch, which is
-checked value by value. Each later one times two or more epochs, and slow contenders take fewer.
 Figures, also ratios, are medians over the rounds, with the least and the greatest in brackets.
-Bytes moved are all that crosses loopback, so not what comes from files or shared memory.
-† Epochs, also the checked one, were cut short after a few seconds. The rate is that of a whole
-epoch: the time to the first batch, and then every row at the pace seen. CPU and bytes include what
-was read ahead and never delivered."""
-
-
-def median(figure: Any) -> float:
-    return statistics.median(figure) if isinstance(figure, list) else figure
+† marks epochs that were cut short and projected. docs/performance.md has the method."""
 
 
 def by_round(compute: Callable[[Median], float], trials: Trials) -> list[float]:
@@ -48,64 +40,57 @@ def by_round(compute: Callable[[Median], float], trials: Trials) -> list[float]:
     return values
 
 
-def verdicts(section: Section, trials: Trials) -> list[dict[str, Any]]:
-    """Judge each target whose figures were measured."""
-    judged = []
-    for label, compute, relation, bound, over_sockets in section.targets:
-        values = by_round(compute, trials)
-        row = {"measure": label, "value": values}
-        if over_sockets:
-            row["sockets only"] = by_round(over_sockets, trials)
-        row["target"] = f"{relation} {bound:.3g}" if relation else ""
-        if values and relation:
-            row["verdict"] = "met" if RELATIONS[relation](median(values), bound) else "MISSED"
-        else:
-            row["verdict"] = "reported" if values else "not measured"
-        judged.append(row)
-    return judged
+def verdicts(section: Section, trials: Trials) -> list[Row]:
+    return [
+        tables.judged(label, by_round(compute, trials), relation, bound)
+        for label, compute, relation, bound in section.targets
+    ]
 
 
-def markdown(name: str, section: Section, trials: Trials, brief: bool = False) -> str:
-    """Return a section's tables. If ``brief``, they have no heading, and only the main columns."""
-    present = [trial for trial in section.trials if trial in trials]
-    workloads = {key: WORKLOADS[key] for key in (trial.split("/")[0] for trial in section.trials)}
-    about = [f"{key}: {work.title}, batch {work.batch}." for key, work in workloads.items()]
-    parts = [f"## {name}", " ".join([*about, section.note]).strip()][brief:]
-
-    def label(trial: str) -> str:
-        workload, contender = trial.split("/")
-        figures = trials[trial]
-        words = [f"{workload}:"] * (len(workloads) > 1) + [CONTENDERS[contender].label]
-        words += [f"({figures['version']})"] if "version" in figures else []
-        words += ["†"] * figures.get("capped", False)
-        return " ".join(words)
-
-    for table in section.tables:
-        rows, minor = [], _MINOR if brief and RATE in table else ()
-        columns = {key: title for key, title in table.items() if key not in minor}
-        for trial in present:
-            if columns.keys() & trials[trial].keys():
-                figures = {"shuffle": CONTENDERS[trial.split("/")[1]].shuffle, **trials[trial]}
-                rows.append([label(trial), *(_cell(figures.get(key)) for key in columns)])
-        if rows:
-            parts.append(_table(["contender", *columns.values()], rows))
-    for trial in present:
-        for outcome in trials[trial].keys() & {"skipped", "failed"}:
-            parts.append(f"{label(trial)}: {outcome}: {trials[trial][outcome]}")
-    judged = verdicts(section, trials)
-    parts.append(_table(list(judged[0]), [list(map(_cell, row.values())) for row in judged]))
-    return "\n\n".join(parts)
+def markdown(sections: dict[str, Trials], brief: bool = False) -> str:
+    """Return these sections' figures together. If ``brief``, they have fewer columns and ranges."""
+    each = [_tables(SECTIONS[name], trials, brief) for name, trials in sections.items()]
+    joined = [list(itertools.chain(*parts)) for parts in itertools.zip_longest(*each, fillvalue=[])]
+    # What all rows have in common is said once, above them.
+    about = []
+    for title, sentence in ("data", "{}."), ("shuffle", "Shuffle: {}."):
+        if len(values := {row[title] for row in joined[0] if row.get(title)}) == 1:
+            about += [sentence.format(value) for value in values - {"exact"}]
+            for row in itertools.chain(*joined):
+                row.pop(title, None)
+    outcomes = [
+        f"{trial} {outcome}: {figures[outcome]}"
+        for trials in sections.values()
+        for trial, figures in trials.items()
+        for outcome in figures.keys() & {"skipped", "failed"}
+    ]
+    return "\n\n".join(filter(None, [" ".join(about), tables.markdown(*joined), *outcomes]))
 
 
-def _cell(figure: Any) -> str:
-    if isinstance(figure, list):
-        if len(figure) < 2:
-            return "".join(map(_cell, figure))
-        return f"{_cell(median(figure))} ({_cell(min(figure))} to {_cell(max(figure))})"
-    if isinstance(figure, float):
-        return f"{float(f'{figure:.3g}'):,.0f}" if figure >= 100 else f"{round(figure, 3):.3g}"
-    return f"{figure:,}" if isinstance(figure, int) else figure or ""
+def _tables(section: Section, trials: Trials, brief: bool) -> list[list[Row]]:
+    def shown(trial: str, key: str) -> Any:
+        figure = trials[trial].get(key)
+        if key == "shuffle":
+            return CONTENDERS[trial.split("/")[1]].shuffle
+        if brief and key in SPEED and key != RATE:
+            return None if key in section.minor else median(figure)
+        return figure
+
+    def rows(columns: dict[str, str]) -> Iterator[Row]:
+        present = [one for one in section.trials if columns.keys() & trials.get(one, {}).keys()]
+        for workload in dict.fromkeys(trial.split("/")[0] for trial in present):
+            data = f"{WORKLOADS[workload].title}, batch {WORKLOADS[workload].batch}"
+            for trial in present:
+                if trial.startswith(f"{workload}/"):
+                    figures = {title: shown(trial, key) for key, title in columns.items()}
+                    yield {"data": data, "contender": _label(trial, trials[trial]), **figures}
+                    data = ""
+
+    return [list(rows(columns)) for columns in section.tables]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+def _label(trial: str, figures: dict[str, Any]) -> str:
+    words = [CONTENDERS[trial.split("/")[1]].label]
+    words += [f"({figures['version']})"] if "version" in figures else []
+    words += ["†"] * figures.get("capped", False)
+    return " ".join(words)

@@ -22,9 +22,10 @@ import psutil
 
 from benchmarks import cluster
 from benchmarks.contenders import CONTENDERS
+from benchmarks.tables import Findings
 from benchmarks.workloads import WORKLOADS
 
-TURN_SECONDS = 240
+TURN_SECONDS, PROGRAM_SECONDS = 240, 600
 # These peers may need a newer Python than the rest, and then have an environment of their own.
 _NEWER_PEERS = ("anndata", "annbatch", "insitubatch")
 _NEWER_PYTHON = cluster.ROOT / ".venv-annbatch/bin/python"
@@ -104,6 +105,19 @@ class Runner:
                     trials[name].take_turn()
                     print(f"[{time.monotonic() - start:4.1f} s] {name}", file=sys.stderr)
         return {name: trial.figures for name, trial in trials.items()}
+
+    def run_program(self, name: str) -> Findings | None:
+        """Return what a program found, or ``None`` if it failed. It prints that too."""
+        path = self.scratch / f"{name}.json"
+        command = (sys.executable, "-m", f"benchmarks.{name}", f"--scale={self.scale}")
+        with cluster.process(*command, f"--json={path}") as child:
+            try:
+                child.wait(PROGRAM_SECONDS)
+            except subprocess.TimeoutExpired:
+                print(f"{name} did not end within {PROGRAM_SECONDS} s.", file=sys.stderr)
+            finally:
+                _signal([child.pid], signal.SIGKILL)  # its clusters are not in its process group
+        return json.loads(path.read_text()) if child.returncode == 0 else None
 
     def _start_all(self, names: list[str], stack: contextlib.ExitStack) -> Iterator[_Trial]:
         clusters: dict[Any, tuple[str | None, list[int]]] = {}

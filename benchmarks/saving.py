@@ -1,15 +1,12 @@
-"""The speed and the memory of ``Writer(store=...)``: ``python -m benchmarks.saving [ROWS]``.
+"""The speed and the memory of ``Writer(store=...)``: ``python -m benchmarks.saving``.
 
 Random rows of 64 float32 are written to a local Zarr store in batches of 256, with no cluster, and
 timed until the store is whole. Dask's ``to_zarr`` saves the same rows from memory, in the same
 chunks and with the same codec, and the two take turns. Memory is measured in a new process for each
-size and order, and each store is checked value by value. The exit status is 1 if a value is wrong
-or a target is missed.
+size and order, and each store is checked value by value.
 """
 
 import multiprocessing
-import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -20,8 +17,9 @@ import zarr
 
 import dask_torch_data as dtd
 from benchmarks.remote import peak_memory, reset_peak_memory
+from benchmarks.tables import Findings, judged, program
 
-COLUMNS, CHUNK, BATCH, ROUNDS = 64, 50_000, 256, 5
+ROWS, COLUMNS, CHUNK, BATCH, ROUNDS = 1_000_000, 64, 50_000, 256, 5
 LEAST_SPEED, MOST_GROWTH = 0.5, 1.3
 VALUES = np.random.default_rng(0).random((100_003, COLUMNS), "float32")
 
@@ -78,32 +76,26 @@ def memory(rows, is_shuffled):
     return rows / seconds, added
 
 
-def main(rows=1_000_000):
+def run(scale):
+    rows = round(ROWS * scale)
     rounds = speeds(rows)
-    ours, dasks = map(statistics.median, zip(*rounds, strict=True))
-    ratios = sorted(own / other for own, other in rounds)
-    print(f"In order, rows a second: Writer {ours:,.0f}, to_zarr {dasks:,.0f}.\n")
-    print("| order | rows | rows a second | memory added, MB |\n" + "|---" * 4 + "|")
-    growth = 0.0
+    ours, dasks = map(list, zip(*rounds, strict=True))
+    in_turns = [
+        {"in order, from memory": "`Writer`", "rows/s": ours},
+        {"in order, from memory": "Dask's `to_zarr`", "rows/s": dasks},
+    ]
+    ratios = [own / other for own, other in rounds]
+    sizes, targets = [], [judged("Writer to Zarr ÷ to_zarr", ratios, "at least", LEAST_SPEED)]
     for order in ("in order", "shuffled"):
-        added = []
         for size in (rows, 10 * rows):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                speed, nbytes = pool.submit(memory, size, order == "shuffled").result()
-            added.append(nbytes)
-            print(f"| {order} | {size:,} | {speed:,.0f} | {nbytes / 1e6:,.0f} |", flush=True)
-        growth = max(growth, added[1] / added[0])
-    ratio = statistics.median(ratios)
-    met = ratio >= LEAST_SPEED, growth <= MOST_GROWTH
-    verdicts = ["met" if one else "MISSED" for one in met]
-    print(
-        f"\nSpeed in order ÷ to_zarr: {ratio:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) "
-        f"(at least {LEAST_SPEED}): {verdicts[0]}\n"
-        f"Memory at ten times the rows ÷ at one: {growth:.2f} "
-        f"(at most {MOST_GROWTH}): {verdicts[1]}"
-    )
-    return int(not all(met))
+                speed, added = pool.submit(memory, size, order == "shuffled").result()
+            sizes.append({"order": order, "rows": size, "rows/s": speed, "memory, MB": added / 1e6})
+        growth = sizes[-1]["memory, MB"] / sizes[-2]["memory, MB"]
+        measure = f"Writer to Zarr, {order}: memory at ten times the rows ÷ at one"
+        targets.append(judged(measure, growth, "at most", MOST_GROWTH))
+    return Findings(tables=[in_turns, sizes], targets=targets)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    program(run, __doc__)

@@ -2,13 +2,12 @@
 
 Patches of 64 x 64 that overlap by half are made lazily, blended, and saved with ``to_zarr``, on
 two threads, and the figures include all three steps. Each grid has a new process, and what it saves
-is then checked value by value. The exit status is 1 if a value is wrong or a target is missed.
+is then checked value by value.
 """
 
 import math
 import multiprocessing
 import resource
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -20,12 +19,9 @@ import psutil
 import zarr
 
 import dask_torch_data as dtd
+from benchmarks.tables import Findings, judged, program
 
-GRIDS = {
-    "the first": (16, 1024, 1024),
-    "9 times as long": (144, 1024, 1024),
-    "9 times the area": (16, 3072, 3072),
-}
+GRIDS = [(16, 1024, 1024), (144, 1024, 1024), (16, 3072, 3072)]
 PATCH, PATCHES_PER_CHUNK = 64, 2000
 MOST_GROWTH = 1.3  # of the CPU time and of the memory for each cell, from the first grid
 
@@ -63,29 +59,30 @@ def measure(shape):
     return seconds, cpu, added
 
 
-def main():
-    print("| grid | result, MB | seconds | CPU seconds | CPU ns a cell | memory added, MB |")
-    print("|---" * 6 + "|")
-    per_cell = []
-    for name, shape in GRIDS.items():
+def run(scale):
+    rows, per_cell = [], []
+    for steps, *area in GRIDS:
+        shape = max(round(steps * scale), 1), *area
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             seconds, cpu, added = pool.submit(measure, shape).result()
         cells = math.prod(shape)
         per_cell.append((cpu / cells, added / cells))
-        print(
-            f"| {name}, {' x '.join(map(str, shape))} | {4 * cells / 1e6:,.0f} | {seconds:.1f} "
-            f"| {cpu:.1f} | {cpu / cells * 1e9:.0f} | {added / 1e6:,.0f} |",
-            flush=True,
+        rows.append(
+            {
+                "grid": " x ".join(map(str, shape)),
+                "result, MB": 4 * cells / 1e6,
+                "seconds": seconds,
+                "CPU, ns/cell": cpu / cells * 1e9,
+                "memory, MB": added / 1e6,
+            }
         )
     growth = (np.array(per_cell[1:]) / per_cell[0]).max(axis=0)
-    print()
-    for what, ratio in zip(("CPU time", "Memory"), growth, strict=True):
-        print(
-            f"{what} for each cell, the most over that of the first grid: {ratio:.2f} "
-            f"(at most {MOST_GROWTH}): {'met' if ratio <= MOST_GROWTH else 'MISSED'}"
-        )
-    return int(growth.max() > MOST_GROWTH)
+    targets = [
+        judged(f"stitch: {what} for each cell ÷ on the first grid", ratio, "at most", MOST_GROWTH)
+        for what, ratio in zip(("CPU time", "memory"), growth.tolist(), strict=True)
+    ]
+    return Findings(tables=[rows], targets=targets)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    program(run, __doc__)

@@ -38,7 +38,17 @@ def stored(setting: Setting, kind: str, write: Callable[[Dense, Path], None]) ->
             raise RuntimeError(f"Writing {path} failed with status {writer.exitcode}.")
         os.sync()
         partial.rename(path)
+    _read_into_page_cache(path)
     return str(path)
+
+
+def _read_into_page_cache(folder: Path) -> None:
+    """Without this, a contender whose epochs are cut short would find old files only on disk."""
+    with open(os.devnull, "wb") as nowhere:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb") as file:
+                while os.sendfile(nowhere.fileno(), file.fileno(), None, 2**30):
+                    pass
 
 
 def write_npy(work: Dense, path: Path) -> None:

@@ -4,7 +4,8 @@ The first epoch is checked value by value. It warms caches, and gives the cold t
 batch. Each later turn begins with an epoch that is not timed, and is cut short if it is long. That
 uses up whatever was read ahead before the turn, and lets a shared cluster finish others' requests.
 Two or more timed epochs follow back to back, and only count their rows. So a contender pays for
-starting the next epoch as often as it gains from it.
+starting the next epoch as often as it gains from it. One epoch is enough if it is cut short, since
+nothing of the next has been read by then.
 """
 
 import dataclasses
@@ -119,6 +120,8 @@ def measure(open_feed: Callable[[], Feed], setting: Setting) -> Figures:
         before = counters()
         while len(turn) < 2 or _spent(turn, setting) < LEAST_SECONDS * min(setting.scale, 1):
             turn.append(run_epoch(feed, next(numbers), rows, setting.cap))
+            if turn[-1].rows < rows:
+                break
         after, delivered = counters(), sum(epoch.rows for epoch in turn)
         epochs += turn
         turns.append(
