@@ -173,12 +173,13 @@ def test_what_is_shipped_to_the_cluster_needs_no_torch():
     shipped = set(shipped_modules())
     assert {
         "_shipped.server.worker",
-        "_launch.task",
+        "_shipped.launch.task",
         "_shipped.server.reading",
         "embedding._shard",
     } <= shipped
     users = [module for module in chains_from(*shipped, "testing") if uses_torch(module)]
-    assert users == ["_launch.programs.rank"]  # in functions that run only in a rank's process
-    statements = TREES["_launch.programs.rank"].body
+    assert sorted(users) == ["_shipped.launch.rank", "_shipped.launch.store"]  # run as programs
+    assert "_shipped.launch.store" not in chains_from(*shipped - {"_shipped.launch.store"})
+    statements = TREES["_shipped.launch.rank"].body
     at_once = ast.Module([one for one in statements if not isinstance(one, ast.FunctionDef)], [])
     assert "torch" not in {module_of(full_name) for _, full_name in imports_in(at_once)}

@@ -152,7 +152,8 @@ def publish(
     Workers that see PATH read it themselves, and again if a chunk is lost. Otherwise the data is
     sent from this machine. The name outlives this command.
     """
-    from dask_torch_data._cli import facts, publishing
+    from dask_torch_data._cli import facts
+    from dask_torch_data._cli import publishing
     from dask_torch_data._errors import hiding_secrets
 
     with connected(scheduler) as client, hiding_secrets(path):

@@ -25,7 +25,6 @@ from dask.dataframe.utils import clear_known_categories
 from dask.utils import natural_sort_key
 from pyarrow.fs import LocalFileSystem
 
-from dask_torch_data._cli import files
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._shipped.server import reading
 from dask_torch_data._shipping import ByValue
@@ -47,11 +46,7 @@ def find(path: Path) -> list[str]:
         )
     listed = ds.dataset(path, schema=pa.schema([]), format="parquet").files
     # pyarrow's exclude_invalid_files would skip a damaged file as silently as a README.
-    found = [
-        file
-        for file in listed
-        if file.lower().endswith(files.PARQUET_SUFFIXES) or files.sniff(file) is files.PARQUET
-    ]
+    found = list(filter(_is_parquet, listed))
     others = sorted(set(listed) - set(found))
     others = [file for file in others if not _HOLDS_NO_ROWS.fullmatch(os.path.basename(file))]
     if found and others:
@@ -61,6 +56,13 @@ def find(path: Path) -> list[str]:
             "their names with _."
         )
     return sorted(found, key=natural_sort_key)
+
+
+def _is_parquet(path: str) -> bool:
+    if path.lower().endswith((".parquet", ".parq", ".pq")):
+        return True
+    with open(path, "rb") as file:
+        return file.read(4) == b"PAR1"
 
 
 def open_table(

@@ -21,9 +21,9 @@ from distributed import Client, Future
 
 from dask_torch_data import _config
 from dask_torch_data._compat.client import time_limit
-from dask_torch_data._launch import job, task
+from dask_torch_data._launch import job
+from dask_torch_data._shipped.launch import task
 from dask_torch_data._launch.placement import Failure, Slot, cluster_lost, from_event
-from dask_torch_data._launch.task import callers_config
 from dask_torch_data._shipping import ByValue
 
 STORE = "store"
@@ -46,7 +46,7 @@ class Group:
 
     def __init__(self, client: Client, slots: list[Slot], environment: dict[str, str]) -> None:
         self._client = client
-        self._config = callers_config()
+        self._config = task.callers_config()
         self._environment = environment
         self._id = uuid.uuid4().hex
         self._topic = f"torch-data-launch-{self._id}"

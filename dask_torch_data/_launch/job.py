@@ -42,41 +42,9 @@ def pack(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> 
     return pickle.dumps({**job, "cwd": os.getcwd()})
 
 
-def unpack(packed: bytes, directory: Path) -> dict[str, Any]:
-    """Write out the code that this host lacks, and return the job. This runs on the worker."""
-    job = pickle.loads(packed)
-    path, origins = [], {}
-    for index, (origin, files) in enumerate(job.pop("code").items()):
-        if all(_holds(Path(origin, name), source) for name, source in files.items()):
-            path.append(origin)  # in place, where the files beside the code are found too
-            continue
-        copy = directory / f"code-{index}"
-        for name, source in files.items():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            (copy / name).write_bytes(source)
-        path.append(str(copy))
-        origins[str(copy)] = origin
-    has_cwd = os.path.isdir(job["cwd"]) and os.access(job["cwd"], os.X_OK)
-    return {
-        **job,
-        "script": job["script"] and os.path.join(path[0], job["script"]),
-        "cwd": job["cwd"] if has_cwd else None,
-        "path": path,
-        "origins": origins,
-        "worker_path": [os.path.abspath(entry) for entry in sys.path],
-    }
-
-
-def _holds(file: Path, source: bytes) -> bool:
-    try:
-        return file.read_bytes() == source
-    except OSError:
-        return False
-
-
 def programs(main: str) -> dict[str, bytes]:
     """Return the text of the program ``main``, and of its supervisor."""
-    folder = importlib.resources.files(f"{__package__}.programs")
+    folder = importlib.resources.files("dask_torch_data._shipped.launch")
     return {name: (folder / f"{name}.py").read_bytes() for name in ("supervisor", main)}
 
 

@@ -17,7 +17,7 @@ from dask_torch_data import _config
 from dask_torch_data._cluster.client import report_no_workers
 from dask_torch_data._compat.client import time_limit
 from dask_torch_data._errors import DataUnavailableError, LaunchError
-from dask_torch_data._launch.task import describe
+from dask_torch_data._shipped.launch.task import describe
 from dask_torch_data._shipping import ByValue
 
 _STAGES = {

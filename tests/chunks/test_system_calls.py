@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_torch_data._launch import task
+from dask_torch_data._shipped.launch import task
 from dask_torch_data._shipped.chunks import buffers
 from dask_torch_data._shipped.chunks.buffers import transfer
 from dask_torch_data._shipped.chunks.sockets import MessageSocket

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dask_torch_data import LaunchError
 from dask_torch_data._launch.placement import GPU, Worker, place
-from dask_torch_data._launch.task import _find_uuids, identify_gpus
+from dask_torch_data._shipped.launch.task import _find_uuids, identify_gpus
 
 
 def worker(host, port, gpus="", threads=1, has_torch=True, job=""):

@@ -38,8 +38,7 @@ import psutil
 from distributed.comm import get_address_host
 from distributed.versions import get_versions
 
-from dask_torch_data._launch.job import unpack
-from dask_torch_data._launch.programs.rank import COMPLETE
+from dask_torch_data._shipped.launch.rank import COMPLETE
 from dask_torch_data._shipped.chunks.buffers import MOST_BYTES
 
 # These say how to compute and read. The rest describes a host, and is taken from the worker.
@@ -242,7 +241,7 @@ def run_process(spec: Spec, job: bytes | None) -> bytes | None:
             details = {"port": listener.getsockname()[1]}
         else:
             on_gpu = "CUDA_VISIBLE_DEVICES" in spec["environment"]
-            plan = {**unpack(job, directory), "backend": spec["backend"], "gpu": on_gpu}
+            plan = {**_unpack(job, directory), "backend": spec["backend"], "gpu": on_gpu}
             (directory / "plan").write_bytes(pickle.dumps(plan))
             env = rank_environment(worker, spec["threads"], spec["config"], directory)
             options = {"env": env | spec["environment"], "cwd": plan["cwd"]}
@@ -262,6 +261,38 @@ def run_process(spec: Spec, job: bytes | None) -> bytes | None:
             return pickle.dumps(None)
         send_event("exited", code=code)
         return None
+
+
+def _unpack(packed: bytes, directory: Path) -> dict[str, Any]:
+    """Write out the code that this host lacks, and return the job."""
+    job = pickle.loads(packed)
+    path, origins = [], {}
+    for index, (origin, files) in enumerate(job.pop("code").items()):
+        if all(_holds(Path(origin, name), source) for name, source in files.items()):
+            path.append(origin)  # in place, where the files beside the code are found too
+            continue
+        copy = directory / f"code-{index}"
+        for name, source in files.items():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(source)
+        path.append(str(copy))
+        origins[str(copy)] = origin
+    has_cwd = os.path.isdir(job["cwd"]) and os.access(job["cwd"], os.X_OK)
+    return {
+        **job,
+        "script": job["script"] and os.path.join(path[0], job["script"]),
+        "cwd": job["cwd"] if has_cwd else None,
+        "path": path,
+        "origins": origins,
+        "worker_path": [os.path.abspath(entry) for entry in sys.path],
+    }
+
+
+def _holds(file: Path, source: bytes) -> bool:
+    try:
+        return file.read_bytes() == source
+    except OSError:
+        return False
 
 
 def _listen(worker: Any) -> socket.socket:

@@ -1,0 +1,1 @@
+"""A Dask task, and the programs that it starts, which import nothing from this package."""
