@@ -8,25 +8,22 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from dask_torch_data._cli.shell import connected, print_json, printable
 
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-scheduler_option: Decorator = click.option(
+scheduler_option = click.option(
     "--scheduler",
     metavar="ADDRESS",
     help="The scheduler's address, or a scheduler file. By default, DASK_SCHEDULER_ADDRESS.",
 )
-json_option: Decorator = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except click.UsageError as error:  # which repeats an argument, and that may be a URL
@@ -152,8 +149,7 @@ def publish(
     Workers that see PATH read it themselves, and again if a chunk is lost. Otherwise the data is
     sent from this machine. The name outlives this command.
     """
-    from dask_torch_data._cli import facts
-    from dask_torch_data._cli import publishing
+    from dask_torch_data._cli import facts, publishing
     from dask_torch_data._errors import hiding_secrets
 
     with connected(scheduler) as client, hiding_secrets(path):

@@ -97,7 +97,9 @@ def _check_cluster(client: Client, workers: Workers) -> list[Finding]:
     ]
 
 
-def _reachability(client: Client, answers: Mapping[str, Any]) -> Iterator[Finding]:
+def _reachability(
+    client: Client, answers: Mapping[str, dict[str, object] | BaseException]
+) -> Iterator[Finding]:
     alive = [worker for worker, answer in answers.items() if isinstance(answer, dict)]
     try:
         with Endpoint.of(client).joined() as connections, warnings.catch_warnings(action="ignore"):
@@ -106,7 +108,7 @@ def _reachability(client: Client, answers: Mapping[str, Any]) -> Iterator[Findin
         yield Finding("fail", "workers", one_line(error))
         return
     for worker, answer in answers.items():
-        if worker not in alive:
+        if not isinstance(answer, dict):
             cause = "" if isinstance(answer, TimeoutError) else f" ({one_line(answer)})"
             yield Finding(
                 "fail",
@@ -128,7 +130,7 @@ def _reachability(client: Client, answers: Mapping[str, Any]) -> Iterator[Findin
 
 
 def compare_versions(
-    here: Mapping[str, Any], scheduler: Mapping[str, Any], workers: Workers
+    here: Mapping[str, str | None], scheduler: Mapping[str, str | None], workers: Workers
 ) -> Iterator[Finding]:
     differences = 0
     for package, own in here.items():

@@ -8,9 +8,9 @@ import datetime
 import pickle
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
@@ -28,6 +28,11 @@ from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._sources import inputs, labelled, opener
+
+if TYPE_CHECKING:
+    import dask.array as da
+    import dask.dataframe as dd
+    import xarray
 
 _FROM_WORST = ("lost", "computing", "on demand", "in memory")
 
@@ -66,11 +71,11 @@ class Facts:
     tiles: int = 1
     chunk_bytes: list[int] | None = None
     workers_with: Sequence[Sequence[str]] = ()
-    rows_along: Any = None
+    rows_along: Hashable = None
     published: datetime.datetime | None = None
     old_bytes: int = 0
 
-    def note(self, history: Mapping[Any, tuple[float | None, int]]) -> Facts:
+    def note(self, history: Mapping[str, tuple[float | None, int]]) -> Facts:
         when, self.old_bytes = history.get(self.name, (None, 0))
         self.published = (
             None if when is None else datetime.datetime.fromtimestamp(int(when)).astimezone()
@@ -90,7 +95,7 @@ class Facts:
                 share["bytes"] += self.chunk_bytes[chunk] if self.chunk_bytes else 0
         return dict(sorted(shares.items()))
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         fields = ("name", "kind", "state", "shape", "dtype", "columns", "chunks")
         return {
             **{field: getattr(self, field) for field in fields},
@@ -133,7 +138,7 @@ def of_all(client: Client, listed: Sequence[str]) -> list[Facts]:
     return found
 
 
-def _of_collection(connections: ConnectionPool, name: str, value: Any) -> Facts:
+def _of_collection(connections: ConnectionPool, name: str, value: da.Array | dd.DataFrame) -> Facts:
     meta = graph_compat.meta_of(value)
     recipe = Recipe.of([value], on_demand=True)  # as when it is opened
     facts = Facts(name, chunks=len(recipe.keys), state="on demand")
@@ -170,7 +175,7 @@ def _of_collection(connections: ConnectionPool, name: str, value: Any) -> Facts:
     return facts
 
 
-def _of_dataset(connections: ConnectionPool, name: str, dataset: Any) -> Facts:
+def _of_dataset(connections: ConnectionPool, name: str, dataset: xarray.Dataset) -> Facts:
     """Add up the facts of an ``xarray.Dataset``'s variables, which are shown as its columns."""
     parts = [
         _of_collection(connections, name, one) for one in labelled.collections(dataset).values()

@@ -23,7 +23,9 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 from dask.dataframe.utils import clear_known_categories
 from dask.utils import natural_sort_key
+from pyarrow.dataset import ParquetFileFragment
 from pyarrow.fs import LocalFileSystem
+from pyarrow.parquet import ColumnChunkMetaData, RowGroupMetaData
 
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._shipped.server import reading
@@ -67,7 +69,7 @@ def _is_parquet(path: str) -> bool:
 
 def open_table(
     path: Path, found: list[str], chunk_rows: int | None, columns: Sequence[str], persist: bool
-) -> Any:
+) -> dd.DataFrame:
     if chunk_rows and not persist:
         raise ValueError(
             f"With --no-persist, Parquet is read in whole row groups, but --chunk-rows is "
@@ -109,7 +111,7 @@ def open_table(
     return frame
 
 
-def _with_footer(file: str) -> ds.ParquetFileFragment:
+def _with_footer(file: str) -> ParquetFileFragment:
     part = ds.ParquetFileFormat().make_fragment(file, LocalFileSystem())
     try:
         part.ensure_complete_metadata()
@@ -121,7 +123,9 @@ def _with_footer(file: str) -> ds.ParquetFileFragment:
     return part
 
 
-def _hive_partitions(path: Path, parts: list[Any]) -> tuple[pa.Schema, list[dict[str, Any]]]:
+def _hive_partitions(
+    path: Path, parts: list[ParquetFileFragment]
+) -> tuple[pa.Schema, list[dict[str, object]]]:
     """Return the types of the columns that only folder names give, and each file's values."""
     base = str(path if path.is_dir() else path.parent)
     options = ds.FileSystemFactoryOptions(base, ds.HivePartitioning.discover())
@@ -137,7 +141,9 @@ def _hive_partitions(path: Path, parts: list[Any]) -> tuple[pa.Schema, list[dict
     return pa.schema(field for field in schema if field.name in keys[0]), keys
 
 
-def _types(parts: list[Any], key_schema: pa.Schema) -> dict[str, dict[pa.DataType, str]]:
+def _types(
+    parts: list[ParquetFileFragment], key_schema: pa.Schema
+) -> dict[str, dict[pa.DataType, str]]:
     """Return each column's types, with the first file in which it has each."""
     types: dict[str, dict[pa.DataType, str]] = {}
     for part in parts:
@@ -153,7 +159,7 @@ def _types(parts: list[Any], key_schema: pa.Schema) -> dict[str, dict[pa.DataTyp
     return types
 
 
-def _schema(first: Any, types: dict[str, dict[pa.DataType, str]]) -> pa.Schema:
+def _schema(first: ParquetFileFragment, types: dict[str, dict[pa.DataType, str]]) -> pa.Schema:
     """Give each column a type that holds its values from all the files."""
     schema = pa.schema((name, _common_type(name, found)) for name, found in types.items())
     if pandas := first.physical_schema.pandas_metadata:
@@ -182,13 +188,13 @@ def _common_type(name: str, types: dict[pa.DataType, str]) -> pa.DataType:
     )
 
 
-def _index(part: Any) -> list[str]:
+def _index(part: ParquetFileFragment) -> list[str]:
     """Return the columns that were the index when pandas wrote this file."""
     stored = [one for one in _index_entries(part) if one in part.physical_schema.names]
     return stored or [name for name in _ranges(part) if name != _UNNAMED_INDEX]
 
 
-def _ranges(part: Any) -> dict[str, range]:
+def _ranges(part: ParquetFileFragment) -> dict[str, range]:
     """Return the values of a RangeIndex, which pandas writes as metadata and not as a column."""
     ranges = {
         str(one["name"] or _UNNAMED_INDEX): range(one["start"], one["stop"], one["step"])
@@ -202,7 +208,7 @@ def _ranges(part: Any) -> dict[str, range]:
     }
 
 
-def _index_entries(part: Any) -> list[Any]:
+def _index_entries(part: ParquetFileFragment) -> list[Any]:
     return (part.physical_schema.pandas_metadata or {}).get("index_columns", [])
 
 
@@ -217,8 +223,11 @@ def _chosen(path: Path, given: Sequence[str], known: list[str], index: list[str]
 
 
 def _dtypes(
-    parts: list[Any], schema: pa.Schema, key_schema: pa.Schema, keys: list[dict[str, Any]]
-) -> dict[str, Any]:
+    parts: list[ParquetFileFragment],
+    schema: pa.Schema,
+    key_schema: pa.Schema,
+    keys: list[dict[str, object]],
+) -> dict[str, object]:
     """Return a dtype for each column that pandas would not convert faithfully by itself."""
     dtypes, inexact = {}, _large_integers_with_nulls(parts, schema)
     for field in schema:
@@ -233,12 +242,12 @@ def _dtypes(
     return dtypes
 
 
-def _large_integers_with_nulls(parts: list[Any], schema: pa.Schema) -> set[str]:
+def _large_integers_with_nulls(parts: list[ParquetFileFragment], schema: pa.Schema) -> set[str]:
     """Return the columns that float64 would round."""
     integers = {field.name for field in schema if field.type in (pa.int64(), pa.uint64())}
     large, with_nulls, unknown = set(), set(), []
 
-    def note(name: str, nulls: int, *ends: Any) -> None:
+    def note(name: str, nulls: int, *ends: object) -> None:
         if nulls:
             with_nulls.add(name)
         if any(isinstance(end, int) and abs(end) >= 2**53 for end in ends):
@@ -273,7 +282,7 @@ def _holds_integers_or_dates(kind: pa.DataType) -> bool:
     return own or any(map(_holds_integers_or_dates, inner))
 
 
-def _runs(part: Any, columns: list[str]) -> Iterator[tuple[list[int], slice, int]]:
+def _runs(part: ParquetFileFragment, columns: list[str]) -> Iterator[tuple[list[int], slice, int]]:
     """Cut a file into chunks. Yield the row groups, rows and uncompressed bytes of each."""
     groups: list[int] = []
     start = stop = nbytes = 0
@@ -293,5 +302,5 @@ def _runs(part: Any, columns: list[str]) -> Iterator[tuple[list[int], slice, int
     yield groups, slice(start, stop), nbytes
 
 
-def _stored_columns(group: Any) -> Iterator[Any]:
+def _stored_columns(group: RowGroupMetaData) -> Iterator[ColumnChunkMetaData]:
     return map(group.column, range(group.num_columns))

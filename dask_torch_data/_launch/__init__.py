@@ -35,8 +35,8 @@ __all__ = ["launch"]
 def launch(
     target: Callable[..., Any] | str | os.PathLike[str],
     *,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
     world_size: int | None = None,
     client: Any = None,
     backend: str | None = None,
@@ -119,7 +119,9 @@ def launch(
     return [_load(rank, result) for rank, result in enumerate(results)]
 
 
-def _check_options(world_size: Any, backend: Any, max_restarts: Any, timeout: Any) -> None:
+def _check_options(
+    world_size: object, backend: object, max_restarts: object, timeout: object
+) -> None:
     if world_size is not None:
         whole_number("world_size", world_size, 1)
     whole_number("max_restarts", max_restarts, 0)
@@ -133,7 +135,7 @@ def _check_options(world_size: Any, backend: Any, max_restarts: Any, timeout: An
             raise ValueError(f"{rule} Leave it out for no limit.")
 
 
-def _check_environments(client: Client, slots: list[Slot], call: Any) -> None:
+def _check_environments(client: Client, slots: list[Slot], call: object) -> None:
     if message := mismatch("The scheduler", scheduler_versions(client)):
         raise LaunchError(message)
     for worker in dict.fromkeys(slot.worker for slot in slots):
@@ -147,7 +149,7 @@ def _check_environments(client: Client, slots: list[Slot], call: Any) -> None:
             )
 
 
-def _load(rank: int, result: bytes) -> Any:
+def _load(rank: int, result: bytes) -> object:
     try:
         return pickle.loads(result)
     except Exception as error:

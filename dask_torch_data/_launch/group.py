@@ -22,8 +22,8 @@ from distributed import Client, Future
 from dask_torch_data import _config
 from dask_torch_data._compat.client import time_limit
 from dask_torch_data._launch import job
-from dask_torch_data._shipped.launch import task
 from dask_torch_data._launch.placement import Failure, Slot, cluster_lost, from_event
+from dask_torch_data._shipped.launch import task
 from dask_torch_data._shipping import ByValue
 
 STORE = "store"

@@ -16,7 +16,6 @@ import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
@@ -24,7 +23,7 @@ import cloudpickle
 _IMPORT = re.compile(r"(?:^|[:;])[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 
 
-def pack(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> bytes:
+def pack(target: object, args: Sequence[object], kwargs: Mapping[str, object] | None) -> bytes:
     """Return the job as a pickle of built-in types, so a Dask worker loads none of its code."""
     if isinstance(args, str | bytes) or not isinstance(args, Sequence):
         raise TypeError(f"args must be a tuple or a list, but it is {args!r}. Pass args=(value,).")
@@ -48,7 +47,9 @@ def programs(main: str) -> dict[str, bytes]:
     return {name: (folder / f"{name}.py").read_bytes() for name in ("supervisor", main)}
 
 
-def _script(path: Path, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+def _script(
+    path: Path, args: Sequence[object], kwargs: Mapping[str, object] | None
+) -> dict[str, object]:
     if kwargs:
         raise ValueError(
             f"A script takes only command-line arguments, but kwargs is {kwargs!r}. "
@@ -74,7 +75,9 @@ def _script(path: Path, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -
     return {"script": script.name, "argv": argv, "code": code}
 
 
-def _function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _function(
+    function: object, args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[str, object]:
     call = io.BytesIO()
     pickler = _RecordingPickler(call)
     try:
@@ -95,10 +98,10 @@ class _RecordingPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.modules: set[str] = set()
-        self.definitions: dict[str, Any] = {}
+        self.definitions: dict[str, object] = {}
         self.cells: dict[str, list[str]] = {}
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if isinstance(obj, types.ModuleType):
             self.modules.add(obj.__name__)
         elif isinstance(obj, types.CodeType):

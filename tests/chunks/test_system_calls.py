@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_torch_data._shipped.launch import task
 from dask_torch_data._shipped.chunks import buffers
 from dask_torch_data._shipped.chunks.buffers import transfer
 from dask_torch_data._shipped.chunks.sockets import MessageSocket
+from dask_torch_data._shipped.launch import task
 
 SIZES = st.lists(st.integers(0, 40), max_size=12)
 

@@ -9,8 +9,8 @@ import pytest
 from dask.tokenize import tokenize
 
 from dask_torch_data import _shipping, testing
-from dask_torch_data._shipped.launch import task
 from dask_torch_data._shipped.chunks import zarr
+from dask_torch_data._shipped.launch import task
 from dask_torch_data._shipped.server import PROTOCOL, reading, scheduler, worker
 from dask_torch_data._shipping import ByValue
 from dask_torch_data.embedding import _shard

@@ -18,6 +18,8 @@ import re
 import sys
 import traceback
 import types
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -47,7 +49,7 @@ def main(plan_path: str, failure: int, result: int) -> None:
         stage = "load"
         function, args, kwargs = load_call(plan.pop("call"), plan["cells"])
         stage = "run"
-        value = call_in_group(function, args, kwargs, plan["backend"], plan["gpu"])
+        value = call_in_group(partial(function, *args, **kwargs), plan["backend"], plan["gpu"])
         stage = "return"
         with open(result, "wb") as file:
             ResultPickler(file).dump(value)
@@ -87,7 +89,7 @@ def load_call(call: bytes, cells: dict[str, list[str]]) -> Any:
     return loaded
 
 
-def call_in_group(function: Any, args: Any, kwargs: Any, backend: str, gpu: bool) -> Any:
+def call_in_group(call: Callable[[], object], backend: str, gpu: bool) -> object:
     import torch
     import torch.distributed as dist
 
@@ -99,7 +101,7 @@ def call_in_group(function: Any, args: Any, kwargs: Any, backend: str, gpu: bool
     store = dist.TCPStore(*address, timeout=datetime.timedelta(minutes=30))
     store.set(f"torch-data/joined/{dist.get_rank()}", "")
     store.wait([f"torch-data/joined/{rank}" for rank in range(dist.get_world_size())])
-    return function(*args, **kwargs)
+    return call()
 
 
 def leave_group() -> None:
@@ -112,7 +114,7 @@ def leave_group() -> None:
 def send_definitions_by_value() -> None:
     """Let multiprocessing carry a notebook's classes and functions, which no child can import."""
 
-    def reducer_override(self: Any, obj: Any) -> Any:
+    def reducer_override(self: Any, obj: object) -> Any:
         if not hasattr(self, "by_value"):  # one for each message, whose functions share globals
             self.by_value = cloudpickle.Pickler(io.BytesIO())
         if type(obj) in self.dispatch_table:
@@ -127,13 +129,13 @@ def send_definitions_by_value() -> None:
 class ResultPickler(cloudpickle.Pickler):
     """Refers to the caller's own definitions by name: a copy would overwrite their methods."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if isinstance(obj, type) and vars(sys.modules["__main__"]).get(obj.__qualname__) is obj:
             return NotImplemented
         return super().reducer_override(obj)
 
 
-def describe(error: BaseException, stage: str, origins: dict[str, str]) -> dict[str, Any]:
+def describe(error: BaseException, stage: str, origins: dict[str, str]) -> dict[str, object]:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next

@@ -35,11 +35,12 @@ from typing import IO, Any, TypedDict
 import dask
 import distributed
 import psutil
+from distributed import Scheduler, Worker
 from distributed.comm import get_address_host
 from distributed.versions import get_versions
 
-from dask_torch_data._shipped.launch.rank import COMPLETE
 from dask_torch_data._shipped.chunks.buffers import MOST_BYTES
+from dask_torch_data._shipped.launch.rank import COMPLETE
 
 # These say how to compute and read. The rest describes a host, and is taken from the worker.
 CALLERS_SECTIONS = ("torch-data", "array", "dataframe", "optimization", "tokenize")
@@ -65,7 +66,7 @@ def callers_config() -> str:
     return json.dumps(_plain(sections))
 
 
-def rank_environment(worker: Any, threads: int, config: str, directory: Path) -> dict[str, str]:
+def rank_environment(worker: Worker, threads: int, config: str, directory: Path) -> dict[str, str]:
     """Return the worker's environment, adapted for a rank. This runs on the worker."""
     # The worker's DASK_ variables are in its configuration already, and would outrank the caller's.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DASK_")}
@@ -97,7 +98,7 @@ def _interfaces(host: str) -> dict[str, str]:
     return {}
 
 
-def _config(worker: Any, callers: str, directory: Path) -> dict[str, Any]:
+def _config(worker: Worker, callers: str, directory: Path) -> dict[str, Any]:
     config = dask.config.merge(_plain(dask.config.config), json.loads(callers))
     # These describe the worker's own connection, and the configuration that it inherited.
     for name in ("scheduler", "scheduler-address", "scheduler-file", "internal-inherit-config"):
@@ -119,7 +120,7 @@ def _plain(config: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _is_json(value: Any) -> bool:
+def _is_json(value: object) -> bool:
     try:
         json.dumps(value)
     except (TypeError, ValueError):
@@ -127,7 +128,7 @@ def _is_json(value: Any) -> bool:
     return True
 
 
-def _credentials(worker: Any, directory: Path) -> dict[str, Any]:
+def _credentials(worker: Worker, directory: Path) -> dict[str, object]:
     """Give a rank its worker's TLS credentials, so that no key crosses the network."""
     tls = worker.security.get_tls_config_for_role("worker")
     if not (tls["ca_file"] and tls["cert"]):
@@ -147,18 +148,18 @@ def _credentials(worker: Any, directory: Path) -> dict[str, Any]:
     return settings
 
 
-def is_wanted(worker: Any, key: str) -> bool:
+def is_wanted(worker: Worker, key: str) -> bool:
     """Tell whether a client still holds the future of a task that runs on ``worker``."""
     task = worker.state.tasks.get(key)
     return task is not None and task.state in ("executing", "long-running")
 
 
-def drop_topic(topic: str, dask_scheduler: Any) -> None:
+def drop_topic(topic: str, dask_scheduler: Scheduler) -> None:
     """The scheduler would keep a topic's last thousand events for ever."""
     dask_scheduler._broker._topics.pop(topic, None)
 
 
-async def describe(dask_worker: Any) -> dict[str, Any] | None:
+async def describe(dask_worker: Worker) -> dict[str, object] | None:
     """Describe the worker that this runs on, without importing torch into it."""
     if dask_worker.status.name not in ("running", "paused"):
         return None
@@ -212,7 +213,7 @@ def run_process(spec: Spec, job: bytes | None) -> bytes | None:
     distributed.secede()
     worker = distributed.get_worker()
 
-    def send_event(kind: str, **details: Any) -> None:
+    def send_event(kind: str, **details: object) -> None:
         worker.log_event(spec["topic"], {"name": spec["name"], "kind": kind, **details})
 
     def wanted() -> bool:
@@ -295,7 +296,7 @@ def _holds(file: Path, source: bytes) -> bool:
         return False
 
 
-def _listen(worker: Any) -> socket.socket:
+def _listen(worker: Worker) -> socket.socket:
     """Take a free port at the worker's own address. It stays open, so no other process takes it."""
     host = get_address_host(worker.address)
     family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]

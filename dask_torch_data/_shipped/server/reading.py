@@ -8,12 +8,16 @@ import os
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from distributed import get_worker
 
 from dask_torch_data._shipped.compat.comm import memory_share
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
 
 UNNAMED_INDEXES = ("__null_dask_index__", *(f"__index_level_{level}__" for level in range(32)))
 
@@ -25,13 +29,13 @@ def read_npy(path: str, region: tuple[slice, ...]) -> np.ndarray:
 
 
 def read_parquet(
-    chunk: tuple[str, list[int], dict[str, Any]],
+    chunk: tuple[str, list[int], dict[str, object]],
     length: int,
-    schema: Any,
+    schema: pa.Schema,
     index: list[str],
-    dtypes: dict[str, Any],
+    dtypes: dict[str, object],
     columns: list[str] | None = None,
-) -> Any:
+) -> pd.DataFrame:
     """Read a chunk: a file, its row groups, and a value or range for each column it lacks."""
     import pyarrow as pa
     import pyarrow.dataset as ds
@@ -54,7 +58,7 @@ def read_parquet(
     return to_pandas(table, index, dtypes)
 
 
-def to_pandas(table: Any, index: list[str], dtypes: dict[str, Any]) -> Any:
+def to_pandas(table: pa.Table, index: list[str], dtypes: dict[str, object]) -> pd.DataFrame:
     import pandas as pd
 
     exact = [name for name in table.column_names if isinstance(dtypes.get(name), pd.ArrowDtype)]
@@ -91,7 +95,7 @@ def files_in(path: str) -> Iterator[str]:
         yield from (os.path.join(folder, name) for name in sorted(names))
 
 
-def open_file(path: str) -> Any:
+def open_file(path: str) -> pa.OSFile:
     """Open the file with Arrow, which reads each file into the memory that the last one used.
 
     Dask counts that idle memory against the worker, so it is given back when there is little left.
