@@ -11,17 +11,17 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
-_takes_rng: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+_takes_rng: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
 
 
 def whole_number(
-    name: str, value: Any, minimum: int | None = None, maximum: int | None = None
+    name: str, value: object, minimum: int | None = None, maximum: int | None = None
 ) -> int:
     """Return an integer of any type as an ``int``. Booleans are refused."""
-    try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = None
+    number = None
+    if hasattr(value, "__index__") and not isinstance(value, bool):
+        with contextlib.suppress(TypeError):  # an array has that method, whatever it holds
+            number = operator.index(value)
     if number is None:
         raise TypeError(f"{name} must be an integer, but it is {value!r:.80}. Pass an int.")
     if minimum is not None and number < minimum:
@@ -35,7 +35,7 @@ def whole_number(
     return number
 
 
-def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
+def positive_number(name: str, value: object, *, or_zero: bool = False) -> float:
     if isinstance(value, str) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, but it is {value!r}. Pass a float.")
     number = float(value)
@@ -45,7 +45,7 @@ def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
     return number
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, but it is {value!r}.")
     return value

@@ -9,7 +9,7 @@ import reprlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any, NamedTuple
@@ -75,7 +75,9 @@ class Thumbnail(NamedTuple):
     height: int
 
 
-def view(dataset: Any, reader: DatasetReader, keys: list[Any], has_transform: bool) -> str:
+def view(
+    dataset: object, reader: DatasetReader, keys: Sequence[object], has_transform: bool
+) -> str:
     """Return the view. It loads no chunk, runs no transform, and waits only briefly for rows."""
     rows, previews = len(reader.rows), list(zip(keys, _previews(reader), strict=True))
     of_all = f" of {reader.rows.source_rows:,}" * (rows != reader.rows.source_rows)
@@ -108,9 +110,8 @@ def view(dataset: Any, reader: DatasetReader, keys: list[Any], has_transform: bo
 def _colours(previews: list[Preview]) -> tuple[dict[str, str], dict[str, int]]:
     """Give colours to the workers that hold the most, and return the bytes of each colour too."""
     held = Counter[str]()
-    distinct = {
-        (one.source.backend, one.source.chunks): one for one in previews
-    }  # as windows share
+    # Several windows may slide over the same chunks.
+    distinct = {(one.source.backend, one.source.chunks): one for one in previews}
     for one in distinct.values():
         for place, nbytes in zip(one.places, one.nbytes.tolist(), strict=True):
             held[place] += nbytes
@@ -188,7 +189,7 @@ def _cells(values: Any) -> list[str] | list[Thumbnail]:
     return [brief(_text(value)) for value in values]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, np.ndarray):
         some = value.flat[:5]
         return f"[{', '.join(map(_text, some))}{', …' * (value.size > len(some))}]"

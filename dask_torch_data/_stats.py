@@ -11,7 +11,6 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes, format_time
@@ -193,7 +192,7 @@ _DETAILS = (
     "warnings",
     "reloads",
 )
-_FIELDS: dict[str, Any] = {field.name: type(field.default) for field in dataclasses.fields(Stats)}
+_FIELDS: dict[str, type] = {field.name: type(field.default) for field in dataclasses.fields(Stats)}
 _RECORD = np.dtype([("reader", np.int64), ("values", np.float64, len(_FIELDS) + len(_DETAILS))])
 
 
@@ -223,8 +222,8 @@ class Counters:
         self._lock = threading.RLock()
         self._began = 0.0
         self._record: int | None = None  # its offset in the parent's file
-        self._earlier: Any = 0  # what that record held before
-        self._of_workers: Any = 0  # once this is closed
+        self._earlier: np.ndarray | int = 0  # what that record held before
+        self._of_workers: np.ndarray | int = 0  # once this is closed
 
     def add(self, **amounts: float) -> None:
         totals = self.totals
@@ -331,7 +330,7 @@ class Recent:
         values = {one._reader_id: _values(one.snapshot(workers=True)) for one in own}
         return own, time.monotonic(), values
 
-    def report(self) -> dict[str, Any] | None:
+    def report(self) -> dict[str, object] | None:
         """Describe the time since the last call but one, if any dataset is open."""
         own, now, values = self._now()
         (began, before), (_, last) = self._earlier[0], self._earlier[-1]

@@ -5,6 +5,7 @@ import typing as _typing
 
 import dask.array as _da
 import numpy as _np
+import numpy.typing as _npt
 
 from dask_torch_data import _arguments, _shipping
 
@@ -20,7 +21,7 @@ def fake_data(
     *,
     classes: int = 10,
     mode: str = "random",
-    dtype: _typing.Any = "float32",
+    dtype: _npt.DTypeLike = "float32",
     one_hot: bool = False,
     seed: int = 0,
     chunk_rows: int | None = None,
@@ -90,7 +91,7 @@ def _lazily(
     )
 
 
-def _numeric(dtype: _typing.Any) -> _np.dtype:
+def _numeric(dtype: _npt.DTypeLike) -> _np.dtype:
     try:
         if (parsed := _np.dtype(dtype)).kind in "biufc":
             return parsed

@@ -3,8 +3,9 @@
 Accelerate has no hook, and Fabric none for loaders. Neither tells a sampler that it has been
 wrapped. So the callers are looked at once or twice in an epoch, and nothing in them is changed.
 
-Left alone, it would take an epoch that ``max_steps`` cut short for a whole one, apply the last
-epoch's count of batches to the next, and start its loaders before it has told them their epoch.
+The rest, from `Moment` on, lets our callback correct Lightning's training loop. Left alone, that
+would take an epoch that ``max_steps`` cut short for a whole one, apply the last epoch's count of
+batches to the next, and start its loaders before it has told them their epoch.
 """
 
 from __future__ import annotations
@@ -12,11 +13,14 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeGuard
 
 from torch.utils.data import DistributedSampler
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _PACKAGES = {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning"}
 _COUNTING = {f"{kind}.__iter__" for kind in ("DataLoaderShard", "DataLoaderDispatcher")}
@@ -52,7 +56,7 @@ def is_setting_its_count() -> bool:
     return False
 
 
-def refuse_a_second_split(layers: Sequence[Any]) -> None:
+def refuse_a_second_split(layers: Sequence[object]) -> None:
     """Raise if a framework deals out the indices of these nested samplers, and would miss rows."""
     for name, frame in _callers():
         if name.startswith("BatchSamplerShard."):
@@ -104,15 +108,27 @@ def refuse_to_be_rebuilt() -> None:
             )
 
 
-def hidden_sampler(sampler: Any) -> Any:
+def hidden_sampler(sampler: object) -> object:
     """Return the sampler inside Lightning's ``DistributedSamplerWrapper``, or else ``None``."""
     is_wrapper = type(sampler).__name__.endswith("DistributedSamplerWrapper")
     return getattr(getattr(sampler, "dataset", None), "_sampler", None) if is_wrapper else None
 
 
-def is_ours(thing: Any) -> bool:
+def is_ours(thing: object) -> bool:
     """Tell whether its class is one of this package's, without importing any of them."""
     return any(kind.__module__.startswith("dask_torch_data.") for kind in type(thing).__mro__)
+
+
+class Stateful(Protocol):
+    """What the frameworks and torchdata save and resume."""
+
+    def state_dict(self) -> Mapping[str, object]: ...
+
+    def load_state_dict(self, state: Mapping[str, object], /) -> None: ...
+
+
+def is_stateful(thing: object) -> TypeGuard[Stateful]:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
@@ -125,7 +141,7 @@ def _callers() -> Iterator[tuple[str, FrameType]]:
 
 
 def _check(
-    layers: Sequence[Any], who: str, ranks: int, remedy: str, one_rank_draws: bool = False
+    layers: Sequence[object], who: str, ranks: int, remedy: str, one_rank_draws: bool = False
 ) -> None:
     for one in layers if ranks > 1 else ():
         if isinstance(one, DistributedSampler) and one.num_replicas > 1:
@@ -166,18 +182,18 @@ def moment_of(loop: dict[str, Any]) -> Moment:
     return Moment(epoch, "middle", count)
 
 
-def is_restarted(trainer: Any, loop: dict[str, Any]) -> bool:
+def is_restarted(trainer: Trainer, loop: dict[str, Any]) -> bool:
     """Tell whether Lightning would give the loaders their states."""
     epochs = loop["epoch_progress"]["current"]
     return trainer.max_steps != -1 or {epochs["ready"], epochs["started"]} != {epochs["processed"]}
 
 
-def loader_states(loop: dict[str, Any]) -> list[Any]:
+def loader_states(loop: dict[str, Any]) -> list[Mapping[str, object]]:
     """Return an entry for each loader that has a state."""
     return loop.get("state_dict", {}).get("combined_loader", [])
 
 
-def set_loader_states(loop: dict[str, Any], states: list[Any]) -> None:
+def set_loader_states(loop: dict[str, Any], states: list[Mapping[str, object]]) -> None:
     loop["state_dict"]["combined_loader"] = states
 
 
@@ -197,11 +213,11 @@ def rewrite(loop: dict[str, Any], moment: Moment) -> None:
         loop[_BATCHES].update(current=dict.fromkeys(current, 0), is_last_batch=False)
 
 
-def stop_loaders(trainer: Any) -> None:
+def stop_loaders(trainer: Trainer) -> None:
     trainer.fit_loop._data_fetcher.combined_loader._iterator.reset()
 
 
-def start_loaders(trainer: Any, moment: Moment | None) -> None:
+def start_loaders(trainer: Trainer, moment: Moment | None) -> None:
     """Start them again, and count the epoch's batches from this moment."""
     fetcher, loop = trainer.fit_loop._data_fetcher, trainer.fit_loop.epoch_loop
     if moment and moment.stage == "end":
@@ -216,7 +232,7 @@ def start_loaders(trainer: Any, moment: Moment | None) -> None:
         counts.increment_by(moment.batches - counts.ready)
 
 
-def count_again(trainer: Any) -> None:
+def count_again(trainer: Trainer) -> None:
     """Ask the loaders for this epoch's number of batches, as it does only for the first."""
     loop, limit = trainer.fit_loop, trainer.limit_train_batches
     if loop.max_batches == float("inf"):
@@ -232,6 +248,6 @@ def count_again(trainer: Any) -> None:
         trainer.val_check_batch = max(int(loop.max_batches * trainer.val_check_interval), 1)
 
 
-def end_the_restart(trainer: Any) -> None:
+def end_the_restart(trainer: Trainer) -> None:
     """Or the first epoch would step no scheduler that waits for a plateau."""
     trainer.fit_loop.on_iteration_done()

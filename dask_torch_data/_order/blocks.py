@@ -192,7 +192,7 @@ class Blocks(Mode):
                 f"pool_bytes={pool_bytes} and the largest chunk takes {self.nbytes.max()} bytes. "
                 f"Pass pool_bytes={layout.least_pool} or more, or store the data in smaller chunks."
             )
-        super().__init__(layout.size, pool_bytes=pool_bytes, layout=layout.digest())
+        super().__init__(layout.size, {"pool_bytes": pool_bytes, "layout": layout.digest()})
 
     def order(self, seed: int, epoch: int) -> Order:
         if not self.size:

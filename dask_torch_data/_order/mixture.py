@@ -17,6 +17,9 @@ from dask_torch_data._order.position import Progress, damaged
 
 LONGEST = 2**62  # the length of the sequence that epochs are cut from
 _FINEST = 2**24  # the largest denominator of a share
+_NONE = np.empty(0, np.int64)
+
+Key = str | int  # a member's name, or else its number
 
 
 class Member(NamedTuple):
@@ -74,16 +77,16 @@ class Mixture(Mode):
         names: Sequence[str] = (),
         members: Mapping[str, Member] | None = None,
     ) -> None:
-        super().__init__(size, epoch_size=size)
+        super().__init__(size, {"epoch_size": size})
         self.name, self.pool_bytes = f"{name}-mixture", pool_bytes
-        keys: Sequence[Any] = names or range(len(modes))
+        keys: Sequence[Key] = names or range(len(modes))
         starts = itertools.accumulate((mode.size for mode in modes), initial=0)
         self._modes = dict(zip(keys, zip(modes, starts, strict=False), strict=True))
         if members:
             self._keep(members)
         else:
             self.members: Mapping[str, Member] = {}
-            self._shares = dict(enumerate(shares))
+            self._shares: dict[Key, Fraction] = dict(enumerate(shares))
             details = repr([(mode.size, *sorted(mode.facts.items())) for mode in modes])
             self.facts["proportions"] = digest(*(np.array(s.as_integer_ratio()) for s in shares))
             self.facts["members"] = digest(np.array(list(details.encode())))
@@ -93,8 +96,8 @@ class Mixture(Mode):
 
     def order(self, seed: int, epoch: int) -> Order:
         @functools.lru_cache(2 * len(self._shares))
-        def order_of(key: Any, nth_pass: int) -> Order:
-            purpose, number = (f"member {key}", 0) if self.members else ("member", key)
+        def order_of(key: Key, nth_pass: int) -> Order:
+            purpose, number = (f"member {key}", 0) if isinstance(key, str) else ("member", key)
             own_seed = int(derive_key(f"mixture {purpose}", seed, number))
             return self._modes[key][0].order(own_seed, nth_pass)
 
@@ -102,7 +105,7 @@ class Mixture(Mode):
             rows = np.empty_like(positions)
             for key, where, own, _ in turns.divide(positions + epoch * self.size % LONGEST):
                 mode, first_row = self._modes[key]
-                items = self.members[key].items_at(own) if self.members else own
+                items = self.members[key].items_at(own) if isinstance(key, str) else own
                 passes, own = np.divmod(items, mode.size)
                 borders = [0, *np.flatnonzero(np.diff(passes)) + 1, len(own)] if len(own) else []
                 for start, stop in itertools.pairwise(borders):
@@ -116,7 +119,7 @@ class Mixture(Mode):
     def going_on(self, done: Mapping[str, Progress], seed: int, epoch: int, start: int) -> Mixture:
         """Return this mixture with members that have come so far at this position of the epoch."""
         turns = _Turns(self._shares, seed).divide(end=epoch * self.size % LONGEST + start)
-        before, members = {name: count for name, _, _, count in turns}, {}
+        before, members = {part.key: part.end for part in turns}, {}
         for name, member in self.members.items():
             end, owed = progress = done.get(name, Progress(0))
             shift = end - len(progress.left_over()) - before.get(name, 0)
@@ -150,11 +153,17 @@ def progress_of(
     parts = _Turns(_shares_of(members), seed).divide(
         done.left_over() + first_turn, done.end + first_turn
     )
-    own = {name: (count, unused) for name, _, unused, count in parts}
+    own = {part.key: (part.end, part.turns) for part in parts}
     return {name: one.progress(*own.get(name, (0, _NONE))) for name, one in members.items()}
 
 
-_NONE = np.empty(0, np.int64)
+class _Part(NamedTuple):
+    """Which of some turns are one member's, and its own numbers for them and for their end."""
+
+    key: Key
+    where: np.ndarray
+    turns: np.ndarray
+    end: int
 
 
 class _Turns:
@@ -164,21 +173,18 @@ class _Turns:
     gets one turn of each run. That one is random, or a rank might never see a member.
     """
 
-    def __init__(self, shares: Mapping[Any, Fraction], seed: int) -> None:
+    def __init__(self, shares: Mapping[Key, Fraction], seed: int) -> None:
         self._keys, self._shares, self._seed = list(shares), list(shares.values()), seed
 
-    def divide(
-        self, turns: np.ndarray = _NONE, end: int = 0
-    ) -> Iterator[tuple[Any, np.ndarray, np.ndarray, int]]:
-        """Yield each member, which ``turns`` it has, and its own numbers for them and ``end``."""
+    def divide(self, turns: np.ndarray = _NONE, end: int = 0) -> Iterator[_Part]:
         used = [number for number, share in enumerate(self._shares) if share]
         return self._divide(used, np.arange(len(turns)), turns, end)
 
     def _divide(
         self, numbers: list[int], where: np.ndarray, turns: np.ndarray, end: int
-    ) -> Iterator[tuple[Any, np.ndarray, np.ndarray, int]]:
+    ) -> Iterator[_Part]:
         if len(numbers) == 1:
-            yield self._keys[numbers[0]], where, turns, end
+            yield _Part(self._keys[numbers[0]], where, turns, end)
             return
         middle = len(numbers) // 2
         few, many = sorted([numbers[:middle], numbers[middle:]], key=self._share_of)
@@ -205,7 +211,7 @@ def as_shares(proportions: np.ndarray) -> list[Fraction]:
     return [value and _rounded(value / total) for value in exact]
 
 
-def _shares_of(members: Mapping[str, Member]) -> dict[Any, Fraction]:
+def _shares_of(members: Mapping[str, Member]) -> dict[Key, Fraction]:
     return {name: share for name in sorted(members) if (share := Fraction(members[name].share)) > 0}
 
 

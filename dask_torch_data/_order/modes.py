@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 
 from dask_torch_data._order.hashing import Permutations, derive_key, shuffled
+from dask_torch_data._order.position import Facts
 from dask_torch_data._order.steps import Batching
 from dask_torch_data._process import DaemonExecutor
 
@@ -30,9 +31,9 @@ class Mode:
     pool_bytes: int | None = None
     loaded_per_row: float | None = None  # bytes of chunks, unless each row comes once
 
-    def __init__(self, size: int, **facts: Any) -> None:
+    def __init__(self, size: int, facts: Facts | None = None) -> None:
         self.size = size
-        self.facts = facts
+        self.facts: Facts = facts or {}
 
     def order(self, seed: int, epoch: int) -> Order:
         raise NotImplementedError
@@ -86,7 +87,7 @@ class TorchShuffle(Mode):
             self._coming = {key: thread.submit(self._permutation, seed + epoch)}
             thread.shutdown(wait=False)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_coming": {}}
 
     def _permutation(self, seed: int) -> np.ndarray:
@@ -115,7 +116,7 @@ class Prefix(Mode):
     def __init__(self, whole: Mode, size: int) -> None:
         self.name, self._whole = f"{whole.name}-prefix", whole
         self.is_fixed, self.pool_bytes = whole.is_fixed, whole.pool_bytes
-        super().__init__(size, epoch_size=size, **whole.facts)
+        super().__init__(size, {"epoch_size": size, **whole.facts})
 
     def order(self, seed: int, epoch: int) -> Order:
         return self._whole.order(seed, epoch)

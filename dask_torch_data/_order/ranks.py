@@ -22,7 +22,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypedDict, TypeVar
 
 import psutil
 import torch.distributed as dist
@@ -43,6 +43,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+Mesh: TypeAlias = "dist.device_mesh.DeviceMesh | dist.ProcessGroup"
+
 _STORE_TIMEOUT = 2.0  # seconds; the process that hosts the store may be frozen
 _WARNING_SECONDS = 5.0
 _MOST_ASKED = 4  # missing ranks whose status is read
@@ -56,7 +58,7 @@ _REMEDIES = {
 }
 
 # For each process group, how often this rank has begun and ended the epoch with each digest.
-_counts: weakref.WeakKeyDictionary[Any, Counter[Any]] = weakref.WeakKeyDictionary()
+_counts: weakref.WeakKeyDictionary[object, Counter[tuple[str, str]]] = weakref.WeakKeyDictionary()
 _put_off: contextvars.ContextVar[list[Agreement]] = contextvars.ContextVar("put_off")
 
 
@@ -114,7 +116,7 @@ def find_ranks(rank: int | None, size: int | None) -> Ranks:
     return Ranks(rank, size, range(size) if (rank, size) == (own_rank, own_size) else None)
 
 
-def ranks_of(mesh: Any) -> Ranks:
+def ranks_of(mesh: Mesh) -> Ranks:
     """Return the ranks of a ``DeviceMesh`` or a process group."""
     if isinstance(mesh, dist.device_mesh.DeviceMesh):
         members = mesh.mesh.flatten().tolist()
@@ -144,6 +146,16 @@ def refuse_to_ignore_a_mesh() -> None:
         )
 
 
+class _Status(TypedDict, total=False):
+    """What a rank tells the others."""
+
+    epoch: dict[str, object]  # the last that it has begun
+    awaited: str  # the key of the list that it is waiting for
+    awaits: list[int]  # the ranks of that list
+    is_stuck: bool  # set by a rank that it waits for, which has given up waiting for it
+    has_left: bool
+
+
 class Agreement:
     """One rank's part in one epoch. Making it says that the rank has begun.
 
@@ -155,7 +167,7 @@ class Agreement:
         A digest of the data's chunks, which may differ although the rows do not.
     """
 
-    def __init__(self, ranks: Ranks, epoch: dict[str, Any], chunks: str) -> None:
+    def __init__(self, ranks: Ranks, epoch: dict[str, object], chunks: str) -> None:
         self._ranks, self._epoch = ranks, epoch
         described = json.dumps([epoch, ranks.size, list(ranks.members or ())]).encode()
         self._digest = hashlib.sha256(described).hexdigest()[:16]
@@ -163,8 +175,8 @@ class Agreement:
         self._counts[self._digest, "begun"] += 1
         self._began, self._has_warned = time.monotonic(), False
         self._list = f"{self._digest}/{self._counts[self._digest, 'begun']}"
-        _set_status(epoch=epoch)
-        _ask(lambda store: store.append(self._list, f"{ranks.rank},"))
+        _set_status({"epoch": epoch})
+        _ask(lambda store: store.append(self._list, f"{ranks.rank},"))  # type: ignore[attr-defined]
         first = _ask(lambda store: store.compare_set(f"{self._list}/chunks", "", chunks))
         if first and first.decode() != chunks:
             warnings.warn(
@@ -187,11 +199,12 @@ class Agreement:
         if (put_off := _put_off.get(None)) is not None:
             return put_off.append(self)
         if self._missing(awaited := self._next_list()):
-            _set_status(epoch=self._epoch, awaited=awaited, awaits=list(self._ranks.members or ()))
+            awaits = list(self._ranks.members or ())
+            _set_status({"epoch": self._epoch, "awaited": awaited, "awaits": awaits})
             try:
                 self._wait(awaited)
             finally:
-                _set_status(epoch=self._epoch)
+                _set_status({"epoch": self._epoch})
         self._counts[self._digest, "ended"] += 1
 
     def _next_list(self) -> str:
@@ -221,18 +234,17 @@ class Agreement:
         if (begun := _begun(status["awaited"])) is None or awaits.index(own) in begun:
             return False
         # It waits for this rank too. Tell it, since this one will not be waiting any more.
-        _set_status(self._in_job(rank), **{**status, "is_stuck": True})
+        _set_status({**status, "is_stuck": True}, self._in_job(rank))
         return True
 
     def _missing(self, key: str) -> list[int]:
-        return (
-            [] if (begun := _begun(key)) is None else sorted(set(range(self._ranks.size)) - begun)
-        )
+        begun = _begun(key)
+        return [] if begun is None else sorted(set(range(self._ranks.size)) - begun)
 
     def _in_job(self, rank: int) -> int:
         return self._ranks.members[rank] if self._ranks.members else rank
 
-    def _status_of(self, rank: int) -> dict[str, Any]:
+    def _status_of(self, rank: int) -> _Status:
         status = json.loads(_get(f"status/{self._in_job(rank)}") or "{}")
         # torchrun keeps the store when it restarts the ranks.
         is_ours = status.get("attempt") == _attempt()
@@ -283,12 +295,12 @@ def _get(key: str) -> str | None:
     return _ask(lambda store: store.get(key).decode() if store.check([key]) else "")
 
 
-def _set_status(rank: int | None = None, /, **status: Any) -> None:
+def _set_status(status: _Status, rank: int | None = None) -> None:
     key = f"status/{rank_and_size()[0] if rank is None else rank}"
     _ask(lambda store: store.set(key, _stamped(status)))
 
 
-def _stamped(status: dict[str, Any]) -> str:
+def _stamped(status: _Status) -> str:
     return json.dumps({**status, "time": time.time(), "attempt": _attempt()})
 
 
@@ -303,11 +315,11 @@ def _attempt() -> str:
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
 
 
-def _store() -> Any:
+def _store() -> dist.Store:
     return dist.PrefixStore("dask-torch-data", job_store())
 
 
-def _ask(request: Callable[[Any], T]) -> T | None:
+def _ask(request: Callable[[dist.Store], T]) -> T | None:
     """Return ``None`` if the store does not answer, as when its host has finished and left."""
     thread = DaemonExecutor(1, "ranks")
     try:

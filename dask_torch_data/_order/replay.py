@@ -13,22 +13,35 @@ import copy
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice, repeat
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 
-from dask_torch_data._compat.frameworks import hidden_sampler
-from dask_torch_data._order.position import damaged, state_number
+from dask_torch_data._compat.frameworks import hidden_sampler, is_stateful
+from dask_torch_data._order.position import Saved, damaged, state_flag, state_number, with_keys
 from dask_torch_data._order.steps import is_batch
+
+_LARGEST_COUNT = 10**12  # skipping this many items would take hours, even for the fastest sampler
+
+
+class Place(TypedDict):
+    """A state's ``replay``."""
+
+    count: int  # the items that have been used
+    rows_before: int  # their rows, if they are a loader's batches
+    finished: bool  # whether the epoch is over, so that the snapshot is from before the next
+    is_numbered: bool  # whether the epoch was set through us; if not, the sampler keeps its own
+    snapshot: Snapshot
+    saved_by: list[int] | None  # the rank, the number of ranks and the generators' seeds, if known
 
 
 class Snapshot(TypedDict):
     """What is needed to start an iteration of the wrapped sampler again."""
 
     drawn: int  # how many items (0 or 1) had been drawn when the next two were saved
-    sampler: Any  # the sampler's state_dict, if it has one
-    iterator: Any  # its iterator's state_dict, if it has one
+    sampler: object  # the sampler's state_dict, if it has one
+    iterator: object  # its iterator's state_dict, if it has one
     generators: list[str]  # the states of the sampler's generators before the iteration
     default_generator: str | None  # the state of torch's global generator, if the sampler used it
 
@@ -47,29 +60,32 @@ class Origin(NamedTuple):
         return self.after_first if count and self.after_first else self.before
 
 
-def snapshot(sampler: Any) -> Snapshot:
+def snapshot(sampler: object) -> Snapshot:
     """Record a sampler between two iterations."""
     return Snapshot(
         drawn=0,
         sampler=_state_of(sampler),
         iterator=None,
-        generators=[_encode(generator.get_state()) for generator in _generators(sampler)],
+        generators=generator_states(sampler),
         default_generator=None,
     )
 
 
+def generator_states(sampler: object) -> list[str]:
+    return [_encode(generator.get_state()) for generator in _generators(sampler)]
+
+
 def run(
-    sampler: Iterable[Any], saved: Snapshot | None, skip: int, epoch: int | None
-) -> tuple[Iterator[Any], Origin]:
+    sampler: Iterable[object], saved: Snapshot | None, skip: int, epoch: int | None
+) -> tuple[Iterator[object], Origin]:
     """Begin an iteration, from a snapshot if there is one, and skip ``skip`` items."""
     with _default_generator_at(saved["default_generator"] if saved else None):
         if saved:
             _restore(sampler, saved, epoch)
         if saved and saved["drawn"]:
             iterator = iter(sampler)
-            if saved["iterator"] is not None:
-                iterator.load_state_dict(copy.deepcopy(saved["iterator"]))  # type: ignore[attr-defined]
-            items: Iterator[Any] = map(_detach, map(next, repeat(iterator)))
+            load(iterator, saved["iterator"])
+            items: Iterator[object] = map(_detach, map(next, repeat(iterator)))
             skip_items(items, skip - saved["drawn"])
             return items, Origin(saved)
 
@@ -91,7 +107,7 @@ def run(
         return items, Origin(before, after)
 
 
-def runs_only_once(sampler: Any) -> bool:
+def runs_only_once(sampler: object) -> bool:
     """Tell a generator and its like from an iterator whose ``__iter__`` starts it again."""
     if not isinstance(sampler, Iterator):
         return False
@@ -103,28 +119,43 @@ def runs_only_once(sampler: Any) -> bool:
     return True
 
 
-def seeds(sampler: Any, saved: Snapshot) -> list[int]:
+def seeds(sampler: object, saved: Snapshot) -> list[int]:
     """Return the seeds of the generators that a snapshot restores."""
     own = [generator.initial_seed() for generator in _generators(sampler)]
     return own if saved["default_generator"] is None else [*own, torch.initial_seed()]
 
 
-def set_epoch(sampler: Any, epoch: int) -> None:
+def set_epoch(sampler: object, epoch: int) -> None:
     for layer in layers(sampler):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)
             return
 
 
-def _detach(item: Any) -> Any:
+def _detach(item: object) -> object:
     """Copy a batch, since a batch sampler may refill the same one."""
     if isinstance(item, torch.Tensor):
         return item.clone()
     return copy.copy(item) if isinstance(item, list | np.ndarray) else item
 
 
-def checked_snapshot(saved: Any, sampler: Any, count: int) -> Snapshot:
-    """Return a copy of a state's snapshot, or raise if it cannot start ``sampler`` again."""
+def checked_place(saved: Saved, sampler: object) -> Place:
+    """Return a copy of a state's place, or raise if it cannot start ``sampler`` again."""
+    place = with_keys(saved.replay, "PrefetchSampler", Place.__required_keys__)
+    finished = state_flag("finished", place["finished"])
+    count = state_number("count", place["count"], 0, 0 if finished else _LARGEST_COUNT)
+    state_number("position", saved.position, count, count)
+    return Place(
+        count=count,
+        rows_before=state_number("rows_before", place["rows_before"], 0),
+        finished=finished,
+        is_numbered=state_flag("is_numbered", place["is_numbered"]),
+        snapshot=_checked_snapshot(place["snapshot"], sampler, count),
+        saved_by=place["saved_by"],
+    )
+
+
+def _checked_snapshot(saved: object, sampler: object, count: int) -> Snapshot:
     if not isinstance(saved, Mapping):
         raise TypeError(damaged("snapshot", "must be a dict", saved))
     if missing := sorted(Snapshot.__required_keys__ - set(saved)):
@@ -133,11 +164,7 @@ def checked_snapshot(saved: Any, sampler: Any, count: int) -> Snapshot:
     texts, generators = saved["generators"], _generators(sampler)
     if not isinstance(texts, list | tuple):
         raise TypeError(damaged("generators", "must be a list", texts))
-    if len(texts) < len(
-        generators
-    ):  # a state of version 1 has none from inside Lightning's wrapper
-        generators = _generators(sampler, with_hidden=False)
-    if len(texts) != len(generators) or (saved["sampler"] is not None) != _is_stateful(sampler):
+    if len(texts) != len(generators) or (saved["sampler"] is not None) != is_stateful(sampler):
         raise ValueError(
             "A state resumes only the sampler that it was saved from, but this "
             f"{type(sampler).__name__} differs in having a generator or a state_dict. "
@@ -147,17 +174,23 @@ def checked_snapshot(saved: Any, sampler: Any, count: int) -> Snapshot:
         _check_generator("generator", text, generator.device)
     if saved["default_generator"] is not None:
         _check_generator("default_generator", saved["default_generator"], "cpu")
-    return cast(Snapshot, {**saved, "drawn": drawn})
+    return Snapshot(
+        drawn=drawn,
+        sampler=saved["sampler"],
+        iterator=saved["iterator"],
+        generators=list(texts),
+        default_generator=saved["default_generator"],
+    )
 
 
-def _check_generator(key: str, text: Any, device: Any) -> None:
+def _check_generator(key: str, text: str, device: torch.device | str) -> None:
     try:
         torch.Generator(device).set_state(_decode(text))
     except (TypeError, ValueError, RuntimeError):
         raise ValueError(damaged(key, "must be a generator's state in base64", text)) from None
 
 
-def skip_items(items: Iterator[Any], count: int) -> None:
+def skip_items(items: Iterator[object], count: int) -> None:
     if count and not list(islice(items, count - 1, count)):
         raise ValueError(
             f"Resuming runs the sampler up to the saved position, but it ended before {count:,} "
@@ -165,16 +198,15 @@ def skip_items(items: Iterator[Any], count: int) -> None:
         )
 
 
-def _restore(sampler: Any, saved: Snapshot, epoch: int | None) -> None:
+def _restore(sampler: object, saved: Snapshot, epoch: int | None) -> None:
     for generator, state in zip(_generators(sampler), saved["generators"], strict=False):
         generator.set_state(_decode(state))
-    if saved["sampler"] is not None:
-        sampler.load_state_dict(copy.deepcopy(saved["sampler"]))
-        if epoch is not None and not saved["drawn"]:
-            set_epoch(sampler, epoch)
+    load(sampler, saved["sampler"])
+    if saved["sampler"] is not None and epoch is not None and not saved["drawn"]:
+        set_epoch(sampler, epoch)
 
 
-def layers(sampler: Any) -> Iterator[Any]:
+def layers(sampler: object) -> Iterator[object]:
     """Yield a sampler and those nested in it, such as the one in a ``BatchSampler``."""
     seen = set()
     while sampler is not None and id(sampler) not in seen:
@@ -183,19 +215,20 @@ def layers(sampler: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "sampler", None)
 
 
-def _generators(sampler: Any, *, with_hidden: bool = True) -> list[torch.Generator]:
+def _generators(sampler: object) -> list[torch.Generator]:
     visible = list(layers(sampler))
-    hidden = layers(hidden_sampler(visible[-1])) if with_hidden else ()
+    hidden = (one for layer in visible for one in layers(hidden_sampler(layer)))
     found = (getattr(layer, "generator", None) for layer in (*visible, *hidden))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def _is_stateful(thing: Any) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+def _state_of(thing: object) -> object:
+    return copy.deepcopy(thing.state_dict()) if is_stateful(thing) else None
 
 
-def _state_of(thing: Any) -> Any:
-    return copy.deepcopy(thing.state_dict()) if _is_stateful(thing) else None
+def load(thing: Any, state: object) -> None:
+    if state is not None:
+        thing.load_state_dict(copy.deepcopy(state))
 
 
 @contextlib.contextmanager

@@ -57,8 +57,8 @@ class Steps:
     def __getitem__(self, batches: slice) -> Steps:
         start, stop, step = batches.indices(len(self))
         if step == 1:
-            rows: Any = slice(self.borders[start], self.borders[stop])
-            borders = self.borders[start : stop + 1] - rows.start
+            rows: slice | np.ndarray = slice(self.borders[start], self.borders[stop])
+            borders = self.borders[start : stop + 1] - self.borders[start]
         else:
             rows, borders = chosen(self.borders, batches)
         items = self.items and self.items[batches]
@@ -133,7 +133,7 @@ def block_sizes(largest: int = LARGEST_BLOCK) -> Iterator[int]:
         size = min(4 * size, largest)
 
 
-def is_batch(item: Any) -> bool:
+def is_batch(item: object) -> bool:
     return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
 
 

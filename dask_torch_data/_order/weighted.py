@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from dask_torch_data._order.blocks import Blocks
@@ -16,10 +14,10 @@ class Weighted(Mode):
 
     name = "weighted"
 
-    def __init__(self, weights: np.ndarray, rows: int, size: int) -> None:
-        tickets = _tickets(weights, rows)
+    def __init__(self, weights: np.ndarray, size: int) -> None:
+        tickets = _tickets(weights)
         self._ends = np.cumsum(tickets, out=tickets)
-        super().__init__(size, epoch_size=size, weights=digest(self._ends))
+        super().__init__(size, {"epoch_size": size, "weights": digest(self._ends)})
 
     def order(self, seed: int, epoch: int) -> Order:
         key, ends = derive_key("weighted", seed, epoch), self._ends
@@ -39,7 +37,7 @@ class WeightedBlocks(Mode):
 
     def __init__(self, weights: np.ndarray, blocks: Blocks, size: int) -> None:
         self._layout, self.pool_bytes = blocks.layout, blocks.pool_bytes
-        tickets = _tickets(weights, blocks.size)[self._layout.rows_at(np.arange(blocks.size))]
+        tickets = _tickets(weights)[self._layout.rows_at(np.arange(blocks.size))]
         self._ends = np.cumsum(tickets, out=tickets)
         block_ends = self._ends[blocks.sizes.cumsum() - 1]
         weight = np.diff(block_ends, prepend=0)
@@ -49,7 +47,7 @@ class WeightedBlocks(Mode):
         self._most_strata = blocks.pool_bytes // int(nbytes.max())
         chance = np.minimum(self._weight / self._ends[-1] * size, 1)  # of being loaded, at most
         self.loaded_per_row = float((nbytes * chance).sum()) / size
-        super().__init__(size, epoch_size=size, weights=digest(self._ends), **blocks.facts)
+        super().__init__(size, {"epoch_size": size, "weights": digest(self._ends), **blocks.facts})
 
     def order(self, seed: int, epoch: int) -> Order:
         def bits(purpose: str, values: np.ndarray) -> np.ndarray:
@@ -87,18 +85,6 @@ def _owners(ends: np.ndarray, tickets: np.ndarray) -> np.ndarray:
     return rows
 
 
-def check_shape(shape: tuple[int, ...], rows: int, name: str = "weights") -> None:
-    if shape != (rows,):
-        remedy = "To weight classes, pass class_weights[labels]. " * (name == "weights")
-        remedy += f"For a subset, pass {name}[rows]."
-        if math.prod(shape) == rows:
-            remedy = "Flatten them with numpy.ravel."
-        raise ValueError(
-            f"{name} must hold one value per row, but their shape is {shape} and the dataset has "
-            f"{rows} rows. {remedy}"
-        )
-
-
 def checked(values: np.ndarray, name: str, item: str) -> np.ndarray:
     """Return the weights of rows, or the proportions of members, as floats."""
     if values.dtype.kind not in "biuf":
@@ -122,12 +108,11 @@ def checked(values: np.ndarray, name: str, item: str) -> np.ndarray:
     return values
 
 
-def _tickets(weights: np.ndarray, rows: int) -> np.ndarray:
+def _tickets(weights: np.ndarray) -> np.ndarray:
     """Turn weights into integers in the same proportions, whose sum is just under 2**62.
 
     A floating-point sum depends on how it is vectorised. Scaling by a power of two is exact.
     """
-    check_shape(weights.shape, rows)
     weights = checked(weights, "weight", "row")
 
     def scaled(exponent: int) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""The two samplers, their options, and the states of earlier releases."""
+"""The samplers: they choose an order for a dataset, split it, and keep a position in it."""

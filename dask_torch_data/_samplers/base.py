@@ -1,18 +1,17 @@
-"""What both samplers do alike: their position, their state, and an iteration for torch's loader."""
+"""What all samplers do alike: their position, their state, and an iteration for torch's loader."""
 
 from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from dask_torch_data._compat import frameworks
-from dask_torch_data._order import position
-from dask_torch_data._order.position import Iteration, Position
+from dask_torch_data._order.position import Iteration, Place, Position, Saved, State, check_consumed
 from dask_torch_data._order.replay import layers
 from dask_torch_data._order.steps import LARGEST_BLOCK, block_sizes
 from dask_torch_data._read.index_buffer import IndexWriter
@@ -21,7 +20,7 @@ from dask_torch_data._read.view import View
 from dask_torch_data._samplers import version1
 
 
-class ResumableSampler:
+class ResumableSampler(Generic[Place]):
     """A sampler that can resume in mid-epoch.
 
     `DaskDataLoader` runs it through `position` and `begin`. Any other loader iterates it, and it
@@ -31,18 +30,13 @@ class ResumableSampler:
     dataset: Any
 
     def __init__(self) -> None:
-        self.position = Position()
-        self._is_opening = False  # from a call of `iter` until its first index
-        self._reopenings = -1  # calls of `iter` since torchdata loaded a finished epoch
-        self._counted = (0, 0)  # a framework's last count of epochs, and the epoch that it meant
+        self.position: Position[Place] = Position()
 
     def __iter__(self) -> Iterator[Any]:
-        self.position.current, self._is_opening = None, True
-        if self._reopenings >= 0:
-            self._reopenings += 1
+        self.position.note_iter()
         return chain.from_iterable(self._published())
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "position": copy.copy(self.position)}
 
     @property
@@ -53,7 +47,6 @@ class ResumableSampler:
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self.position.set_epoch(epoch)
-        self._is_opening = False
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next iteration. A loaded position in this epoch is kept."""
@@ -62,7 +55,7 @@ class ResumableSampler:
         else:
             self.epoch = epoch
 
-    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+    def state_dict(self, consumed: int | None = None) -> State:
         """Return the epoch and the position in it, as a small dict.
 
         Parameters
@@ -73,30 +66,25 @@ class ResumableSampler:
             workers draw ahead.
         """
         if (iteration := self.position.current) is None:
-            return dict(self._next_state(consumed))
+            return self._next_state(consumed).as_state()
         count = iteration.count
         if consumed is not None:
-            count = position.check_consumed(consumed, count, complete=iteration.is_complete)
-        return dict(iteration.state_after(count))
+            count = check_consumed(consumed, count, complete=iteration.is_complete)
+        return iteration.state_after(count).as_state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Restore the epoch, and make the next iteration resume at the saved position.
 
         A finished epoch's state does not undo a ``set_epoch`` of a later one.
         """
         self.load(state)
 
-    def load(self, state: Mapping[str, Any]) -> bool:
+    def load(self, state: Mapping[str, object]) -> bool:
         """Load a state, and tell whether it is that of a loader which had run out."""
-        owner = type(self).__name__
-        checked = position.checked(version1.upgraded(state, owner), owner)
-        place, is_finished = self._place_in(checked)
-        # torchdata's loader calls `iter` and then this, after the user's `set_epoch`. If it had
-        # ended, it then calls `iter` twice more, and draws from the first only if it has workers.
-        is_past = self._is_opening and self.position.is_set and checked["epoch"] < self.epoch
-        self.position.load(checked["epoch"], place, is_finished or is_past)
-        self._reopenings = 0 if self._is_opening and is_finished and self.position.place else -1
-        return checked["exhausted"] and is_finished
+        saved = Saved.read(version1.upgraded(state, self), type(self).__name__)
+        place, is_finished = self._place_in(saved)
+        self._resume_at(saved.epoch, place, is_finished)
+        return saved.exhausted and is_finished
 
     def skip_epoch(self) -> None:
         """Go on to the epoch after a loaded one that is finished."""
@@ -109,42 +97,35 @@ class ResumableSampler:
         """
         if loader is None:
             self._follow_the_framework()
-        self._is_opening = False
         return self.position.begin(self._start, loader, self._move_on)
+
+    def _resume_at(self, epoch: int, place: Place, is_finished: bool) -> None:
+        self.position.load(epoch, place, is_finished)
 
     def _move_on(self, epoch: int) -> None:
         self.set_epoch(epoch)
 
     def _follow_the_framework(self) -> None:
-        """Under a loader that counts epochs, go on as it does from the last one that was chosen."""
         frameworks.refuse_a_second_split(list(layers(self)))
-        if (count := frameworks.counted_epoch()) is None:
-            return
-        if not (self.position.is_set or self.position.place):
-            last_count, last_epoch = self._counted
-            epoch = last_epoch + count - last_count if count - last_count in (0, 1) else count
-            if epoch != self.epoch:
-                self.set_epoch(epoch)
-        self._counted = count, self.epoch
+        if (count := frameworks.counted_epoch()) is not None:
+            self.position.follow_count(count, self.set_epoch)
 
     def _start(self) -> Iteration:
         raise NotImplementedError
 
-    def _next_state(self, consumed: int | None) -> position.State:
+    def _next_state(self, consumed: int | None) -> Saved:
         """Return the state at the start of the next iteration."""
         raise NotImplementedError
 
-    def _place_in(self, state: position.State) -> tuple[Any, bool]:
+    def _place_in(self, saved: Saved) -> tuple[Place, bool]:
         """Check a state, and return where it resumes, and whether that is the end of its epoch."""
         raise NotImplementedError
 
-    def _published(self) -> Iterator[Iterator[Any]]:
+    def _published(self) -> Iterator[Iterator[object]]:
         """Run one iteration. Being a generator, it reads epoch and rank at the first ``next``."""
-        if self._reopenings == 1 and self.position.place:
-            return self._follow_the_framework()
-        if self._reopenings > 1 and not self.position.is_numbered:  # so this is the next epoch
-            self.position.forget_place()
-        self._reopenings = -1
+        if not self.position.note_first_next():
+            self._follow_the_framework()
+            return
         iteration = self.begin()
         try:
             yield from _handed_out(iteration, View(self.dataset))
@@ -152,7 +133,13 @@ class ResumableSampler:
             self.position.close(iteration)
 
 
-def _handed_out(iteration: Iteration, view: View) -> Iterator[Iterator[Any]]:
+class _Block(NamedTuple):
+    items: np.ndarray | Sequence[object]
+    end: int  # in the index buffer
+    drawn: int  # rows, up to its end
+
+
+def _handed_out(iteration: Iteration, view: View) -> Iterator[Iterator[object]]:
     """Yield blocks of items, which are then handed out at the speed of a list."""
     buffer, lookahead = None, 0
     if view.length:
@@ -160,18 +147,18 @@ def _handed_out(iteration: Iteration, view: View) -> Iterator[Iterator[Any]]:
         limits = limits_of(view, iteration.ranks, iteration.pool_bytes, iteration.loaded_per_row)
         buffer = IndexWriter([reader.id for reader in view.readers], limits)
         lookahead = limits.lookahead
-    blocks: deque[tuple[Any, int, int]] = deque()  # each with its end in the buffer and in rows
+    blocks: deque[_Block] = deque()
     drawn = used = 0
     try:
         for size in block_sizes(min(-(-lookahead // 4) or LARGEST_BLOCK, LARGEST_BLOCK)):
             wanted = min(lookahead, 256 * max(used, 256))  # beyond the next block
-            while not iteration.is_drawn and (len(blocks) < 2 or drawn - blocks[0][2] < wanted):
+            while not iteration.is_drawn and (len(blocks) < 2 or drawn - blocks[0].drawn < wanted):
                 items, rows = iteration.draw(size)
                 drawn += max(len(items), len(rows))
                 if buffer:
                     buffer.write(_ours(view, rows), is_last=iteration.is_drawn)
                 if len(items):
-                    blocks.append((items, buffer.end if buffer else 0, drawn))
+                    blocks.append(_Block(items, buffer.end if buffer else 0, drawn))
             if not blocks:
                 return iteration.end()
             items, end, used = blocks.popleft()

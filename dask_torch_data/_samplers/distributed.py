@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
-import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler
@@ -20,17 +18,17 @@ from dask_torch_data._order.budget import Window
 from dask_torch_data._order.mixture import Mixture, progress_of, saved_members
 from dask_torch_data._order.modes import Mode, Order, Shard
 from dask_torch_data._order.position import (
+    Facts,
     Iteration,
     Progress,
-    State,
+    Saved,
     check_consumed,
     damaged,
-    differences,
-    new_state,
     state_number,
 )
 from dask_torch_data._order.ranks import (
     Agreement,
+    Mesh,
     Ranks,
     find_ranks,
     needs_agreement,
@@ -50,25 +48,26 @@ from dask_torch_data._read.reader import warn_if_rereading
 from dask_torch_data._read.view import View
 from dask_torch_data._samplers import version1
 from dask_torch_data._samplers.base import ResumableSampler
-from dask_torch_data._samplers.options import block_layout, choose_mode, describe
+from dask_torch_data._samplers.options import (
+    Options,
+    Proportions,
+    Shuffle,
+    Vector,
+    block_layout,
+    choose_mode,
+    describe,
+)
 
-Shuffle = bool | Literal["stateless", "block"]
 
+class Start(NamedTuple):
+    """Where an iteration begins."""
 
-class _Place(NamedTuple):
-    start: int
+    position: int = 0
     mode: Mode | None = None  # if the rest of this epoch is in another order than later ones
     window: Window | None = None  # of a token budget, if one has been begun
 
 
-class _Options(NamedTuple):
-    epoch_size: Any
-    proportions: Any
-    weights: Any = None
-    pool_bytes: Any = None
-
-
-class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
+class DaskDistributedSampler(ResumableSampler[Start], DistributedSampler[int]):
     """Split a dataset between ranks, and fetch each rank's rows before they are read.
 
     Seed and epoch define one global order, whatever the number of ranks. Rank ``r`` of ``n`` takes
@@ -119,11 +118,11 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         drop_last: bool = False,
         *,
         pad: bool = True,
-        weights: Any = None,
+        weights: Vector | None = None,
         epoch_size: int | None = None,
         pool_bytes: int | str | None = None,
-        proportions: Sequence[float] | Mapping[str, float] | None = None,
-        mesh: Any = None,
+        proportions: Proportions | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
         super().__init__()  # not torch's constructor, which would fix the rank here and now
         self._ranks = (
@@ -145,24 +144,20 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         self.dataset = dataset
         self.seed = whole_number("seed", seed)
         self.drop_last, self._pad = drop_last, pad
-        self._given = shuffle, _Options(epoch_size, proportions, weights, pool_bytes)
+        self._given = Options(shuffle, epoch_size, proportions, weights, pool_bytes)
         self.shuffle = shuffle
-        self._ended: tuple[int, int] | None = None  # the last iteration's seed and epoch, if it did
         self._has_warned = False
 
     @property  # type: ignore[override]
     def shuffle(self) -> Shuffle:
         """The mode of shuffling, which can be changed between epochs."""
-        return self._shuffle
+        return self._options.shuffle
 
     @shuffle.setter
     def shuffle(self, shuffle: Shuffle) -> None:
-        first, options = self._given
-        if shuffle != first:  # the others were meant for that mode alone
-            size = options.epoch_size if options.weights is None else None
-            options = _Options(size, options.proportions)
-        mode, self._options = choose_mode(self.dataset, shuffle, *options), options
-        self._shuffle, self._chosen, self._rows = shuffle, mode, len(self.dataset)
+        options = self._given.with_shuffle(shuffle)
+        self._chosen = choose_mode(self.dataset, options)
+        self._options, self._rows = options, len(self.dataset)
 
     @property
     def rank(self) -> int:
@@ -192,23 +187,19 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
 
     def generate_indices(self) -> np.ndarray:
         """Return this rank's indices for the whole epoch as an int64 array. Nothing is fetched."""
-        shard, order = self.shard(), self._next_mode().order(self.seed, self.epoch)
-        indices = np.empty(len(shard), dtype=np.int64)
-        for first in range(0, len(indices), LARGEST_BLOCK):
-            indices[first : first + LARGEST_BLOCK] = shard.take(order, first, LARGEST_BLOCK)
-        return indices
+        return self._split(resumed=False).indices()
 
     def shard(self, *, resumed: bool = False) -> Shard:
         """Return this rank's part of an epoch, or of what the next iteration has left of it."""
         rank, ranks, _ = self._find_ranks()
-        start = place.start if resumed and (place := self.position.place) else 0
+        start = self._next_start.position if resumed else 0
         if self.drop_last:
             return Shard(self._mode.size, start, rank, ranks, "drop")
         return Shard(self._mode.size, start, rank, ranks, "pad" if self._pad else "keep")
 
     def batches_left(self, batching: Batching) -> int:
         """Return how many batches this rank makes in the next iteration."""
-        return sum(count for count, _ in self.shard(resumed=True).batches(batching))
+        return self._split().count_batches(batching)
 
     def __repr__(self) -> str:
         try:
@@ -220,80 +211,85 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
         parts += [f"seed {self.seed}", f"epoch {self.epoch}"]
         if self._mode.pool_bytes:
             parts.append(f"pool of {self._mode.pool_bytes:,} bytes")
-        if (place := self.position.place) and place.start:
-            parts.append(f"resumes at {place.start:,}")
+        if start := self._next_start.position:
+            parts.append(f"resumes at {start:,}")
         return f"<{type(self).__name__}: {', '.join(parts)}>"
 
     @property
     def _mode(self) -> Mode:
         if len(self.dataset) != self._rows:  # as a Subset's may have
-            self.shuffle = self._shuffle
+            self.shuffle = self._options.shuffle
         return self._chosen
 
+    @property
+    def _next_start(self) -> Start:
+        return self.position.place or Start()
+
     def _next_mode(self) -> Mode:
-        place = self.position.place
-        return (place and place.mode) or self._mode
+        return self._next_start.mode or self._mode
 
-    def _window(self) -> Window:
-        place = self.position.place or _Place(0)
-        return place.window or Window(place.start)
+    def _part(self, *, resumed: bool) -> Part:
+        mode, shard = self._next_mode(), self.shard(resumed=resumed)
+        facts = self._facts(mode) | self._cutting()
+        return Part(self.epoch, self.seed, mode, shard, bool(self.shuffle), facts)
 
-    def _cutting(self) -> dict[str, Any]:
+    def _split(self, *, resumed: bool = True) -> Split:
+        """Return the next iteration, or all of its epoch. This does not begin it."""
+        return Split(self._part(resumed=resumed))
+
+    def _cutting(self) -> Facts:
         """Return what decides the batches, if the sampler makes them."""
         return {}
-
-    def _iteration(self, mode: Mode, shard: Shard, window: Window) -> Split:
-        return Split(self, mode, shard)
 
     def _find_ranks(self) -> Ranks:
         is_told = not (self._rank is self._ranks is None)
         return self._mesh if self._mesh and not is_told else find_ranks(self._rank, self._ranks)
 
-    def _order_of(self, mode: Mode) -> dict[str, Any]:
+    def _facts(self, mode: Mode) -> Facts:
         return {"mode": mode.name, "rows": self._rows, "seed": self.seed, **mode.facts}
 
-    def _next_state(self, consumed: int | None) -> State:
-        shard = self.shard(resumed=True)
-        count = 0 if consumed is None else check_consumed(consumed, len(shard), complete=False)
-        position = shard.position_after(count, Batching())
-        return new_state(self.epoch, position, self._order_of(self._next_mode()))
+    def _next_state(self, consumed: int | None) -> Saved:
+        most = len(self.shard(resumed=True))
+        count = 0 if consumed is None else check_consumed(consumed, most, complete=False)
+        return self._split().state_after(count)
 
-    def _place_in(self, state: State) -> tuple[_Place, bool]:
-        mode, earlier, saved = self._mode, None, json.loads(state["order"])
-        if state["replay"] is not None and saved.get("mode") != "replay":
-            raise ValueError(damaged("replay", "must be None for this order", state["replay"]))
-        window, _ = _saved_window(saved, state["position"])
-        recut = differences(state, {"budget": None, **self._cutting()}) if window else []
-        if self._keeps_places_of(state):
-            return self._place_among_members(state, saved, bool(recut))
-        if found := differences(state, self._order_of(mode)):
-            earlier = self._with_the_blocks_of(state)
+    def _place_in(self, saved: Saved) -> tuple[Start, bool]:
+        if saved.replay is not None and saved.order.get("mode") != "replay":
+            raise ValueError(damaged("replay", "must be None for this order", saved.replay))
+        window, progress = _saved_window(saved)
+        recut = saved.differences({"budget": None, **self._cutting()}) if window else []
+        if self._has_named_members(saved):
+            return self._place_among_members(saved, window, progress, bool(recut))
+        found = saved.differences(self._facts(mode := self._mode))
+        earlier = self._with_the_blocks_of(saved) if found else None
         if recut or (found and not earlier):
             raise _another_order(found + recut, isinstance(mode, Mixture))
-        start = state_number("position", state["position"], 0, mode.size)
-        return _Place(start, earlier, window), start == mode.size
+        start = state_number("position", saved.position, 0, mode.size)
+        return Start(start, earlier, window), start == mode.size
 
-    def _keeps_places_of(self, state: Mapping[str, Any]) -> bool:
+    def _keeps_places_of(self, state: Mapping[str, object]) -> bool:
         """Tell whether both this order and a state's are mixtures of named members."""
-        mode, saved = self._mode, json.loads(state.get("order", "{}")).get("members")
-        return isinstance(mode, Mixture) and bool(mode.members) and isinstance(saved, dict)
+        return "order" in state and self._has_named_members(Saved.read(state, type(self).__name__))
+
+    def _has_named_members(self, saved: Saved) -> bool:
+        mode, members = self._mode, saved.order.get("members")
+        return isinstance(mode, Mixture) and bool(mode.members) and isinstance(members, dict)
 
     def _place_among_members(
-        self, state: State, saved: dict[str, Any], is_recut: bool
-    ) -> tuple[_Place, bool]:
+        self, saved: Saved, window: Window | None, progress: Progress, is_recut: bool
+    ) -> tuple[Start, bool]:
         """Let each named member go on where it stopped, whatever else has changed."""
-        options, epoch, members = self._options, state["epoch"], saved_members(saved["members"])
-        fixed = {"mode": self._mode.name, "seed": self.seed}
-        if options.pool_bytes and self._mode.facts["pool_bytes"] < saved.get("pool_bytes", 0):
+        options, epoch, members = self._options, saved.epoch, saved_members(saved.order["members"])
+        fixed: Facts = {"mode": self._mode.name, "seed": self.seed}
+        if options.pool_bytes and self._mode.facts["pool_bytes"] < saved.order.get("pool_bytes", 0):
             fixed["pool_bytes"] = self._mode.facts["pool_bytes"]
-        if found := differences(state, fixed):
+        if found := saved.differences(fixed):
             raise _another_order(found, is_mixture=True)
-        size = state_number("epoch_size", saved.get("epoch_size"), 1)
-        start = state_number("position", state["position"], 0, size)
-        mode = later = choose_mode(self.dataset, self.shuffle, *options, kept=members)
+        size = state_number("epoch_size", saved.order.get("epoch_size"), 1)
+        start = state_number("position", saved.position, 0, size)
+        mode = later = choose_mode(self.dataset, options, kept=members)
         assert isinstance(mode, Mixture)
-        window, progress = _saved_window(saved, start)
-        if is_recut or differences(state, self._order_of(mode)):
+        if is_recut or saved.differences(self._facts(mode)):
             done = progress_of(members, self.seed, epoch * size, progress)
             has_ended, window = start == size, None
             start = mode.size if has_ended and options.epoch_size is None else min(start, mode.size)
@@ -301,61 +297,68 @@ class DaskDistributedSampler(ResumableSampler, DistributedSampler[int]):
             later = mode.going_on(done, self.seed, epoch, mode.size if has_ended else start)
             mode = mode.going_on(done, self.seed, epoch, start)
         self._chosen = later
-        return _Place(start, mode, window), start == mode.size
+        return Start(start, mode, window), start == mode.size
 
-    def _with_the_blocks_of(self, state: State) -> Mode | None:
+    def _with_the_blocks_of(self, saved: Saved) -> Mode | None:
         """An epoch ends with the blocks and the default pool that it began with."""
-        saved, options = json.loads(state["order"]), self._options
-        pool = options.pool_bytes or saved.get("pool_bytes")
-        for layout in (block_layout, functools.partial(version1.layout, saved=saved)):
-            if self._mode.pool_bytes and saved.get("mode") == self._mode.name:
-                with contextlib.suppress(TypeError, ValueError):  # these blocks do not fit it
-                    mode = choose_mode(self.dataset, self.shuffle, *options[:3], pool, layout)
-                    if not differences(state, self._order_of(mode)):
-                        return mode
+        if not self._mode.pool_bytes or saved.order.get("mode") != self._mode.name:
+            return None
+        pool = self._options.pool_bytes or saved.order.get("pool_bytes")
+        for layout in (block_layout, functools.partial(version1.layout, mode=self._mode.name)):
+            with contextlib.suppress(TypeError, ValueError):  # these blocks do not fit it
+                mode = choose_mode(self.dataset, self._options._replace(pool_bytes=pool), layout)
+                if not saved.differences(self._facts(mode)):
+                    return mode
         return None
 
     def _start(self) -> Iteration:
         if not (self._mesh or self._ranks):
             refuse_to_ignore_a_mesh()
-        mode, shard, ranks = self._next_mode(), self.shard(resumed=True), self._find_ranks()
-        if isinstance(mode, Mixture) and mode.members:
+        split, ranks = self._split(), self._find_ranks()
+        if isinstance(mode := split.part.mode, Mixture) and mode.members:
             self._chosen = mode
         warn_if_rereading(View(self.dataset).readers, bool(self.shuffle), mode.pool_bytes)
-        is_again = self._ended == (self.seed, self.epoch) and not self.position.is_set
-        if (
-            is_again
-            and not (mode.is_fixed or self.position.place or self._has_warned)
-            and len(shard)
-        ):
+        if self._is_a_repeat(split.part) and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"Epoch {self.epoch} ran to its end and is starting again in the same order. "
                 "Call sampler.set_epoch(epoch) before each epoch to get a new one.",
                 stacklevel=5,
             )
-        iteration, self._ended = self._iteration(mode, shard, self._window()), None
+        split.open()
         if needs_agreement(ranks):
-            # Draws with replacement are right with any seed, and ranks may round weights apart.
-            is_seeded = not (mode.is_fixed or isinstance(mode, Weighted))
-            options = {key: value for key, value in mode.facts.items() if key != "weights"}
             data, chunks = describe(self.dataset)
-            epoch = {**data, "shuffle": mode.name, "drop_last": bool(self.drop_last), **options}
-            epoch |= self._cutting()
-            epoch |= {"seed": self.seed, "epoch": self.epoch} if is_seeded else {}
-            epoch |= {"pad": bool(self._pad), "the start": shard.start}
-            iteration.agreement = Agreement(ranks, epoch, chunks)
-        return iteration
+            split.agreement = Agreement(ranks, {**data, **self._terms(split.part)}, chunks)
+        return split
+
+    def _is_a_repeat(self, part: Part) -> bool:
+        """Tell whether the user seems to have forgotten ``set_epoch``."""
+        last = self.position.completed
+        if self.position.is_set or self.position.place or part.mode.is_fixed or not len(part.shard):
+            return False
+        return isinstance(last, Split) and last.part.key == part.key
+
+    def _terms(self, part: Part) -> dict[str, object]:
+        """Return the options that all ranks must have alike."""
+        mode = part.mode
+        terms = {"shuffle": mode.name, "drop_last": bool(self.drop_last), **mode.facts}
+        terms |= self._cutting()
+        # Draws with replacement are right with any seed, and ranks may round weights apart.
+        terms.pop("weights", None)
+        if not (mode.is_fixed or isinstance(mode, Weighted)):
+            terms |= {"seed": part.seed, "epoch": part.epoch}
+        return terms | {"pad": bool(self._pad), "the start": part.shard.start}
 
 
-def _saved_window(saved: dict[str, Any], position: int) -> tuple[Window | None, Progress]:
+def _saved_window(saved: Saved) -> tuple[Window | None, Progress]:
     """Return the window of a token budget that a state is in, and the positions that are used."""
-    if (window := saved.get("window")) is None:
-        return None, Progress(position)
-    is_whole = isinstance(window, list) and list(map(type, window)) == [int, int, int, str]
-    if not (is_whole and 0 <= window[0] <= position <= window[2] and window[1] >= 0):
-        raise ValueError(damaged("window", "must enclose its position", window))
-    return Window(*window[:2]), Progress(*window[2:])
+    match window := saved.order.get("window"):
+        case None:
+            return None, Progress(saved.position)
+        case [int(first), int(carry), int(end), str(owed)]:
+            if 0 <= first <= saved.position <= end and carry >= 0:
+                return Window(first, carry), Progress(end, owed)
+    raise ValueError(damaged("window", "must enclose its position", window))
 
 
 def _another_order(found: list[str], is_mixture: bool) -> ValueError:
@@ -371,31 +374,58 @@ def _another_order(found: list[str], is_mixture: bool) -> ValueError:
     )
 
 
+class Part(NamedTuple):
+    """All that decides one rank's part of an epoch."""
+
+    epoch: int
+    seed: int
+    mode: Mode
+    shard: Shard
+    is_shuffled: bool
+    facts: Facts
+
+    @property
+    def key(self) -> int:
+        return transforms_key(self.seed, self.epoch)
+
+    def order(self) -> Order:
+        return self.mode.order(self.seed, self.epoch)
+
+    def following(self) -> Part:
+        return self._replace(epoch=self.epoch + 1, shard=dataclasses.replace(self.shard, start=0))
+
+
 class Split(Iteration):
-    """One rank's part of an epoch."""
+    """An iteration over a `Part`. Nothing can be drawn before it is opened."""
 
     agreement: Agreement | None = None
 
-    def __init__(self, sampler: DaskDistributedSampler, mode: Mode, shard: Shard) -> None:
-        super().__init__(sampler.epoch)
-        self._sampler: DaskDistributedSampler | None = sampler
-        self._seed, self._mode, self._shard = sampler.seed, mode, shard
-        self._described = {**sampler._order_of(mode), **sampler._cutting()}
-        self._key, self._is_shuffled = transforms_key(self._seed, self.epoch), bool(sampler.shuffle)
+    def __init__(self, part: Part) -> None:
+        super().__init__(part.epoch)
+        self.part, self._shard, self._key = part, part.shard, part.key
+        self.ranks, self.pool_bytes = part.shard.ranks, part.mode.pool_bytes
+        self.loaded_per_row = part.mode.loaded_per_row
         self._batching = Batching()
-        self.ranks, self.pool_bytes = shard.ranks, mode.pool_bytes
-        self.loaded_per_row = mode.loaded_per_row
-        self._order: Order | None = mode.order(self._seed, self.epoch)
+        self._order: Order | None = None
 
-    def draw(self, count: int) -> tuple[Any, np.ndarray]:
-        assert self._order
-        rows = self._shard.take(self._order, self.drawn, count)
-        self.drawn += len(rows)
-        self.is_drawn = self.drawn == len(self._shard)
-        if self.is_drawn and self.count:
-            self._mode.prepare(self._seed, self.epoch + 1)
-        if self.agreement:
-            self.agreement.check()
+    def open(self) -> Self:
+        """Make the order, which may be a whole permutation."""
+        self._order = self.part.order()
+        return self
+
+    def indices(self) -> np.ndarray:
+        """Return all of them, in place of being iterated."""
+        indices, order = np.empty(len(self._shard), dtype=np.int64), self.part.order()
+        for first in range(0, len(indices), LARGEST_BLOCK):
+            indices[first : first + LARGEST_BLOCK] = self._shard.take(order, first, LARGEST_BLOCK)
+        return indices
+
+    def count_batches(self, batching: Batching) -> int:
+        """Return how many it makes, in place of being iterated."""
+        return sum(count for count, _ in self._shard.batches(batching))
+
+    def draw(self, count: int) -> tuple[np.ndarray | list[list[int]], np.ndarray]:
+        rows = self._rows(count)
         return rows, rows
 
     def steps(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
@@ -403,20 +433,16 @@ class Split(Iteration):
         return self._steps(self._shard.batches(batching))
 
     def following(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
-        sampler = copy.copy(self._sampler)  # with a position of its own
-        assert sampler is not None
-        sampler.position.set_epoch(self.epoch + 1)
-        whole = dataclasses.replace(self._shard, start=0)
-        iteration = sampler._iteration(self._mode, whole, Window(0))
-        self._mode.prepare(self._seed, iteration.epoch)  # since that has used up what was prepared
-        return iteration.steps(batching, length, seed)
+        split = self._successor().open()
+        self.part.mode.prepare(self.part.seed, split.epoch)  # since that used up what was prepared
+        return split.steps(batching, length, seed)
 
-    def state_after(self, count: int) -> State:
+    def state_after(self, count: int) -> Saved:
         shard = self._shard
         # With pad=False a rank that has run out may be one row short of the others.
         is_over = self.is_exhausted and count == self.count
         position = shard.size if is_over else shard.position_after(count, self._batching)
-        return new_state(self.epoch, position, self._described)
+        return Saved(self.epoch, position, self.part.facts)
 
     def end(self) -> None:
         if self.agreement:
@@ -424,9 +450,21 @@ class Split(Iteration):
         super().end()
 
     def close(self, is_undone: bool) -> None:
-        if self.is_complete and self._sampler:
-            self._sampler._ended = self._seed, self.epoch
-        self._order = self._sampler = None
+        self._order = None
+
+    def _successor(self) -> Split:
+        return Split(self.part.following())
+
+    def _rows(self, count: int) -> np.ndarray:
+        assert self._order
+        rows = self._shard.take(self._order, self.drawn, count)
+        self.drawn += len(rows)
+        self.is_drawn = self.drawn == len(self._shard)
+        if self.is_drawn and self.count:
+            self.part.mode.prepare(self.part.seed, self.epoch + 1)
+        if self.agreement:
+            self.agreement.check()
+        return rows
 
     def _steps(self, batches: list[tuple[int, int]]) -> Iterator[Steps]:
         shard, blocks = self._shard, block_sizes()
@@ -434,7 +472,7 @@ class Split(Iteration):
             while left:
                 count = min(max(next(blocks) // size, 1), left)
                 positions = shard.positions(self.drawn, count * size)
-                rows = self.draw(count * size)[0]
+                rows = self._rows(count * size)
                 items = None if self._batching.size else rows.tolist()
                 borders = np.arange(count + 1) * size
                 yield Steps(rows, positions, borders, self._key, items, self._spares(positions))
@@ -442,7 +480,8 @@ class Split(Iteration):
 
     def _spares(self, positions: np.ndarray) -> np.ndarray | None:
         """Take them from the order, so that they keep to its weights, shares and pool."""
-        if not (self._batching.has_spares and self._is_shuffled and (size := self._shard.size) > 1):
+        size = self._shard.size
+        if not (self._batching.has_spares and self.part.is_shuffled and size > 1):
             return None
         assert self._order
         spares = (positions[:, None] + spare_distances(size, self._key)) % size

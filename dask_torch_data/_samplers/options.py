@@ -1,4 +1,4 @@
-"""A sampler's arguments, checked and turned into a mode."""
+"""What a sampler takes from its arguments: a mode, and digests that the ranks can compare."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Sized
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import dask
 import numpy as np
 from dask.tokenize import tokenize
+from dask.typing import DaskCollection
 from dask.utils import format_bytes, parse_bytes
 from distributed.system import MEMORY_LIMIT
-from torch.utils.data import ConcatDataset
+from numpy.typing import ArrayLike
+from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._context import FetchContext
@@ -25,7 +27,7 @@ from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._order.blocks import Blocks, Layout, join
 from dask_torch_data._order.mixture import LONGEST, Member, Mixture, as_shares
 from dask_torch_data._order.modes import Mode, Prefix, Sequential, Stateless, TorchShuffle
-from dask_torch_data._order.weighted import Weighted, WeightedBlocks, check_shape, checked
+from dask_torch_data._order.weighted import Weighted, WeightedBlocks, checked
 from dask_torch_data._read.reader import pool_for_few_loads
 from dask_torch_data._read.view import View, indices_of, reader_of, walk
 from dask_torch_data._shipped import batching
@@ -35,48 +37,66 @@ from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 
+Shuffle = bool | Literal["stateless", "block"]
+Proportions = Sequence[float] | Mapping[str, float]
+Vector: TypeAlias = "ArrayLike | DaskCollection | str"  # a value for each row, or a published name
+LayoutOf = Callable[[Sized, int], Layout]  # gives a dataset's blocks for a pool of so many bytes
+
 # It decides the order, so it is not configurable and never changes.
 _DEFAULT_POOL_BYTES = 2**30
 
 _SAMPLED, _LARGE_ROW = 64, 1 << 20
 
-_samples: weakref.WeakKeyDictionary[Source, list[Any]] = weakref.WeakKeyDictionary()
+_samples: weakref.WeakKeyDictionary[Source, list[object]] = weakref.WeakKeyDictionary()
 
 
-def is_dataset(thing: Any) -> bool:
+class Options(NamedTuple):
+    """The arguments that decide the mode, as they were given."""
+
+    shuffle: Shuffle
+    epoch_size: int | None = None
+    proportions: Proportions | None = None
+    weights: Vector | None = None
+    pool_bytes: int | str | None = None
+
+    def with_shuffle(self, shuffle: Shuffle) -> Options:
+        """Leave out what was meant only for another kind of shuffling."""
+        if shuffle == self.shuffle:
+            return self._replace(shuffle=shuffle)
+        return Options(shuffle, self.epoch_size if self.weights is None else None, self.proportions)
+
+
+def is_dataset(thing: object) -> bool:
     return hasattr(thing, "__len__") and not isinstance(thing, str)
 
 
 def block_layout(
-    dataset: Any,
+    dataset: Sized,
     pool_bytes: int,
     of_sources: Callable[[RowReader, int], Layout] = source_blocks.layout,
     of_members: Callable[[list[Layout]], Layout] = join,
 ) -> Layout:
     """Return the blocks of a dataset that may be nested."""
 
-    def member(one: Any) -> Layout:
+    def member(one: Sized) -> Layout:
         if reader := reader_of(one):
             return of_sources(reader.rows, pool_bytes).select(reader.rows.selection)
         return Layout(np.array([len(one)]), np.array([1]))
 
-    def subset(one: Any, inner: Layout) -> Layout:
-        return inner.select(indices_of(one) % len(one.dataset)) if len(one) else member(one)
+    def subset(one: Subset[object], inner: Layout) -> Layout:
+        return inner.select(indices_of(one) % inner.size) if len(one) else member(one)
 
     return walk(dataset, member, subset, lambda _, inner: of_members(inner)).without_empty_blocks()
 
 
 def choose_mode(
-    dataset: Any,
-    shuffle: bool | str,
-    epoch_size: Any,
-    proportions: Any,
-    weights: Any = None,
-    pool_bytes: Any = None,
-    layout: Callable[[Any, int], Layout] = block_layout,
+    dataset: Sized,
+    options: Options,
+    layout: LayoutOf = block_layout,
     kept: Mapping[str, Member] | None = None,
 ) -> Mode:
     """Return the mode that the options describe. ``kept`` has the named members of a state."""
+    shuffle, epoch_size, proportions, weights, pool_bytes = options
     if not is_dataset(dataset):
         raise TypeError(
             f"A sampler needs a dataset with a length, but got a {type(dataset).__name__}. "
@@ -117,7 +137,7 @@ def choose_mode(
     blocks = Blocks(layout(dataset, pool), pool) if pool else None
     if weights is not None:
         weights = load_vector(weights, dataset, "weights")
-        return WeightedBlocks(weights, blocks, size) if blocks else Weighted(weights, rows, size)
+        return WeightedBlocks(weights, blocks, size) if blocks else Weighted(weights, size)
     if size > rows:
         raise ValueError(
             f"Without weights no row comes twice in an epoch, but epoch_size={size} and the "
@@ -131,8 +151,12 @@ def choose_mode(
     return mode if epoch_size is None else Prefix(mode, size)
 
 
-def _shares(proportions: Any, dataset: Any) -> list[Fraction]:
-    members = dataset.datasets if isinstance(dataset, ConcatDataset) else []
+def _members(dataset: Sized) -> list[Any]:
+    return dataset.datasets if isinstance(dataset, ConcatDataset) else []
+
+
+def _shares(proportions: Proportions, dataset: Sized) -> list[Fraction]:
+    members = _members(dataset)
     names = list(getattr(dataset, "names", ()))
     if isinstance(proportions, Mapping):
         if not names or set(proportions) != set(names):
@@ -150,7 +174,7 @@ def _shares(proportions: Any, dataset: Any) -> list[Fraction]:
         )
     shares = as_shares(checked(np.asarray(proportions), "proportion", "member"))
     for name, member, share in zip(names or itertools.count(), members, shares, strict=False):
-        if share and not len(member):  # type: ignore[arg-type]
+        if share and not len(member):
             raise ValueError(
                 f"A member with a share must have rows, but member {name!r} is empty. "
                 "Give it the proportion 0."
@@ -159,21 +183,22 @@ def _shares(proportions: Any, dataset: Any) -> list[Fraction]:
 
 
 def _mixture(
-    dataset: Any,
+    dataset: Sized,
     shares: list[Fraction],
     is_shuffled: bool,
     size: int,
     pool: int | None,
-    layout_of: Callable[[Any, int], Layout],
+    layout_of: LayoutOf,
     kept: Mapping[str, Member],
 ) -> Mixture:
     kind, names = Stateless if is_shuffled else Sequential, getattr(dataset, "names", ())
-    modes: list[Mode] = [kind(len(member)) for member in dataset.datasets]
+    datasets = _members(dataset)
+    modes: list[Mode] = [kind(len(member)) for member in datasets]
     members = {name: member._replace(share="0") for name, member in kept.items()}
-    for number, pools, layout in _divided(pool, dataset.datasets, shares, layout_of):
+    for number, pools, layout in _divided(pool, datasets, shares, layout_of):
         old = kept.get(names[number]) if names else None
         if layout and old and old.pools != pools:  # its order must stay as it was
-            pools, layout = old.pools, layout_of(dataset.datasets[number], old.pools[0])
+            pools, layout = old.pools, layout_of(datasets[number], old.pools[0])
         if layout and int(layout.nbytes.sum()) > pools[1]:  # or a whole shuffle is quicker
             modes[number] = Blocks(layout, pools[1])
         if names:
@@ -192,9 +217,9 @@ def _mixture(
 
 def _divided(
     pool: int | None,
-    datasets: list[Any],
+    datasets: list[Sized],
     shares: list[Fraction],
-    layout_of: Callable[[Any, int], Layout],
+    layout_of: LayoutOf,
 ) -> list[tuple[int, list[int], Layout | None]]:
     """Return the number, the pools and the blocks of each member that has a share."""
     used = [number for number, share in enumerate(shares) if share]
@@ -216,23 +241,35 @@ def _divided(
     ]
 
 
-def load_vector(source: Any, dataset: Any, name: str) -> np.ndarray:
+def load_vector(source: Any, dataset: Sized, name: str) -> np.ndarray:
     """Return each row's value, from an array, a Dask collection or a published name."""
     if isinstance(source, range):
-        check_shape((len(source),), len(dataset), name)
+        _check_shape((len(source),), len(dataset), name)
     elif is_array(source) and not math.isnan(source.size):  # before it is computed
-        check_shape(source.shape, len(dataset), name)
+        _check_shape(source.shape, len(dataset), name)
     if not isinstance(source, str) and not dask.is_dask_collection(source):
         values = source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
     else:
         addresses = (reader.rows.scheduler_address for reader in View(dataset).readers)
         with DaskDataset(source, client=next(filter(None, addresses), None), persist=True) as one:
             values = np.asarray(one[:][0])
-    check_shape(values.shape, len(dataset), name)
+    _check_shape(values.shape, len(dataset), name)
     return values
 
 
-def rows_in_the_pool(dataset: Any, pool_bytes: int | None) -> int | None:
+def _check_shape(shape: tuple[int, ...], rows: int, name: str) -> None:
+    if shape != (rows,):
+        remedy = "To weight classes, pass class_weights[labels]. " * (name == "weights")
+        remedy += f"For a subset, pass {name}[rows]."
+        if math.prod(shape) == rows:
+            remedy = "Flatten them with numpy.ravel."
+        raise ValueError(
+            f"{name} must hold one value per row, but their shape is {shape} and the dataset has "
+            f"{rows} rows. {remedy}"
+        )
+
+
+def rows_in_the_pool(dataset: Sized, pool_bytes: int | None) -> int | None:
     """Return how many average rows the pool holds, or ``None`` if that limits nothing."""
     if not (pool_bytes or View(dataset).on_demand):
         return None
@@ -240,9 +277,9 @@ def rows_in_the_pool(dataset: Any, pool_bytes: int | None) -> int | None:
     return None if (nbytes := int(layout.nbytes.sum())) <= pool else layout.size * pool // nbytes
 
 
-def _default_pool(dataset: Any, shares: list[Fraction] | None) -> int:
+def _default_pool(dataset: Sized, shares: list[Fraction] | None) -> int:
     """Double the pool until it mixes the chunks and loads each few times, or memory runs short."""
-    members = list(itertools.compress(dataset.datasets, shares)) if shares else [dataset]
+    members = list(itertools.compress(_members(dataset), shares)) if shares else [dataset]
     readers, pool = View(dataset).readers, _DEFAULT_POOL_BYTES
     each = pool // len(members)
     wanted = max((pool_for_few_loads(reader, each) // each for reader in readers), default=1) * pool
@@ -255,7 +292,7 @@ def _default_pool(dataset: Any, shares: list[Fraction] | None) -> int:
     return pool
 
 
-def _pool_bytes(value: Any) -> int:
+def _pool_bytes(value: object) -> int:
     if isinstance(value, str | float):
         try:
             value = parse_bytes(value)
@@ -279,28 +316,28 @@ def _if_it_fits(mode: TorchShuffle) -> TorchShuffle:
     return mode
 
 
-def describe(dataset: Any) -> tuple[dict[str, str], str]:
+def describe(dataset: Sized) -> tuple[dict[str, str], str]:
     """Return digests of the data and the choice of rows, and one of the data's chunks."""
 
-    def own_rows(member: Any) -> Any:
+    def own_rows(member: Sized) -> object:
         selection = reader.rows.selection if (reader := reader_of(member)) else range(len(member))
         return repr(selection) if isinstance(selection, range) else selection
 
-    def chosen_rows(subset: Any, inner: Any) -> Any:
+    def chosen_rows(subset: Subset[object], inner: object) -> object:
         return indices_of(subset).astype(np.int64, copy=False) if readers else len(subset), inner
 
-    readers, data, chunks = View(dataset).readers, list[Any](), []
+    readers, data, chunks = View(dataset).readers, list[object](), []
     for reader in readers:
         for source in reader.rows.sources:
             chunks.append(source.backend.digest(source.chunks))
             is_here = source.backend is not reader.rows.on_demand
             values = chunks[-1] if source.name else is_here and _sample(source)
             data.append((list(map(int, source.shape)), values))
-    selection: Any = walk(dataset, own_rows, chosen_rows, lambda _, inner: tokenize(inner))
+    selection = walk(dataset, own_rows, chosen_rows, lambda _, inner: tokenize(inner))
     return {"data": tokenize(data), "selection": tokenize(selection)}, tokenize(chunks)
 
 
-def _sample(source: Source) -> list[Any]:
+def _sample(source: Source) -> list[object]:
     """Return checksums of a few stored rows, which do not depend on how the data is chunked."""
     if source not in _samples:
         stored = source.base if isinstance(source, Mapped) else source

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from dask_torch_data._compat import frameworks
 from dask_torch_data._order import position, ranks, replay
-from dask_torch_data._order.position import Iteration
+from dask_torch_data._order.position import Facts, Iteration, Saved, State
 from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._order.steps import (
     Batching,
@@ -27,33 +27,18 @@ from dask_torch_data._order.steps import (
 from dask_torch_data._samplers.base import ResumableSampler
 from dask_torch_data._samplers.options import is_dataset
 
-_LARGEST_COUNT = 10**12  # skipping this many items would take hours, even for the fastest sampler
+
+class _Used(NamedTuple):
+    """How many of the wrapped sampler's items have been handed out, and their rows."""
+
+    items: int = 0
+    rows: int = 0
 
 
-class _Place(NamedTuple):
-    """A state's ``replay``.
-
-    Attributes
-    ----------
-    count, rows_before : int
-        The items that have been used, and their rows if they are a loader's batches.
-    finished : bool
-        Whether the epoch is over, so that the ``snapshot`` is of the time before the next.
-    is_numbered : bool
-        Whether the epoch was set through us. If not, the wrapped sampler keeps its own.
-    saved_by : list
-        The rank, the number of ranks, and the seeds of the generators in the snapshot.
-    """
-
-    count: int  # type: ignore[assignment]
-    rows_before: int
-    finished: bool
-    is_numbered: bool
-    snapshot: replay.Snapshot
-    saved_by: list[int] | None
+_NOTHING = _Used()
 
 
-class PrefetchSampler(ResumableSampler, Sampler[Any]):
+class PrefetchSampler(ResumableSampler[replay.Place], Sampler[Any]):
     """Give any sampler or batch sampler read-ahead, and leave its order alone.
 
     The wrapped sampler is drawn ahead of the loader, though never into the next epoch. One that
@@ -67,7 +52,7 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
         What the loader reads: a ``DaskDataset``, or a ``Subset`` or ``ConcatDataset`` of them.
     """
 
-    def __init__(self, sampler: Iterable[Any], dataset: Sized) -> None:
+    def __init__(self, sampler: Iterable[object], dataset: Sized) -> None:
         if not isinstance(sampler, Iterable) or not is_dataset(dataset):
             raise TypeError(
                 "PrefetchSampler takes an iterable of indices and then a sized dataset, but "
@@ -80,7 +65,7 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
         self._carried: replay.Snapshot | None = None  # what the next iteration starts from
         self._last: _Replay | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_last": None}
 
     def set_epoch(self, epoch: int) -> None:
@@ -89,49 +74,30 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
         if self.position.is_set:
             replay.set_epoch(self.sampler, self.epoch)
 
-    def load(self, state: Mapping[str, Any]) -> bool:
-        is_over = super().load(state)
-        place = self._loaded
-        self._last = self._last if self._last and self._last.unused else None
-        self._carried = place.snapshot if place.finished else None
-        if place.is_numbered:
-            replay.set_epoch(self.sampler, self.epoch)
-        return is_over
-
     def skip_epoch(self) -> None:
         super().skip_epoch()
         replay.set_epoch(self.sampler, self.epoch)
 
     def begin(self, loader: int | None = None) -> Iteration:
         if loader is not None:
-            if self._last:
-                self._last.pass_on_the_next_epoch()
-            place, inner = self.position.place, self._innermost()
-            if inner is not None and frameworks.counted_epoch() is not None:
-                # Fabric has set its own count on the wrapped sampler.
-                self.position.follow(self.epoch + self.position.has_begun)
-                inner.set_epoch(self.epoch)
-            elif hasattr(inner, "epoch") and not (place and not place.is_numbered):
-                self.position.follow(inner.epoch)
+            self._take_the_wrapped_samplers_epoch()
         iteration = super().begin(loader)
         assert isinstance(iteration, _Replay)
         iteration.counts_epochs = loader is not None
         return iteration
 
-    def _move_on(self, epoch: int) -> None:
-        self.position.follow(epoch)  # the wrapped sampler has been given it already
-
-    def state_between_epochs(self) -> position.State:
+    def state_between_epochs(self) -> State:
         """Return the state from which the next epoch starts, however far the last one came."""
         epoch = self.epoch + self.position.has_begun
-        if self._last and self._last.unused:
-            return self._state(epoch, None, *self._last.resumes_after(), False)
-        return {**self._state(epoch - 1, None, 0, 0, True), "exhausted": True}
+        if last := self._unfinished:
+            return self._state(epoch, last.used()).as_state()
+        return self._state(epoch - 1, finished=True)._replace(exhausted=True).as_state()
 
-    def state_before_the_last_batch(self) -> position.State | None:
+    def state_before_the_last_batch(self) -> State | None:
         """Return the state before a loader handed out its last batch, if one is iterating."""
-        last = self._last
-        return last.state_before_the_last_batch() if last and self.position.current else None
+        if self._last and self.position.current:
+            return self._last.state_before_the_last_batch().as_state()
+        return None
 
     def __len__(self) -> int:
         return len(self.sampler)  # type: ignore[arg-type]
@@ -150,11 +116,29 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
         except (TypeError, NotImplementedError):
             return None
 
+    @property
+    def _unfinished(self) -> _Replay | None:
+        """The last iteration, if the wrapped sampler cannot start again and so goes on from it."""
+        return self._last if self._last and self._last.unused else None
+
     def _innermost(self) -> Any:
         """Return the innermost sampler with an epoch, which also has the seed and the rank."""
-        return [None, *(one for one in replay.layers(self.sampler) if hasattr(one, "set_epoch"))][
-            -1
-        ]
+        found = [one for one in replay.layers(self.sampler) if hasattr(one, "set_epoch")]
+        return found[-1] if found else None
+
+    def _take_the_wrapped_samplers_epoch(self) -> None:
+        if self._last:
+            self._last.pass_on_the_next_epoch()
+        place, inner = self.position.place, self._innermost()
+        if inner is not None and frameworks.counted_epoch() is not None:
+            # Fabric has set its own count on the wrapped sampler.
+            self.position.follow(self.epoch + self.position.has_begun)
+            inner.set_epoch(self.epoch)
+        elif hasattr(inner, "epoch") and not (place and not place["is_numbered"]):
+            self.position.follow(inner.epoch)
+
+    def _move_on(self, epoch: int) -> None:
+        self.position.follow(epoch)  # the wrapped sampler has been given it already
 
     def _is_numbered(self) -> bool:
         return self.position.is_numbered or self.epoch != 0
@@ -165,62 +149,67 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
         return [*ranks, *replay.seeds(self.sampler, snapshot)]
 
     def _state(
-        self, epoch: int, snapshot: replay.Snapshot | None, *progress: Any
-    ) -> position.State:
+        self,
+        epoch: int,
+        used: _Used = _NOTHING,
+        snapshot: replay.Snapshot | None = None,
+        *,
+        finished: bool = False,
+    ) -> Saved:
         snapshot = snapshot or self._carried or replay.snapshot(self.sampler)
-        place = _Place(*progress, self._is_numbered(), snapshot, self._saved_by(snapshot))  # type: ignore[call-arg]
-        return position.new_state(epoch, place.count, self._order(), place._asdict())
+        place = replay.Place(
+            count=used.items,
+            rows_before=used.rows,
+            finished=finished,
+            is_numbered=self._is_numbered(),
+            snapshot=snapshot,
+            saved_by=self._saved_by(snapshot),
+        )
+        return Saved(epoch, used.items, self._facts(), place)
 
-    def _order(self) -> dict[str, Any]:
+    def _facts(self) -> Facts:
         return {"mode": "replay", "length": self._length()}
 
-    def _next_state(self, consumed: int | None) -> position.State:
+    def _next_state(self, consumed: int | None) -> Saved:
         if consumed is not None:
             position.check_consumed(consumed, 0, complete=False)
         if place := self.position.place:
-            return position.new_state(self.epoch, place.count, self._order(), place._asdict())
-        if self._last and self._last.unused:
-            return self._state(self.epoch, None, *self._last.resumes_after(), False)
-        return self._state(self.epoch, None, 0, 0, False)
+            return Saved(self.epoch, place["count"], self._facts(), place.copy())
+        return self._state(self.epoch, last.used() if (last := self._unfinished) else _NOTHING)
 
-    def _place_in(self, state: position.State) -> tuple[_Place, bool]:
-        if state["replay"] is None:
+    def _place_in(self, saved: Saved) -> tuple[replay.Place, bool]:
+        if saved.replay is None:
             raise ValueError(
                 "This is not a PrefetchSampler's state, but that of a DaskDistributedSampler. "
                 "Load it into one, or into a loader that has one."
             )
-        if found := position.differences(state, self._order()):
+        if found := saved.differences(self._facts()):
             raise ValueError(
                 f"A state resumes only the sampler that it was saved from, but the "
                 f"{'; '.join(found)}. Wrap the same sampler, on the same number of ranks."
             )
-        position.check_keys(saved := state["replay"][0], "PrefetchSampler", set(_Place._fields))
-        finished = position.state_flag("finished", saved["finished"])
-        count = position.state_number("count", saved["count"], 0, 0 if finished else _LARGEST_COUNT)
-        position.state_number("position", state["position"], count, count)
-        snapshot = replay.checked_snapshot(saved["snapshot"], self.sampler, count)
-        last = self._last
-        if last and last.unused and (last.resumes_after()[0] or snapshot["default_generator"]):
+        place = replay.checked_place(saved, self.sampler)
+        snapshot = place["snapshot"]
+        if (last := self._unfinished) and (last.used().items or snapshot["default_generator"]):
             raise ValueError(
                 f"Resuming runs the wrapped sampler from its start, but this "
                 f"{type(self.sampler).__name__} has been drawn from and cannot start again. "
                 "Load the state into a PrefetchSampler or a loader around a new one."
             )
         if isinstance(self.sampler, ResumableSampler):  # a copy of another may share its state
-            copy.copy(self.sampler).load_state_dict(snapshot["sampler"])
-        if saved["saved_by"] is not None:
-            self._check_rank(saved["saved_by"], snapshot)
-        self._loaded = place = _Place(
-            count,
-            position.state_number("rows_before", saved["rows_before"], 0),
-            finished,
-            position.state_flag("is_numbered", saved["is_numbered"]),
-            snapshot,
-            saved["saved_by"],
-        )
-        return place, finished
+            replay.load(copy.copy(self.sampler), snapshot["sampler"])
+        if place["saved_by"] is not None:
+            self._check_rank(place["saved_by"], snapshot)
+        return place, place["finished"]
 
-    def _check_rank(self, saved_by: Any, snapshot: replay.Snapshot) -> None:
+    def _resume_at(self, epoch: int, place: replay.Place, is_finished: bool) -> None:
+        super()._resume_at(epoch, place, is_finished)
+        self._last = self._unfinished
+        self._carried = place["snapshot"] if is_finished else None
+        if place["is_numbered"]:
+            replay.set_epoch(self.sampler, self.epoch)
+
+    def _check_rank(self, saved_by: object, snapshot: replay.Snapshot) -> None:
         """Another rank's state does if this rank's own order follows from it."""
         mine = self._saved_by(snapshot)
         if not isinstance(saved_by, list | tuple) or list(map(type, saved_by)) != [int] * len(mine):
@@ -238,23 +227,21 @@ class PrefetchSampler(ResumableSampler, Sampler[Any]):
             )
 
     def _start(self) -> Iteration:
-        place, last, start, rows_before = self.position.place, self._last, 0, 0
-        items: Iterator[Any]
-        if place and place.finished:
-            items, origin = iter(()), replay.Origin(place.snapshot)
-        elif last and last.unused:  # it cannot start again, so it goes on after what has been used
-            (start, rows_before), origin = last.resumes_after(), last.origin
-            if place:
-                replay.skip_items(last.unused, place.count - start)
-                start, rows_before = place.count, place.rows_before
+        place = self.position.place
+        used = _Used(place["count"], place["rows_before"]) if place else _NOTHING
+        items: Iterator[object]
+        if place and place["finished"]:
+            items, origin = iter(()), replay.Origin(place["snapshot"])
+        elif (last := self._last) and last.unused:  # it goes on after what has been used
+            earlier, origin = last.used(), last.origin
+            used = used if place else earlier
+            replay.skip_items(last.unused, used.items - earlier.items)
             last.unused, items = itertools.tee(last.unused)
         else:
-            if place:
-                start, rows_before = place.count, place.rows_before
-            snapshot, self._carried = place.snapshot if place else self._carried, None
+            snapshot, self._carried = place["snapshot"] if place else self._carried, None
             epoch = self.epoch if self._is_numbered() else None
-            items, origin = replay.run(self.sampler, snapshot, start, epoch)
-        self._last = _Replay(self, items, origin, start, rows_before)
+            items, origin = replay.run(self.sampler, snapshot, used.items, epoch)
+        self._last = _Replay(self, items, origin, used)
         return self._last
 
 
@@ -268,15 +255,15 @@ class _Replay(Iteration):
     """
 
     counts_epochs = False
-    unused: Iterator[Any] | None = None
+    unused: Iterator[object] | None = None
     _rows = _last_size = 0
 
     def __init__(
-        self, owner: PrefetchSampler, items: Iterator[Any], origin: replay.Origin, *start: int
+        self, owner: PrefetchSampler, items: Iterator[Any], origin: replay.Origin, start: _Used
     ) -> None:
         super().__init__(owner.epoch)
         self._owner, self._items, self.origin = owner, items, origin
-        self._start, self._rows_before = start
+        self._start = start
         self._is_batched: bool | None = None
         self._error: Exception | None = None
         self._agreements: list[ranks.Agreement] = []
@@ -292,7 +279,7 @@ class _Replay(Iteration):
     def rows(self, rows: int) -> None:
         self._last_size, self._rows = rows - self._rows, rows
 
-    def draw(self, count: int) -> tuple[list[Any], np.ndarray]:
+    def draw(self, count: int) -> tuple[Sequence[object], np.ndarray]:
         items, length = self._items_for(count), len(self._owner.dataset)
         batches = (
             [one if is_batch(one) else [one] for one in items] if self._is_batched else [items]
@@ -305,8 +292,8 @@ class _Replay(Iteration):
         own_seed, ranks = getattr(inner, "seed", None), getattr(inner, "num_replicas", 1)
         key = transforms_key(seed if own_seed is None else own_seed, self.epoch)
         if size:
-            self._rows_before = self._start
-        done, blocks = self._rows_before, block_sizes()
+            self._start = self._start._replace(rows=self._start.items)
+        done, blocks = self._start.rows, block_sizes()
         while not self.is_drawn:
             items = self._batches(next(blocks), batching)
             first, batches = 0, [one if is_batch(one) else [one] for one in items]
@@ -317,26 +304,23 @@ class _Replay(Iteration):
                 yield Steps(rows, positions, borders, key, own)
                 first = last
 
-    def resumes_after(self) -> tuple[int, int]:
+    def used(self) -> _Used:
         """Move `unused` past the items that have been handed out, and count all such items."""
         if self.unused:
             surplus = self.count - self._forgotten
             next(islice(self.unused, surplus, surplus), None)
             self._forgotten += surplus
-        return self._start + self.count, self._rows_before + self.rows
+        return _Used(self._start.items + self.count, self._start.rows + self.rows)
 
-    def state_after(self, count: int) -> position.State:
+    def state_after(self, count: int) -> Saved:
         is_over = count == self.count and (self.is_complete or self.is_exhausted)
         if is_over and not self.unused:
-            return self._owner._state(self.epoch, None, 0, 0, True)
-        count += self._start
-        snapshot = self.origin.snapshot_for(count)
-        return self._owner._state(self.epoch, snapshot, count, self._rows_before + self.rows, False)
+            return self._owner._state(self.epoch, finished=True)
+        return self._state(count, self.rows)
 
-    def state_before_the_last_batch(self) -> position.State:
-        count = self._start + self.count - (1 if self._is_batched else self._last_size)
-        rows = self._rows_before + self.rows - self._last_size
-        return self._owner._state(self.epoch, self.origin.snapshot_for(count), count, rows, False)
+    def state_before_the_last_batch(self) -> Saved:
+        count = self.count - (1 if self._is_batched else self._last_size)
+        return self._state(count, self.rows - self._last_size)
 
     def end(self) -> None:
         error, self._error = self._error, None
@@ -349,7 +333,7 @@ class _Replay(Iteration):
     def close(self, is_undone: bool) -> None:
         if is_undone:
             self.counts_epochs, self.released, self.rows = False, 0, 0
-            if not (self._start or self.unused):
+            if not (self._start.items or self.unused):
                 self._owner._carried = self.origin.before
         self.pass_on_the_next_epoch()
         self._items = iter(())
@@ -373,6 +357,10 @@ class _Replay(Iteration):
         ):
             inner.set_epoch(self.epoch + 1)
 
+    def _state(self, count: int, rows: int) -> Saved:
+        used = _Used(self._start.items + count, self._start.rows + rows)
+        return self._owner._state(self.epoch, used, self.origin.snapshot_for(used.items))
+
     def _batches(self, rows: int, batching: Batching) -> list[Any]:
         if not (size := batching.size):
             return self._items_for(rows)
@@ -383,7 +371,7 @@ class _Replay(Iteration):
 
     def _items_for(self, rows: int) -> list[Any]:
         """Draw items for about so many rows."""
-        self.resumes_after()
+        self.used()
         items: list[Any] = []
         try:
             with ranks.put_off(self._agreements):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sized
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from dask_torch_data._order.blocks import FEWEST_BLOCKS, Layout, join
-from dask_torch_data._order.position import check_keys, new_state, state_number
+from dask_torch_data._compat.frameworks import hidden_sampler
+from dask_torch_data._order import replay
+from dask_torch_data._order.blocks import FEWEST_BLOCKS, Blocks, Layout, join, outer
+from dask_torch_data._order.position import Saved, version_of, with_keys
 from dask_torch_data._samplers.options import block_layout
 from dask_torch_data._sources import blocks
 from dask_torch_data._sources.chunked import Chunked
@@ -21,28 +23,39 @@ from dask_torch_data._sources.row_reader import RowReader
 _NOT_OF_THE_ORDER = {"version", "epoch", "position", "exhausted", "rows_before"}
 
 
-def upgraded(state: Any, owner: str) -> Any:
+def upgraded(state: object, sampler: object) -> object:
     """Return a state of version 1 as one of version 2, and anything else as it is."""
-    check_keys(state, owner, {"version"})
-    if state_number("version", state["version"], 1) != 1:
+    if version_of(state, owner := type(sampler).__name__) != 1:
         return state
-    exhausted = state.get("exhausted") is True
-    if "snapshot" not in state:
-        check_keys(state, owner, {"mode", "rows", "seed", "epoch", "position"})
-        order = {key: _plain(state[key]) for key in state.keys() - _NOT_OF_THE_ORDER}
-        return new_state(state["epoch"], state["position"], order, exhausted=exhausted)
-    check_keys(state, owner, {"length", "epoch", "count", "finished"})
-    replay = {
-        **{key: state[key] for key in ("count", "finished", "snapshot")},
-        "rows_before": state.get("rows_before", 0),
-        "is_numbered": state["epoch"] is not None,
-        "saved_by": None,
-    }
-    order = {"mode": "replay", "length": _plain(state["length"])}
-    return new_state(state["epoch"] or 0, state["count"], order, replay, exhausted)
+    old = with_keys(state, owner, {"version"})
+    exhausted = old.get("exhausted") is True
+    if "snapshot" not in old:
+        with_keys(old, owner, {"mode", "rows", "seed", "epoch", "position"})
+        order: Any = {key: _plain(old[key]) for key in old.keys() - _NOT_OF_THE_ORDER}
+        return Saved(old["epoch"], old["position"], order, None, exhausted).as_state()
+    with_keys(old, owner, {"length", "epoch", "count", "finished"})
+    place = replay.Place(
+        count=old["count"],
+        rows_before=old.get("rows_before", 0),
+        finished=old["finished"],
+        is_numbered=old["epoch"] is not None,
+        snapshot=_with_hidden_generators(old["snapshot"], sampler),
+        saved_by=None,
+    )
+    order = {"mode": "replay", "length": _plain(old["length"])}
+    return Saved(old["epoch"] or 0, old["count"], order, place, exhausted).as_state()
 
 
-def layout(dataset: Any, pool_bytes: int, saved: Mapping[str, Any]) -> Layout:
+def _with_hidden_generators(snapshot: replay.Snapshot, sampler: object) -> replay.Snapshot:
+    """Those inside Lightning's wrapper were not saved, so they stay as they are."""
+    *_, innermost = replay.layers(sampler)
+    if hidden := replay.generator_states(hidden_sampler(innermost)):
+        with contextlib.suppress(TypeError, KeyError):  # it is damaged, and will be refused
+            return {**snapshot, "generators": [*snapshot["generators"], *hidden]}
+    return snapshot
+
+
+def layout(dataset: Sized, pool_bytes: int, mode: str) -> Layout:
     """The plain block order kept to slabs along axis 0 wherever those fitted the pool."""
 
     def made_by(blocks_of: Callable[[RowReader, int], Layout]) -> Layout:
@@ -50,7 +63,7 @@ def layout(dataset: Any, pool_bytes: int, saved: Mapping[str, Any]) -> Layout:
             dataset, pool_bytes, lambda rows, pool: blocks_of(_as_given(rows), pool), _listed
         )
 
-    if saved.get("mode") != "block":
+    if mode != Blocks.name:
         return made_by(blocks.layout)
     slabs = made_by(blocks.slabs)
     return slabs if slabs.least_pool <= pool_bytes else made_by(_slabs_that_fit)
@@ -64,10 +77,10 @@ def _as_given(reader: RowReader) -> Any:
     if not (pool and any(one.given_lengths for one in stored)):
         return reader
     backend: Any = SimpleNamespace(nbytes=pool.nbytes)
-    replaced: dict[int, Any] = {id(one): one for one in reader.backends} | {id(pool): backend}
+    replaced: dict[int, object] = {id(one): one for one in reader.backends} | {id(pool): backend}
     for one in (one for one in stored if one.given_lengths):
         sizes = [one.given_lengths, *(axis.sizes.tolist() for axis in one.axes[1:])]
-        elements = functools.reduce(np.multiply.outer, map(np.array, sizes)).ravel()
+        elements = outer(list(map(np.array, sizes)))
         density = pool.nbytes[one.chunks].sum() / elements.sum()
         first, given = len(backend.nbytes), copy.copy(one)
         backend.nbytes = np.append(backend.nbytes, np.rint(density * elements).astype(np.int64))
@@ -91,6 +104,6 @@ def _listed(members: list[Layout]) -> Layout:
     return Layout(joined.sizes, joined.nbytes, joined.rows_at(np.arange(joined.size)))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Some checkpoint formats give numbers back as arrays or tensors."""
     return value.tolist() if hasattr(value, "tolist") else value

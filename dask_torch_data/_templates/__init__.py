@@ -6,7 +6,6 @@ Styles are inline, and colours are the page's own or translucent, so that any th
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jinja2
 from dask.utils import format_bytes
@@ -16,7 +15,7 @@ from dask_torch_data._errors import redacted
 _LONGEST = 60
 
 
-def render(template: str, thing: object, summary: str, **values: Any) -> str:
+def render(template: str, thing: object, summary: str, **values: object) -> str:
     """Fill in a template. ``"card"`` takes ``facts`` by their titles, a ``table`` and ``notes``."""
     page = _environment().get_template(f"{template}.html.j2")
     text = page.render(title=type(thing).__name__, summary=summary, **values)
@@ -24,7 +23,7 @@ def render(template: str, thing: object, summary: str, **values: Any) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def brief(value: Any, longest: int = _LONGEST) -> str:
+def brief(value: object, longest: int = _LONGEST) -> str:
     text = redacted(value)
     return text if len(text) <= longest else text[: longest - 1] + "…"
 

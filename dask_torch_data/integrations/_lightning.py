@@ -10,20 +10,28 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from dask_torch_data._compat import frameworks
-from dask_torch_data._compat.frameworks import Moment, is_ours
+from dask_torch_data._compat.frameworks import Moment, is_ours, is_stateful
 from dask_torch_data._order import ranks
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+    from dask_torch_data._loader import DaskDataLoader
+    from dask_torch_data._samplers.base import ResumableSampler
+
+States = list[Mapping[str, object]]  # one for each loader that has a state
 
 _RANKS_STATES = "dask_torch_data_ranks"  # in a checkpoint, since Lightning keeps only rank 0's
 _MARKS = ("position", "snapshot")  # every state of ours has one of these keys
 
 
-def _callback(package: str) -> Any:
+def _callback(package: str) -> object:
     return _callback_class(package)()
 
 
@@ -43,14 +51,14 @@ class _Hooks:
 
     _package: str
     _moment: Moment | None = None  # of the loaded checkpoint, if it has states of ours
-    _loaded: list[Any] | None = None  # its loaders' states
+    _loaded: States | None = None  # its loaders' states
     _is_restarted = False
-    _idle_states: list[Any] | None = None  # what to save until the loaders have used them
+    _idle_states: States | None = None  # what to save until the loaders have used them
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _callback, (self._package,)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: object, stage: str) -> None:
         # Lightning appends to the user's list, so one that is used twice has two of these.
         copies = [one for one in trainer.callbacks if isinstance(one, _Hooks)][1:]
         if copies:
@@ -61,12 +69,14 @@ class _Hooks:
         if "data_parallel" in (getattr(mesh, "mesh_dim_names", None) or ()):
             ranks.tell(ranks.ranks_of(trainer.strategy.device_mesh["data_parallel"]))
 
-    def teardown(self, *_: Any, **__: Any) -> None:
+    def teardown(self, *_: object, **__: object) -> None:
         ranks.tell(None)
 
     on_exception = teardown
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: object, checkpoint: dict[str, Any]
+    ) -> None:
         loop = checkpoint["loops"]["fit_loop"]
         if not (states := self._idle_states or self._states(trainer, loop)):
             return
@@ -75,7 +85,9 @@ class _Hooks:
             checkpoint[_RANKS_STATES] = [None] * trainer.world_size
             dist.all_gather_object(checkpoint[_RANKS_STATES], states)
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: object, checkpoint: dict[str, Any]
+    ) -> None:
         if trainer.state.fn != "fit" or "loops" not in checkpoint:
             return
         loop = checkpoint["loops"]["fit_loop"]
@@ -88,7 +100,7 @@ class _Hooks:
             frameworks.rewrite(loop, self._moment)
             frameworks.set_loader_states(loop, [])
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: object) -> None:
         loaders, epoch = self._loaders(trainer), trainer.current_epoch
         # Their workers have drawn indices already, and Lightning sets the epoch only later.
         stock = [
@@ -103,31 +115,31 @@ class _Hooks:
             sampler.set_epoch(epoch)
         frameworks.start_loaders(trainer, self._moment)
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: object) -> None:
         if any(map(_has_a_budget, self._loaders(trainer))):
             frameworks.count_again(trainer)
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, *_: object, **__: object) -> None:
         self._idle_states = None
 
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         if self._moment:
             self._moment = None
             frameworks.end_the_restart(trainer)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: object) -> None:
         for loader in filter(_is_our_loader, self._loaders(trainer)):
             loader._end_the_iteration()
 
-    def _loaders(self, trainer: Any) -> list[Any]:
+    def _loaders(self, trainer: Trainer) -> list[object]:
         if (loaders := trainer.train_dataloader) is None:
             return []
         utilities = importlib.import_module(f"{self._package}.utilities")
         return utilities.CombinedLoader(loaders).flattened
 
-    def _states(self, trainer: Any, loop: dict[str, Any]) -> list[Any] | None:
+    def _states(self, trainer: Trainer, loop: dict[str, Any]) -> States | None:
         """Return the loaders' states as of the last step, if any of them is ours."""
-        loaders = list(filter(_is_stateful, self._loaders(trainer)))
+        loaders = list(filter(is_stateful, self._loaders(trainer)))
         if not any(_is_our_loader(loader) or _samplers(loader) for loader in loaders):
             return None
         is_over = frameworks.moment_of(loop).stage != "middle"
@@ -138,8 +150,8 @@ class _Hooks:
             for loader, state in zip(loaders, frameworks.loader_states(loop), strict=True)
         ]
 
-    def _resume(self, trainer: Any, loaders: list[Any], states: list[Any]) -> None:
-        moment, stateful = self._moment, list(filter(_is_stateful, loaders))
+    def _resume(self, trainer: Trainer, loaders: list[object], states: States) -> None:
+        moment, stateful = self._moment, list(filter(is_stateful, loaders))
         is_middle = bool(moment and moment.stage == "middle")
         if len(stateful) != len(states):
             if not is_middle:
@@ -170,7 +182,12 @@ class _Hooks:
             self._count_from(left, loader, saved, trainer, is_alone=len(loaders) == 1)
 
     def _count_from(
-        self, left: int | None, loader: Any, moment: Moment, trainer: Any, is_alone: bool
+        self,
+        left: int | None,
+        loader: DaskDataLoader,
+        moment: Moment,
+        trainer: Trainer,
+        is_alone: bool,
     ) -> None:
         """Count the epoch's batches anew, since the ranks or the batch size may have changed.
 
@@ -185,26 +202,22 @@ class _Hooks:
             )
 
 
-def _is_our_loader(loader: Any) -> bool:
+def _is_our_loader(loader: object) -> TypeGuard[DaskDataLoader]:
     return is_ours(loader) and isinstance(loader, DataLoader)
 
 
-def _has_a_budget(loader: Any) -> bool:
+def _has_a_budget(loader: object) -> TypeGuard[DaskDataLoader]:
     """With ``max_tokens``, a loader's length may differ from epoch to epoch."""
     return _is_our_loader(loader) and loader._has_a_budget
 
 
-def _samplers(loader: Any) -> list[Any]:
+def _samplers(loader: object) -> list[ResumableSampler]:
     """Return those of ours whose epoch Lightning sets."""
     owners = (loader, getattr(loader, "batch_sampler", None))
-    return list(filter(is_ours, (getattr(one, "sampler", None) for one in owners)))
+    return [one.sampler for one in owners if hasattr(one, "sampler") and is_ours(one.sampler)]
 
 
-def _is_stateful(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-
-
-def _has_key(states: Any, *keys: str) -> bool:
+def _has_key(states: object, *keys: str) -> bool:
     """Tell whether a dict in these states, at any depth, has all the keys."""
     if isinstance(states, Mapping):
         return all(key in states for key in keys) or _has_key(list(states.values()), *keys)

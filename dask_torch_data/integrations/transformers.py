@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from dask_torch_data._indexing import as_array
@@ -27,7 +27,7 @@ class Trainer(transformers.Trainer):
     Evaluation is not grouped, so predictions come in the order of the rows.
     """
 
-    _write: Callable[[Any], None] | None = None
+    _write: Callable[[object], None] | None = None
 
     @functools.cached_property
     def lengths(self) -> list[int]:
@@ -38,7 +38,7 @@ class Trainer(transformers.Trainer):
         return [len(row[name]) for rows in batches for row in rows]
 
     def write_predictions(
-        self, dataset: Any, writer: Writer, convert: Callable[[Any], Any] | None = None
+        self, dataset: Any, writer: Writer, convert: Callable[[Any], object] | None = None
     ) -> None:
         """Predict every row, and let each rank write its own. Unlike ``predict``, it keeps none.
 
@@ -63,7 +63,7 @@ class Trainer(transformers.Trainer):
                 "dataloader_drop_last=True or dataloader_in_order=False. Leave those out."
             )
         # Accelerate deals out these batches as it does those of the dataset.
-        twin: Any = DataLoader(rows, self.args.eval_batch_size)  # type: ignore[arg-type]
+        twin: DataLoader[int] = DataLoader(rows, self.args.eval_batch_size)  # type: ignore[arg-type]
         indices = iter(self.accelerator.prepare_data_loader(twin))
         self._write = lambda out: writer.write(next(indices), convert(out) if convert else out)
         try:
@@ -83,7 +83,7 @@ class Trainer(transformers.Trainer):
 
     # The base class deals batches to the ranks, so each sampler gives the whole order.
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+    def _get_train_sampler(self, train_dataset: Any = None) -> Sampler[int]:
         dataset: Any = self.train_dataset if train_dataset is None else train_dataset
         args, strategy = self.args, self.args.train_sampling_strategy
         seed = args.seed if args.data_seed is None else args.data_seed
@@ -102,7 +102,7 @@ class Trainer(transformers.Trainer):
         size = args.train_batch_size * args.gradient_accumulation_steps
         return PrefetchSampler(_ByLength(size, self.lengths, seed), dataset)
 
-    def _get_eval_sampler(self, eval_dataset: Any) -> Any:
+    def _get_eval_sampler(self, eval_dataset: Any) -> Sampler[int]:
         return DaskDistributedSampler(eval_dataset, 1, shuffle=False)
 
 

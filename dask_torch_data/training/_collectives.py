@@ -9,13 +9,16 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from dask_torch_data._arguments import positive_number, whole_number
+from dask_torch_data._compat.torch import has_group
+
+K = TypeVar("K")
 
 # An integer travels as two float64, its high and low 32 bits. Their sums are exact on up to 2**21
 # ranks, so integers can share one collective with floats.
@@ -24,116 +27,14 @@ _LOW_BITS = 32
 _BUCKET_VALUES = 1 << 22
 
 
-def in_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def device_for(group: Any, values: Iterable[Any]) -> torch.device:
-    """Return a device that the group's backend takes tensors from, the CPU if possible.
-
-    Otherwise it is the device that the group is bound to, or that of the first suitable tensor
-    among ``values``. Torch's current device comes last, since it is GPU 0 unless a rank has set it.
-    """
-    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    if "cpu" in kinds:
-        return torch.device("cpu")
-    group = group or dist.group.WORLD
-    bound = group.bound_device_id
-    devices = (value.device for value in values if isinstance(value, torch.Tensor))
-    return bound or next((one for one in devices if one.type in kinds), torch.device(kinds[0]))
-
-
-@dataclass
-class Arguments:
-    """One rank's arguments to a collective."""
-
-    entries: list[str] = field(default_factory=list)  # must be the same on all ranks
-    weight: float = 1.0
-    total_weight: float = 1.0  # over all ranks, known once they agree
-    device: torch.device | None = None  # for the collective's tensors, if there is a process group
-
-
-@contextlib.contextmanager
-def checked_on_all_ranks(caller: str, group: Any, values: Iterable[Any]) -> Iterator[Arguments]:
-    """Check and record the arguments in this block. Then all ranks go on, or all raise.
-
-    A rank that raised on its own would leave the others waiting for it. The ranks
-    communicate on the device of ``values``: see `device_for`.
-    """
-    arguments = Arguments()
-    if not in_process_group():
-        yield arguments
-        arguments.total_weight = arguments.weight
-    elif dist.get_rank(group) < 0:
-        raise ValueError(
-            f"{caller} must be called only by the ranks in group, but rank {dist.get_rank()} is "
-            "not one of them. Skip the call on this rank."
-        )
-    else:
-        arguments.device = device = device_for(group, values)
-        try:
-            yield arguments
-        except Exception as error:
-            _compare(caller, Arguments([f"failed: {error}"], device=device), group, failed=True)
-            raise
-        if difference := _compare(caller, arguments, group, failed=False):
-            raise ValueError(difference)
-    if arguments.total_weight == 0:
-        raise ValueError(
-            f"{caller} needs a weight above 0 on some rank, but all weights are 0. "
-            "Pass each rank's number of samples."
-        )
-
-
-def _compare(caller: str, arguments: Arguments, group: Any, *, failed: bool) -> str | None:
-    """Set the total weight, and say how the ranks differ if they do."""
-    digest = hashlib.sha256(repr(arguments.entries).encode()).digest()
-    fingerprint = int.from_bytes(digest[:6])  # 48 bits are exact in a float64
-    device = arguments.device
-    mine = torch.tensor([fingerprint, arguments.weight], dtype=torch.float64, device=device)
-    fingerprints, weights = _gather(mine, group).T.tolist()
-    arguments.total_weight = sum(weights)
-    if len(set(fingerprints)) == 1:
-        return None
-
-    reports = _gather_objects((dist.get_rank(), failed, arguments.entries), device, group)
-    for rank, has_failed, entries in reports:
-        if has_failed:
-            return f"{caller} on rank {rank} {entries[0]}"
-    rank, _, theirs = next(report for report in reports if report[2] != arguments.entries)
-    return (
-        f"{caller} needs the same names, shapes and options on every rank, but only rank "
-        f"{dist.get_rank()} has {_only(arguments.entries, theirs)} and only rank {rank} has "
-        f"{_only(theirs, arguments.entries)}. Make the same call on all ranks."
-    )
-
-
-def _gather(mine: torch.Tensor, group: Any) -> torch.Tensor:
-    gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(gathered, mine, group=group)
-    return torch.stack(gathered)
-
-
-def _gather_objects(mine: Any, device: torch.device | None, group: Any) -> list[Any]:
-    """Like torch's ``all_gather_object``, which always uses the current device."""
-    text = json.dumps(mine).encode()
-    longest = int(_gather(torch.tensor([len(text)], device=device), group).max())
-    padded = torch.tensor(list(text.ljust(longest)), dtype=torch.uint8, device=device)
-    return [json.loads(bytes(row)) for row in _gather(padded, group).tolist()]
-
-
-def _only(entries: list[str], others: list[str]) -> str:
-    return f"[{', '.join(sorted(set(entries) - set(others))[:10])}]"
-
-
 def reduce_dict(
-    values: Mapping[Any, Any],
+    values: Mapping[K, object],
     *,
     average: bool = True,
     dst: int | None = None,
     weight: float = 1.0,
     group: dist.ProcessGroup | None = None,
-) -> dict[Any, Any] | None:
+) -> dict[K, Any] | None:
     """Return the mean or the sum of each value over all ranks.
 
     Every rank must call this with the same keys, in any order; otherwise every rank raises. The
@@ -158,7 +59,7 @@ def reduce_dict(
         The ranks that take part. By default, all of them.
     """
     given = values.values() if isinstance(values, Mapping) else ()
-    with checked_on_all_ranks("reduce_dict", group, given) as arguments:
+    with _checked_on_all_ranks("reduce_dict", group, given) as arguments:
         if not isinstance(values, Mapping):
             raise TypeError(f"values must be a mapping, but it is {values!r}. Pass a dict.")
         weight = positive_number("weight", weight, or_zero=True)
@@ -167,7 +68,7 @@ def reduce_dict(
         arguments.weight = weight if average else 1.0
         arguments.entries = [f"{key!r} of shape {array.shape}" for key, array in arrays.items()]
         arguments.entries += [f"average={bool(average)}", f"dst={dst}"]
-    if not in_process_group():
+    if not has_group():
         return {key: _copy(value) for key, value in values.items()}
     if not arrays:
         return {} if dst in (None, dist.get_rank()) else None
@@ -184,10 +85,10 @@ def reduce_dict(
     return {key: _like(value, totals[key]) for key, value in values.items()}
 
 
-def _checked_destination(dst: Any, group: Any) -> int | None:
+def _checked_destination(dst: object, group: dist.ProcessGroup | None) -> int | None:
     if dst is None:
         return None
-    ranks = dist.get_process_group_ranks(group or dist.group.WORLD) if in_process_group() else [0]
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD) if has_group() else [0]
     if (rank := whole_number("dst", dst, 0)) not in ranks:
         raise ValueError(
             f"dst must be one of the ranks {ranks}, but it is {dst}. Pass one, or None."
@@ -195,7 +96,7 @@ def _checked_destination(dst: Any, group: Any) -> int | None:
     return rank
 
 
-def _as_array(key: Any, value: Any) -> np.ndarray:
+def _as_array(key: object, value: object) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         array = (value.double() if value.is_floating_point() else value).numpy(force=True)
@@ -231,7 +132,7 @@ def _decode(part: np.ndarray, divisor: float | None) -> np.ndarray:
     return np.array([int(a) + int(b) for a, b in zip(high, low, strict=True)], object)
 
 
-def _like(value: Any, total: np.ndarray) -> Any:
+def _like(value: object, total: np.ndarray) -> object:
     if not isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return total.item()
     total = total.astype(np.int64 if total.dtype == object else np.float64).reshape(value.shape)
@@ -242,7 +143,7 @@ def _like(value: Any, total: np.ndarray) -> Any:
     return total if isinstance(value, np.ndarray) else total[()]
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     return value.detach().clone() if isinstance(value, torch.Tensor) else copy.copy(value)
 
 
@@ -267,11 +168,11 @@ def average_parameters(
     """
     is_module = isinstance(module, torch.nn.Module)
     given = itertools.chain(module.parameters(), module.buffers()) if is_module else ()
-    with checked_on_all_ranks("average_parameters", group, given) as arguments:
+    with _checked_on_all_ranks("average_parameters", group, given) as arguments:
         arguments.weight = positive_number("weight", weight, or_zero=True)
         named = _named_tensors(module)
         arguments.entries = [f"{name!r}: {t.dtype} {tuple(t.shape)}" for name, t in named.items()]
-    if not in_process_group():
+    if not has_group():
         return
 
     share, device = arguments.weight / arguments.total_weight, arguments.device
@@ -286,7 +187,7 @@ def average_parameters(
         _assign(bucket, least + _mean((values - least).double(), share, group).round().long())
 
 
-def _named_tensors(module: Any) -> dict[str, torch.Tensor]:
+def _named_tensors(module: object) -> dict[str, torch.Tensor]:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(
             f"module must be a torch.nn.Module, but it is a {type(module).__name__}. "
@@ -321,7 +222,7 @@ def _flatten(
     return torch.cat([tensor.to(device).to(dtype).reshape(-1) for tensor in bucket])
 
 
-def _mean(values: torch.Tensor, share: float, group: Any) -> torch.Tensor:
+def _mean(values: torch.Tensor, share: float, group: dist.ProcessGroup | None) -> torch.Tensor:
     values = values.mul_(share) if share else values.zero_()  # 0 times NaN would be NaN
     dist.all_reduce(values, group=group)
     return values
@@ -332,3 +233,107 @@ def _assign(bucket: list[torch.Tensor], values: torch.Tensor) -> None:
         mean = part.view(tensor.shape).to(tensor)
         if not torch.equal(tensor, mean):  # a constant may be an expanded view, which is read-only
             tensor.copy_(mean)
+
+
+def _device_for(group: dist.ProcessGroup | None, values: Iterable[object]) -> torch.device:
+    """Return a device that the group's backend takes tensors from, the CPU if possible.
+
+    Otherwise it is the device that the group is bound to, or that of the first suitable tensor
+    among ``values``. Torch's current device comes last, since it is GPU 0 unless a rank has set it.
+    """
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    group = group or dist.group.WORLD
+    bound = group.bound_device_id if group else None
+    devices = (value.device for value in values if isinstance(value, torch.Tensor))
+    return bound or next((one for one in devices if one.type in kinds), torch.device(kinds[0]))
+
+
+@dataclass
+class _Arguments:
+    """One rank's arguments to a collective."""
+
+    entries: list[str] = field(default_factory=list)  # must be the same on all ranks
+    weight: float = 1.0
+    total_weight: float = 1.0  # over all ranks, known once they agree
+    device: torch.device | None = None  # for the collective's tensors, if there is a process group
+
+
+@contextlib.contextmanager
+def _checked_on_all_ranks(
+    caller: str, group: dist.ProcessGroup | None, values: Iterable[object]
+) -> Iterator[_Arguments]:
+    """Check and record the arguments in this block. Then all ranks go on, or all raise.
+
+    A rank that raised on its own would leave the others waiting for it. The ranks
+    communicate on the device of ``values``: see `_device_for`.
+    """
+    arguments = _Arguments()
+    if not has_group():
+        yield arguments
+        arguments.total_weight = arguments.weight
+    elif dist.get_rank(group) < 0:
+        raise ValueError(
+            f"{caller} must be called only by the ranks in group, but rank {dist.get_rank()} is "
+            "not one of them. Skip the call on this rank."
+        )
+    else:
+        arguments.device = device = _device_for(group, values)
+        try:
+            yield arguments
+        except Exception as error:
+            _compare(caller, _Arguments([f"failed: {error}"], device=device), group, failed=True)
+            raise
+        if difference := _compare(caller, arguments, group, failed=False):
+            raise ValueError(difference)
+    if arguments.total_weight == 0:
+        raise ValueError(
+            f"{caller} needs a weight above 0 on some rank, but all weights are 0. "
+            "Pass each rank's number of samples."
+        )
+
+
+def _compare(
+    caller: str, arguments: _Arguments, group: dist.ProcessGroup | None, *, failed: bool
+) -> str | None:
+    """Set the total weight, and say how the ranks differ if they do."""
+    digest = hashlib.sha256(repr(arguments.entries).encode()).digest()
+    fingerprint = int.from_bytes(digest[:6])  # 48 bits are exact in a float64
+    device = arguments.device
+    mine = torch.tensor([fingerprint, arguments.weight], dtype=torch.float64, device=device)
+    fingerprints, weights = _gather(mine, group).T.tolist()
+    arguments.total_weight = sum(weights)
+    if len(set(fingerprints)) == 1:
+        return None
+
+    reports = _gather_objects((dist.get_rank(), failed, arguments.entries), device, group)
+    for rank, has_failed, entries in reports:
+        if has_failed:
+            return f"{caller} on rank {rank} {entries[0]}"
+    rank, _, theirs = next(report for report in reports if report[2] != arguments.entries)
+    return (
+        f"{caller} needs the same names, shapes and options on every rank, but only rank "
+        f"{dist.get_rank()} has {_only(arguments.entries, theirs)} and only rank {rank} has "
+        f"{_only(theirs, arguments.entries)}. Make the same call on all ranks."
+    )
+
+
+def _gather(mine: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
+    gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(gathered, mine, group=group)
+    return torch.stack(gathered)
+
+
+def _gather_objects(
+    mine: object, device: torch.device | None, group: dist.ProcessGroup | None
+) -> list[Any]:
+    """Like torch's ``all_gather_object``, which always uses the current device."""
+    text = json.dumps(mine).encode()
+    longest = int(_gather(torch.tensor([len(text)], device=device), group).max())
+    padded = torch.tensor(list(text.ljust(longest)), dtype=torch.uint8, device=device)
+    return [json.loads(bytes(row)) for row in _gather(padded, group).tolist()]
+
+
+def _only(entries: list[str], others: list[str]) -> str:
+    return f"[{', '.join(sorted(set(entries) - set(others))[:10])}]"

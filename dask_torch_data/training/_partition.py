@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
@@ -13,9 +13,12 @@ from dask_torch_data._catalog import named_array, named_series
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.client import find_client
 
+if TYPE_CHECKING:
+    from dask_torch_data._samplers.options import Vector
+
 
 def partition(
-    labels: Any,
+    labels: Vector,
     parts: int,
     *,
     scheme: str = "iid",

@@ -16,7 +16,7 @@ MODES = {
     "stateless, last table": Stateless(2**14),
     "stateless, first network": Stateless(2**14 + 1),
     "stateless, huge": Stateless(10**10),
-    "weighted": Weighted(np.arange(1000) % 7 / 10, 1000, 5000),
+    "weighted": Weighted(np.arange(1000) % 7 / 10, 5000),
     "block, sliding pool": Blocks(Layout(SIZES, SIZES * 8), 40_000),
     "block, all in the pool": Blocks(Layout(SIZES, SIZES * 8), 2**30),
 }

@@ -7,7 +7,7 @@ from tests.order.evenness import assert_even
 
 def draw(weights, count, seed=0, epoch=0):
     weights = np.asanyarray(weights)
-    return Weighted(weights, len(weights), count).order(seed, epoch)(np.arange(count))
+    return Weighted(weights, count).order(seed, epoch)(np.arange(count))
 
 
 @pytest.mark.parametrize("scale", [1, 1e-310, 1e-30, 1e306])
