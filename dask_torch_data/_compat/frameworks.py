@@ -108,6 +108,20 @@ def refuse_to_be_rebuilt() -> None:
             )
 
 
+def refuse_to_resume_without_the_callback() -> None:
+    """Raise if Lightning trains on from a checkpoint, and our callback is not there to help."""
+    for name, frame in _callers():
+        if name == "Trainer._fit_impl":
+            trainer = frame.f_locals["self"]
+            if trainer.ckpt_path and trainer.training and not any(map(is_ours, trainer.callbacks)):
+                raise RuntimeError(
+                    "Lightning resumes at the right row only with the callback DaskLoaders, but "
+                    "this Trainer lacks it. It comes from an entry point, so install "
+                    "dask-torch-data again if it is an editable install or only on PYTHONPATH, and "
+                    "do not take it out of trainer.callbacks."
+                )
+
+
 def hidden_sampler(sampler: object) -> object:
     """Return the sampler inside Lightning's ``DistributedSamplerWrapper``, or else ``None``."""
     is_wrapper = type(sampler).__name__.endswith("DistributedSamplerWrapper")

@@ -95,6 +95,7 @@ class ResumableSampler(Generic[Place]):
 
         Each of a `DaskDataLoader`'s is the next epoch, unless one has been chosen.
         """
+        frameworks.refuse_to_resume_without_the_callback()
         if loader is None:
             self._follow_the_framework()
         return self.position.begin(self._start, loader, self._move_on)

@@ -208,3 +208,16 @@ def test_our_sampler_inside_a_batch_sampler_resumes_on_any_number_of_ranks(tmp_p
 
     fit(batched(2), tmp_path)
     assert fit(batched(4), None, tmp_path / "batch 6").seen == rest(24, 4, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}])
+def test_a_resume_without_the_callback_is_refused(tmp_path, options):
+    first, second, resumed = trainer(max_steps=2), trainer(max_steps=30), Recorder()
+    first.callbacks = second.callbacks = []  # as when the entry point is not installed
+    first.fit(Recorder(), loader(1, **options))
+    first.save_checkpoint(tmp_path / "saved")
+    with pytest.raises(RuntimeError, match="install dask-torch-data again"):
+        second.fit(resumed, loader(1, **options), ckpt_path=tmp_path / "saved")
+    assert resumed.seen == {}
+    trainer(max_steps=30).fit(resumed, loader(1, **options), ckpt_path=tmp_path / "saved")
+    assert resumed.seen[0] == list(DistributedSampler(range(ROWS), 1, 0))[2 * BATCH :]
