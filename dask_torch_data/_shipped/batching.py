@@ -3,25 +3,46 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from dask_torch_data._shipped.chunks import ragged
 from dask_torch_data._shipped.chunks.dtypes import exactly_as, may_have_rounded, promoted
 from dask_torch_data._shipped.chunks.extension import objects
+from dask_torch_data._shipped.chunks.ragged import Ragged
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+# Rows as sources give them: those of one column, and those of any nesting of columns.
+Array: TypeAlias = "np.ndarray | Ragged | csr_array"
+Batch: TypeAlias = "Array | tuple[Batch, ...] | Mapping[Hashable, Batch]"
+
+_B = TypeVar("_B")  # a `Batch`, or what a transform has made of one
 
 _IMMUTABLE = frozenset({str, bytes, type(None), int, float, bool})
 
 
-def is_sparse(value: Any) -> bool:
+@dataclasses.dataclass(slots=True)
+class Computed:
+    """Stands for a column whose rows are made when it is indexed with their numbers."""
+
+    rows_at: Callable[[np.ndarray], Array]
+
+    def __getitem__(self, rows: np.ndarray) -> Array:
+        return self.rows_at(rows)
+
+
+def is_sparse(value: object) -> bool:
     scipy = sys.modules.get("scipy.sparse")
     return scipy is not None and hasattr(scipy, "issparse") and scipy.issparse(value)
 
 
-def like(model: tuple[Any, ...], fields: Sequence[Any]) -> tuple[Any, ...]:
+def like(model: tuple[object, ...], fields: Sequence[Any]) -> tuple[Any, ...]:
     """Return a tuple, with the field names of ``model`` if it has any."""
     return type(model)(*fields) if hasattr(model, "_fields") else tuple(fields)
 
@@ -36,7 +57,7 @@ def apply(function: Callable[..., Any], *batches: Any) -> Any:
     return function(*batches)
 
 
-def columns(batch: Any) -> Iterator[Any]:
+def columns(batch: object) -> Iterator[Any]:
     if isinstance(batch, Mapping | tuple):
         for field in batch.values() if isinstance(batch, Mapping) else batch:
             yield from columns(field)
@@ -54,14 +75,14 @@ def take(batch: Any, picks: np.ndarray) -> Any:
     return batch[picks]
 
 
-def with_objects(batch: Any) -> Any:
+def with_objects(batch: _B) -> _B:
     """Return a batch as users get it: with an array of objects for each `Ragged` column."""
-    if ragged.Ragged not in map(type, columns(batch)):
+    if Ragged not in map(type, columns(batch)):
         return batch
-    return apply(lambda one: np.asarray(one) if type(one) is ragged.Ragged else one, batch)
+    return apply(lambda one: np.asarray(one) if type(one) is Ragged else one, batch)
 
 
-def owned(batch: Any, given: list[Any]) -> Any:
+def owned(batch: _B, given: Sequence[object]) -> _B:
     """Return what a transform made of the columns ``given``, in memory that nothing else uses.
 
     A column that passed through is kept, once. Any other is copied, since it may be a view of
@@ -82,12 +103,12 @@ def owned(batch: Any, given: list[Any]) -> Any:
     return apply(own, batch)
 
 
-def join(batches: Sequence[Any]) -> Any:
+def join(batches: Sequence[_B]) -> _B:
     """Return the rows of several batches, one after another."""
     return batches[0] if len(batches) == 1 else apply(_concatenate, *batches)
 
 
-def stack_arrays(arrays: Sequence[Any]) -> np.ndarray:
+def stack_arrays(arrays: Sequence[np.ndarray | np.generic]) -> np.ndarray:
     """Stack NumPy values of one shape, and keep their byte order. No value is changed.
 
     Numbers beside text or times give an array of objects.
@@ -106,7 +127,7 @@ def stack_arrays(arrays: Sequence[Any]) -> np.ndarray:
     return stack(arrays).astype(dtype, copy=False)
 
 
-def as_array(value: Any) -> np.ndarray | None:
+def as_array(value: object) -> np.ndarray | None:
     """Return ``np.asarray(value)``, or ``None`` if that changes an item, as 1 beside "a" is."""
     array = np.asarray(value)
     if hasattr(value, "dtype") or not (array.dtype.kind in "US" or may_have_rounded(array)):
@@ -128,12 +149,9 @@ def stack(rows: Sequence[Any]) -> Any:
     return tuple(map(column, range(len(first))))
 
 
-def _concatenate(*parts: Any) -> Any:
+def _concatenate(*parts: np.ndarray | Ragged) -> Array:
     if is_sparse(parts[0]):
-        if len(dtypes := _dtypes(parts)) > 1:
-            for part in parts:
-                _in_dtype(part.tocsr().data, np.result_type(*dtypes))
-        return sys.modules["scipy.sparse"].vstack(parts, format="csr")
+        return _concatenate_matrices(parts)
     parts = tuple(filter(len, parts)) or parts[:1]
     if ragged.can_join(parts):
         return ragged.join(parts)
@@ -142,9 +160,16 @@ def _concatenate(*parts: Any) -> Any:
     return np.concatenate(parts, dtype=parts[0].dtype)  # which keeps the byte order
 
 
+def _concatenate_matrices(parts: Sequence[csr_array]) -> csr_array:
+    if len(dtypes := _dtypes(parts)) > 1:
+        for part in parts:
+            _in_dtype(part.tocsr().data, np.result_type(*dtypes))
+    return sys.modules["scipy.sparse"].vstack(parts, format="csr")
+
+
 def _stack(*values: Any) -> Any:
     if all(map(is_sparse, values)):
-        return _concatenate(*values)
+        return _concatenate_matrices(values)
     torch = sys.modules.get("torch")
     shapes = set(map(_shape_of, values))
     if None in shapes or len(shapes) > 1:
@@ -163,12 +188,13 @@ def _dtypes(values: Sequence[Any]) -> set[Any]:
     return {one.dtype for one in values}
 
 
-def _shape_of(value: Any) -> tuple[int, ...] | None:
+def _shape_of(value: object) -> tuple[int, ...] | None:
     """Return ``None`` for a value that is no part of an array."""
     if isinstance(value, bool | int | float | complex):
         return ()
-    is_array = hasattr(value, "shape") and not (isinstance(value, str | bytes) or is_sparse(value))
-    return tuple(value.shape) if is_array else None
+    if isinstance(value, str | bytes) or is_sparse(value) or not hasattr(value, "shape"):
+        return None
+    return tuple(value.shape)
 
 
 def _in_dtype(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -177,7 +203,7 @@ def _in_dtype(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return converted
 
 
-def _would_change(dtype: Any, joined: Any) -> ValueError:
+def _would_change(dtype: object, joined: object) -> ValueError:
     return ValueError(
         f"A field has one dtype in a batch, but a row has a value of {dtype} that would be changed "
         f"to join the others as {joined}. Make the transform, or the function of map_rows, return "
@@ -200,8 +226,10 @@ class _Fields:
     Those collate to a sequence even when the values of one batch happen to be alike.
     """
 
-    ragged: Mapping[Any, Any] = {}  # those values, by field
-    fills: Mapping[Any, Any] = {}  # for the fields that are padded when rows are collated
+    ragged: Mapping[Hashable, object] = {}  # those values, by field
+    fills: Mapping[
+        Hashable, np.generic
+    ] = {}  # for the fields that are padded when rows are collated
 
     def is_ragged(self, field: Any) -> bool:
         return field in self.ragged and self.ragged[field] is self[field]  # type: ignore[index]
@@ -215,13 +243,14 @@ class Record(_Fields, dict[Any, Any]):
     pass
 
 
+_F = TypeVar("_F", Row, Record)
+
+
 def split(batch: Any) -> list[Any]:
     """Return the rows of a batch."""
     if isinstance(batch, Mapping):
         columns = list(map(split, batch.values()))
-        rows: list[Any] = [
-            Record(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)
-        ]
+        rows = [Record(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
         return _marked(rows, [key for key in batch if _is_ragged(batch[key])])
     if isinstance(batch, tuple):
         fields = zip(*map(split, batch), strict=True)
@@ -242,11 +271,11 @@ def with_ours_first(rows: list[Any]) -> list[Any]:
     return rows
 
 
-def _is_ragged(column: Any) -> bool:
+def _is_ragged(column: object) -> bool:
     return isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1
 
 
-def _marked(rows: list[Any], fields: list[Any]) -> list[Any]:
+def _marked(rows: list[_F], fields: Sequence[Any]) -> list[_F]:
     for row in rows if fields else ():
         row.ragged = {field: row[field] for field in fields}
     return rows

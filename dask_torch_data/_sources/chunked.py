@@ -7,17 +7,20 @@ import functools
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dask_torch_data._context import Cancelled
 from dask_torch_data._indexing import inverse
+from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.batching import Array, Batch, Computed
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
-from dask_torch_data._shipped.chunks.columns import Column, layout
-from dask_torch_data._shipped.chunks.meta import EVEN
+from dask_torch_data._shipped.chunks.columns import Column, PlainColumn
+from dask_torch_data._shipped.chunks.meta import EVEN, Runs
 from dask_torch_data._shipped.chunks.ragged import Ragged, Room, can_join
+from dask_torch_data._shipped.chunks.take import RaggedHead, empty_rows
 from dask_torch_data._sources.source import Fetched, InSlab, Plan, Source
 from dask_torch_data._stores.base import AsOne, ChunkBackend, ChunkRequest
 from dask_torch_data._stores.slab import Grid, Slab
@@ -28,6 +31,8 @@ WIDE = 1 << 13  # bytes from which a row is worth moving on its own
 
 
 class Axis:
+    """The ``sizes`` of the chunks along one axis."""
+
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = np.array(sizes, np.int64)
         self.stops = self.sizes.cumsum()
@@ -48,7 +53,7 @@ class Axis:
         chunks[late] = self.stops.searchsorted(positions[late], "right")
         return chunks, positions - self.starts.take(chunks)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[list[int]]]:
         return Axis, (self.sizes.tolist(),)
 
     @functools.cached_property
@@ -88,8 +93,21 @@ class Chunked(Source):
         self._usual_size = self._stored_row_bytes = self.row_bytes
         self._uneven_sizes: tuple[Axis, np.ndarray] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, columns=list(map(Column._make, state["columns"])))
+
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "slab": None}
+
+    @property
+    def subjects(self) -> list[str]:
+        """What to call each column in an error."""
+        return [f"The array {self.label}"]
+
+    @property
+    def lists(self) -> dict[Hashable, Column]:
+        columns = zip(self.dtypes, self.columns, strict=True)
+        return {name: column for name, column in columns if column.kind == "lists"}
 
     @property
     def stored(self) -> Chunked:
@@ -109,8 +127,8 @@ class Chunked(Source):
     def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
         """Plan to fetch from the backend these rows' parts in one of the chunks that they cross."""
 
-    def columns_in(self, batch: Any) -> list[Any]:
-        return [batch]
+    def columns_in(self, batch: Batch) -> list[Array]:
+        return list(batching.columns(batch))
 
     def empty_slab(self) -> Slab:
         lengths = self.axes[0].sizes.repeat(self.tiles)
@@ -118,23 +136,23 @@ class Chunked(Source):
         grid = Grid(lengths, self.tile_shapes, self.axes[0].locate, nbytes)
         return Slab(grid, self.columns, self.is_sparse)
 
-    def cached_chunk(self, number: int) -> Any:
+    def cached_chunk(self, number: int) -> object:
         """Return a chunk of the slab as `opened` would, given its number in the backend."""
         if (slab := self.slab) is None:  # its dataset has been closed
             raise Cancelled
         return self._chunk_of(slab.columns_of(number - self.chunks.start))
 
-    def cached_lists(self, label: Any, rows: np.ndarray) -> Ragged | None:
+    def cached_lists(self, label: Hashable, rows: np.ndarray) -> Ragged | None:
         slab = self.slab
         return slab.lists_with(list(self.dtypes).index(label), rows) if slab else None
 
-    def contents(self) -> Any:
+    def contents(self) -> object:
         """Return a value that is equal in two processes only if their slabs would be."""
         sizes = [axis.sizes.tolist() for axis in self.axes]
-        return self.backend.contents(self.chunks), sizes, self.columns
+        return self.backend.contents(self.chunks), sizes, list(map(tuple, self.columns))
 
     @property
-    def form(self) -> Any:
+    def form(self) -> object:
         """Equal for sources that differ only in their rows."""
         later = [axis.sizes.tolist() for axis in self.axes[1:]]
         return type(self), self.backend.place, later, self.columns, list(self.dtypes)
@@ -167,7 +185,7 @@ class Chunked(Source):
     def tile_shapes(self) -> list[tuple[int, ...]]:
         return list(itertools.product(*(axis.sizes.tolist() for axis in self.axes[1:])))
 
-    def expect_sizes(self, by_chunk: list[list[tuple[int, float]]]) -> None:
+    def expect_sizes(self, by_chunk: list[Runs]) -> None:
         """Record how much memory the rows take, given each chunk's runs of rows and their bytes."""
         if self.tiles == 1:
             flat = itertools.chain.from_iterable(itertools.chain.from_iterable(by_chunk))
@@ -201,17 +219,22 @@ class Chunked(Source):
         chunks += self.chunks.start + tile
         return chunks, offsets.astype(self._offset_type)
 
-    def places_of(self, label: Any) -> list[int] | None:
+    def places_of(self, label: Hashable) -> list[int] | None:
         """Return the ``places`` of a request for this one column."""
         return None
 
-    def _batch_of(self, columns: list[Any]) -> Any:
+    def _column_of(self, tile: int) -> Column:
+        """Describe an array's part in one of the chunks that its rows cross."""
+        column = self.columns[0]
+        return column if self.tiles == 1 else column._replace(shape=self.tile_shapes[tile])
+
+    def _batch_of(self, columns: Sequence[Array | Computed]) -> Batch | Computed:
         return columns[0]
 
-    def _chunk_of(self, columns: list[Any]) -> Any:
+    def _chunk_of(self, columns: Sequence[Array | Computed]) -> object:
         return columns[0]
 
-    def _side_by_side(self, tiles: Iterable[Any], rows: int, buffers: BufferPool) -> Any:
+    def _side_by_side(self, tiles: Iterable[Batch], rows: int, buffers: BufferPool) -> Array:
         raise NotImplementedError
 
     def _bytes_before(self) -> np.ndarray:
@@ -219,10 +242,49 @@ class Chunked(Source):
         return np.append(0, nbytes.reshape(-1, self.tiles).sum(axis=1).cumsum())
 
 
+class Dense(Chunked):
+    """An array, of any dtype and number of axes."""
+
+    def __init__(
+        self,
+        backend: ChunkBackend,
+        label: str,
+        first: int,
+        sizes: Sequence[Sequence[int]],
+        column: PlainColumn,
+    ) -> None:
+        super().__init__(backend, label, first, sizes)
+        self.columns = [Column(*column)]
+        self.dtypes = {None: self.column.description}
+
+    @property
+    def column(self) -> Column:
+        return self.columns[0]
+
+    def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
+        request = RowRequest(
+            *self.locate(rows, tile),
+            [self._column_of(tile)],
+            self.subjects,
+            buffers,
+            from_array=True,
+        )
+        return Plan(
+            [request], lambda: request.referred or Fetched(request.result()[0], request.where())
+        )
+
+    def _side_by_side(self, tiles: Iterable[Batch], rows: int, buffers: BufferPool) -> np.ndarray:
+        out = buffers.empty((rows, *self.shape[1:]), self.column.dtype)
+        slices = [map(slice, axis.starts.tolist(), axis.stops.tolist()) for axis in self.axes[1:]]
+        for place, tile in zip(itertools.product(*slices), tiles, strict=True):
+            out[:, *place] = tile
+        return out
+
+
 class InThisProcess(list[np.ndarray]):
     """A list that is empty when it arrives in another process."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return list, ()
 
 
@@ -243,38 +305,33 @@ class RowRequest(ChunkRequest):
     ) -> None:
         super().__init__(chunks, subjects)
         self._offsets, self._columns, self._buffers = offsets, columns, buffers
-        kind, dtype, shape = columns[0]
-        plain = from_array and kind == "values" and not dtype.hasobject
-        self.may_refer = plain
-        self._wide = plain and dtype.itemsize * math.prod(shape or ()) >= WIDE
+        first = columns[0]
+        self.may_refer = from_array and first.kind == "values" and not first.dtype.hasobject
+        self._wide = self.may_refer and first.row_bytes >= WIDE
         self.operation = "wide rows" if self._wide else "rows"
 
-    def refer_to(self, chunks: list[Any], as_one: AsOne) -> int:
-        dtype = self._columns[0][1]
+    def refer_to(self, chunks: list[np.ndarray], as_one: AsOne) -> int:
+        dtype = self._columns[0].dtype
         if len(self.aside) or not all(_is_contiguous(chunk, dtype) for chunk in chunks):
             return 0
         if (found := as_one(chunks)) is None:
             return 0
         starts = np.empty(self.used[-1] + 1, np.intp)
         starts[self.used] = found[1]
-        self.referred = InSlab(found[0], starts.take(self.chunks) + self._offsets)
-        self.referred.chunks = chunks
+        self.referred = InSlab(found[0], starts.take(self.chunks) + self._offsets, chunks)
         return chunks[0][:1].nbytes * len(self.chunks)
 
     def begin(self, order: np.ndarray) -> None:
         self._order, self._sorted = order, self._offsets.take(order)
-        self.arrays = [
-            self._buffers.empty((len(order), *shape), dtype)
-            for dtype, shape in map(layout, self._columns)
-        ]
+        self.arrays = empty_rows(len(order), self._columns, self._buffers)
         self._ragged: dict[int, dict[int, Ragged]] = {}  # by column, and by the start of a run
         self._rooms: dict[int, Room] = {}
 
-    def arguments(self, run: slice) -> tuple[Any, ...]:
+    def arguments(self, run: slice) -> tuple[np.ndarray, list[Column], InThisProcess]:
         is_whole = run.stop - run.start == len(self._order) and not self._wide
         return self._sorted[run], self._columns, InThisProcess(self.arrays if is_whole else ())
 
-    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+    def receive(self, run: slice, answer: list[np.ndarray | RaggedHead]) -> list[memoryview]:
         if self._wide:  # each goes straight to its place
             whole, size = raw(self.arrays[0]), self.arrays[0][:1].nbytes
             return [whole[row * size : (row + 1) * size] for row in self._order[run].tolist()]
@@ -285,18 +342,18 @@ class RowRequest(ChunkRequest):
             elif isinstance(objects := next(answers), np.ndarray):
                 array[run] = objects
             else:
-                dtype, lengths, *details = objects
+                dtype, lengths, row_type, missing = objects
                 if number not in self._rooms:
                     self._rooms[number] = Room(lengths, len(array), dtype, self._buffers)
                 values = self._rooms[number].for_run(run, int(lengths.sum()), dtype)
-                rows = Ragged.of_lengths(values, lengths, *details)
+                rows = Ragged.of_lengths(values, lengths, row_type, missing)
                 self._ragged.setdefault(number, {})[run.start] = rows
                 destinations.append(raw(values))
         return destinations
 
-    def result(self) -> list[Any]:
+    def result(self) -> list[np.ndarray | Ragged]:
         """Return the columns, once they have come. Lists stay `Ragged` if all of them came so."""
-        columns: list[Any] = list(self.arrays)
+        columns: list[np.ndarray | Ragged] = list(self.arrays)
         for number, by_start in self._ragged.items():
             parts = [by_start[start] for start in sorted(by_start)]
             is_whole = sum(map(len, parts)) == len(self._order) and can_join(parts)
@@ -304,7 +361,7 @@ class RowRequest(ChunkRequest):
                 columns[number] = self._rooms[number].joined(parts)
                 continue
             for start, part in by_start.items():
-                columns[number][start : start + len(part)] = np.asarray(part)
+                self.arrays[number][start : start + len(part)] = np.asarray(part)
         return columns
 
     def where(self) -> np.ndarray | None:
@@ -312,52 +369,7 @@ class RowRequest(ChunkRequest):
         return None if self._wide else inverse(self._order)
 
 
-def _is_contiguous(chunk: Any, dtype: np.dtype) -> bool:
+def _is_contiguous(chunk: np.ndarray, dtype: np.dtype) -> bool:
     """``take`` would first copy all of any other array."""
     is_array = type(chunk) is np.ndarray and chunk.dtype == dtype and chunk.size > 0
     return is_array and chunk.flags.c_contiguous and chunk.flags.aligned
-
-
-def describe(column: Column) -> str:
-    kind, dtype, shape = column
-    if kind == "lists":
-        return f"lists of {dtype}" + (f", shape {shape}" if shape else "")
-    return str(dtype) if kind in ("values", "widened") else kind
-
-
-class Dense(Chunked):
-    def __init__(
-        self,
-        backend: ChunkBackend,
-        label: str,
-        first: int,
-        sizes: Sequence[Sequence[int]],
-        column: Column,
-    ) -> None:
-        super().__init__(backend, label, first, sizes)
-        self.column, self.columns = column, [column]
-        self.dtypes = {None: describe(column)}
-
-    @property
-    def subjects(self) -> list[str]:
-        return [f"The array {self.label}"]
-
-    @property
-    def lists(self) -> dict[Any, Column]:
-        return {None: self.column} if self.column[0] == "lists" else {}
-
-    def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
-        column = self.column if self.tiles == 1 else (*self.column[:2], self.tile_shapes[tile])
-        request = RowRequest(
-            *self.locate(rows, tile), [column], self.subjects, buffers, from_array=True
-        )
-        return Plan(
-            [request], lambda: request.referred or Fetched(request.result()[0], request.where())
-        )
-
-    def _side_by_side(self, tiles: Iterable[Any], rows: int, buffers: BufferPool) -> np.ndarray:
-        out = buffers.empty((rows, *self.shape[1:]), self.column[1])
-        slices = [map(slice, axis.starts.tolist(), axis.stops.tolist()) for axis in self.axes[1:]]
-        for place, tile in zip(itertools.product(*slices), tiles, strict=True):
-            out[:, *place] = tile
-        return out

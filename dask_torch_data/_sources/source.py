@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.batching import Array, Batch, Computed
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.meta import memory_of
@@ -18,19 +20,20 @@ from dask_torch_data._stores.base import ChunkBackend, ChunkRequest
 _WORTH_A_VIEW = 1 << 18
 
 
-class Fetched(NamedTuple):
+@dataclasses.dataclass(eq=False, slots=True)
+class Fetched:
     """One source's rows. Row ``i`` as asked is ``values[where[i]]``, or ``values[i]``."""
 
-    values: Any
+    values: Batch | Computed
     where: np.ndarray | None = None
 
     @property
     def nbytes(self) -> float:
         return sum(map(memory_of, batching.columns(self.values)))
 
-    def cut(self, start: int, stop: int) -> Any:
+    def cut(self, start: int, stop: int) -> Batch:
         """Hand over consecutive rows. Each row may be handed over only once."""
-        values, where = self
+        values, where = self.values, self.where
         if where is not None and type(values) is np.ndarray and not values.dtype.hasobject:
             rows = private_buffers.empty((stop - start, *values.shape[1:]), values.dtype)
             return values.take(where[start:stop], 0, rows, "clip")  # which skips a buffered copy
@@ -46,15 +49,16 @@ class Fetched(NamedTuple):
             return rows if rows.nbytes >= _WORTH_A_VIEW or len(rows) == len(values) else rows.copy()
         return batching.take(values, np.arange(start, stop))
 
-    def pick(self, rows: np.ndarray) -> Any:
+    def pick(self, rows: np.ndarray) -> Batch:
         """Return a copy of any rows."""
         return batching.take(self.values, rows if self.where is None else self.where[rows])
 
 
+@dataclasses.dataclass(eq=False, slots=True)
 class InSlab(Fetched):
     """Rows that are still where they are kept, so that cutting them out is their only copy."""
 
-    chunks: Any = None  # which must live for as long as their memory is needed
+    chunks: Sequence[np.ndarray] = ()  # which must live for as long as their memory is needed
 
     @property
     def nbytes(self) -> float:
@@ -62,23 +66,20 @@ class InSlab(Fetched):
 
 
 class Deferred(InSlab):
-    """Rows that the function ``values`` makes from their places, when they are handed over.
+    """Rows that ``make`` makes from their places, when they are handed over.
 
     So waiting rows take little memory, and each step works on what is in the CPU's cache.
     """
 
-    def cut(self, start: int, stop: int) -> Any:
-        return self.values(np.arange(start, stop))
-
-    def pick(self, rows: np.ndarray) -> Any:
-        return self.values(rows)
+    def __init__(self, make: Callable[[np.ndarray], Array]) -> None:
+        super().__init__(Computed(make))
 
 
 class Nested(NamedTuple):
     """The key of a source whose values are ``row[outer][inner]``."""
 
-    outer: Any
-    inner: Any
+    outer: Hashable
+    inner: Hashable
 
     def __str__(self) -> str:
         return f"{self.outer}: {self.inner}"
@@ -114,14 +115,14 @@ class Source(ABC):
     backend: ChunkBackend
     label: str
     name: str | None = None
-    dims: tuple[Any, ...] | None = None
+    dims: tuple[Hashable, ...] | None = None
     shape: tuple[int, ...]
-    dtypes: dict[Any, str]
+    dtypes: dict[Hashable, str]
     row_bytes: float
     chunks: range
 
     @property
-    def lists(self) -> dict[Any, Column]:
+    def lists(self) -> dict[Hashable, Column]:
         """The columns whose rows are lists of numbers, by their keys in ``dtypes``."""
         return {}
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dask_torch_data._indexing import inverse
+from dask_torch_data._shipped.batching import Batch
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
-from dask_torch_data._shipped.chunks.columns import Column, layout
-from dask_torch_data._shipped.chunks.take import index_dtype
+from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.source import Deferred, Fetched, Plan
 from dask_torch_data._stores.base import AsOne, ChunkBackend, ChunkRequest
 from dask_torch_data._stores.slab import csr_of
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _WORTH_A_SLICE = 1 << 10  # bytes of a row
 
@@ -31,15 +34,15 @@ class Sparse(Chunked):
         dtype: np.dtype,
     ) -> None:
         super().__init__(backend, label, first, sizes)
-        self.columns = [("values", dtype, self.shape[1:])]
+        self.columns = [Column("values", dtype, self.shape[1:])]
         self.dtypes = {None: f"sparse {dtype}"}
 
     def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
-        column = (*self.columns[0][:2], self.tile_shapes[tile])
-        request = _SparseRows(*self.locate(rows, tile), column, f"The array {self.label}", buffers)
+        column = self._column_of(tile)
+        request = _SparseRows(*self.locate(rows, tile), column, self.subjects, buffers)
         return Plan([request], request.result)
 
-    def _side_by_side(self, tiles: Iterable[Any], rows: int, buffers: BufferPool) -> Any:
+    def _side_by_side(self, tiles: Iterable[Batch], rows: int, buffers: BufferPool) -> csr_array:
         from scipy.sparse import hstack
 
         return hstack(list(tiles), format="csr")
@@ -54,14 +57,14 @@ class _SparseRows(ChunkRequest):
         chunks: np.ndarray,
         offsets: np.ndarray,
         column: Column,
-        subject: str,
+        subjects: Sequence[str],
         buffers: BufferPool,
     ) -> None:
-        super().__init__(chunks, [subject])
+        super().__init__(chunks, subjects)
         self._offsets, self._column, self._buffers = offsets, column, buffers
 
-    def refer_to(self, chunks: list[Any], as_one: AsOne) -> int:
-        dtype, index = self._column[1], index_dtype(self._column)
+    def refer_to(self, chunks: list[csr_array], as_one: AsOne) -> int:
+        dtype, index = self._column.dtype, self._column.index_dtype
         if len(self.aside) or any(
             (one.data.dtype, one.indices.dtype) != (dtype, index) for one in chunks
         ):
@@ -81,10 +84,10 @@ class _SparseRows(ChunkRequest):
         self._lengths = np.zeros(len(order) + 1, np.int64)
         self._parts: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
-    def arguments(self, run: slice) -> tuple[Any, ...]:
+    def arguments(self, run: slice) -> tuple[np.ndarray, list[Column]]:
         return self._offsets[self._order[run]], [self._column]
 
-    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+    def receive(self, run: slice, answer: np.ndarray) -> list[memoryview]:
         self._lengths[1:][run] = answer
         self._parts[run.start] = self._arrays(int(answer.sum()))
         return list(map(raw, self._parts[run.start]))
@@ -103,10 +106,12 @@ class _SparseRows(ChunkRequest):
 
     def _arrays(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         empty = self._buffers.empty
-        return empty((size,), self._column[1]), empty((size,), index_dtype(self._column))
+        return empty((size,), self._column.dtype), empty((size,), self._column.index_dtype)
 
 
-def _rows_of(chunks: list[Any], homes: np.ndarray, offsets: np.ndarray, column: Column) -> Any:
+def _rows_of(
+    chunks: list[csr_array], homes: np.ndarray, offsets: np.ndarray, column: Column
+) -> csr_array:
     """Copy rows straight from several matrices, which SciPy can do only through a second copy."""
     bounds = np.zeros((2, len(homes)), np.int64)
     for home in np.unique(homes).tolist():
@@ -128,6 +133,8 @@ def _rows_of(chunks: list[Any], homes: np.ndarray, offsets: np.ndarray, column: 
     return matrix
 
 
-def _matrix(data: np.ndarray, indices: np.ndarray, lengths: np.ndarray, column: Column) -> Any:
+def _matrix(
+    data: np.ndarray, indices: np.ndarray, lengths: np.ndarray, column: Column
+) -> csr_array:
     """``lengths`` begins with a 0."""
-    return csr_of(data, indices, lengths.cumsum(), layout(column)[1][0])
+    return csr_of(data, indices, lengths.cumsum(), column.layout[1][0])

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import difflib
-import math
-from collections.abc import Iterable, Sequence, Set
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence, Set
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import dask
 import numpy as np
@@ -14,17 +13,100 @@ import numpy as np
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat import readers
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._shipped.batching import Array, Batch, Computed
 from dask_torch_data._shipped.chunks.buffers import BufferPool
-from dask_torch_data._shipped.chunks.columns import Column, layout
+from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.extension import ARROW_ERRORS, arrow_type, unwrapped
 from dask_torch_data._sources import inputs
-from dask_torch_data._sources.chunked import Chunked, RowRequest, describe
+from dask_torch_data._sources.chunked import Chunked, RowRequest
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._stores.base import ChunkBackend
 
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import pandas as pd
+
+Frame: TypeAlias = "pd.DataFrame | pd.Series | dd.DataFrame | dd.Series"
+
+
+class Table(Chunked):
+    """A DataFrame with these column ``labels``, or a Series if they are ``None``."""
+
+    origin: Origin
+    _places: list[int] | None = None  # of its columns among those of a chunk, if it has only some
+
+    def __init__(
+        self,
+        backend: ChunkBackend,
+        label: str,
+        first: int,
+        sizes: Sequence[Sequence[int]],
+        columns: list[Column],
+        labels: tuple[Hashable, ...] | None,
+    ) -> None:
+        super().__init__(backend, label, first, sizes)
+        self.columns, self._labels = columns, labels
+        pairs = zip(labels or [None], columns, strict=False)
+        self.dtypes = {name: column.description for name, column in pairs}
+        if labels is not None and (not labels or len(self.dtypes) < len(labels)):
+            raise ValueError(
+                f"A DataFrame's row is a dict, so it needs columns with distinct labels, but "
+                f"{label} has {list(labels)}. Select or rename its columns."
+            )
+
+    @property
+    def subjects(self) -> list[str]:
+        if self._labels is None:
+            return [f"The series {self.label}"]
+        return [f"Column {name!r} of {self.label}" for name in self._labels]
+
+    @property
+    def form(self) -> object:
+        return super().form, self._places
+
+    def select(self, labels: Sequence[Hashable]) -> Table:
+        """Return a table of some of the columns, in this order, that reads the same chunks."""
+        assert self._labels is not None and self._places is None
+        if tuple(labels) == self._labels:
+            return self
+        places = [self._labels.index(label) for label in labels]
+        table = copy.copy(self)
+        table._places, table._labels = places, tuple(labels)
+        table.columns = [self.columns[place] for place in places]
+        table.dtypes = {label: self.dtypes[label] for label in labels}
+        # The sizes of rows are known only for all columns together, so this is an upper bound.
+        least = sum(column.row_bytes for column in table.columns)
+        left_out = sum(column.row_bytes for column in self.columns) - least
+        table.row_bytes = max(self.row_bytes - left_out, 0)
+        table._usual_size = max(self._usual_size - left_out, 0)
+        if not any(column.layout[0].hasobject for column in table.columns):
+            table.row_bytes = table._usual_size = least
+            table._uneven_sizes = None
+        return table
+
+    def places_of(self, label: Hashable) -> list[int] | None:
+        place = list(self.dtypes).index(label)
+        return [self._places[place] if self._places else place]
+
+    def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
+        request = RowRequest(
+            *self.locate(rows), self.columns, self.subjects, buffers, from_array=False
+        )
+        request.places = self._places
+        return Plan([request], lambda: Fetched(self._batch_of(request.result()), request.where()))
+
+    def contents(self) -> object:
+        return super().contents(), self._places
+
+    def _batch_of(self, columns: Sequence[Array | Computed]) -> Batch | Computed:
+        return columns[0] if self._labels is None else dict(zip(self._labels, columns, strict=True))
+
+    def _chunk_of(self, columns: Sequence[Array | Computed]) -> object:
+        return columns if self._places is None else dict(zip(self._places, columns, strict=True))
+
 
 class Origin:
-    """It keeps none of the frame's data alive.
+    """What pairing needs to know of the frame behind a table. It keeps none of its data alive.
 
     Attributes
     ----------
@@ -41,13 +123,13 @@ class Origin:
         For errors: a series' name, and the lazy table of files that it is a column of.
     """
 
-    divisions: tuple[Any, ...] | None = None
-    declared: tuple[Any, ...] | None = None
+    divisions: tuple[Hashable, ...] | None = None
+    declared: tuple[Hashable, ...] | None = None
     root_name: str | None = None
-    unjoined: Any = None
-    files: Any = None
+    unjoined: Frame | None = None
+    files: dd.DataFrame | None = None
 
-    def __init__(self, data: Any, chunks: int) -> None:
+    def __init__(self, data: Frame, chunks: int) -> None:
         self.name = data.name if data.ndim == 1 else None
         if not dask.is_dask_collection(data):
             self.index = data.index[:0].copy(deep=True)
@@ -62,101 +144,14 @@ class Origin:
             if len(self.divisions) - 1 > chunks:
                 self.unjoined = data
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "unjoined": None, "files": None}
-
-
-class Table(Chunked):
-    """A DataFrame with these column ``labels``, or a Series if they are ``None``."""
-
-    origin: Origin
-    _places: list[int] | None = None  # of its columns among those of a chunk, if it has only some
-
-    def __init__(
-        self,
-        backend: ChunkBackend,
-        label: str,
-        first: int,
-        sizes: Sequence[Sequence[int]],
-        columns: list[Column],
-        labels: tuple[Any, ...] | None,
-    ) -> None:
-        super().__init__(backend, label, first, sizes)
-        self.columns, self._labels = columns, labels
-        self.dtypes = dict(zip(labels or [None], map(describe, columns), strict=False))
-        if labels is not None and (not labels or len(self.dtypes) < len(labels)):
-            raise ValueError(
-                f"A DataFrame's row is a dict, so it needs columns with distinct labels, but "
-                f"{label} has {list(labels)}. Select or rename its columns."
-            )
-
-    @property
-    def _subjects(self) -> list[str]:
-        if self._labels is None:
-            return [f"The series {self.label}"]
-        return [f"Column {name!r} of {self.label}" for name in self._labels]
-
-    @property
-    def form(self) -> Any:
-        return super().form, self._places
-
-    @property
-    def lists(self) -> dict[Any, Column]:
-        columns = zip(self.dtypes, self.columns, strict=True)
-        return {name: column for name, column in columns if column[0] == "lists"}
-
-    def select(self, labels: Sequence[Any]) -> Table:
-        """Return a table of some of the columns, in this order, that reads the same chunks."""
-        assert self._labels is not None and self._places is None
-        if tuple(labels) == self._labels:
-            return self
-        places = [self._labels.index(label) for label in labels]
-        table = copy.copy(self)
-        table._places, table._labels = places, tuple(labels)
-        table.columns = [self.columns[place] for place in places]
-        table.dtypes = {label: self.dtypes[label] for label in labels}
-        # The sizes of rows are known only for all columns together, so this is an upper bound.
-        left_out = _least_bytes(self.columns) - _least_bytes(table.columns)
-        table.row_bytes = max(self.row_bytes - left_out, 0)
-        table._usual_size = max(self._usual_size - left_out, 0)
-        if not any(layout(column)[0].hasobject for column in table.columns):
-            table.row_bytes = table._usual_size = _least_bytes(table.columns)
-            table._uneven_sizes = None
-        return table
-
-    def places_of(self, label: Any) -> list[int] | None:
-        place = list(self.dtypes).index(label)
-        return [self._places[place] if self._places else place]
-
-    def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
-        request = RowRequest(
-            *self.locate(rows), self.columns, self._subjects, buffers, from_array=False
-        )
-        request.places = self._places
-        return Plan([request], lambda: Fetched(self._batch_of(request.result()), request.where()))
-
-    def columns_in(self, batch: Any) -> list[Any]:
-        return [batch] if self._labels is None else list(batch.values())
-
-    def contents(self) -> Any:
-        return super().contents(), self._places
-
-    def _batch_of(self, columns: list[Any]) -> Any:
-        return columns[0] if self._labels is None else dict(zip(self._labels, columns, strict=True))
-
-    def _chunk_of(self, columns: list[Any]) -> Any:
-        return columns if self._places is None else dict(zip(self._places, columns, strict=True))
-
-
-def _least_bytes(columns: list[Column]) -> int:
-    """Return the size of a row, without the objects that it refers to."""
-    return sum(dtype.itemsize * math.prod(shape) for dtype, shape in map(layout, columns))
 
 
 class TableColumns:
     """A DataFrame or its name, and the ``labels`` of the columns to read, or ``None`` for all."""
 
-    def __init__(self, table: Any, labels: Iterable[Any] | None) -> None:
+    def __init__(self, table: Frame | str, labels: Iterable[Hashable] | None) -> None:
         if isinstance(labels, str | bytes | Set) or not isinstance(labels, Iterable | None):
             raise TypeError(
                 f"columns must be a list of labels, but it is {labels!r:.80}. "
@@ -169,7 +164,7 @@ class TableColumns:
                 "To read all of them, leave it out."
             )
 
-    def to_open(self, data: Any, label: str) -> Any:
+    def to_open(self, data: Frame, label: str) -> Frame:
         """Return the table, without the other columns if that saves work and makes no copy.
 
         A table that is on the cluster already is opened whole, and `view` then selects from it.
@@ -197,7 +192,7 @@ class TableColumns:
         return table if self.labels is None else table.select(self.labels)
 
 
-def refuse_if_changed(data: Any, label: str) -> None:
+def refuse_if_changed(data: object, label: str) -> None:
     """Raise if this is a Dask frame that would not have the values that it is made from."""
     if inputs.is_dask_frame(data):
         readers.refuse_if_changed(data, label)
@@ -217,7 +212,7 @@ def to_publish(data: Any, label: str) -> Any:
     return table
 
 
-def _held_by_dask(column: Any, label: str) -> Any:
+def _held_by_dask(column: pd.Series, label: str) -> pd.Series:
     if _dask_can_hold(column):
         return column
     plain = type(column)(unwrapped(column), index=column.index, name=column.name)
@@ -229,7 +224,7 @@ def _held_by_dask(column: Any, label: str) -> Any:
     return plain
 
 
-def _dask_can_hold(column: Any) -> bool:
+def _dask_can_hold(column: pd.Series) -> bool:
     if arrow_type(column) is None:
         return True
     try:  # Dask does both

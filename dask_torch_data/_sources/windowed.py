@@ -201,7 +201,7 @@ class Windowed(Source):
             )
 
         def joined() -> np.ndarray:
-            first, *others = (one.finish().values for one in boxes)
+            first, *others = (np.asarray(one.finish().values) for one in boxes)
             if uneven is None or not others:
                 return first
             out = memory.empty((len(first), *self._box), first.dtype)
@@ -284,7 +284,7 @@ def plan_boxes(
     """Plan to fetch `Boxes`, or to copy them out of the slab if it has all of the array."""
     reach = (np.array(shape) - 1) * steps + 1
     if len(corners) and (slab := array.slab) and (corners + reach <= array.shape).all():
-        (whole,) = slab.columns_with(array.borders()[:-1]) or [None]
+        whole = next(iter(slab.columns_with(array.borders()[:-1]) or ()), None)
         if isinstance(whole, np.ndarray) and all(shape):
             views = sliding_window_view(whole, tuple(reach))
             thinned: Any = (..., *(slice(None, None, step) for step in steps))

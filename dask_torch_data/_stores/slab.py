@@ -7,16 +7,19 @@ import math
 import mmap
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+from dask_torch_data._shipped.batching import Array, Computed
 from dask_torch_data._shipped.chunks.buffers import raw
-from dask_torch_data._shipped.chunks.columns import Column, layout
+from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.extension import objects
 from dask_torch_data._shipped.chunks.ragged import HAS_ARROW, Ragged, as_ragged
-from dask_torch_data._shipped.chunks.take import index_dtype
 from dask_torch_data._stores.host_file import HostFile
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _BYTE, _OFFSET = np.dtype(np.uint8), np.dtype(np.int64)
 # Values of varying size get this much more of the file than they are expected to need, since what
@@ -70,7 +73,7 @@ class Slab:
 
     @staticmethod
     def can_hold(column: Column) -> bool:
-        dtype, shape = layout(column)
+        dtype, shape = column.layout
         return not dtype.hasobject or (dtype.kind == "O" and not shape)
 
     def attach(self, file: HostFile) -> None:
@@ -78,7 +81,7 @@ class Slab:
         self._space.memory = file.mapped(self.size, self._flags.length)
         self.present = self._flags.array
 
-    def columns_with(self, rows: np.ndarray) -> list[Any] | None:
+    def columns_with(self, rows: np.ndarray) -> list[np.ndarray | Computed] | None:
         """Return whole columns to index with these rows, if all of the rows are here."""
         if len(self._grid.tiles) > 1:
             return None
@@ -96,11 +99,11 @@ class Slab:
             else None
         )
 
-    def columns_of(self, chunk: int) -> list[Any]:
+    def columns_of(self, chunk: int) -> list[np.ndarray | Ragged | Computed]:
         """Return the columns of a chunk that is present."""
         return [column.of_chunk(chunk) for column in self._columns]
 
-    def write(self, chunk: int, first: int, columns: Sequence[Any]) -> None:
+    def write(self, chunk: int, first: int, columns: Sequence[Array]) -> None:
         """Store a chunk's rows from the ``first`` on. The parts of a chunk must come in order."""
         for column, rows in zip(self._columns, columns, strict=True):
             column.write(chunk, first, rows)
@@ -150,21 +153,21 @@ class _Region(NamedTuple):
 class _Column(Protocol):
     """What `whole` and `of_chunk` return gives rows as a fetch does, if indexed by an array."""
 
-    def write(self, chunk: int, first: int, rows: Any) -> None: ...
+    def write(self, chunk: int, first: int, rows: Array) -> None: ...
 
-    def whole(self) -> Any: ...
+    def whole(self) -> np.ndarray | Computed: ...
 
-    def of_chunk(self, chunk: int) -> Any: ...
+    def of_chunk(self, chunk: int) -> np.ndarray | Ragged | Computed: ...
 
 
 def _column(space: _Space, grid: Grid, column: Column, is_sparse: bool) -> _Column:
-    dtype, shape = layout(column)
+    dtype, shape = column.layout
     if is_sparse:
         return _Sparse(space, grid, column)
     if not dtype.hasobject:
         return _Dense(space, grid, dtype, grid.tiles if len(grid.tiles) > 1 else [shape])
-    if column[0] == "lists" and column[2] is None:
-        return _Lists(space, grid, column[1])
+    if column.kind == "lists" and column.shape is None:
+        return _Lists(space, grid, column.dtype)
     return _Objects(space, grid)
 
 
@@ -179,7 +182,8 @@ class _Dense:
         self._starts = np.append(0, (grid.lengths * widths).cumsum())
         self._values = space.region(int(self._starts[-1]), dtype)
 
-    def write(self, chunk: int, first: int, rows: np.ndarray) -> None:
+    def write(self, chunk: int, first: int, rows: Array) -> None:
+        rows = np.asarray(rows)
         self._values.write(int(self._starts[chunk]) + first * math.prod(rows.shape[1:]), rows)
 
     def whole(self) -> np.ndarray:
@@ -203,7 +207,7 @@ class _Lists:
         room = _SPARE_FACTOR * grid.nbytes + _SPARE_BYTES
         self._values = space.region(room // dtype.itemsize, dtype)
 
-    def write(self, chunk: int, first: int, rows: Any) -> None:
+    def write(self, chunk: int, first: int, rows: Array) -> None:
         if (ragged := as_ragged(rows)) is None or ragged.has_missing:
             raise DoesNotFit("its lists are nested")
         ragged, last = ragged.packed(), self._offsets.length - 1
@@ -213,29 +217,16 @@ class _Lists:
         self._offsets.write(int(self._firsts[chunk]) + first, ragged.offsets + end)
         self._offsets.write(last, ragged.offsets[-1:] + end)
 
-    def whole(self) -> _Lists:
-        return self
+    def whole(self) -> Computed:
+        return Computed(lambda rows: self.in_place(rows).packed())
 
     def of_chunk(self, chunk: int) -> Ragged:
         offsets = self._offsets.array[self._firsts[chunk] : self._firsts[chunk + 1]]
         return Ragged(self._values.array[: offsets[-1] // self._values.dtype.itemsize], offsets)
 
-    def __getitem__(self, rows: np.ndarray) -> Ragged:
-        return self.in_place(rows).packed()
-
     def in_place(self, rows: np.ndarray) -> Ragged:
         parts = rows + self._grid.locate(rows)[0] + 1
         return Ragged(self._values.array, self._offsets.array, picks=parts)
-
-
-class _Combined:
-    """Indexes several columns alike, and makes one batch of the results."""
-
-    def __init__(self, combine: Callable[..., Any], *parts: Any) -> None:
-        self._combine, self._parts = combine, parts
-
-    def __getitem__(self, rows: Any) -> Any:
-        return self._combine(*(part[rows] for part in self._parts))
 
 
 class _Objects:
@@ -244,7 +235,7 @@ class _Objects:
     def __init__(self, space: _Space, grid: Grid) -> None:
         self._forms, self._content = _Dense(space, grid, _BYTE, [()]), _Lists(space, grid, _BYTE)
 
-    def write(self, chunk: int, first: int, rows: Any) -> None:
+    def write(self, chunk: int, first: int, rows: Array) -> None:
         rows = np.asarray(rows)
         if HAS_ARROW and (content := as_ragged(rows)) is not None and content.is_text:
             forms = np.full(len(rows), _TEXT if content.row_type is str else _BYTES, _BYTE)
@@ -259,11 +250,13 @@ class _Objects:
         self._forms.write(chunk, first, forms)
         self._content.write(chunk, first, stored)
 
-    def whole(self) -> _Combined:
-        return _Combined(_decoded, self._forms.whole(), self._content.whole())
+    def whole(self) -> Computed:
+        forms, content = self._forms.whole(), self._content.in_place
+        return Computed(lambda rows: _decoded(forms[rows], content(rows).packed()))
 
-    def of_chunk(self, chunk: int) -> _Combined:
-        return _Combined(_decoded, self._forms.of_chunk(chunk), self._content.of_chunk(chunk))
+    def of_chunk(self, chunk: int) -> Computed:
+        forms, content = self._forms.of_chunk(chunk), self._content.of_chunk(chunk)
+        return Computed(lambda rows: _decoded(forms[rows], content[rows]))
 
 
 def _decoded(forms: np.ndarray, content: Ragged) -> np.ndarray:
@@ -285,31 +278,33 @@ class _Sparse:
     """The values and the columns of CSR rows."""
 
     def __init__(self, space: _Space, grid: Grid, column: Column) -> None:
-        self._tiles, self._index = grid.tiles, index_dtype(column)
-        self._data, self._indices = _Lists(space, grid, column[1]), _Lists(space, grid, self._index)
+        self._tiles, self._index = grid.tiles, column.index_dtype
+        self._data, self._indices = (
+            _Lists(space, grid, column.dtype),
+            _Lists(space, grid, self._index),
+        )
 
-    def write(self, chunk: int, first: int, rows: Any) -> None:
+    def write(self, chunk: int, first: int, rows: csr_array) -> None:
         lengths, indices = np.diff(rows.indptr), rows.indices.astype(self._index, copy=False)
         self._data.write(chunk, first, Ragged.of_lengths(rows.data, lengths))
         self._indices.write(chunk, first, Ragged.of_lengths(indices, lengths))
 
-    def whole(self) -> _Combined:
-        return self._as_csr(0, self._data, self._indices)
+    def whole(self) -> Computed:
+        data, indices = self._data.in_place, self._indices.in_place
+        return Computed(lambda rows: _csr(data(rows), indices(rows), self._tiles[0][0]))
 
-    def of_chunk(self, chunk: int) -> _Combined:
-        return self._as_csr(chunk, self._data.of_chunk(chunk), self._indices.of_chunk(chunk))
-
-    def _as_csr(self, chunk: int, *parts: Any) -> _Combined:
-        width = self._tiles[chunk % len(self._tiles)][0]
-        return _Combined(lambda data, indices: _csr(data, indices, width), *parts)
+    def of_chunk(self, chunk: int) -> Computed:
+        data, indices = self._data.of_chunk(chunk), self._indices.of_chunk(chunk)
+        (width,) = self._tiles[chunk % len(self._tiles)]
+        return Computed(lambda rows: _csr(data[rows], indices[rows], width))
 
 
-def _csr(data: Ragged, indices: Ragged, width: int) -> Any:
+def _csr(data: Ragged, indices: Ragged, width: int) -> csr_array:
     data, indices = data.packed(), indices.packed()
     return csr_of(data.values, indices.values, data.offsets // data.values.itemsize, width)
 
 
-def csr_of(data: np.ndarray, indices: np.ndarray, starts: np.ndarray, width: int) -> Any:
+def csr_of(data: np.ndarray, indices: np.ndarray, starts: np.ndarray, width: int) -> csr_array:
     """Return a matrix of these arrays. ``starts`` has the end of the last row too."""
     from scipy.sparse import csr_array
 

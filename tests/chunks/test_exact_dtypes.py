@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from dask_torch_data._shipped.chunks.dtypes import common_dtype, exactly_as
+from dask_torch_data._shipped.chunks.dtypes import exactly_as
 
 NUMBERS = list(map(np.dtype, [*"?bBhHiIlLefdFD", ">i4", ">f8"]))
 
@@ -17,25 +17,6 @@ def extremes(dtype):
     if dtype.kind in "iu":
         return np.array([np.iinfo(dtype).min, 1, np.iinfo(dtype).max], dtype)
     return np.array([1, 0.1, np.inf, 0.1j][: 3 + (dtype.kind == "c")]).astype(dtype)
-
-
-def test_a_common_dtype_holds_the_extremes_of_both():
-    for pair in itertools.product(NUMBERS, repeat=2):
-        common = common_dtype(pair)
-        held = [extremes(one).astype(np.result_type(*pair)).tolist() for one in pair]
-        assert (common is not None) == (held == [extremes(one).tolist() for one in pair])
-        assert common is None or common == (
-            pair[0] if pair[0] == pair[1] else np.result_type(*pair)
-        )
-
-
-@pytest.mark.parametrize(
-    ("dtypes", "expected"),
-    [("U1 U3", "U3"), ("U1 S1", None), ("U1 i1", None), ("M8[s] M8[ns]", None), ("O i8", None)],
-)
-def test_common_dtypes_of_other_values(dtypes, expected):
-    found = common_dtype(dtypes.split())
-    assert found is None if expected is None else found == expected
 
 
 def test_extremes_are_converted_only_if_they_stay_equal():

@@ -17,6 +17,7 @@ import dask_torch_data as dtd
 from dask_torch_data._read.handover import pack
 from dask_torch_data._shipped.chunks import ragged
 from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.meta import describe_chunk
 from dask_torch_data._sources.chunked import RowRequest
 from tests.support.oracle import assert_same, collated, frame_of, objects
@@ -157,12 +158,12 @@ def test_no_python_runs_for_each_row(padding):
 @given(st.data(), st.lists(LISTS, min_size=1, max_size=3))
 def test_runs_are_joined_however_they_arrive_and_whatever_their_sizes(data, runs):
     rows = [row for run in runs for row in run]
-    column, order = ("lists", np.dtype("int64"), None), np.arange(len(rows))
+    column, order = Column("lists", np.dtype("int64"), None), np.arange(len(rows))
     request = RowRequest(order * 0, order, [column], ["x"], BufferPool(), from_array=False)
     request.begin(order)
     bounds = itertools.pairwise([0, *itertools.accumulate(map(len, runs))])
     for start, stop in data.draw(st.permutations(list(bounds))):
-        head = column[1], np.array(list(map(len, rows[start:stop]))), np.ndarray, None
+        head = column.dtype, np.array(list(map(len, rows[start:stop]))), np.ndarray, None
         (place,) = request.receive(slice(start, stop), [head])
         if values := [one for row in rows[start:stop] for one in row]:
             place[:] = np.array(values, "int64").tobytes()

@@ -1,6 +1,7 @@
 """Memory for rows: arrays that are used again, anonymous files, and system calls that move bytes.
 
-They take no room in ``/dev/shm``, and are freed however their processes end. They need Linux.
+Anonymous files take no room in ``/dev/shm``, and are freed however their processes end.
+They need Linux.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 
@@ -35,7 +35,7 @@ _CLOEXEC = 1
 class Buffer:
     """Memory for one array at a time."""
 
-    def __init__(self, memory: Any) -> None:
+    def __init__(self, memory: mmap.mmap | memoryview) -> None:
         self.memory = memory
         self.misses = 0  # how many requests in a row it did not fit
 

@@ -2,23 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
-
-
-def common_dtype(dtypes: Iterable[Any]) -> np.dtype | None:
-    """Return a dtype that holds every value of all of these exactly, if there is one.
-
-    There is none for int64 beside a float or uint64, for times in different units, or for text
-    beside numbers. A byte order that all of them have is kept.
-    """
-    distinct = set(map(np.dtype, dtypes))
-    if len(distinct) == 1:
-        return distinct.pop()
-    joined = promoted(distinct)
-    return joined if joined is not None and all(_holds(joined, one) for one in distinct) else None
+from numpy.typing import DTypeLike
 
 
 def promoted(dtypes: set[np.dtype]) -> np.dtype | None:
@@ -36,7 +23,7 @@ def promoted(dtypes: set[np.dtype]) -> np.dtype | None:
         return None
 
 
-def exactly_as(array: np.ndarray, dtype: Any) -> np.ndarray | None:
+def exactly_as(array: np.ndarray, dtype: DTypeLike) -> np.ndarray | None:
     """Return the array in this dtype, or ``None`` if that would change one of its values.
 
     NaN stays NaN. Numbers, times and text never become each other. The result may be ``array``.
@@ -81,7 +68,7 @@ def may_have_rounded(array: np.ndarray) -> bool:
     return bool(((sizes >= 2.0**53) & (sizes <= 2.0**64)).any())
 
 
-def _family(dtype: np.dtype) -> Any:
+def _family(dtype: np.dtype) -> Hashable:
     return "number" if dtype.kind in "biufc" else dtype.names or dtype.kind
 
 

@@ -1,7 +1,7 @@
-"""What a reader must know about a chunk: its shape, size, row labels and fingerprint.
+"""Opens a chunk for taking rows, and tells its shape, size, row labels and fingerprint.
 
-Neither depends on where the values lie in memory. The count decides the block order, which saved
-states point into, so it is the same in every release, however a column is held.
+None of those depends on where the values lie in memory. The size decides the block order, which
+saved states point into, so it is counted alike in every release, however a column is held.
 """
 
 from __future__ import annotations
@@ -13,15 +13,17 @@ import pickle
 import sys
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any, TypedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 import numpy as np
 
 from dask_torch_data._shipped.chunks.buffers import raw
-from dask_torch_data._shipped.chunks.columns import Column, classify, unreadable
+from dask_torch_data._shipped.chunks.columns import Column, PlainColumn, classify, unreadable
 from dask_torch_data._shipped.chunks.extension import (
     ARROW_ERRORS,
+    Given,
+    Kept,
     arrow_type,
     as_numpy,
     for_reading,
@@ -29,6 +31,14 @@ from dask_torch_data._shipped.chunks.extension import (
     unwrapped,
 )
 from dask_torch_data._shipped.chunks.ragged import InPieces, Ragged, as_ragged, join
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from scipy.sparse import csr_array, sparray
+
+Chunk: TypeAlias = "np.ndarray | pd.DataFrame | pd.Series | sparray"
+Opened: TypeAlias = "Kept | list[Kept] | csr_array"  # an array, a table or a sparse matrix
+Schema = tuple[str, tuple[int, ...], tuple[Hashable, ...]]  # its kind, shape and column labels
 
 READABLE = ("array", "sparse", "series", "frame")
 
@@ -48,6 +58,8 @@ _RAGGED_OVERHEAD = 16  # for where a row starts and stops
 # and the last label if they only count rows: each is 0, or one more than the label before it.
 Summary = tuple[int, int, int, tuple[int, int] | None]
 
+Runs = list[tuple[int, float]]  # of rows of about one size: their number, and their memory
+
 _WORD = 1 << 64
 
 
@@ -56,14 +68,14 @@ class _IfLoaded(TypedDict, total=False):
 
 
 class ChunkMeta(_IfLoaded):
-    schema: tuple[str, tuple[int, ...], tuple[Any, ...]]  # its kind, shape and column labels
-    columns: list[Column]
+    schema: Schema
+    columns: Sequence[PlainColumn]
     nbytes: int  # decides the block order, so it is always counted in the same way
-    sizes: list[tuple[int, float]]  # runs of rows of about one size: their number, and their memory
+    sizes: Runs
     fingerprint: int | None
 
 
-def schema_of(chunk: Any) -> tuple[str, tuple[int, ...], tuple[Any, ...]]:
+def schema_of(chunk: Any) -> Schema:
     """Return a chunk's kind, shape and column labels."""
     library = type(chunk).__module__.partition(".")[0]
     if isinstance(chunk, np.ndarray | np.generic):
@@ -79,11 +91,11 @@ def schema_of(chunk: Any) -> tuple[str, tuple[int, ...], tuple[Any, ...]]:
     return f"{library}.{type(chunk).__name__}", tuple(getattr(chunk, "shape", ())), ()
 
 
-def same_schema(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+def same_schema(one: tuple[object, ...], other: tuple[object, ...]) -> bool:
     return one == other or repr(one) == repr(other)  # a NaN label does not equal itself
 
 
-def opened(chunk: Any) -> Any:
+def opened(chunk: Chunk) -> Opened:
     """Return a sparse chunk as canonical CSR, an array as its one column, and a table as a list.
 
     Index a column with an array of rows, and pass the result to `conform`. Unless the result of
@@ -93,18 +105,23 @@ def opened(chunk: Any) -> Any:
     if kind == "sparse":
         return _canonical_csr(chunk)
     if kind in ("series", "frame"):
-        return list(map(for_reading, columns_of(chunk)))
+        return list(map(for_reading, _given_columns(chunk)))
     return for_reading(chunk) if kind == "array" else chunk
 
 
-def columns_of(chunk: Any) -> list[Any]:
+def columns_in(chunk: Opened) -> list[Kept]:
+    """Return the columns of an opened table, or else the array as the only one."""
+    return chunk if isinstance(chunk, list) else [chunk]
+
+
+def _given_columns(chunk: Chunk) -> list[Given]:
     """Return the NumPy or extension arrays in a table, or else the array itself."""
     if isinstance(chunk, np.ndarray | np.generic):
         return [chunk]
     return [unwrapped(chunk)] if chunk.ndim == 1 else [unwrapped(one) for _, one in chunk.items()]
 
 
-def _canonical_csr(chunk: Any) -> Any:
+def _canonical_csr(chunk: sparray) -> csr_array:
     from scipy.sparse import csr_array
 
     if not hasattr(chunk, "tocsr"):
@@ -116,7 +133,9 @@ def _canonical_csr(chunk: Any) -> Any:
     return csr
 
 
-def describe_chunk(chunk: Any, content: Any = None, *, fingerprinted: bool = True) -> ChunkMeta:
+def describe_chunk(
+    chunk: Chunk, content: Opened | None = None, *, fingerprinted: bool = True
+) -> ChunkMeta:
     """Describe a chunk. The result depends on its values alone, not on their place in memory.
 
     A caller that needs ``content = opened(chunk)`` too passes it, since opening may take a while.
@@ -124,37 +143,60 @@ def describe_chunk(chunk: Any, content: Any = None, *, fingerprinted: bool = Tru
     schema = schema_of(chunk)
     content = opened(chunk) if content is None else content
     fingerprint = Fingerprint(with_checksum=fingerprinted)
-    columns: list[Column] = []
-    arrays = []
     if schema[0] == "sparse":
-        columns = [("values", content.dtype, content.shape[1:])]
-        for array in content.data, content.indices.astype(np.int32), np.diff(content.indptr) + 0.0:
-            fingerprint.add(array)
+        columns, sizes = _describe_matrix(content, fingerprint)
     elif schema[0] in READABLE:
-        kept = content if isinstance(content, list) else [content]
-        for values, held in zip(columns_of(chunk), kept, strict=True):
-            held = join(held.pieces) if isinstance(held, InPieces) else held
-            try:
-                arrays.append(held if isinstance(held, Ragged) else as_numpy(held))
-            except ARROW_ERRORS as error:  # the table's other columns can still be read
-                if arrow_type(values) is None:
-                    raise
-                arrays.append(np.zeros(len(values), bool))
-                columns.append(unreadable(values, error))
-                continue
-            columns.append(classify(values, arrays[-1], in_table=schema[0] != "array"))
-            fingerprint.add(arrays[-1], masks_missing=masks_missing(values))
+        columns, sizes = _describe_columns(chunk, content, fingerprint)
+    else:
+        columns, sizes = [], [(0, 0)]
     return {
         "schema": schema,
         "columns": columns,
         "nbytes": fingerprint.nbytes,
-        "sizes": runs_by_size(content if schema[0] == "sparse" else arrays, fingerprint.nbytes),
+        "sizes": sizes,
         "fingerprint": fingerprint.checksum if fingerprinted else None,
-        "row_labels": summary_of(chunk),
+        "row_labels": _summary_of(chunk) if hasattr(chunk, "iloc") else None,
     }
 
 
-def chunk_id(key: Any, meta: ChunkMeta) -> int:
+def _describe_matrix(matrix: csr_array, fingerprint: Fingerprint) -> tuple[list[Column], Runs]:
+    for array in matrix.data, matrix.indices.astype(np.int32), np.diff(matrix.indptr) + 0.0:
+        fingerprint.add(array)
+    sizes = _runs(matrix.shape[0], fingerprint.nbytes, lambda marks: np.diff(matrix.indptr[marks]))
+    return [Column("values", matrix.dtype, matrix.shape[1:])], sizes
+
+
+def _describe_columns(
+    chunk: Chunk, content: Opened, fingerprint: Fingerprint
+) -> tuple[list[Column], Runs]:
+    in_table = isinstance(content, list)
+    columns: list[Column] = []
+    arrays: list[np.ndarray | Ragged] = []
+    for values, held in zip(_given_columns(chunk), columns_in(content), strict=True):
+        held = join(held.pieces) if isinstance(held, InPieces) else held
+        try:
+            arrays.append(held if isinstance(held, Ragged) else as_numpy(held))
+        except ARROW_ERRORS as error:  # the table's other columns can still be read
+            if arrow_type(values) is None:
+                raise
+            arrays.append(np.zeros(len(values), bool))
+            columns.append(unreadable(values, error))
+            continue
+        columns.append(classify(values, arrays[-1], in_table=in_table))
+        fingerprint.add(arrays[-1], masks_missing=masks_missing(values))
+
+    def between(marks: np.ndarray) -> np.ndarray:
+        """A stretch between two marks is judged by its first and last row."""
+        ends = np.stack([marks[:-1], marks[1:] - 1])
+        return sum(_sizes_at(column, ends).mean(axis=0) for column in arrays) * np.diff(marks)
+
+    rows = (*arrays[0].shape, 1)[0] if arrays else 0
+    if not any(one.dtype.hasobject and one.ndim for one in arrays):
+        return columns, [(rows, fingerprint.nbytes)]
+    return columns, _runs(rows, fingerprint.nbytes, between)
+
+
+def chunk_id(key: Hashable, meta: ChunkMeta) -> int:
     """Return a number that stands for one key with one content."""
     text = repr((key, meta["schema"], meta["fingerprint"]))
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
@@ -239,7 +281,7 @@ def _array_bytes(array: np.ndarray) -> Iterator[bytes | memoryview]:
             yield raw(np.ascontiguousarray(array[start : start + step], dtype))
 
 
-def _value_bytes(value: Any) -> Iterator[bytes | memoryview]:
+def _value_bytes(value: object) -> Iterator[bytes | memoryview]:
     # Not a pickle, which differs between equal values and would make a moved chunk look changed.
     if isinstance(value, str):
         yield value.encode(errors="backslashreplace")
@@ -257,35 +299,28 @@ def _value_bytes(value: Any) -> Iterator[bytes | memoryview]:
     yield b"\0"
 
 
-def memory_of(column: Any) -> float:
+def memory_of(column: np.ndarray | Ragged | csr_array) -> float:
     """Return the bytes that an array, a `Ragged` or a CSR matrix takes, with the objects in it."""
-    if hasattr(column, "indptr"):
-        return column.data.nbytes + column.indices.nbytes
     if isinstance(column, Ragged):
         return float(_ragged_sizes(column).sum())
+    if not isinstance(column, np.ndarray):
+        return column.data.nbytes + column.indices.nbytes
     if not column.dtype.hasobject or not len(column):
         return column.nbytes
     sample = column[:: -(-len(column) // _SAMPLES_OF_A_FETCH)]
     return column.nbytes + len(column) * sum(map(_size_of, sample)) / len(sample)
 
 
-def runs_by_size(columns: Any, least: int) -> list[tuple[int, float]]:
-    """Cut a chunk into runs of rows of about one size, and return their lengths and bytes.
+def _runs(rows: int, least: int, between: Callable[[np.ndarray], np.ndarray]) -> Runs:
+    """Cut rows that take at least ``least`` bytes into runs of rows of about one size.
 
-    ``columns`` is a CSR matrix or a list of arrays, which are known to take ``least`` bytes.
+    ``between`` gives the size of each stretch between some rows, which is scaled up to ``least``.
     """
-    is_sparse = hasattr(columns, "indptr")
-    shape = columns.shape if is_sparse else columns[0].shape if columns else (0,)
-    rows = shape[0] if shape else 1
-    if not rows or not (is_sparse or any(one.dtype.hasobject and one.ndim for one in columns)):
+    if not rows:
         return [(rows, least)]
     marks = np.unique(np.linspace(0, rows, _SAMPLES_OF_A_CHUNK + 1).astype(np.int64))
-    if is_sparse:
-        nbytes = np.diff(columns.indptr[marks]) * 1.0
-    else:  # a stretch between two marks is judged by its first and last row
-        ends = np.stack([marks[:-1], marks[1:] - 1])
-        nbytes = sum(_sizes_at(column, ends).mean(axis=0) for column in columns) * np.diff(marks)
-    before = np.append(0, nbytes.cumsum())
+    nbytes = between(marks)
+    before = np.append(0, nbytes.cumsum(dtype=float))
     before *= max(least / before[-1], 1) if before[-1] else 0
     cuts = np.unique(
         [0, *before.searchsorted(np.linspace(0, before[-1], _MOST_RUNS + 1)), len(nbytes)]
@@ -312,7 +347,7 @@ def _sizes_at(column: np.ndarray | Ragged, rows: np.ndarray) -> np.ndarray:
     return sizes
 
 
-def _size_of(value: Any) -> float:
+def _size_of(value: object) -> float:
     if value is None or isinstance(value, str | bytes | int | float):
         return sys.getsizeof(value)
     if isinstance(value, np.ndarray):
@@ -327,7 +362,7 @@ def _size_of(value: Any) -> float:
         return sys.getsizeof(value)
 
 
-def as_labels(index: Any) -> np.ndarray:
+def as_labels(index: pd.Index) -> np.ndarray:
     """Return the labels of a pandas index as numbers, as NumPy's times, or as hashes in bytes."""
     import pandas
 
@@ -362,13 +397,10 @@ def counted(labels: np.ndarray) -> tuple[int, int] | None:
     return None
 
 
-def summary_of(chunk: Any) -> Summary | None:
-    """Summarise a chunk's index, if it has one."""
-    if not hasattr(chunk, "iloc"):
-        return None
-    if not len(chunk):
+def _summary_of(table: pd.DataFrame | pd.Series) -> Summary:
+    if not len(table):
         return 0, 0, 0, None
-    hashes = _hashes(labels := as_labels(chunk.index))
+    hashes = _hashes(labels := as_labels(table.index))
     weighted = hashes @ np.arange(len(hashes), dtype=np.uint64)
     return len(hashes), int(hashes.sum()), int(weighted), counted(labels)
 

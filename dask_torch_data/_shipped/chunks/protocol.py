@@ -10,12 +10,14 @@ from __future__ import annotations
 import contextlib
 import pickle
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.extension import Kept
+from dask_torch_data._shipped.chunks.meta import Opened
 from dask_torch_data._shipped.chunks.sockets import (
     TICK,
     WORTH_WRITING,
@@ -24,16 +26,17 @@ from dask_torch_data._shipped.chunks.sockets import (
 )
 from dask_torch_data._shipped.chunks.take import Refused, Result, perform
 
+Operation = tuple[str, np.ndarray, np.ndarray, tuple[Any, ...]]
 Heartbeat = Callable[[], None]  # tells the reader that its reply is being worked on
 
 
 def answer(
-    operations: list[Any],
+    operations: Sequence[Operation],
     find: Callable[[str, np.ndarray], Iterable[Any]],
     buffers: BufferPool,
     chunk_loads: int = 0,
     from_disk: bool = False,
-    map_rows: Callable[[Iterable[Any], np.ndarray, Any], Result] | None = None,
+    map_rows: Callable[[Iterable[Opened], np.ndarray, tuple[Any, ...]], Result] | None = None,
 ) -> Result:
     """Answer a message. ``find`` gives each `ChunkMeta` for ``"describe"``, else opened chunks.
 
@@ -68,7 +71,7 @@ def answer(
     return ("ok", answers, chunk_loads, from_disk, in_functions), bulk
 
 
-def refusal_to_send(reply: Any, error: Exception) -> tuple[Any, ...]:
+def refusal_to_send(reply: Any, error: Exception) -> tuple[str, int, str]:
     """Return what to send in place of a reply that cannot be pickled."""
     number = reply[1]  # if it is a refusal already
     if reply[0] == "ok":
@@ -78,7 +81,7 @@ def refusal_to_send(reply: Any, error: Exception) -> tuple[Any, ...]:
     return "failed", number, f"a value cannot be pickled ({type(error).__name__}: {error})"
 
 
-def _with_columns(tables: Iterable[list[Any]], places: list[int]) -> Iterable[list[Any]]:
+def _with_columns(tables: Iterable[list[Kept]], places: list[int]) -> Iterable[list[Kept]]:
     return ([columns[place] for place in places] for columns in tables)
 
 

@@ -1,4 +1,7 @@
-"""Rows of varying length, kept as one array of values with the offset of each row in it."""
+"""Rows of varying length, kept as one array of values with the offset of each row in it.
+
+What has no exact form here, such as uneven lists of lists or a list with a gap, stays as objects.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,14 @@ import operator
 from collections.abc import Sequence
 from importlib.util import find_spec
 from types import NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from dask_torch_data._shipped.chunks.buffers import BufferPool
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 HAS_ARROW = find_spec("pyarrow") is not None  # tables need it, but arrays of lists do not
 _MOST_GUESSED = 1 << 25  # bytes
@@ -64,7 +70,7 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.offsets) - 1 if self.picks is None else len(self.picks)
 
-    def __getitem__(self, rows: Any) -> Ragged:
+    def __getitem__(self, rows: np.ndarray | slice) -> Ragged:
         """Select rows by a slice, or by an array of indices that are not negative."""
         if self.picks is not None:
             picks = self.picks[rows]
@@ -73,7 +79,7 @@ class Ragged:
         missing = None if self.missing is None else self.missing[rows]
         return Ragged(self.values, self.offsets, self.row_type, missing, picks)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         if self.is_text:
             array = self._as_arrow(self.row_type).to_numpy(zero_copy_only=False)
         else:
@@ -123,7 +129,7 @@ class Ragged:
             offsets = np.append(0, self.lengths.cumsum()) * values.itemsize
         return Ragged(values, offsets, self.row_type, self.missing)
 
-    def padded(self, width: int, fill: Any) -> np.ndarray:
+    def padded(self, width: int, fill: np.generic) -> np.ndarray:
         """Return a new 2-d array, whose ``width`` is at least that of the longest row."""
         if not (width and len(self)):
             return np.empty((len(self), width), self.values.dtype)
@@ -136,7 +142,7 @@ class Ragged:
     def _of_rows(self, by_part: np.ndarray) -> np.ndarray:
         return by_part if self.picks is None else by_part.take(self.picks)
 
-    def _as_arrow(self, row_type: type) -> Any:
+    def _as_arrow(self, row_type: type) -> pa.Array:
         import pyarrow as pa
 
         kind = pa.large_string() if row_type is str else pa.large_binary()
@@ -194,11 +200,10 @@ class Room:
         return Ragged.of_lengths(values, lengths, parts[0].row_type, missing_in(parts))
 
 
-def can_join(columns: Sequence[Any]) -> bool:
+def can_join(columns: Sequence[object]) -> TypeGuard[Sequence[Ragged]]:
     """Tell whether these are all `Ragged`, with rows of one type."""
-    if set(map(type, columns)) != {Ragged}:
-        return False
-    return len({(one.row_type, one.values.dtype) for one in columns}) == 1
+    forms = {(one.row_type, one.values.dtype) if type(one) is Ragged else None for one in columns}
+    return len(forms) == 1 and None not in forms
 
 
 def join(parts: Sequence[Ragged], out: np.ndarray | None = None) -> Ragged:
@@ -231,14 +236,15 @@ def _slices(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
     return slices
 
 
-def as_ragged(rows: Any) -> Ragged | None:
-    """Return rows of a column from `for_reading` as a `Ragged`, copying them if need be."""
+def as_ragged(rows: object) -> Ragged | None:
+    """Return rows as a `Ragged`, copying them if need be, or ``None`` if that would change them."""
     if type(rows) is np.ndarray and rows.dtype == object and rows.ndim == 1:
         return from_objects(rows, (np.ndarray, str, bytes))
     return rows if type(rows) is Ragged else None
 
 
 def from_objects(column: np.ndarray, row_types: tuple[type, ...]) -> Ragged | None:
+    """Return a copy of a 1-d array of objects, if its rows all have the same one of these types."""
     if not len(column) or type(column[0]) not in (*row_types, NoneType):
         return None
     rows, missing = column.tolist(), None

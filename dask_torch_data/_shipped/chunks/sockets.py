@@ -4,8 +4,9 @@ Rows bypass Dask's message format, which costs two copies and a turn of the even
 few hundred kilobytes. Here they go from a worker's memory to their place in the reader's with one
 system call on each side, which holds no GIL. The connection itself is still made by Dask.
 
-That is one copy instead of a socket's two. The memory is an anonymous file, which is reached
-through ``/proc`` and never mapped, so it does not count towards the worker's memory limit.
+A worker on the reader's host writes into the reader's memory, which is one copy where a socket has
+two. That memory is an anonymous file, which the worker reaches through ``/proc`` and never maps, so
+it does not count towards the worker's memory limit.
 """
 
 from __future__ import annotations
@@ -62,7 +63,11 @@ class MessageSocket:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
 
     def send(
-        self, message: Any, on_silence: OnSilence | None = None, *, bulk: Sequence[memoryview] = ()
+        self,
+        message: object,
+        on_silence: OnSilence | None = None,
+        *,
+        bulk: Sequence[memoryview] = (),
     ) -> None:
         """Send a message, followed by bytes for which the peer will call `receive_bulk`."""
         large: list[memoryview] = []

@@ -12,14 +12,18 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
-from dask_torch_data._shipped.chunks.columns import Column, Unrepresentable, conform, fits, layout
-from dask_torch_data._shipped.chunks.extension import as_numpy
+from dask_torch_data._shipped.chunks.columns import Column, PlainColumn, Unrepresentable, conform
+from dask_torch_data._shipped.chunks.extension import Given, Kept, as_numpy
+from dask_torch_data._shipped.chunks.meta import Opened, columns_in
 from dask_torch_data._shipped.chunks.ragged import InPieces, Ragged, as_ragged, can_join, missing_in
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 Result = tuple[Any, list[memoryview]]
 
@@ -32,7 +36,11 @@ class Refused(Exception):
 
 
 def perform(
-    operation: str, chunks: Iterable[Any], counts: np.ndarray, args: Any, buffers: BufferPool
+    operation: str,
+    chunks: Iterable[Opened],
+    counts: np.ndarray,
+    args: tuple[Any, ...],
+    buffers: BufferPool,
 ) -> Result:
     """Run one operation, in which ``counts[i]`` consecutive entries concern the i-th chunk."""
     if operation == "rows" and (joined := _joined_if_tiny(chunks)) is not None:
@@ -64,7 +72,7 @@ def _joined_if_tiny(chunks: Iterable[Any]) -> np.ndarray | None:
     return np.concatenate(chunks, dtype=chunks[0].dtype)
 
 
-Runs = Iterator[tuple[Any, slice]]
+Runs = Iterator[tuple[Opened, slice]]  # each chunk, and which of the entries concern it
 # A `Ragged` without its values: their dtype, and the rows' lengths, type, and which are missing.
 RaggedHead = tuple[np.dtype, np.ndarray, type, np.ndarray | None]
 
@@ -73,7 +81,7 @@ def _rows(
     runs: Runs,
     buffers: BufferPool,
     offsets: np.ndarray,
-    columns: list[Column],
+    described: Sequence[PlainColumn],
     outs: Sequence[np.ndarray] = (),
 ) -> Result:
     """Answer with the columns that hold objects, and send the others as bytes.
@@ -82,9 +90,8 @@ def _rows(
     A reader in this process passes its own arrays as ``outs``, which leaves nothing to be copied.
     """
     offsets = offsets.astype(np.intp)
-    outs = outs or [
-        buffers.empty((len(offsets), *shape), dtype) for dtype, shape in map(layout, columns)
-    ]
+    columns = list(map(Column._make, described))
+    outs = outs or empty_rows(len(offsets), columns, buffers)
     out, dtype = outs[0], outs[0].dtype
     plain = not dtype.hasobject
     ragged: list[list[tuple[slice, Ragged]]] = [[] for _ in columns]
@@ -99,7 +106,7 @@ def _rows(
             chunk.take(offsets[run], 0, out[run], "clip")
             continue
         picks = offsets[run]
-        for number, values in enumerate(chunk if isinstance(chunk, list) else [chunk]):
+        for number, values in enumerate(columns_in(chunk)):
             rows, destination = values[picks], outs[number][run]
             if destination.dtype.hasobject and (packed := _packed(rows, columns[number])):
                 ragged[number].append((run, packed))
@@ -121,14 +128,36 @@ def _rows(
     return answer, bulk
 
 
-def _packed(rows: Any, column: Column) -> Ragged | None:
+def conformed(
+    values: Given | Ragged,
+    columns: Sequence[PlainColumn],
+    number: int = 0,
+    destination: np.ndarray | None = None,
+) -> np.ndarray:
+    """`conform` rows to one of the ``columns``, or refuse the request."""
+    kind, dtype, shape = columns[number]
+    if type(values) is np.ndarray and values.dtype == dtype and kind == "values":
+        return values
+    try:
+        return conform(values, Column(kind, dtype, shape), destination)
+    except Unrepresentable as error:
+        raise Refused("unrepresentable", number, str(error)) from None
+
+
+def empty_rows(count: int, columns: Sequence[Column], buffers: BufferPool) -> list[np.ndarray]:
+    """Return an array for so many rows of each column."""
+    layouts = map(attrgetter("layout"), columns)
+    return [buffers.empty((count, *shape), dtype) for dtype, shape in layouts]
+
+
+def _packed(rows: Given | Ragged, column: Column) -> Ragged | None:
     """Return rows as values with offsets, if they can be sent so.
 
     Strings that are objects already are not: pickling those takes less time than encoding them.
     """
-    if column[0] != "lists":
-        return rows.packed() if fits(rows, column) else None
-    if (ragged := as_ragged(rows)) is None or not fits(ragged, column):
+    if column.kind != "lists":
+        return rows.packed() if column.fits(rows) else None
+    if (ragged := as_ragged(rows)) is None or not column.fits(ragged):
         return None
     ragged = ragged.packed()
     return dataclasses.replace(ragged, row_type=np.ndarray) if ragged.row_type is list else ragged
@@ -141,7 +170,11 @@ def _head_of(parts: list[Ragged]) -> RaggedHead:
 
 
 def _wide_rows(
-    runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column], outs: Any = ()
+    runs: Iterable[tuple[np.ndarray, slice]],
+    buffers: BufferPool,
+    offsets: np.ndarray,
+    columns: Sequence[PlainColumn],
+    outs: object = (),
 ) -> Result:
     """Send each row straight from its chunk."""
     rows = []
@@ -154,10 +187,15 @@ def _wide_rows(
     return [], rows
 
 
-def _sparse(runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[Column]) -> Result:
+def _sparse(
+    runs: Iterable[tuple[csr_array, slice]],
+    buffers: BufferPool,
+    offsets: np.ndarray,
+    columns: Sequence[PlainColumn],
+) -> Result:
     """Answer with each row's count of values, and send the values, then their columns."""
     lengths, data, indices = [], [], []
-    index = index_dtype(columns[0])
+    index = Column(*columns[0]).index_dtype
     for chunk, run in runs:
         rows = chunk[offsets[run].astype(np.intp)]
         lengths.append(np.diff(rows.indptr))
@@ -166,15 +204,11 @@ def _sparse(runs: Runs, buffers: BufferPool, offsets: np.ndarray, columns: list[
     return np.concatenate(lengths), data + indices
 
 
-def index_dtype(column: Column) -> np.dtype:
-    return np.dtype(np.int32 if layout(column)[1][0] < 2**31 else np.int64)
-
-
 def _boxes(
-    runs: Runs,
+    runs: Iterable[tuple[np.ndarray, slice]],
     buffers: BufferPool,
     boxes: np.ndarray,
-    columns: list[Column],
+    columns: Sequence[PlainColumn],
     steps: tuple[int, ...],
 ) -> Result:
     """Send boxes, each given as its corner and its shape, flattened one after another."""
@@ -193,7 +227,11 @@ def _boxes(
 
 
 def _wide_boxes(
-    runs: Runs, buffers: BufferPool, boxes: np.ndarray, columns: list[Column], steps: Any
+    runs: Iterable[tuple[np.ndarray, slice]],
+    buffers: BufferPool,
+    boxes: np.ndarray,
+    columns: Sequence[PlainColumn],
+    steps: object,
 ) -> Result:
     """Send boxes of consecutive whole rows straight from their chunks."""
     return [], [
@@ -205,38 +243,10 @@ def _wide_boxes(
 
 def _lengths(runs: Runs, buffers: BufferPool) -> Result:
     """Answer with the lengths of all lists in each chunk's one column."""
-    return [lengths_in(_only_column(chunk)) for chunk, _ in runs], []
+    return [_lengths_in(columns_in(chunk)[0]) for chunk, _ in runs], []
 
 
-def _spans(
-    runs: Runs, buffers: BufferPool, spans: np.ndarray, column: Column, outs: Sequence[np.ndarray]
-) -> Result:
-    """Send parts of the lists in each chunk's one column, end to end. See `_rows` for ``outs``."""
-    out = outs[0] if outs else buffers.empty((int((spans[3] - spans[2]).sum()),), column[1])
-    try:
-        copy_spans(((_only_column(chunk), run) for chunk, run in runs), spans, column, out)
-    except Unrepresentable as error:
-        raise Refused("unrepresentable", 0, str(error)) from None
-    return [], [raw(out)]
-
-
-def _only_column(chunk: Any) -> Any:
-    return chunk[0] if isinstance(chunk, list) else chunk
-
-
-def conformed(
-    values: Any, columns: list[Column], number: int = 0, destination: np.ndarray | None = None
-) -> np.ndarray:
-    column = columns[number]
-    if type(values) is np.ndarray and values.dtype == column[1] and column[0] == "values":
-        return values
-    try:
-        return conform(values, column, destination)
-    except Unrepresentable as error:
-        raise Refused("unrepresentable", number, str(error)) from None
-
-
-def lengths_in(lists: Any) -> np.ndarray:
+def _lengths_in(lists: Kept) -> np.ndarray:
     """Return the length of each list in an opened column. A missing one has none."""
     if isinstance(lists, Ragged | InPieces):
         pieces = lists.pieces if isinstance(lists, InPieces) else [lists]
@@ -247,10 +257,24 @@ def lengths_in(lists: Any) -> np.ndarray:
     return lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
 
 
-def copy_spans(
-    runs: Iterable[tuple[Any, slice]], spans: np.ndarray, column: Column, out: np.ndarray
-) -> None:
-    """Fill ``out`` with parts of lists. Each run of ``spans`` comes with its opened column.
+def _spans(
+    runs: Runs,
+    buffers: BufferPool,
+    spans: np.ndarray,
+    column: PlainColumn,
+    outs: Sequence[np.ndarray],
+) -> Result:
+    """Send parts of the lists in each chunk's one column, end to end. See `_rows` for ``outs``."""
+    out = outs[0] if outs else buffers.empty((int((spans[3] - spans[2]).sum()),), column[1])
+    try:
+        _copy_spans(runs, spans, Column(*column), out)
+    except Unrepresentable as error:
+        raise Refused("unrepresentable", 0, str(error)) from None
+    return [], [raw(out)]
+
+
+def _copy_spans(runs: Runs, spans: np.ndarray, column: Column, out: np.ndarray) -> None:
+    """Fill ``out`` with parts of lists.
 
     ``spans`` has four lines: each list's row, the length that it must have, and a start and a stop
     within it. The rows of a run do not fall.
@@ -264,7 +288,7 @@ def copy_spans(
     # NumPy would let go of the GIL for each small copy, and then wait for it.
     target = out.view(np.uint8).data
     for lists, own, run in _by_piece(runs, rows):
-        if not fits(lists, column):
+        if not column.fits(lists):
             whole = conform(lists[own], column)
             _check(np.fromiter(map(len, whole), int) * size, lengths[run], size)
             parts = map(operator.getitem, whole, map(slice, *spans[2:, run].tolist()))
@@ -281,11 +305,10 @@ def copy_spans(
             target[start:stop] = source[begin : begin + stop - start]
 
 
-def _by_piece(
-    runs: Iterable[tuple[Any, slice]], rows: np.ndarray
-) -> Iterator[tuple[Any, np.ndarray, slice]]:
+def _by_piece(runs: Runs, rows: np.ndarray) -> Iterator[tuple[Given | Ragged, np.ndarray, slice]]:
     """Yield each piece of a column that has any of the rows, their numbers in it, and their run."""
-    for lists, run in runs:
+    for chunk, run in runs:
+        lists = columns_in(chunk)[0]
         if not isinstance(lists, InPieces):
             yield lists, rows[run], run
             continue
