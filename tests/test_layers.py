@@ -32,7 +32,7 @@ LAYERS = """
 """
 EXCEPTIONS = {
     # It is shipped as source, and raises the error of the installed package if there is one.
-    "embedding._shard": {"__init__"},
+    "_shipped.server.shards": {"__init__"},
 }
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.split("\n")) for part in line.split()}
 
@@ -175,7 +175,7 @@ def test_what_is_shipped_to_the_cluster_needs_no_torch():
         "_shipped.server.worker",
         "_shipped.launch.task",
         "_shipped.server.reading",
-        "embedding._shard",
+        "_shipped.server.shards",
     } <= shipped
     users = [module for module in chains_from(*shipped, "testing") if uses_torch(module)]
     assert sorted(users) == ["_shipped.launch.rank", "_shipped.launch.store"]  # run as programs

@@ -1,7 +1,7 @@
 """Starts a table's actors, finds them by name and calls them, always under a deadline.
 
 Dask's ``Actor`` handle has no time-out, and by default sends every call through the scheduler. So
-this module and `_shard.read_chunk` speak the workers' ``actor_execute`` request themselves.
+this module and `_shipped.server.shards` speak the workers' ``actor_execute`` request themselves.
 
 A table is a published dataset, which keeps its actors alive without any client. Its name there is
 a tuple, so it cannot clash with the names of data, and ``list_published`` leaves it out.
@@ -31,8 +31,8 @@ from dask_torch_data._compat.client import delete, put
 from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameNotFoundError
 from dask_torch_data._process import Deadline
 from dask_torch_data._shipped.server import PROTOCOL
+from dask_torch_data._shipped.server.shards import find_shards, new_actor
 from dask_torch_data.embedding._layout import PLANES, Settings
-from dask_torch_data.embedding._shard import find_shards, new_actor
 
 _WATCH_SECONDS = 0.5  # how long a call runs before the scheduler is asked whether it can succeed
 _RETRY_SECONDS = 0.1

@@ -20,9 +20,9 @@ from typing import Any
 from fsspec.core import split_protocol
 
 from dask_torch_data._errors import DataUnavailableError
+from dask_torch_data._shipped.server.shards import Store
 from dask_torch_data.embedding._actors import CLEANUP_SECONDS, Actors
 from dask_torch_data.embedding._layout import Settings
-from dask_torch_data.embedding._shard import Store
 
 _FORMAT = "dask-torch-data table"
 _VERSION = 1

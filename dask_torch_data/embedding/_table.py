@@ -20,10 +20,10 @@ from dask_torch_data import _config, _shipping
 from dask_torch_data._arguments import one_of, positive_number, whole_number
 from dask_torch_data._cluster.client import require_client, require_cluster
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError, hiding_secrets
+from dask_torch_data._shipped.server.shards import read_chunk
 from dask_torch_data.embedding import _actors, _checkpoint, _layout
 from dask_torch_data.embedding._actors import Actors
 from dask_torch_data.embedding._layout import PLANES, Settings
-from dask_torch_data.embedding._shard import read_chunk
 
 
 class ShardedTable:

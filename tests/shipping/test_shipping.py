@@ -11,9 +11,8 @@ from dask.tokenize import tokenize
 from dask_torch_data import _shipping, testing
 from dask_torch_data._shipped.chunks import zarr
 from dask_torch_data._shipped.launch import task
-from dask_torch_data._shipped.server import PROTOCOL, reading, scheduler, worker
+from dask_torch_data._shipped.server import PROTOCOL, reading, scheduler, shards, worker
 from dask_torch_data._shipping import ByValue
-from dask_torch_data.embedding import _shard
 
 SENT = [
     scheduler.install,
@@ -23,7 +22,7 @@ SENT = [
     task.run_process,
     task.describe,
     reading.stamp,
-    _shard.new_actor,
+    shards.new_actor,
     testing._data,
 ]
 
