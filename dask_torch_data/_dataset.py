@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
+from typing import Any, Self, TypeVar
 
+import numpy as np
 from dask.utils import format_bytes
+from numpy.typing import ArrayLike
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from dask_torch_data import _html, _indexing
-from dask_torch_data._compat import frameworks
-from dask_torch_data._indexing import compose, refuse_single
-from dask_torch_data._read.indexing import Indexed
+from dask_torch_data._compat import frameworks, torch
+from dask_torch_data._errors import blame
+from dask_torch_data._order.steps import Steps, as_rows
+from dask_torch_data._read import batch
+from dask_torch_data._read.blame import describe_row, set_row
+from dask_torch_data._read.collate import Collated
+from dask_torch_data._read.follower import follow
+from dask_torch_data._read.handover import pack
 from dask_torch_data._read.padding import Padding, check_padding
-from dask_torch_data._read.reader import DatasetReader, selection_of
-from dask_torch_data._read.rows import INDEX, RowFormat
-from dask_torch_data._read.view import View, walk
+from dask_torch_data._read.reader import DatasetReader, readable, selection_of
+from dask_torch_data._read.rows import INDEX, FetchedRows, RowFormat, Rows
+from dask_torch_data._read.view import View, is_plain, plain, reader_of, walk
+from dask_torch_data._shipped import batching
 from dask_torch_data._sources import labelled
 from dask_torch_data._sources.cache import Cache, checked_setting
 from dask_torch_data._sources.dimensions import check_dataset
@@ -29,11 +38,61 @@ from dask_torch_data._sources.table import TableColumns
 from dask_torch_data._stats import Stats
 from dask_torch_data._templates import described, render
 
-Transform = Callable[[Any], Any]
+T = TypeVar("T")
+Transform = Callable[..., object]  # of a row or a batch, and of ``rng`` if it asks for that
+Index = ArrayLike | slice
 
 _INHERIT: Any = ...
 
 _MOST_SHOWN = 20  # members
+
+
+class Indexed(Dataset[Any]):
+    """A dataset that is read through a `View` of itself."""
+
+    @plain
+    def __getitem__(self, index: Any) -> Any:
+        form = batch.ONE_ROW if _indexing.is_single(index) else batch.STACKED
+        return _read(self._view(), index, form)
+
+    @plain
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+        """Return a list of rows, fetched together."""
+        fetcher = torch.fetcher_that_collates()
+        if fetcher and (ready := self._ready(indices)):
+            return ready
+        view, given = self._view(), list(indices) if type(indices) is tuple else indices
+        if not is_plain(self, ["__getitem__"]):
+            rows = as_rows([given], view.length) if reader_of(self) else None
+            if rows is None:  # its indices are not our rows
+                return [self[index] for index in given]
+            return _read(view, rows, batch.ROWS, lambda part: [self[i] for i in given[part]])
+        if not fetcher:
+            return _read(view, given, batch.ROWS)
+        collated = _read(view, given, batch.COLLATED)
+        if torch.returns_to_the_parent(fetcher):
+            return [Collated([pack(collated)])]
+        self._make_ready(view, len(indices))
+        return [Collated([collated])]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _view(self) -> View:
+        return View(self, inside=True)
+
+    def _make_ready(self, view: View, size: int) -> None:
+        """Have the followers collate the next batches of this size, if they can."""
+
+    def _ready(self, indices: Sequence[int]) -> Sequence[Collated] | None:
+        """Return the batch if a follower has collated it already."""
+        return None
 
 
 class DaskDataset(Indexed):
@@ -81,13 +140,13 @@ class DaskDataset(Indexed):
 
     def __init__(
         self,
-        *sources: Any,
+        *sources: object,
         client: Any = None,
         transform: Transform | None = None,
         batch_transform: Transform | None = None,
         persist: bool | None = None,
         with_index: bool = False,
-        padding: Any = None,
+        padding: float | np.generic | Mapping[Any, float | np.generic] | None = None,
         mask: str | Mapping[Any, str] | None = None,
         cache: bool | str | os.PathLike[str] = "auto",
     ) -> None:
@@ -98,7 +157,7 @@ class DaskDataset(Indexed):
         check_padding(padding, mask)
         setting = checked_setting(cache)
         self._set_transforms(transform, batch_transform)
-        keys: tuple[Any, ...] | None = None
+        keys: tuple[Hashable, ...] | None = None
         if len(sources) == 1 and isinstance(sources[0], Mapping):
             check_dataset(sources[0])
             named = (
@@ -141,7 +200,9 @@ class DaskDataset(Indexed):
             raise
 
     @classmethod
-    def from_table(cls, table: Any, columns: Iterable[Any] | None = None, **options: Any) -> Self:
+    def from_table(
+        cls, table: Any, columns: Iterable[Hashable] | None = None, **options: Any
+    ) -> Self:
         """Return a dataset whose rows and batches are dicts of a table's columns.
 
         Hugging Face's ``Trainer`` and collators take such a dataset as it is.
@@ -168,10 +229,10 @@ class DaskDataset(Indexed):
         frameworks.refuse_to_lose_the_sampler()
         return len(self._reader.rows)
 
-    def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:
+    def __add__(self, other: Dataset[object]) -> BatchedConcatDataset:
         return BatchedConcatDataset([self, other])
 
-    def prefetch(self, indices: Any) -> None:
+    def prefetch(self, indices: Index) -> None:
         """Start fetching rows in the background, and return at once.
 
         Later reads of them, in any order, need no request. The rows of the last two calls are
@@ -181,7 +242,7 @@ class DaskDataset(Indexed):
 
     def subset(
         self,
-        rows: Any,
+        rows: Index,
         *,
         transform: Transform | None = _INHERIT,
         batch_transform: Transform | None = _INHERIT,
@@ -195,7 +256,7 @@ class DaskDataset(Indexed):
         _indexing.refuse_single(rows)
         subset = object.__new__(type(self))
         vars(subset).update(vars(self))
-        subset._adopt(DatasetReader(reader.rows.subset(reader.selection(rows))))
+        subset._adopt(DatasetReader(reader.rows.subset(selection_of(rows, len(reader)))))
         subset._set_transforms(
             self.transform if transform is _INHERIT else transform,
             self.batch_transform if batch_transform is _INHERIT else batch_transform,
@@ -216,7 +277,7 @@ class DaskDataset(Indexed):
     def __copy__(self) -> Self:
         return self.subset(slice(None))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._adopt(self._reader)
 
@@ -234,7 +295,7 @@ class DaskDataset(Indexed):
         has_transform = bool(self.transform or self.batch_transform)
         return _html.view(self, self._reader, self._labels(), has_transform)
 
-    def _labels(self) -> list[Any]:
+    def _labels(self) -> list[Hashable]:
         """Return the key or position of each array or table that is read."""
         variables = self._format.variables
         keys = self._format.keys or range(len(variables or self._reader.rows.sources))
@@ -245,23 +306,28 @@ class DaskDataset(Indexed):
         self._reader = reader
         weakref.finalize(self, reader.close)
 
-    def _set_transforms(self, transform: Transform | None, batch: Transform | None) -> None:
-        for name, function in (("transform", transform), ("batch_transform", batch)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function or None, but it is {function!r}.")
-        self.transform, self.batch_transform = transform, batch
+    def _set_transforms(
+        self, transform: Transform | None, batch_transform: Transform | None
+    ) -> None:
+        batch.check_functions(transform=transform, batch_transform=batch_transform)
+        self.transform, self.batch_transform = transform, batch_transform
 
-    def _ready(self, indices: Sequence[int]) -> Any:
+    def _make_ready(self, view: View, size: int) -> None:
+        if batch.can_make_several(view) and not view.has_functions:
+            for follower in self._reader.followers.copy().values():
+                follower.make_ready(size, functools.partial(_collated, view))
+
+    def _ready(self, indices: Sequence[int]) -> Sequence[Collated] | None:
         if self.transform is self.batch_transform is None:
             index_bytes = _indexing.as_bytes(indices)
             for follower in self._reader.followers.copy().values():
-                if batch := follower.take_ready(index_bytes):
+                if ready := follower.take_ready(index_bytes):
                     self._reader.counters.count_batch(len(indices))
-                    return batch
+                    return ready
         return None
 
 
-def concat(datasets: Iterable[Any] | Mapping[str, Any]) -> BatchedConcatDataset:
+def concat(datasets: Iterable[Sized] | Mapping[str, Sized]) -> BatchedConcatDataset:
     """Join datasets end to end, as ``a + b`` does. Nothing is copied.
 
     The result is a ``ConcatDataset`` that reads by batches, and has the indexing, ``subset``,
@@ -306,22 +372,22 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
     _counts_rows = True  # for members with_index; a subset keeps the numbers of what is inside it
     _known_view: View | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_known_view": None}
 
-    def __add__(self, other: Dataset[Any]) -> BatchedConcatDataset:
+    def __add__(self, other: Dataset[object]) -> BatchedConcatDataset:
         return BatchedConcatDataset([*self.datasets, other])
 
-    def subset(self, rows: Any, **transforms: Any) -> BatchedConcatDataset:
+    def subset(self, rows: Index, **transforms: Transform | None) -> BatchedConcatDataset:
         """Return a dataset of the rows that a slice, mask or indices select, sharing the data.
 
         ``transform`` and ``batch_transform`` replace those of every member, as in
         `DaskDataset.subset`. It has its own statistics, and is closed separately.
         """
-        refuse_single(rows)
-        chosen = compose(range(len(self)), selection_of(rows, len(self)))
-        members = self._view().members
-        if transforms and (others := [one for one in members if not isinstance(one, Indexed)]):
+        _indexing.refuse_single(rows)
+        chosen = _indexing.compose(range(len(self)), selection_of(rows, len(self)))
+        others = [one for one in self._view().others if not isinstance(one, DaskDataset)]
+        if transforms and others:
             raise TypeError(
                 f"Only a DaskDataset has transforms, but one member is a "
                 f"{type(others[0]).__name__}. Leave out {' and '.join(transforms)}."
@@ -347,16 +413,15 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
             member.close()
 
     def __repr__(self) -> str:
-        return (
-            f"<{type(self).__name__}: {len(self):,} rows of {len(self._view().members):,} datasets>"
-        )
+        datasets = len(self._view().starts) - 1
+        return f"<{type(self).__name__}: {len(self):,} rows of {datasets:,} datasets>"
 
     def _repr_html_(self) -> str:
         whole: Any = self
         while not whole._counts_rows:  # a subset shows what it was taken from
             whole = whole.datasets[0].dataset
         members, rows = whole.datasets, len(whole)
-        table: list[Any] = [("member", "rows", "share", "dataset")]
+        table: list[tuple[object, ...]] = [("member", "rows", "share", "dataset")]
         for name, one in zip(
             whole.names or range(len(members)), members[:_MOST_SHOWN], strict=False
         ):
@@ -373,15 +438,67 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
         self._known_view = view
         return view
 
-    def _dask_members(self) -> list[Any]:
-        return [one for one in self._view().members if isinstance(one, Indexed)]
+    def _dask_members(self) -> list[DaskDataset]:
+        view = self._view()
+        return [one for one in (*view.members, *view.others) if isinstance(one, DaskDataset)]
 
 
-def _is_dataset(thing: Any) -> bool:
+def _read(view: View, index: object, form: batch.Form[T], ask: batch.Ask | None = None) -> T:
+    for reader in view.readers[:1]:
+        reader.check_open()
+    length = view.length if isinstance(view.dataset, DaskDataset) else len(view.dataset)
+    if type(index) is int and 0 <= index < length:  # as for each row of a subclass's batch
+        indices = np.array([index])
+    else:
+        indices = readable(index, length, view.row_bytes)
+    if not len(indices):
+        return _no_rows(view, indices, form)
+    flat = view.flatten(indices)
+    try:
+        rows = _rows(view, indices, flat, form.is_for_a_loader)
+        return batch.make_batch(view, indices, flat, rows, form, ask)
+    except Exception as error:
+        blame(error)  # this read may be inside a transform, whose row is then not at fault
+        set_row(error, view, indices, flat)
+        describe_row(error, view)
+        raise
+
+
+def _rows(view: View, indices: np.ndarray, flat: np.ndarray, by_loader: bool) -> Rows:
+    wanted = view.by_reader(flat)
+    if rows := Rows.staged(wanted):
+        return rows
+    key = batch.unplanned_key(len(indices)) if view.takes_rng else 0
+    is_cached = all(reader.cache and reader.cache.has_all(own) for reader, _, own in wanted)
+    if not (is_cached or batch.current_seeds.get()):  # our loader would have told it
+        rows = follow(view, view.ours(flat), by_loader)
+    rows = rows or view.fetch_now(flat, Steps.of_size(len(indices), indices, 0, key))
+    rows.origin = "ahead" if is_cached else rows.origin
+    for reader, _, own in wanted:
+        reader.counters.count_batch(len(own))
+    return rows
+
+
+def _no_rows(view: View, indices: np.ndarray, form: batch.Form[T]) -> Any:
+    if form is not batch.STACKED:
+        return []
+    if not (view.readers and view.is_plain):
+        return batching.take(view.dataset[:1], indices)
+    fetched: FetchedRows = {view.readers[0]: (None, view.readers[0].fetch(indices))}
+    return batch.make_batch(view, indices, indices, Rows.of(fetched, 0, 0, "fetch"), form)
+
+
+def _collated(view: View, flat: np.ndarray, rows: Rows) -> Iterable[Sequence[Collated]] | None:
+    steps = Steps.of_size(flat.shape[1], flat.ravel())
+    batches = batch.make_several(view, steps, steps.indices, rows)
+    return None if batches is None else zip(map(Collated, zip(batches)))
+
+
+def _is_dataset(thing: object) -> bool:
     return hasattr(thing, "__len__") and hasattr(thing, "__getitem__") and type(thing) is not str
 
 
-def _copy_with(wrapper: Any, **attributes: Any) -> Any:
+def _copy_with(wrapper: T, **attributes: object) -> T:
     wrapper = copy.copy(wrapper)
     vars(wrapper).update(attributes)
     return wrapper

@@ -18,11 +18,11 @@ Selection = range | np.ndarray
 _LONGEST_PACKED = 1 << 18
 
 
-def is_single(index: Any) -> bool:
+def is_single(index: object) -> bool:
     return getattr(index, "ndim", None) == 0 or isinstance(index, int)
 
 
-def refuse_single(rows: Any) -> None:
+def refuse_single(rows: object) -> None:
     if is_single(rows):
         raise TypeError(
             f"A subset needs a slice, a mask or indices, but got the single value {rows!r}. "
@@ -112,7 +112,7 @@ def inverse(order: np.ndarray) -> np.ndarray:
     return where
 
 
-def as_bytes(indices: Any) -> bytes:
+def as_bytes(indices: Sequence[int]) -> bytes:
     """Return a sequence of integers as int64 bytes, and anything else as none."""
     if isinstance(indices, range) and indices[_LONGEST_PACKED:]:  # it may be too long to list
         return b""
@@ -149,7 +149,7 @@ def refuse_if_too_large(count: int, nbytes: int) -> None:
         )
 
 
-def _remedy(index: Any, indices: np.ndarray) -> str:
+def _remedy(index: object, indices: np.ndarray) -> str:
     if isinstance(index, str):
         return "To get one column, read rows first and take the column from the result."
     if isinstance(index, Iterable) and not isinstance(index, list) and not hasattr(index, "shape"):

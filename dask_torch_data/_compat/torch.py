@@ -1,6 +1,7 @@
 """Every use of a non-public interface of torch: its loader, a job's store and meshes, and autograd.
 
-They let a dataset collate a whole batch in one step, where the stock loader would go row by row.
+The loader's frames and its table of collate functions let a dataset collate a whole batch in one
+step, where the stock loader would go row by row.
 
 A scaler unscales only the gradients in an optimiser, after the pass, and torch has no hook for
 anything earlier. So its ``scale`` method is wrapped, once a `ShardedEmbedding` trains.
@@ -14,7 +15,8 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from types import FrameType
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -36,38 +38,39 @@ _watched: weakref.WeakSet[type] = weakref.WeakSet()
 _passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
 
 
-def fetcher_that_collates() -> Any:
+def fetcher_that_collates() -> FrameType | None:
     """Return the loader's frame if the calling ``__getitems__`` returns to ``default_collate``.
 
     In that case no other code sees the single rows, so the dataset need not build them.
     """
-    frame: Any = sys._getframe(1).f_back
+    frame = sys._getframe(1).f_back
     while frame and frame.f_code is _SUBSET:
         frame = frame.f_back
     return frame if _collates(frame) else None
 
 
-def returns_to_the_parent(fetcher: Any) -> bool:
+def returns_to_the_parent(fetcher: FrameType) -> bool:
     """Tell whether that frame's batch goes straight from a loader worker to the main process."""
-    return fetcher.f_back.f_code is _WORKER_LOOP
+    return fetcher.f_back is not None and fetcher.f_back.f_code is _WORKER_LOOP
 
 
 def collates_for_the_parent() -> bool:
     """Tell whether the calling collate function makes the whole batch of a loader worker."""
-    frame: Any = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     for _ in ("collate", "default_collate", "fetch"):
         frame = frame and frame.f_back
     return _collates(frame) and returns_to_the_parent(frame)
 
 
-def show_as_the_workers_dataset(dataset: Any) -> None:
+def show_as_the_workers_dataset(dataset: object) -> None:
     """Make ``get_worker_info().dataset`` the user's dataset, where torch was given a wrapper."""
     object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
-def _collates(frame: Any) -> bool:
-    is_fetcher = frame is not None and frame.f_code is _FETCH
-    return is_fetcher and frame.f_locals["self"].collate_fn is default_collate
+def _collates(frame: FrameType | None) -> TypeGuard[FrameType]:
+    if frame is None or frame.f_code is not _FETCH:
+        return False
+    return frame.f_locals["self"].collate_fn is default_collate
 
 
 def has_group() -> bool:
@@ -78,7 +81,7 @@ def has_store() -> bool:
     return has_group() or _has_an_agent()
 
 
-def job_store() -> Any:
+def job_store() -> dist.Store:
     """Return the store of torchrun's agent, which outlives process groups, or else the group's."""
     if _has_an_agent():
         return _agents_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), os.getpid())
@@ -111,7 +114,7 @@ def _has_an_agent() -> bool:
 
 
 @functools.cache
-def _agents_store(host: str, port: int, pid: int) -> Any:
+def _agents_store(host: str, port: int, pid: int) -> dist.Store:
     return dist.TCPStore(host, port, timeout=_CONNECT_TIMEOUT)
 
 
@@ -131,14 +134,14 @@ def watch(kind: type[GradScaler] = GradScaler) -> None:
 
 def _marking(scale: Callable[..., Any]) -> Any:
     @functools.wraps(scale)
-    def wrapper(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: GradScaler, *args: object, **kwargs: object) -> object:
         scaled = scale(self, *args, **kwargs)
         return _marked(self, scaled) if self.is_enabled() else scaled
 
     return wrapper
 
 
-def _marked(scaler: GradScaler, scaled: torch.Tensor | Iterable[Any]) -> Any:
+def _marked(scaler: GradScaler, scaled: torch.Tensor | Iterable[torch.Tensor]) -> object:
     if not isinstance(scaled, torch.Tensor):
         marked = (_marked(scaler, one) for one in scaled)
         return type(scaled)(marked) if isinstance(scaled, list | tuple) else marked

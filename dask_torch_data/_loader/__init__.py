@@ -5,7 +5,8 @@ from __future__ import annotations
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._compat import frameworks
 from dask_torch_data._errors import DaskTorchDataError
-from dask_torch_data._loader.iterator import HeadStart, LoaderIterator, Plan
-from dask_torch_data._loader.maker import BatchMaker
+from dask_torch_data._loader.iterator import HeadStart, LoaderIterator, Run
+from dask_torch_data._loader.maker import BatchMaker, BatchOptions, Function
 from dask_torch_data._loader.workers import WorkerPool
 from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._order.replay import layers
 from dask_torch_data._order.steps import Batching
+from dask_torch_data._read.batch import check_functions
 from dask_torch_data._read.device import transfer_to
 from dask_torch_data._samplers.base import ResumableSampler
 from dask_torch_data._samplers.distributed import DaskDistributedSampler, EvenBatches, Shuffle
@@ -27,7 +29,7 @@ from dask_torch_data._samplers.prefetch import PrefetchSampler
 from dask_torch_data._samplers.tokens import TokenBatches, TokenSampler
 from dask_torch_data._templates import described, render
 
-_own_samplers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that loaders have made
+_own_samplers: weakref.WeakSet[object] = weakref.WeakSet()  # those that loaders have made
 
 _MOST_THREADS = 1024
 _WORKER_OPTIONS = (
@@ -98,6 +100,8 @@ class DaskDataLoader(DataLoader[Any]):
         One for each row that has failed in the latest iteration, with its index as ``row``.
     """
 
+    dataset: Any  # which has a length, though torch's ``Dataset`` declares none
+
     def __init__(
         self,
         dataset: Any,
@@ -106,10 +110,10 @@ class DaskDataLoader(DataLoader[Any]):
         *,
         seed: int = 0,
         drop_last: bool = False,
-        sampler: Iterable[Any] | None = None,
+        sampler: Iterable[object] | None = None,
         batch_sampler: Iterable[Any] | None = None,
-        collate_fn: Callable[[Any], Any] | None = None,
-        after_collate: Callable[[Any], Any] | None = None,
+        collate_fn: Function | None = None,
+        after_collate: Function | None = None,
         device: str | int | torch.device | None = None,
         threads: int | None = None,
         num_workers: int = 0,
@@ -131,9 +135,7 @@ class DaskDataLoader(DataLoader[Any]):
                 f"DaskDataLoader reads a dataset by index, but got a {type(dataset).__name__}. "
                 "Pass a map-style dataset, such as DaskDataset(name)."
             )
-        for name, function in (("collate_fn", collate_fn), ("after_collate", after_collate)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function or None, but it is {function!r}.")
+        check_functions(collate_fn=collate_fn, after_collate=after_collate)
         self.seed = whole_number("seed", seed)
         self.max_errors = whole_number("max_errors", max_errors, 0)
         self.errors: list[DaskTorchDataError] = []
@@ -227,22 +229,22 @@ class DaskDataLoader(DataLoader[Any]):
             self._order.skip_epoch()  # as the saved loader would have done
 
     @property
-    def multiprocessing_context(self) -> Any:
+    def multiprocessing_context(self) -> BaseContext | None:
         # Accelerate calls no method of a loader that it rebuilds, but it reads this option.
         frameworks.refuse_to_be_rebuilt()
         return super().multiprocessing_context
 
     @multiprocessing_context.setter
-    def multiprocessing_context(self, context: Any) -> None:
+    def multiprocessing_context(self, context: BaseContext | str | None) -> None:
         vars(DataLoader)["multiprocessing_context"].fset(self, context)
 
     def __iter__(self) -> Any:
         if not self.num_workers:
             # Torch's loader draws a seed here. Doing so too keeps a RandomSampler's order the same.
             torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator)
-        return LoaderIterator(self._plan, self.__len__)
+        return LoaderIterator(self._start, self.__len__)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_pools": deque()}
 
     def _repr_html_(self) -> str:
@@ -311,34 +313,31 @@ class DaskDataLoader(DataLoader[Any]):
             return batches.batching
         return Batching(is_even=self._is_even, keeps_items=batches is None)
 
-    def _plan(self) -> Plan:
+    def _start(self) -> Run:
         state, self._deferred = self._deferred, None
         if state:
             self.load_state_dict(state)
-        maker = BatchMaker(
-            self.dataset,
-            self.collate_fn,
-            self.after_collate,
-            self.batch_sampler is not None,
-            self.max_errors,
+        is_batched = self.batch_sampler is not None
+        batches = BatchOptions(
+            self.dataset, self.collate_fn, self.after_collate, is_batched, self.max_errors
         )
-        self.errors = []
+        maker, self.errors = BatchMaker(batches), []
         transfer, pool = transfer_to(self.device, self.pin_memory), None
         if self.num_workers:
             options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
-            pool = self._pools.pop() if self._pools else WorkerPool(maker, self._pools, **options)
-        return Plan(
-            self._id,
-            self._order,
-            self._batching(),
-            self.seed,
-            maker,
-            transfer,
-            self.threads or 0,
-            pool,
-            self._head_start,
-            self.errors,
-            bool(self.max_errors) and self._may_skip_a_step(),
+            pool = self._pools.pop() if self._pools else WorkerPool(batches, self._pools, **options)
+        return Run(
+            loader_id=self._id,
+            sampler=self._order,
+            batching=self._batching(),
+            seed=self.seed,
+            maker=maker,
+            transfer=transfer,
+            threads=self.threads or 0,
+            pool=pool,
+            head_start=self._head_start,
+            errors=self.errors,
+            may_skip=bool(self.max_errors) and self._may_skip_a_step(),
         )
 
     def _may_skip_a_step(self) -> bool:
@@ -348,14 +347,14 @@ class DaskDataLoader(DataLoader[Any]):
         return shard.ranks == 1 or (shard.tail == "keep" and not self._is_even)
 
 
-def _is_rebuilt(sampler: Any) -> bool:
+def _is_rebuilt(sampler: object) -> bool:
     """Lightning builds a loader again from its arguments, with its sampler among them."""
     return any(
         isinstance(one, DaskDistributedSampler) and one in _own_samplers for one in layers(sampler)
     )
 
 
-def _checked_device(device: Any) -> torch.device | None:
+def _checked_device(device: str | int | torch.device | None) -> torch.device | None:
     try:
         found = None if device is None else torch.device(device)
     except (RuntimeError, TypeError):

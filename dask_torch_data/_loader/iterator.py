@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import math
@@ -12,7 +13,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -22,8 +23,8 @@ from dask_torch_data._loader.workers import WorkerPool
 from dask_torch_data._order.position import Iteration
 from dask_torch_data._order.steps import Batching, Steps
 from dask_torch_data._process import IDLE_SECONDS, DaemonExecutor, call_when_idle, cancel_call
-from dask_torch_data._read import view
-from dask_torch_data._read.device import Transfer, callers_modes
+from dask_torch_data._read.blame import describe_row
+from dask_torch_data._read.device import Modes, Transfer, callers_modes
 from dask_torch_data._read.index_buffer import Limits
 from dask_torch_data._read.read_ahead import Claim, ReadAhead, limits_of
 from dask_torch_data._read.reader import wait_for
@@ -36,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 _LEFT_OUT = object()  # in place of a batch whose rows have all failed
 
-Item = tuple[Any, int, Sizes]  # a batch, its number of rows, and whose they are
+Item = tuple[object, int, Sizes]  # a batch, its number of rows, and whose they are
 
 
 class HeadStart:
@@ -49,7 +50,7 @@ class HeadStart:
         self._coming: ReadAhead | None = None
         self._ended = -math.inf
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return HeadStart, ()
 
     def begin(self, ahead: ReadAhead) -> bool:
@@ -76,22 +77,6 @@ class HeadStart:
             call_when_idle(self._coming.close, IDLE_SECONDS)
 
 
-class Plan(NamedTuple):
-    """All that one iteration needs of its loader."""
-
-    loader_id: int
-    sampler: ResumableSampler
-    batching: Batching
-    seed: int
-    maker: BatchMaker
-    transfer: Transfer
-    threads: int
-    pool: WorkerPool | None
-    head_start: HeadStart
-    errors: list[DaskTorchDataError]
-    may_skip: bool  # a step, since no other rank counts on it
-
-
 class LoaderIterator:
     """Hands out batches in order, and counts them. Dropping it stops the work in the background.
 
@@ -99,10 +84,10 @@ class LoaderIterator:
     After an error at one batch it goes on with the next, as torch's does.
     """
 
-    def __init__(self, plan: Callable[[], Plan], length: Callable[[], int]) -> None:
-        self._plan: Callable[[], Plan] | None = plan
+    def __init__(self, start: Callable[[], Run], length: Callable[[], int]) -> None:
+        self._start: Callable[[], Run] | None = start
         self._length, self._pid = length, os.getpid()
-        self._run: _Run | None = None
+        self._run: Run | None = None
         self._rows = 0  # with those of batches that failed
 
     def __iter__(self) -> Self:
@@ -126,7 +111,7 @@ class LoaderIterator:
                 batch = run.tolerated(batch)
         if type(batch) is Failure:
             try:
-                view.describe(batch.error, run.maker.view)
+                describe_row(batch.error, run.maker.view)
                 raise batch.error
             finally:
                 del self, run, item, batch  # or the traceback would keep the threads going
@@ -141,14 +126,14 @@ class LoaderIterator:
         if self._run and self._pid == os.getpid():  # a forked child must leave its copy alone
             self._run.close()
 
-    def _begin(self) -> _Run:
-        plan, self._plan = self._plan, None
-        if plan is None:
+    def _begin(self) -> Run:
+        start, self._start = self._start, None
+        if start is None:
             raise StopIteration
-        self._run = _Run(plan())
+        self._run = start()
         return self._run
 
-    def _end(self, run: _Run) -> NoReturn:
+    def _end(self, run: Run) -> NoReturn:
         self._run = None
         try:
             run.position.go_on_with(run.iteration)
@@ -158,38 +143,48 @@ class LoaderIterator:
         raise StopIteration
 
 
-class _Run:
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Run:
     """Takes one iteration's batches from where they are made, pins them, and moves them."""
 
-    iteration: Iteration
+    loader_id: int
+    sampler: ResumableSampler
+    batching: Batching
+    seed: int
+    maker: BatchMaker
+    transfer: Transfer
+    threads: int
+    pool: WorkerPool | None
+    head_start: HeadStart
+    errors: list[DaskTorchDataError]
+    may_skip: bool  # a step, since no other rank counts on it
+    iteration: Iteration = dataclasses.field(init=False)
 
-    def __init__(self, plan: Plan) -> None:
-        self.position, self.counts_rows = plan.sampler.position, bool(plan.batching.size)
-        self.has_a_device = plan.transfer.device is not None
-        self.maker, self._transfer = plan.maker, plan.transfer
-        self._errors, self._may_skip = plan.errors, plan.may_skip
-        self.maker.holds_up = not plan.threads
+    def __post_init__(self) -> None:
+        self.position, self.counts_rows = self.sampler.position, bool(self.batching.size)
+        self.has_a_device = self.transfer.device is not None
+        self.maker.holds_up = not self.threads
         # Otherwise the user's code runs on this thread, and no sooner than its batch is asked for.
-        self._is_ahead = bool(plan.pool or plan.threads or plan.maker.is_all_ours)
+        self._is_ahead = bool(self.pool or self.threads or self.maker.is_all_ours)
         self._ready: Iterator[Item] = iter(())
         self._claim: Claim | None = None  # that of the ready batches
         self._used = 0  # of them
-        self._pinning: deque[tuple[Claim, Future[list[Any]]]] = deque()
+        self._pinning: deque[tuple[Claim, Future[list[object]]]] = deque()
         self._pinner = DaemonExecutor(1, "loader", runs_torch=True)
         self._sent: deque[Item] = deque()
         self._think_ahead: Callable[[], None] | None = None
         with contextlib.ExitStack() as self._closing:
             self._source: Threads | WorkerPool
-            if plan.pool:
-                self._source = self._closing.enter_context(contextlib.closing(plan.pool))
-                plan.pool.start(functools.partial(self._begin, plan))
+            if self.pool:
+                self._source = self._closing.enter_context(contextlib.closing(self.pool))
+                self.pool.start(self._begin)
             else:
-                threads = Threads(plan.maker, plan.threads, *self._begin(plan))
+                threads = Threads(self.maker, self.threads, *self._begin())
                 self._source = self._closing.enter_context(contextlib.closing(threads))
-                self._closing.callback((head := plan.head_start).end, self.iteration)
-                if head.begin(threads.ahead):
+                self._closing.callback(self.head_start.end, self.iteration)
+                if self.head_start.begin(threads.ahead):
                     self._think_ahead = functools.partial(
-                        head.consider, threads.ahead, self._following
+                        self.head_start.consider, threads.ahead, self._following
                     )
             self._closing.callback(self._pinner.shutdown, wait=False)
             self._closing = self._closing.pop_all()
@@ -208,16 +203,15 @@ class _Run:
         except BaseException:  # Ctrl-C in the user's code, after which that batch is made again
             if self._claim and self._used < len(self._claim.steps):
                 rest = self._claim[self._used :]
-                self._hand_out(
-                    rest, self._pinned(self.maker.finished(self.maker.collated(rest, None)))
-                )
+                batches = self.maker.finished(self.maker.collated(rest, None))
+                self._hand_out(rest, self._pinned(batches))
             raise
         self._used += 1
         return item
 
     def next_on_the_device(self) -> Item | None:
         """Start the following batch's copy too, unless that would run the user's code early."""
-        transfer, sent = self._transfer, self._sent
+        transfer, sent = self.transfer, self._sent
         while len(sent) <= (transfer.is_asynchronous and self._is_ahead) and (item := self.next()):
             sent.append((guarded(transfer.send, item[0]), item[1], item[2]))
         if not sent:
@@ -225,22 +219,22 @@ class _Run:
         batch, size, sizes = sent.popleft()
         return guarded(transfer.receive, batch), size, sizes
 
-    def tolerated(self, mended: Mended) -> Any:
+    def tolerated(self, mended: Mended) -> object:
         """List the rows that failed, and return their batch, or a failure if that is too much."""
         for error in mended.errors:
-            if len(self._errors) == (most := self.maker.max_errors):
+            if len(self.errors) == (most := self.maker.options.max_errors):
                 error.add_note(
                     f"max_errors={most} rows have failed in this epoch already: see loader.errors. "
                     "Mend the data or the function, or raise max_errors."
                 )
                 return Failure(error)
             cause = traceback.format_exception_only(type(error), error)[0].strip()
-            where = view.describe(error, self.maker.view)
+            where = describe_row(error, self.maker.view)
             listed = DaskTorchDataError(f"Going on without {where}: {cause}")
             logger.warning("%s", listed)
-            listed.row, listed.__cause__ = error.row, error
-            self._errors.append(listed)
-        if mended.is_empty and not self._may_skip:
+            listed.row, listed.__cause__ = vars(error)["row"], error
+            self.errors.append(listed)
+        if mended.is_empty and not self.may_skip:
             error.add_note(
                 "No row is left of its batch, and a rank that skips a step makes the others wait. "
                 "Leave it out with subset, or pass pad=False if the ranks do not communicate "
@@ -249,41 +243,41 @@ class _Run:
             return Failure(error)
         return _LEFT_OUT if mended.is_empty else mended.batch
 
-    def _begin(self, plan: Plan) -> tuple[Iterator[Steps], Limits]:
-        view = plan.maker.view
-        self.iteration = iteration = plan.sampler.begin(plan.loader_id)
+    def _begin(self) -> tuple[Iterator[Steps], Limits]:
+        view = self.maker.view
+        self.iteration = iteration = self.sampler.begin(self.loader_id)
         self._closing.callback(self.position.close, iteration, may_be_a_peek=True)
         view.begin_epoch()
         limits = limits_of(view, iteration.ranks, iteration.pool_bytes, iteration.loaded_per_row)
-        keeps_items = plan.batching.keeps_items or not is_plain(view.dataset)
-        batching = plan.batching._replace(
-            keeps_items=keeps_items, has_spares=plan.maker.max_errors > 0
+        keeps_items = self.batching.keeps_items or not is_plain(view.dataset)
+        batching = self.batching._replace(
+            keeps_items=keeps_items, has_spares=self.maker.options.max_errors > 0
         )
-        arguments = batching, len(view.dataset), plan.seed
+        arguments = batching, len(view.dataset), self.seed
         self._following = functools.partial(iteration.following, *arguments)
         return iteration.steps(*arguments), limits
 
     def _next_made(self) -> Made | None:
-        if not (self._transfer.pins and self._is_ahead):
+        if not (self.transfer.pins and self._is_ahead):
             made = self._source.next()
-            return made and (made[0], self._pinned(made[1]))
+            return made and Made(made.claim, self._pinned(made.batches))
         while len(self._pinning) < 2 and (made := self._source.next()):
-            job = self._pinner.submit(self._pin_ahead, made[1], callers_modes())
-            self._pinning.append((made[0], job))
+            job = self._pinner.submit(self._pin_ahead, made.batches, callers_modes())
+            self._pinning.append((made.claim, job))
         if not self._pinning:
             return None
         batches = wait_for(self._pinning[0][1])
-        return self._pinning.popleft()[0], batches
+        return Made(self._pinning.popleft()[0], batches)
 
-    def _pin_ahead(self, batches: Iterable[Any], modes: Callable[[], Any]) -> list[Any]:
+    def _pin_ahead(self, batches: Iterable[object], modes: Modes) -> list[object]:
         torch.set_num_threads(1)  # as torch's own pinning thread does, or it would take every core
         with modes():
             return list(self._pinned(batches))
 
-    def _pinned(self, batches: Iterable[Any]) -> Iterable[Any]:
-        pin = functools.partial(guarded, self._transfer.pin)
-        return map(pin, batches) if self._transfer.pins else batches
+    def _pinned(self, batches: Iterable[object]) -> Iterable[object]:
+        pin = functools.partial(guarded, self.transfer.pin)
+        return map(pin, batches) if self.transfer.pins else batches
 
-    def _hand_out(self, claim: Claim, batches: Iterable[Any]) -> None:
+    def _hand_out(self, claim: Claim, batches: Iterable[object]) -> None:
         self._ready = zip(batches, claim.steps.sizes, self.maker.sizes(claim), strict=False)
         self._claim, self._used = claim, 0

@@ -8,7 +8,7 @@ import functools
 import itertools
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -18,18 +18,17 @@ from torch.utils.data import default_collate
 
 from dask_torch_data._order.steps import Steps, is_batch
 from dask_torch_data._process import DaemonExecutor
-from dask_torch_data._read import batch, view
-from dask_torch_data._read.device import callers_modes
+from dask_torch_data._read import batch
+from dask_torch_data._read.blame import drop_frames, set_row, suspects
+from dask_torch_data._read.device import Modes, callers_modes
 from dask_torch_data._read.index_buffer import Limits
-from dask_torch_data._read.indexing import fetch_now
 from dask_torch_data._read.read_ahead import Claim, ReadAhead
 from dask_torch_data._read.reader import DatasetReader, wait_for
-from dask_torch_data._read.rows import BatchSeeds, Rows, using
+from dask_torch_data._read.rows import Rows
 from dask_torch_data._read.view import View
 from dask_torch_data._shipped import batching
 
-Function = Callable[[Any], Any]
-Made = tuple[Claim, Iterable[Any]]  # consecutive batches, which may be made only as they are taken
+Function = Callable[[Any], object]
 Sizes = list[tuple[DatasetReader, int]]  # how many rows of a batch each Dask dataset gives
 
 _OWN_THREADS = 2  # for the work that runs none of the user's code
@@ -37,6 +36,26 @@ _OWN_THREADS = 2  # for the work that runs none of the user's code
 # making it. They should stay in the processor's cache, and not keep the first of them waiting.
 _JOB_BYTES, _JOB_BATCHES, _JOB_SECONDS = 1 << 23, 512, 0.01
 _NOTICEABLE = 1e-4  # seconds of waiting
+
+
+class BatchOptions(NamedTuple):
+    """What a `BatchMaker` needs of a loader. It is sent to loader workers."""
+
+    dataset: Sized
+    collate_fn: Function
+    after_collate: Function | None
+    is_batched: bool
+    max_errors: int
+
+
+class Made(NamedTuple):
+    """Consecutive batches, which may be made only as they are taken.
+
+    A `Failure` or a `Mended` may stand in for any of them.
+    """
+
+    claim: Claim
+    batches: Iterable[object]
 
 
 class Failure(NamedTuple):
@@ -48,12 +67,12 @@ class Failure(NamedTuple):
 class Mended(NamedTuple):
     """A batch whose rows with these ``errors`` have been replaced or left out."""
 
-    batch: Any
-    errors: list[Any]
+    batch: object
+    errors: list[BaseException]
     is_empty: bool = False
 
 
-def guarded(function: Function, value: Any) -> Any:
+def guarded(function: Function, value: object) -> object:
     """Pass a `Failure` on, and return one in place of raising. Reach into a `Mended`."""
     if type(value) is Mended:
         return value if value.is_empty else value._replace(batch=guarded(function, value.batch))
@@ -76,29 +95,22 @@ class BatchMaker:
 
     holds_up = True
 
-    def __init__(
-        self,
-        dataset: Any,
-        collate_fn: Function,
-        after_collate: Function | None,
-        is_batched: bool,
-        max_errors: int,
-    ) -> None:
-        self.view = view = View(dataset)
-        if is_batched:
-            view.join_members()
-        self.arguments = dataset, collate_fn, after_collate, is_batched, max_errors
-        self._collate_fn, self.after_collate, self._is_batched, self.max_errors = self.arguments[1:]
-        is_default = collate_fn is default_collate and is_batched
+    def __init__(self, options: BatchOptions) -> None:
+        self.options, self.view = options, View(options.dataset)
+        if options.is_batched:
+            self.view.join_members()
+        view, is_default = self.view, options.collate_fn is default_collate and options.is_batched
         self.collates_alone = is_default and not batch.runs_user_code(view)
-        self.is_all_ours = self.collates_alone and after_collate is None
+        self.is_all_ours = self.collates_alone and options.after_collate is None
         self._by_runs = is_default and batch.can_make_several(view)
         self._reader = view.readers[0] if view.readers else None  # counts what belongs to no member
         self._form = batch.COLLATED
         if not is_default:
-            self._form = batch.Form(None, functools.partial(self._call, collate_fn))
+            self._form = batch.Form(None, functools.partial(self._call, options.collate_fn))
 
-    def collated(self, claim: Claim, rows: Rows | None, *, at_once: bool = False) -> Iterable[Any]:
+    def collated(
+        self, claim: Claim, rows: Rows | None, *, at_once: bool = False
+    ) -> Iterable[object]:
         """Return the batches, each made when it is asked for unless all are wanted ``at_once``.
 
         Without ``rows``, each batch fetches its own.
@@ -113,19 +125,18 @@ class BatchMaker:
         batches = map(self._one, claims, own)
         return list(batches) if at_once else batches
 
-    def finished(self, batches: Iterable[Any]) -> Iterable[Any]:
+    def finished(self, batches: Iterable[object]) -> Iterable[object]:
         """Apply ``after_collate`` to each batch when it is asked for."""
-        if self.after_collate is None:
+        if self.options.after_collate is None:
             return batches
-        return map(
-            functools.partial(guarded, functools.partial(self._call, self.after_collate)), batches
-        )
+        finish = functools.partial(self._call, self.options.after_collate)
+        return map(functools.partial(guarded, finish), batches)
 
     def sizes(self, claim: Claim) -> Iterable[Sizes]:
         if claim.flat is None:
             return itertools.repeat([])
         starts, sizes, readers = self.view.starts, claim.steps.sizes, self.view.readers
-        if not readers or len(self.view.members) == 1:
+        if not (readers and self.view.is_mixed):
             return map(functools.cache(lambda size: [(one, size) for one in readers]), sizes)
         members = np.searchsorted(starts[1:], claim.flat, "right")
         members += (np.arange(len(sizes)) * len(starts)).repeat(sizes)
@@ -149,31 +160,33 @@ class BatchMaker:
                 used[reader] += size
             yield own
 
-    def _one(self, claim: Claim, rows: Rows | None) -> Any:
-        if self.max_errors and claim.flat is not None:
+    def _one(self, claim: Claim, rows: Rows | None) -> object:
+        if self.options.max_errors and claim.flat is not None:
             return self._mended(claim.steps, self._tried(claim.steps, claim.flat, rows))
         return self._tried(claim.steps, claim.flat, rows)
 
-    def _tried(self, step: Steps, flat: np.ndarray | None, rows: Rows | None) -> Any:
-        parts = [] if flat is None else self.view.split(flat)
+    def _tried(self, step: Steps, flat: np.ndarray | None, rows: Rows | None) -> object:
+        parts = [] if flat is None else self.view.split(flat) + self.view.split_others(flat)
         places = {id(part.member): part.places for part in parts}
         try:
-            with using(BatchSeeds(step, places, self.holds_up)):
+            with batch.BatchSeeds(step, places, self.holds_up).in_use():
                 return self._made(step, flat, rows)
         except Exception as error:
-            if flat is not None and view.suspects(error, self.view, flat):
-                view.number(error, self.view, step.indices, flat)
-                if self.max_errors:
-                    view.detach(error)
+            if flat is not None and suspects(error, self.view, flat):
+                set_row(error, self.view, step.indices, flat)
+                if self.options.max_errors:
+                    drop_frames(error)
             return Failure(error)
 
-    def _mended(self, step: Steps, made: Any) -> Any:
+    def _mended(self, step: Steps, made: object) -> object:
         """Make a batch again and again, each time with the next spare for the row that failed."""
         if type(made) is not Failure:
             return made
         step = dataclasses.replace(step, indices=step.indices.copy())
         kept, tries, errors = np.arange(step.size), Counter[int](), dict[int, BaseException]()
-        while len(errors) <= self.max_errors and (failed := self._culprit(step, kept, made)):
+        while len(errors) <= self.options.max_errors and (
+            failed := self._culprit(step, kept, made)
+        ):
             place, error = failed
             errors.setdefault(place, error)  # a spare that fails is counted at its own position
             spares = () if step.spares is None else step.spares[place]
@@ -183,11 +196,13 @@ class BatchMaker:
             made = self._again(step, kept) if len(kept) else None
         return Mended(made, [errors[place] for place in sorted(errors)], is_empty=not len(kept))
 
-    def _culprit(self, step: Steps, places: np.ndarray, made: Any) -> tuple[int, Any] | None:
+    def _culprit(
+        self, step: Steps, places: np.ndarray, made: object
+    ) -> tuple[int, BaseException] | None:
         """Return the place and the error of a row that has kept these from being made."""
         if type(made) is not Failure:
             return None
-        found = view.suspects(made.error, self.view, self.view.flatten(step.indices[places]))
+        found = suspects(made.error, self.view, self.view.flatten(step.indices[places]))
         if len(found) < 2:
             return (places[found[0]], made.error) if found else None
         for half in np.array_split(places, 2):  # since a batch_transform cannot tell
@@ -195,31 +210,31 @@ class BatchMaker:
                 return failed
         return None
 
-    def _again(self, step: Steps, places: np.ndarray) -> Any:
+    def _again(self, step: Steps, places: np.ndarray) -> object:
         own, items = step.indices[places], None
-        if step.items and not self._is_batched:
+        if step.items and not self.options.is_batched:
             items = [own.tolist()] if is_batch(step.items[0]) else own.tolist()
         part = Steps(own, step.positions[places], np.array([0, len(own)]), step.key, items)
         return self._tried(part, self.view.flatten(own), None)
 
-    def _made(self, step: Steps, flat: np.ndarray | None, rows: Rows | None) -> Any:
+    def _made(self, step: Steps, flat: np.ndarray | None, rows: Rows | None) -> object:
         view, form, ask = self.view, self._form, None
         if step.items:
             ask = functools.partial(self._ask, step.items[0])
-            if not self._is_batched:
+            if not self.options.is_batched:
                 form = batch.Form(None, lambda own: self._form.of_rows(own[0]))
             if flat is None:  # only the dataset knows what the sampler meant
                 return form.of_rows(batch.call(None, functools.partial(ask, slice(None))))
         assert flat is not None
-        rows = fetch_now(view, step, flat) if rows is None else rows
+        rows = view.fetch_now(flat, step) if rows is None else rows
         return batch.make_batch(view, step.indices, flat, rows, form, ask)
 
-    def _ask(self, item: Any, part: slice) -> list[Any]:
-        if not self._is_batched:
+    def _ask(self, item: Any, part: slice) -> list[object]:
+        if not self.options.is_batched:
             return [self.view.dataset[item]]
         return batch.get_items(self.view.dataset, item if part == slice(None) else item[part])
 
-    def _call(self, function: Function, value: Any) -> Any:
+    def _call(self, function: Function, value: object) -> object:
         return batch.call(self._reader, lambda: function(value), self.holds_up)
 
 
@@ -249,7 +264,7 @@ class Threads:
         self._batches = 1  # in the next job
         self._most_rows = 0.0
         # The rows of `map_rows` may come slowly, and those of other datasets have no known size.
-        if not view.has_functions and len(view.members) == len(view.readers):
+        if not (view.has_functions or view.others):
             nbytes = min(_JOB_BYTES, limits.read_ahead / 16)
             self._most_rows = min(nbytes / view.row_bytes, limits.lookahead / 8)
 
@@ -292,24 +307,23 @@ class Threads:
             left = 0 if self.ahead.is_between_fetches else left - len(claim.steps)
         return claims
 
-    def _job(self, claims: list[Claim], modes: Callable[[], Any]) -> _Done:
+    def _job(self, claims: list[Claim], modes: Modes) -> _Done:
         view, stopping = self._maker.view, self._executor.stopping
-        rows = guarded(lambda own: [claim.rows(view, stopping) for claim in own], claims)
-        came = time.monotonic()
         try:
-            if type(rows) is not Failure:
-                with modes():
-                    made = list(zip(claims, map(self._batches_of, claims, rows), strict=True))
-                return _Done(made, came, time.monotonic() - came)
-        except BaseException as error:  # such as SystemExit from the user's code
-            rows = Failure(error)
-        return _Done([(claim, [rows] * len(claim.steps)) for claim in claims], came, 0)
+            rows = [claim.rows(view, stopping) for claim in claims]
+            came = time.monotonic()
+            with modes():
+                made = list(map(self._made_of, claims, rows))
+            return _Done(made, came, time.monotonic() - came)
+        except BaseException as error:  # a time-out, or SystemExit from the user's code
+            made = [Made(claim, [Failure(error)] * len(claim.steps)) for claim in claims]
+            return _Done(made, time.monotonic(), 0)
 
-    def _batches_of(self, claim: Claim, rows: Rows | None) -> Iterable[Any]:
+    def _made_of(self, claim: Claim, rows: Rows | None) -> Made:
         # Batches whose rows did not come fetch their own, and only when it is their turn.
         maker, is_ready = self._maker, rows is not None or claim.fetch is None
         at_once = is_ready and (self._runs_users_code or maker.collates_alone)
         batches = maker.finished(maker.collated(claim, rows, at_once=at_once))
-        return (
-            list(batches) if at_once and self._runs_users_code and maker.after_collate else batches
-        )
+        if at_once and self._runs_users_code and maker.options.after_collate:
+            batches = list(batches)
+        return Made(claim, batches)

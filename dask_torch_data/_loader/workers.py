@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import pickle
@@ -15,12 +16,12 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from dask_torch_data._compat import torch
 from dask_torch_data._errors import BLAMED
-from dask_torch_data._loader.maker import BatchMaker, Failure, Made, Mended, guarded
+from dask_torch_data._loader.maker import BatchMaker, BatchOptions, Failure, Made, Mended, guarded
 from dask_torch_data._order.steps import Steps
-from dask_torch_data._read.handover import pack
+from dask_torch_data._read.batch import BatchSeeds
+from dask_torch_data._read.handover import Call, pack
 from dask_torch_data._read.index_buffer import Limits
 from dask_torch_data._read.read_ahead import Claim, ReadAhead
-from dask_torch_data._read.rows import BatchSeeds
 
 
 class _Request(NamedTuple):
@@ -45,17 +46,17 @@ class WorkerPool:
     Persistent workers wait among the ``idle`` pools between iterations.
     """
 
-    def __init__(self, maker: BatchMaker, idle: deque[WorkerPool], **options: Any) -> None:
+    def __init__(self, batches: BatchOptions, idle: deque[WorkerPool], **options: Any) -> None:
         self._idle = weakref.ref(idle)  # so that the workers end with their loader
         self._requests = _Requests()
         options["worker_init_fn"] = functools.partial(
-            _start_worker, maker.view.dataset, options["worker_init_fn"]
+            _start_worker, batches.dataset, options["worker_init_fn"]
         )
         self._loader = DataLoader(
-            _Batches(maker.arguments), None, sampler=self._requests, collate_fn=_packed, **options
+            _Batches(batches), None, sampler=self._requests, collate_fn=_packed, **options
         )
         self._asked: deque[Steps] = deque()
-        self._batches: Iterator[Any] = iter(())
+        self._batches: Iterator[object] = iter(())
 
     def start(self, begin: Callable[[], tuple[Iterator[Steps], Limits]]) -> None:
         """The sampler begins only once torch has drawn its seed, as with the stock loader."""
@@ -66,8 +67,8 @@ class WorkerPool:
         """Return the next batch. This raises only if a worker has died or has timed out."""
         if not self._asked:
             return None
-        batch = _unpacked(next(self._batches))
-        return Claim(self._asked.popleft(), None), [batch]
+        batch = next(self._batches)
+        return Made(Claim(self._asked.popleft(), None), [batch])
 
     def close(self) -> None:
         self._batches = self._requests.current = iter(())  # which ends workers that do not persist
@@ -113,15 +114,15 @@ class _Requests:
         return self.current
 
 
-class _Batches(Dataset[Any]):
+class _Batches(Dataset[object]):
     """The dataset of a `WorkerPool`."""
 
     _ahead: ReadAhead | None = None
 
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
-        self._arguments = arguments
+    def __init__(self, options: BatchOptions) -> None:
+        self._options = options
 
-    def __getitem__(self, request: _Request) -> Any:
+    def __getitem__(self, request: _Request) -> object:
         if request.limits:
             self._begin(request.limits)
         self._steps += request.steps
@@ -129,10 +130,12 @@ class _Batches(Dataset[Any]):
         if not (self._ahead and claim and claim.steps.positions[0] == request.position):
             raise RuntimeError("This torch does not deal batches to its loader workers in turn.")
         BatchSeeds(claim.steps, {}, False).seed_global_generators()
-        rows = guarded(lambda own: own.rows(self._maker.view), claim)
-        self._ahead.refill()
-        if isinstance(rows, Failure):
-            return rows
+        try:
+            rows = claim.rows(self._maker.view)
+        except Exception as error:
+            return Failure(error)
+        finally:
+            self._ahead.refill()
         (batch,) = self._maker.finished(self._maker.collated(claim, rows))
         if isinstance(batch, Failure):
             return batch
@@ -143,49 +146,43 @@ class _Batches(Dataset[Any]):
     def _begin(self, limits: Limits) -> None:
         if self._ahead:
             self._ahead.close()
-        self._maker, worker = BatchMaker(*self._arguments), get_worker_info()
+        self._maker, worker = BatchMaker(self._options), get_worker_info()
         self._maker.holds_up, self._steps = False, deque[Steps]()
         self._maker.view.begin_epoch()
         told = iter(lambda: self._steps.popleft() if self._steps else None, ...)
         self._ahead = ReadAhead(self._maker.view, told, limits, worker.num_workers if worker else 1)
 
 
-class _WorkerError:
-    """An error on its way from a loader worker, with its traceback as a note."""
-
-    def __init__(self, error: BaseException) -> None:
-        text = "".join(traceback.format_exception(error))
-        self._note = f"It was raised in a loader worker:\n{text}"
-        self._about = {key: value for key, value in vars(error).items() if key in ("row", BLAMED)}
-        try:
-            self._pickled = pickle.dumps(error)
-            pickle.loads(self._pickled)
-        except Exception:
-            self._pickled = pickle.dumps(RuntimeError(repr(error)))
-
-    def error(self) -> Exception:
-        error = pickle.loads(self._pickled)
-        vars(error).update(self._about)  # which not every type's pickle keeps
-        error.add_note(self._note)
-        return error
-
-
-def _packed(batch: Any) -> Any:
+def _packed(batch: object) -> object:
+    """Return what unpickles in the parent as this batch, `Failure` or `Mended`."""
     if type(batch) is Mended:
-        errors = list(map(_WorkerError, batch.errors))
-        return batch._replace(batch=_packed(batch.batch), errors=errors)
+        return Call(Mended, _packed(batch.batch), list(map(_sent, batch.errors)), batch.is_empty)
     packed = guarded(pack, batch)
-    return _WorkerError(packed.error) if type(packed) is Failure else packed
+    return Call(Failure, _sent(packed.error)) if type(packed) is Failure else packed
 
 
-def _unpacked(batch: Any) -> Any:
-    if type(batch) is Mended:
-        errors = [one.error() for one in batch.errors]
-        return batch._replace(batch=_unpacked(batch.batch), errors=errors)
-    return Failure(batch.error()) if type(batch) is _WorkerError else batch
+def _sent(error: BaseException) -> Call:
+    """Let an error arrive with its row, which not every pickle keeps, and with its traceback."""
+    about = {key: value for key, value in vars(error).items() if key in ("row", BLAMED)}
+    pickled = b""
+    with contextlib.suppress(Exception):
+        pickled = pickle.dumps(error)
+    return Call(_received, pickled, repr(error), about, "".join(traceback.format_exception(error)))
 
 
-def _start_worker(dataset: Any, users_function: Callable[[int], None] | None, number: int) -> None:
+def _received(pickled: bytes, shown: str, about: dict[str, object], trace: str) -> BaseException:
+    try:
+        error = pickle.loads(pickled)
+    except Exception:
+        error = RuntimeError(shown)
+    vars(error).update(about)
+    error.add_note(f"It was raised in a loader worker:\n{trace}")
+    return error
+
+
+def _start_worker(
+    dataset: object, users_function: Callable[[int], None] | None, number: int
+) -> None:
     torch.show_as_the_workers_dataset(dataset)
     if users_function:
         users_function(number)

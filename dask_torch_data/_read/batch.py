@@ -1,17 +1,20 @@
-"""The one way from stored rows to a batch: padding, transforms and collation."""
+"""The one way from stored rows to a batch: padding, transforms with their rng, collation."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import contextvars
 import functools
 import itertools
 import operator
+import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import toolz
+import torch
 from torch.utils.data import ConcatDataset
 
 from dask_torch_data import _indexing
@@ -19,41 +22,39 @@ from dask_torch_data._arguments import takes_rng
 from dask_torch_data._errors import blame
 from dask_torch_data._order.steps import Steps
 from dask_torch_data._read import collate
-from dask_torch_data._read.collate import check_fields
-from dask_torch_data._read.padding import Path, pad_together
+from dask_torch_data._read.padding import pad_together
 from dask_torch_data._read.reader import DatasetReader
-from dask_torch_data._read.rows import (
-    FOR_BATCH,
-    FOR_ROW,
-    Rows,
-    current_seeds,
-    generator_for,
-    staging,
-)
-from dask_torch_data._read.view import Part, View, is_plain
+from dask_torch_data._read.rows import Member, Part, Rows, has_transform
+from dask_torch_data._read.view import View, is_plain
 from dask_torch_data._shipped import batching
-from dask_torch_data._shipped.chunks.columns import Column
-from dask_torch_data._shipped.chunks.dtypes import exactly_as, promoted
-from dask_torch_data._shipped.chunks.extension import objects
 from dask_torch_data._shipped.chunks.ragged import Ragged
 
-Ask = Callable[[slice], list[Any]]
+T = TypeVar("T")
+Ask = Callable[[slice], list[object]]
 
 _JOINABLE = {np.ndarray, Ragged}
 
+# What a generator is for. The fourth is `map_rows`.
+_FOR_ROW, _FOR_BATCH, _FOR_GLOBALS, _, _FOR_READS = range(5)
 
-class Form(NamedTuple):
+# Set while a `DaskDataLoader` makes a batch.
+current_seeds: contextvars.ContextVar[BatchSeeds | None] = contextvars.ContextVar(
+    "seeds", default=None
+)
+
+
+class Form(NamedTuple, Generic[T]):
     """What to make of a batch: from all of its columns where that can be done, else of its rows."""
 
-    of_columns: Callable[[Any], Any] | None
-    of_rows: Callable[[list[Any]], Any]
+    of_columns: Callable[[Any], T] | None
+    of_rows: Callable[[list[Any]], T]
     is_for_a_loader: bool = True
 
 
-COLLATED = Form(collate.collate_batch, collate.collate_rows)
-ROWS = Form(None, lambda rows: rows)
-STACKED = Form(batching.with_objects, batching.stack, is_for_a_loader=False)
-ONE_ROW = Form(None, operator.itemgetter(0), is_for_a_loader=False)
+COLLATED = Form[object](collate.collate_batch, collate.collate_rows)
+ROWS = Form[list[object]](None, lambda rows: rows)
+STACKED = Form[object](batching.with_objects, batching.stack, is_for_a_loader=False)
+ONE_ROW = Form[object](None, operator.itemgetter(0), is_for_a_loader=False)
 
 
 def make_batch(
@@ -61,40 +62,40 @@ def make_batch(
     indices: np.ndarray,
     flat: np.ndarray,
     rows: Rows,
-    form: Form,
+    form: Form[T],
     ask: Ask | None = None,
-) -> Any:
+) -> T:
     """Return the batch of these ``indices``, which are ``flat`` in the view, from their rows.
 
     Datasets that read in their own way are asked for their rows, and find them already here.
     ``ask`` does that in place of the view, given a part of the batch.
     """
     parts = view.split(flat) if len(flat) else [Part(view.members[0], view.readers[0], flat, flat)]
-    ours = _prepared(view, indices, parts, rows, form)
+    _prepare(view, indices, parts, rows, as_one_batch=view.is_plain and bool(form.of_columns))
     batch = None
     if ask or not view.is_plain:
         ask = ask or (lambda part: _ask(view.dataset, indices[part]))
-        own_rows = call(None, lambda: _asked(ask, len(indices), ours))
+        own_rows = call(None, lambda: _asked(ask, len(indices), parts, rows))
     else:
-        batches = [_transformed(part, own) for part, own in ours]
-        by_row = any(not one.reader or one.member.transform is not None for one in parts)
+        batches = [_transformed(part, rows[part.reader]) for part in parts]
+        others = view.split_others(flat)
+        by_row = others or any(part.member.transform is not None for part in parts)
         if form.of_columns and not (by_row and len(flat)):
             batch = _joined(batches, parts)
         if batch is None:
-            made = [_as_rows(part, own) for (part, _), own in zip(ours, batches, strict=True)]
-            others = [(part.member, part.indices) for part in parts if not part.reader]
-            made += call(None, lambda: [get_items(*one) for one in others])
-            own_rows = _interleaved([part.places for part in parts], made)
+            made = [_as_rows(part, own) for part, own in zip(parts, batches, strict=True)]
+            made += call(None, lambda: [get_items(one.member, one.indices) for one in others])
+            own_rows = _interleaved([part.places for part in parts + others], made)
     is_slow = batch is None or rows.origin == "fetch"
-    if ours and is_slow and form.is_for_a_loader and rows.origin != "staged":
+    if parts and is_slow and form.is_for_a_loader and rows.origin != "staged":
         view.readers[0].counters.add(slow_batches=1, not_read_ahead=rows.origin == "fetch")
     if form.of_columns and batch is not None:
         return form.of_columns(batch)
-    is_mixed = len(view.members) > 1 and len(own_rows) > 1
+    is_mixed = view.is_mixed and len(own_rows) > 1
     return form.of_rows(batching.with_ours_first(own_rows) if is_mixed else own_rows)
 
 
-def make_several(view: View, steps: Steps, flat: np.ndarray, rows: Rows) -> Iterable[Any] | None:
+def make_several(view: View, steps: Steps, flat: np.ndarray, rows: Rows) -> Iterable[object] | None:
     """Collate batches of numbers and text as one, and split that, which is much quicker.
 
     ``None`` means that they must be made one by one.
@@ -103,14 +104,19 @@ def make_several(view: View, steps: Steps, flat: np.ndarray, rows: Rows) -> Iter
     if not all(collate.is_numeric(one) or collate.is_text(one) for one in columns):
         return None
     of_columns = functools.partial(collate.collate_several, borders=steps.borders.tolist())
-    return make_batch(view, steps.indices, flat, rows, Form(of_columns, lambda rows: None, False))
+    form: Form[Iterable[object] | None] = Form(of_columns, lambda rows: None, is_for_a_loader=False)
+    return make_batch(view, steps.indices, flat, rows, form)
+
+
+def check_functions(**functions: object) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function or None, but it is {function!r}.")
 
 
 def runs_user_code(view: View) -> bool:
     """Tell whether anything but this package's code has a part in making the rows."""
-    if not view.is_plain or len(view.members) > len(view.readers):
-        return True
-    return any(not (one.transform is one.batch_transform is None) for one in view.members)
+    return not view.is_plain or bool(view.others) or any(map(has_transform, view.members))
 
 
 def can_make_several(view: View) -> bool:
@@ -118,7 +124,7 @@ def can_make_several(view: View) -> bool:
     return not (runs_user_code(view) or any(one._format.padding for one in view.members))
 
 
-def get_items(dataset: Any, indices: Any) -> list[Any]:
+def get_items(dataset: Any, indices: np.ndarray | Iterable[object]) -> list[object]:
     """Read rows as torch's loader does, but not through a method that a wrapper only forwards."""
     indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
     if getattr(type(dataset), "__getitems__", None):
@@ -126,7 +132,7 @@ def get_items(dataset: Any, indices: Any) -> list[Any]:
     return [dataset[index] for index in indices]
 
 
-def call(reader: DatasetReader | None, function: Callable[[], Any], holds_up: bool = True) -> Any:
+def call(reader: DatasetReader | None, function: Callable[[], T], holds_up: bool = True) -> T:
     """Run the user's code, and count its time for ``reader``."""
     began = time.perf_counter()
     try:
@@ -140,26 +146,80 @@ def call(reader: DatasetReader | None, function: Callable[[], Any], holds_up: bo
     return result
 
 
-def _prepared(
-    view: View, indices: np.ndarray, parts: list[Part], rows: Rows, form: Form
-) -> list[tuple[Part, list[Any]]]:
-    """Give the Dask datasets' rows their numbers, types and widths in this batch."""
-    ours = [(part, part.reader) for part in parts if part.reader]
+class BatchSeeds:
+    """The randomness of one batch of a `DaskDataLoader`, which is being made.
+
+    Attributes
+    ----------
+    places : dict
+        By the id of a member, where its rows are in the batch.
+    holds_up : bool
+        Whether the training waits while the batch is made.
+    """
+
+    def __init__(self, step: Steps, places: dict[int, np.ndarray], holds_up: bool) -> None:
+        self.key, self.positions = step.key, step.positions
+        self.places, self.holds_up = places, holds_up
+        self._used: Counter[tuple[int, int]] = Counter()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = current_seeds.set(self)
+        try:
+            yield
+        finally:
+            current_seeds.reset(token)
+
+    def next_generator(self, member: Member | None, purpose: int, rows: int) -> np.random.Generator:
+        """Return the generator for a member's next ``rows``, which is that of the first of them."""
+        places = self.places.get(id(member), range(len(self.positions)))
+        # A subclass may read more rows than the batch has. Those get generators of their own.
+        lap, number = divmod(self._used[id(member), purpose], len(places))
+        self._used[id(member), purpose] += rows
+        return self._generator(purpose, self.positions[places[number]], lap)
+
+    def seed_global_generators(self) -> None:
+        seeds = self._generator(_FOR_GLOBALS, self.positions[0], 0).integers(2**32, size=3)
+        torch.default_generator.manual_seed(int(seeds[0]))
+        np.random.seed(seeds[1])
+        random.seed(int(seeds[2]))
+
+    def _generator(self, purpose: int, position: int, lap: int) -> np.random.Generator:
+        return np.random.Generator(
+            np.random.Philox(counter=[0, lap, purpose, int(position)], key=self.key)
+        )
+
+
+def _generator_for(member: Member | None, purpose: int, rows: int) -> np.random.Generator:
+    if (seeds := current_seeds.get()) and rows:
+        return seeds.next_generator(member, purpose, rows)
+    return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
+
+
+def unplanned_key(rows: int) -> int:
+    """Return a key for a read that is no batch of a `DaskDataLoader`, but may be part of one."""
+    return int(_generator_for(None, _FOR_READS, rows).integers(2**63))
+
+
+def _prepare(
+    view: View, indices: np.ndarray, parts: list[Part], rows: Rows, *, as_one_batch: bool
+) -> None:
+    """Give the rows their numbers, types and widths in this batch."""
     if rows.origin != "staged":  # or the outer batch has done so
-        for part, reader in ours:
+        for member, reader, places, _ in parts:
             if reader.rows.mapped:
                 rows[reader] = reader.rows.stacked(rows[reader])
-            if reader.rows.with_index and view.dataset is not part.member:
+            if reader.rows.with_index and view.dataset is not member:
                 *columns, own = rows[reader]
-                numbers = view.numbers(indices[part.places])
+                numbers = view.numbers(indices[places])
                 rows[reader] = [*columns, np.where(numbers < 0, own, numbers)]
         if len(view.readers) > 1:
-            in_common_types(view, rows, as_one_batch=view.is_plain and bool(form.of_columns))
-    batches = [rows[reader] for _, reader in ours]
-    paddings = [part.member._format.padding for part, _ in ours]
-    if any(paddings):
-        batches = pad_together(list(zip(paddings, batches, strict=True)))
-    return [(part, own) for (part, _), own in zip(ours, batches, strict=True)]
+            if as_one_batch:
+                view.common_types.check_columns()
+            view.common_types.convert(rows)
+    if any(part.member._format.padding for part in parts):
+        padded = pad_together([(part.member._format.padding, rows[part.reader]) for part in parts])
+        rows.update(zip((part.reader for part in parts), padded, strict=True))
 
 
 def _transformed(part: Part, batches: list[Any]) -> Any:
@@ -170,7 +230,7 @@ def _transformed(part: Part, batches: list[Any]) -> Any:
         return batch
     batch = batching.with_objects(batch)
     given = list(batching.columns(batch))
-    options = {"rng": generator_for(member, FOR_BATCH, size)} if takes_rng(function) else {}
+    options = {"rng": _generator_for(member, _FOR_BATCH, size)} if takes_rng(function) else {}
     try:
         batch = call(part.reader, lambda: function(batch, **options))
     except Exception as error:
@@ -179,17 +239,17 @@ def _transformed(part: Part, batches: list[Any]) -> Any:
     return batching.owned(_checked(batch, size), given)
 
 
-def _as_rows(part: Part, batch: Any) -> list[Any]:
+def _as_rows(part: Part, batch: Any) -> list[object]:
     """Split a batch into rows, and apply ``transform``."""
     member, rows = part.member, batching.split(batching.with_objects(batch))
     if member.batch_transform is None:  # after which the columns could be any others
         member._format.padding.mark(rows)
     if (function := member.transform) is None:
         return rows
-    made, has_rng = list[Any](), takes_rng(function)
-    generator = functools.partial(generator_for, member, FOR_ROW, 1)
+    made, has_rng = list[object](), takes_rng(function)
+    generator = functools.partial(_generator_for, member, _FOR_ROW, 1)
 
-    def transform() -> list[Any]:
+    def transform() -> list[object]:
         for row in rows:
             made.append(function(row, rng=generator()) if has_rng else function(row))
         return made
@@ -201,7 +261,7 @@ def _as_rows(part: Part, batch: Any) -> list[Any]:
         raise
 
 
-def _joined(batches: list[Any], parts: list[Part]) -> Any:
+def _joined(batches: list[Any], parts: list[Part]) -> object:
     """Return the members' batches as one, or ``None`` unless they differ only in length."""
     if len(batches) == 1:
         return batches[0]
@@ -214,33 +274,31 @@ def _joined(batches: list[Any], parts: list[Part]) -> Any:
     return batching.take(batching.join(batches), where)
 
 
-def _asked(ask: Ask, size: int, ours: list[tuple[Part, list[Any]]]) -> list[Any]:
-    if not any(itertools.starmap(_has_a_row_in_two_forms, ours)):
-        with staging({part.reader: (part.indices, own) for part, own in ours if part.reader}):
+def _asked(ask: Ask, size: int, parts: list[Part], rows: Rows) -> list[object]:
+    if not any(_has_a_row_in_two_forms(part, rows) for part in parts):
+        with rows.staging({part.reader: part.indices for part in parts}):
             return ask(slice(None))
-    rows = []
+    asked = []
     for place in range(size):
-        alone = {
-            part.reader: (part.indices[picks], [batching.take(one, picks) for one in own])
-            for part, own in ours
-            if part.reader and len(picks := np.flatnonzero(part.places == place))
-        }
-        with staging(alone):
-            rows += ask(slice(place, place + 1))
-    return rows
+        picks, indices = {}, {}
+        for part in parts:
+            if len(own := np.flatnonzero(part.places == place)):
+                picks[part.reader], indices[part.reader] = own, part.indices[own]
+        with rows.take(picks).staging(indices):
+            asked += ask(slice(place, place + 1))
+    return asked
 
 
-def _has_a_row_in_two_forms(part: Part, batches: list[Any]) -> bool:
+def _has_a_row_in_two_forms(part: Part, rows: Rows) -> bool:
     """Tell whether a row is here twice and differs, as its number does in ``a + a``."""
-    assert part.reader
-    rows, indices = part.reader.rows, part.indices.tolist()
-    if rows.takes_rng:
+    reader, indices = part.reader, part.indices.tolist()
+    if reader.rows.takes_rng:
         return len(set(indices)) < len(indices)
-    numbers = batches[-1].tolist() if rows.with_index else indices
+    numbers = rows[reader][-1].tolist() if reader.rows.with_index else indices
     return len(set(zip(indices, numbers, strict=True))) > len(set(indices))
 
 
-def _ask(dataset: Any, indices: np.ndarray) -> list[Any]:
+def _ask(dataset: object, indices: np.ndarray) -> list[object]:
     """Read through the wrappers' own methods, with one call for each member of a concatenation."""
     if not (isinstance(dataset, ConcatDataset) and is_plain(dataset)):
         return get_items(dataset, indices)
@@ -249,10 +307,10 @@ def _ask(dataset: Any, indices: np.ndarray) -> list[Any]:
     return _interleaved([places for _, places, _ in parts], made)
 
 
-def _interleaved(places: list[np.ndarray], parts: list[list[Any]]) -> list[Any]:
+def _interleaved(places: list[np.ndarray], parts: list[list[object]]) -> list[object]:
     if len(parts) == 1:
         return parts[0]
-    rows: list[Any] = [None] * sum(map(len, places))
+    rows: list[object] = [None] * sum(map(len, places))
     for own_places, own in zip(places, parts, strict=True):
         for place, row in zip(own_places.tolist(), own, strict=True):
             rows[place] = row
@@ -274,93 +332,3 @@ def _checked(batch: Any, size: int) -> Any:
                 "dict. To leave rows out, use subset."
             )
     return batch
-
-
-@dataclasses.dataclass(frozen=True)
-class _Type:
-    dtype: np.dtype | None  # of the numbers, if that is what every member has
-    is_ragged: bool
-
-
-def in_common_types(view: View, rows: Rows, *, as_one_batch: bool) -> None:
-    """Convert the rows of the members that have no transform. Of the others, nothing is known."""
-    if view.common_types is None:
-        view.common_types = _compared(view)
-    members, kinds, wanted = view.common_types
-    if as_one_batch and len(kinds) > 1:
-        check_fields([{".".join(map(str, path)): None for path, _ in kind} for kind in kinds])
-    for reader in rows.keys() & members if wanted else ():
-        columns = _by_path(members[reader]._format.arranged(rows[reader]))
-        new = {id(one): _as(one, wanted[path], path) for path, one in columns if path in wanted}
-        replace = functools.partial(batching.apply, lambda one, new=new: new.get(id(one), one))
-        rows[reader] = list(map(replace, rows[reader]))
-
-
-def _compared(view: View) -> tuple[dict[Any, Any], set[Any], dict[Path, _Type]]:
-    """Return those members by their readers, their distinct types, and the columns to convert."""
-    members = {
-        reader: member
-        for member, reader in zip(view.members, view.readers, strict=False)
-        if member.transform is member.batch_transform is None and not reader.rows.mapped
-    }
-    kinds = set(map(_types_of, members.values()))
-    by_path = toolz.groupby(0, frozenset().union(*kinds))
-    differing = {path: [one for _, one in own] for path, own in by_path.items() if len(own) > 1}
-    return members, kinds, toolz.valmap(_common, differing)
-
-
-def _types_of(member: Any) -> frozenset[tuple[Path, _Type]]:
-    if member._format.types is None:
-        reader = member._reader
-        empty = [source.cut(0, 0) for source in reader.fetch(np.empty(0, np.int64))]
-        types = []
-        for batch, source in itertools.zip_longest(empty, reader.rows.sources):
-            lists = source.lists if source else {}
-            columns = batch if isinstance(batch, dict) else {None: batch}
-            own = {label: _type_of(one, lists.get(label)) for label, one in columns.items()}
-            types.append(own if isinstance(batch, dict) else own[None])
-        member._format.types = frozenset(_by_path(member._format.arranged(types)))
-    return member._format.types
-
-
-def _by_path(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(batch, Mapping | tuple):
-        for key, field in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
-            yield from _by_path(field, (*path, key))
-    else:
-        yield path, batch
-
-
-def _type_of(column: Any, lists: Column | None) -> _Type:
-    is_ragged = lists is not None and column.dtype == object
-    dtype = lists[1] if lists and is_ragged else column.dtype
-    return _Type(dtype if dtype.kind in "biufcmM" else None, is_ragged)
-
-
-def _common(types: list[_Type]) -> _Type:
-    dtypes = {one.dtype for one in types if one.dtype is not None}
-    are_numbers = all(one.dtype is not None for one in types)
-    return _Type(promoted(dtypes) if are_numbers else None, any(one.is_ragged for one in types))
-
-
-def _as(column: Any, wanted: _Type, path: Path) -> Any:
-    def exactly(values: np.ndarray) -> np.ndarray:
-        if (
-            same := exactly_as(values, values.dtype if wanted.dtype is None else wanted.dtype)
-        ) is not None:
-            return same
-        raise ValueError(
-            f"The members of a concatenation share one type for each column, but some values of "
-            f"column {path[-1]!r} would change as {wanted.dtype}. Give it one type in all members."
-        )
-
-    if wanted.dtype is None and column.dtype == object:
-        return column
-    if type(column) is Ragged:
-        rows = column.packed()
-        return Ragged.of_lengths(exactly(rows.values), rows.lengths, rows.row_type, rows.missing)
-    if batching.is_sparse(column):
-        return type(column)((exactly(column.data), column.indices, column.indptr), column.shape)
-    if column.dtype == object:  # lists of lists
-        return objects([row if row is None else exactly(np.asarray(row)) for row in column])
-    return objects(exactly(column)) if wanted.is_ragged and column.ndim > 1 else exactly(column)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,17 +22,19 @@ from dask_torch_data._shipped.batching import Record, Row
 from dask_torch_data._shipped.chunks.extension import objects
 from dask_torch_data._shipped.chunks.ragged import Ragged
 
+_Handlers = dict[type | tuple[type, ...], Callable[..., object]]  # as in ``default_collate``
+
 _NATIVE = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 _NUMERIC = (torch.Tensor, np.ndarray, np.generic, int, float)
 
 
-class Collated(tuple[Any]):
+class Collated(tuple[object]):
     """Holds a finished batch, which passes through ``default_collate`` as if it were one row."""
 
     __slots__ = ()
 
 
-def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
+def collate_batch(batch: Any, name: Hashable = None, sequence: type = list) -> object:
     """Collate a whole batch in one step. Values that make no tensor come in a ``sequence``."""
     if type(batch) is np.ndarray:
         if batch.dtype in _NATIVE and batch.flags.carray:
@@ -57,19 +59,20 @@ def collate_batch(batch: Any, name: Any = None, sequence: type = list) -> Any:
     return _from_array(np.asarray(batch), name, sequence)
 
 
-def is_numeric(column: Any) -> bool:
+def is_numeric(column: object) -> bool:
     """Tell whether a column's values are a tensor as they are."""
     column = column.values if type(column) is Ragged else column
     return type(column) is np.ndarray and column.dtype in _NATIVE and column.dtype.char != "Q"
 
 
-def is_text(column: Any) -> bool:
+def is_text(column: object) -> bool:
     """Tell whether a column has only strings, bytes and ``None``, which are collated unchanged."""
-    is_objects = type(column) is np.ndarray and column.dtype == object and column.ndim == 1
-    return is_objects and set(map(type, column)) <= {str, bytes, type(None)}
+    if not (type(column) is np.ndarray and column.dtype == object and column.ndim == 1):
+        return False
+    return set(map(type, column)) <= {str, bytes, type(None)}
 
 
-def collate_several(batch: Any, borders: list[int], sequence: type = list) -> Iterable[Any]:
+def collate_several(batch: Any, borders: list[int], sequence: type = list) -> Iterable[object]:
     """Collate the parts of plain or text columns, which is quicker than one by one.
 
     Each is made when it is asked for, with no Python code in which Ctrl-C could lose a column.
@@ -90,31 +93,39 @@ def collate_several(batch: Any, borders: list[int], sequence: type = list) -> It
     return map(list, parts)
 
 
-def collate_rows(rows: Sequence[Any], collate_fn_map: Any = None, name: Any = None) -> Any:
+def collate_rows(
+    rows: Sequence[object], collate_fn_map: _Handlers | None = None, name: Hashable = None
+) -> Any:
     """Like ``default_collate``, but also for the values that it refuses."""
     usual = default_collate_fn_map if collate_fn_map is None else collate_fn_map
     arrays = functools.partial(_collate_arrays, usual=usual, name=name)
-    more: dict[Any, Callable[..., Any]] = {
+    more: _Handlers = {
         np.ndarray: arrays,
         (np.number, np.bool_, np.datetime64, np.void): arrays,
         type(None): lambda values, collate_fn_map: values,
     }
     if scipy := sys.modules.get("scipy.sparse"):
         more[scipy.sparray, scipy.spmatrix] = arrays
-    handlers: dict[Any, Any] = {
-        kind: functools.partial(_collate_values, handler, name)
-        for kind, handler in {**more, **usual, np.ndarray: arrays}.items()
+    more = {**more, **usual, np.ndarray: arrays}
+    handlers: _Handlers = {
+        kind: functools.partial(_collate_values, handler, name) for kind, handler in more.items()
     }
     return collate(rows, collate_fn_map=handlers)
 
 
-def _collate_values(usual: Any, name: Any, values: Sequence[Any], *, collate_fn_map: Any) -> Any:
+def _collate_values(
+    usual: Callable[..., object],
+    name: Hashable,
+    values: Sequence[object],
+    *,
+    collate_fn_map: _Handlers,
+) -> object:
     if _are_mixed_numbers(values):
         return _collate_mixed(values, name)
     return usual(values, collate_fn_map=collate_fn_map)
 
 
-def _collate_mixed(values: Sequence[Any], name: Any) -> torch.Tensor:
+def _collate_mixed(values: Sequence[object], name: Hashable) -> torch.Tensor:
     """Collate numbers of several types, as members of a concatenation may give, and round none."""
     parts = [collate_rows([value], None, name) for value in values]
     dtypes = {part.dtype for part in parts}
@@ -128,7 +139,7 @@ def _collate_mixed(values: Sequence[Any], name: Any) -> torch.Tensor:
     )
 
 
-def _are_mixed_numbers(values: Sequence[Any]) -> bool:
+def _are_mixed_numbers(values: Sequence[object]) -> bool:
     kinds = {(type(one), getattr(one, "dtype", None)) for one in values}
     return len(kinds) > 1 and all(
         issubclass(kind, _NUMERIC) and getattr(dtype, "kind", "f") in "biufcmM"
@@ -136,7 +147,9 @@ def _are_mixed_numbers(values: Sequence[Any]) -> bool:
     )
 
 
-def _collate_arrays(values: Sequence[Any], *, usual: Any, name: Any, collate_fn_map: Any) -> Any:
+def _collate_arrays(
+    values: Sequence[Any], *, usual: _Handlers, name: Hashable, collate_fn_map: _Handlers | None
+) -> object:
     first = values[0]
     if batching.is_sparse(first):
         return collate_batch(batching.join(values), name)
@@ -155,21 +168,23 @@ def _are_alike(values: Sequence[Any]) -> bool:
     return all((type(one), getattr(one, "dtype", 0), np.shape(one)) == form for one in values)
 
 
-def _unwrap(rows: Sequence[Collated], *, collate_fn_map: Any = None) -> Any:
+def _unwrap(rows: Sequence[Collated], *, collate_fn_map: _Handlers | None = None) -> object:
     return rows[0][0]
 
 
-def _collate_our_rows(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+def _collate_our_rows(
+    rows: Sequence[Row | Record], *, collate_fn_map: _Handlers | None = None
+) -> object:
     """Collate rows that were read one by one, as torch's ``ConcatDataset`` does."""
     batch = _collate_fields(rows, collate_fn_map)
     return pack(batch) if collates_for_the_parent() else batch
 
 
-def _collate_fields(rows: Sequence[Any], collate_fn_map: Any) -> Any:
+def _collate_fields(rows: Sequence[Any], collate_fn_map: _Handlers | None) -> object:
     first = rows[0]
     with_objects = [row for row in rows if getattr(row, "ragged", None)]
 
-    def column(field: Any, sequence: type) -> Any:
+    def column(field: Hashable, sequence: type) -> object:
         values = sequence([row[field] for row in rows])
         if (fill := first.fills.get(field)) is not None and _are_lists(values):
             return collate_batch(padded(objects(values), fill, field), field, sequence)
@@ -188,7 +203,7 @@ def _collate_fields(rows: Sequence[Any], collate_fn_map: Any) -> Any:
     return [column(number, tuple) for number in range(len(first))]
 
 
-def check_fields(rows: Sequence[Mapping[Any, Any]]) -> None:
+def check_fields(rows: Sequence[Mapping[Any, object]]) -> None:
     """Refuse rows of different datasets unless they have the same keys."""
     for row in rows:
         if row.keys() != rows[0].keys():
@@ -199,7 +214,7 @@ def check_fields(rows: Sequence[Mapping[Any, Any]]) -> None:
             )
 
 
-def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
+def _from_array(array: np.ndarray, name: Hashable, sequence: type) -> Any:
     dtype = array.dtype
     if dtype.names:
         return {field: collate_batch(array[field], field) for field in dtype.names}
@@ -215,7 +230,7 @@ def _from_array(array: np.ndarray, name: Any, sequence: type) -> Any:
     return torch.from_numpy(np.require(array, native, ["C", "A", "W"]).view(native))
 
 
-def _from_ragged(rows: Ragged, borders: list[int], sequence: type) -> Iterator[Any]:
+def _from_ragged(rows: Ragged, borders: list[int], sequence: type) -> Iterator[object]:
     """Gather the values now, and make the tensors of each part when asked.
 
     Rows that need no gathering were joined for this read, so their memory is nobody else's.
@@ -228,7 +243,7 @@ def _from_ragged(rows: Ragged, borders: list[int], sequence: type) -> Iterator[A
     return map(sequence, map(torch.Tensor.unsafe_split_with_sizes, parts, lengths))
 
 
-def _tensors_if_numeric(values: Iterable[Any], name: Any) -> list[Any]:
+def _tensors_if_numeric(values: Iterable[Any], name: Hashable) -> list[Any]:
     """Turn the numeric arrays among ragged values into tensors."""
     values = list(values)
     if set(map(type, values)) <= {str, bytes}:
@@ -246,11 +261,11 @@ def _tensors_if_numeric(values: Iterable[Any], name: Any) -> list[Any]:
     return values
 
 
-def _is_numeric_array(value: Any) -> bool:
+def _is_numeric_array(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufcmM"
 
 
-def _nanoseconds(array: np.ndarray, name: Any) -> np.ndarray:
+def _nanoseconds(array: np.ndarray, name: Hashable) -> np.ndarray:
     if np.isnat(array).any():
         raise ValueError(
             f"{_called(name)} has a missing time, which int64 nanoseconds cannot show. Fill it "
@@ -269,7 +284,7 @@ def _nanoseconds(array: np.ndarray, name: Any) -> np.ndarray:
     )
 
 
-def _doubles(array: np.ndarray, name: Any) -> np.ndarray:
+def _doubles(array: np.ndarray, name: Hashable) -> np.ndarray:
     with np.errstate(over="ignore"):
         doubles = array.astype(float if array.dtype.kind == "f" else complex)
     if not np.array_equal(doubles, array, equal_nan=True):
@@ -280,7 +295,7 @@ def _doubles(array: np.ndarray, name: Any) -> np.ndarray:
     return doubles
 
 
-def _from_sparse(csr: Any, name: Any) -> torch.Tensor:
+def _from_sparse(csr: Any, name: Hashable) -> torch.Tensor:
     if not csr.has_canonical_format:
         csr = csr.copy()
         csr.sum_duplicates()
@@ -298,14 +313,9 @@ def _use_up_the_beta_warning() -> None:
         torch.zeros(1, 1).to_sparse_csr()
 
 
-def _called(name: Any) -> str:
+def _called(name: Hashable) -> str:
     return "The batch" if name is None else f"Column {name!r}"
 
 
-default_collate_fn_map.update(
-    {
-        Collated: _unwrap,
-        Row: _collate_our_rows,
-        Record: _collate_our_rows,
-    }
-)
+default_collate_fn_map[Collated] = _unwrap
+default_collate_fn_map[Row] = default_collate_fn_map[Record] = _collate_our_rows

@@ -8,11 +8,13 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from dask_torch_data._shipped import batching
+
+Modes = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Transfer:
@@ -26,13 +28,13 @@ class Transfer:
     def __init__(self, device: torch.device | None, pins: bool) -> None:
         self.device, self.pins = device, pins
 
-    def pin(self, batch: Any) -> Any:
+    def pin(self, batch: object) -> object:
         return _apply(batch, _pinned, "pin_memory")
 
-    def send(self, batch: Any) -> Any:
+    def send(self, batch: object) -> object:
         return batch
 
-    def receive(self, sent: Any) -> Any:
+    def receive(self, sent: Any) -> object:
         return _apply(sent, lambda one: one.to(self.device), "to")
 
 
@@ -50,24 +52,24 @@ class CudaTransfer(Transfer):
         super().__init__(torch.device("cuda", index), pins=True)
         self._stream = _side_stream(index)
 
-    def pin(self, batch: Any) -> Any:
+    def pin(self, batch: object) -> object:
         with torch.cuda.device(self.device):
             return _apply(batch, lambda one: _pinned(one) if _is_copied_ahead(one) else one, "to")
 
-    def send(self, batch: Any) -> Any:
+    def send(self, batch: object) -> object:
         with torch.cuda.stream(self._stream):
             return _apply(batch, self._copy, "to"), self._stream.record_event()
 
-    def receive(self, sent: Any) -> Any:
+    def receive(self, sent: Any) -> object:
         batch, copied = sent
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(copied)
         return _apply(batch, lambda one: self._hand_over(one, stream), "to")
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, value: object) -> object:
         return value.to(self.device, non_blocking=True) if _is_copied_ahead(value) else value
 
-    def _hand_over(self, value: Any, stream: Any) -> Any:
+    def _hand_over(self, value: Any, stream: torch.cuda.Stream) -> object:
         if _is_dense(value):  # of other values, the parts cannot be marked as in use on a stream
             value.record_stream(stream)  # or its memory could be reused while the step reads it
         return value.to(self.device)
@@ -83,7 +85,7 @@ def transfer_to(device: torch.device | None, pin_memory: bool) -> Transfer:
     return Transfer(device, kind not in (None, "mps"))
 
 
-def callers_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
+def callers_modes() -> Modes:
     """Return a context that gives another thread this one's grad mode, autocast and device."""
     kind, default = _accelerator(), torch.get_default_device()
     index = torch.accelerator.current_device_index() if kind else None
@@ -115,7 +117,7 @@ def _accelerator() -> str | None:
     return found.type if found else None
 
 
-def _is_copied_ahead(value: Any) -> bool:
+def _is_copied_ahead(value: object) -> TypeGuard[torch.Tensor]:
     return _is_dense(value) and value.device.type == "cpu"
 
 
@@ -125,18 +127,18 @@ def _side_stream(index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index)
 
 
-def _pinned(value: Any) -> Any:
+def _pinned(value: Any) -> object:
     # Pinning keeps the strides, so it refuses an expanded tensor and takes room for a view's gaps.
     if _is_dense(value) and not value.is_contiguous():
         value = value.clone()  # which keeps channels_last
     return value.pin_memory()
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
-def _apply(value: Any, function: Callable[[Any], Any], method: str) -> Any:
+def _apply(value: object, function: Callable[[Any], object], method: str) -> object:
     """Call ``function`` on the tensors in a batch, and on other objects that have ``method``."""
     if isinstance(value, Mapping):
         fields = {key: _apply(field, function, method) for key, field in value.items()}
@@ -154,7 +156,6 @@ def _apply(value: Any, function: Callable[[Any], Any], method: str) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(
-                value, field.name, _apply(getattr(value, field.name), function, method)
-            )
+            moved = _apply(getattr(value, field.name), function, method)
+            object.__setattr__(value, field.name, moved)
     return value

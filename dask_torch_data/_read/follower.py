@@ -14,15 +14,15 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from torch.utils.data import ConcatDataset, get_worker_info
 
 from dask_torch_data._order.steps import LARGEST_BLOCK, Steps
 from dask_torch_data._process import call_when_idle, cancel_call
-from dask_torch_data._read import rows
+from dask_torch_data._read.batch import unplanned_key
+from dask_torch_data._read.collate import Collated
 from dask_torch_data._read.index_buffer import IndexBuffer, Limits, Positions, open_buffers
 from dask_torch_data._read.read_ahead import Claim, ReadAhead, limits_of
 from dask_torch_data._read.reader import DatasetReader, readers_by_id, warn_if_rereading
@@ -38,7 +38,7 @@ _MOST_MISSES = 4  # batches in a row with no sampler, after which the user is wa
 _ABANDONED_SECONDS = 4.0  # after which reads that have no sampler are taken to have stopped
 _IN_ORDER = "in order"  # the id of a dataset's one buffer for reads that have no sampler
 
-MakeSeveral = Callable[[np.ndarray, Rows], Iterable[Any] | None]
+MakeSeveral = Callable[[np.ndarray, Rows], Iterable[Sequence[Collated]] | None]
 
 
 def follow(view: View, flat: np.ndarray, by_loader: bool) -> Rows | None:
@@ -154,7 +154,8 @@ class Follower:
         self._held: deque[_Held] = deque()  # taken from that, and not wholly read
         self._read = 0  # how many positions of the pattern
         self._wasted = 0  # rows that were fetched for nothing
-        self._ready: list[Iterator[Any]] = []  # for each coming batch, the iterator that gives it
+        # For each coming batch, the iterator that gives it.
+        self._ready: list[Iterator[Sequence[Collated]]] = []
         self._ready_size = self._repeats = self._waiting = 0
         self._last_seen, self._most_rows = -1, 0.0
         self._is_closed = False
@@ -212,7 +213,7 @@ class Follower:
             found = self._claim(flat.tobytes())
         return self._rows(found) if found else None
 
-    def take_ready(self, index_bytes: bytes) -> Any:
+    def take_ready(self, index_bytes: bytes) -> Sequence[Collated] | None:
         """Return the next batch if it is ready and has these indices. This is the quickest read."""
         with self._lock:
             ready, held, size = self._ready, self._held, self._ready_size
@@ -264,7 +265,7 @@ class Follower:
         cursor, limits = self._cursor, self.buffer.limits
         cursor.origin, cursor.batch, cursor.stride = position, batch, stride
         self._held, self._ready, self._read = deque(), [], 0
-        key = rows.unplanned_key(1) if self._view.takes_rng else 0
+        key = unplanned_key(1) if self._view.takes_rng else 0
         if stride > batch * cursor.workers:  # the ranks take turns too
             limits = limits._replace(lookahead=limits.lookahead * batch * cursor.workers // stride)
         self._ahead = ahead = ReadAhead(self._view, self._steps(key), limits, cursor.workers)

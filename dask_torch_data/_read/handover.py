@@ -15,7 +15,7 @@ import functools
 import io
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -39,48 +39,45 @@ _files: list[MemoryFile] = []  # as many as this process has had batches on thei
 _process.on_fork(_files.clear)
 
 
-class _Call:
+class Call:
     """Unpickles as the result of a call."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._call = function, arguments
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return self._call
 
 
 class _Pickler(pickle.Pickler):
     """Pickles a tensor as an array, whose bytes stay out of the pickle."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is torch.Tensor:
-            with contextlib.suppress(
-                TypeError, RuntimeError
-            ):  # it is sparse, or NumPy lacks its type
+            with contextlib.suppress(TypeError, RuntimeError):  # if NumPy cannot hold it
                 return _as_tensor, (value.numpy(),)
         return NotImplemented
 
 
-def pack(batch: Any) -> Any:
+def pack(batch: object) -> Call:
     """Return what unpickles as ``batch`` in the parent. It must be unpickled once."""
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     _Pickler(stream, 5, buffer_callback=buffers.append).dump(_with_lists_joined(batch))
     views = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
     sizes = np.array(list(map(len, views)), np.int64)
     if sizes.sum() + 32 * len(views) <= _TINY:
-        return _Call(_loads, list(map(bytearray, views)))
+        return Call(_loads, list(map(bytearray, views)))
     if _parent_can_open_files(os.getpid()):
         with contextlib.suppress(OSError):
             file = _empty_file()
             transfer(os.pwritev, file.descriptor, [sizes.data.cast("B"), *views], 1)
             os.pwrite(file.descriptor, _FULL, 0)
-            return _Call(_from_file, file.handle, len(views))
-    return _Call(
-        _from_tensor, torch.from_numpy(np.concatenate([sizes.view(np.uint8), *views])), len(views)
-    )
+            return Call(_from_file, file.handle, len(views))
+    joined = np.concatenate([sizes.view(np.uint8), *views])
+    return Call(_from_tensor, torch.from_numpy(joined), len(views))
 
 
-def _with_lists_joined(value: Any, depth: int = 3) -> Any:
+def _with_lists_joined(value: Any, depth: int = 3) -> object:
     """Let the tensors of a ragged column travel as one, which is several times quicker."""
     kind = type(value)
     if kind is dict and depth:
@@ -92,13 +89,13 @@ def _with_lists_joined(value: Any, depth: int = 3) -> Any:
         if set(map(_FORM, value)) == {form}:
             lengths = list(map(torch.Tensor.numel, value))
             if len(set(lengths)) > 1:  # or they may be the columns of a batch
-                return _Call(_split, kind, torch.cat(value), lengths)
+                return Call(_split, kind, torch.cat(value), lengths)
     if kinds.isdisjoint((dict, list, tuple)):
         return value
     return kind(_with_lists_joined(one, depth - 1) for one in value)
 
 
-def _split(kind: type, values: torch.Tensor, lengths: list[int]) -> Any:
+def _split(kind: type, values: torch.Tensor, lengths: list[int]) -> Sequence[torch.Tensor]:
     return kind(values.unsafe_split_with_sizes(lengths))
 
 
@@ -118,7 +115,7 @@ def _empty_file() -> MemoryFile:
     return _files[-1]
 
 
-def _from_file(handle: Handle, count: int) -> Any:
+def _from_file(handle: Handle, count: int) -> object:
     with open_handle(handle) as file:
         sizes = np.frombuffer(os.pread(file, 8 * count, 1), np.int64).tolist()
         parts = [np.empty(size, np.uint8) for size in sizes]
@@ -127,12 +124,12 @@ def _from_file(handle: Handle, count: int) -> Any:
     return _loads(parts)
 
 
-def _from_tensor(tensor: torch.Tensor, count: int) -> Any:
+def _from_tensor(tensor: torch.Tensor, count: int) -> object:
     sizes, joined = np.split(tensor.numpy(), [8 * count])
     return _loads([part.copy() for part in np.split(joined, sizes.view(np.int64).cumsum()[:-1])])
 
 
-def _loads(parts: list[Any]) -> Any:
+def _loads(parts: list[Any]) -> object:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 

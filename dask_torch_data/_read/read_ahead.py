@@ -11,7 +11,6 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
 
 import numpy as np
 
@@ -19,11 +18,13 @@ from dask_torch_data import _config
 from dask_torch_data._order.steps import Steps
 from dask_torch_data._process import DaemonExecutor
 from dask_torch_data._read.index_buffer import MOST_LOOKAHEAD, Limits
-from dask_torch_data._read.reader import DatasetReader
-from dask_torch_data._read.rows import Rows, seeds_of
-from dask_torch_data._read.view import FetchedRows, View
+from dask_torch_data._read.reader import DatasetReader, Fetch
+from dask_torch_data._read.rows import FetchedRows, Rows
+from dask_torch_data._read.view import View
 from dask_torch_data._sources import blocks
 from dask_torch_data._stores.base import OnDemandBackend
+
+_Chunk = tuple[DatasetReader, int]  # and its number in that dataset's pool
 
 _FETCHES = 4  # that share the budget
 _GROWTH = 16  # rows to be ahead by for each row taken, so that the first batches come soon
@@ -52,19 +53,6 @@ def limits_of(
     else:
         rows = max(2 * min(int(read_ahead / view.row_bytes), _MOST_ROWS), _LEAST_LOOKAHEAD)
     return Limits(min(rows, max(2 * view.length, _LEAST_LOOKAHEAD)), read_ahead, pool_bytes, ranks)
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class _Fetch:
-    future: Future[FetchedRows]
-    cancelled: threading.Event
-    first: int  # how many rows come before it
-    nbytes: float  # as estimated
-    flat: np.ndarray
-
-    def cancel(self) -> None:
-        self.cancelled.set()
-        self.future.cancel()
 
 
 class _Pace:
@@ -96,7 +84,7 @@ class Claim:
 
     steps: Steps
     flat: np.ndarray | None
-    fetch: _Fetch | None = None
+    fetch: Fetch[FetchedRows] | None = None
     start: int = 0
 
     def __getitem__(self, batches: slice) -> Claim:
@@ -151,11 +139,13 @@ class ReadAhead:
         self.taken = self.fetched = self._drawn = 0
         self._planned: deque[Claim] = deque()  # and not yet fetched
         self._ready: deque[Claim] = deque()  # and not yet taken
-        self._fetches: list[_Fetch] = []  # that are not wholly taken, or not done
+        self._fetches: list[Fetch[FetchedRows]] = []  # that are not wholly taken, or not done
         self.is_between_fetches, self._is_closed = True, False
         self._underestimate = 1.0  # by which factor the last fetch was larger than expected
         self._pace, self._least_rows = _Pace(), 0.0
-        self._early: deque[_Fetch] = deque()  # that were started before these steps were known
+        self._early: deque[Fetch[FetchedRows]] = (
+            deque()
+        )  # that were started before these steps were known
         self._executor = DaemonExecutor(_FETCHES, "fetch")
         for reader in view.readers:
             reader.reading_ahead[self] = limits.pool_bytes
@@ -202,7 +192,7 @@ class ReadAhead:
             rows = max(int(even), size if self.taken or self._chunks else 2 * size)
             is_needed = ahead < 2 * size
             if self._early:
-                rows, is_needed = len(self._early[0].flat), True
+                rows, is_needed = len(self._early[0].indices), True
             running = sum(not one.future.done() for one in self._fetches)
             if not is_needed and (ahead + rows > most or running >= _FETCHES):
                 break
@@ -281,11 +271,10 @@ class ReadAhead:
         fetch = None
         if claims[0].flat is not None and self.view.readers and not self._is_closed:
             flat = np.concatenate([claim.flat for claim in claims])
-            seeds = seeds_of([claim.steps for claim in claims]) if self.view.takes_rng else None
             if not (fetch := self._early_fetch(flat)):
-                stop = threading.Event()
-                future = self._executor.submit(self._fetch, flat, seeds, nbytes, stop, self.fetched)
-                fetch = _Fetch(future, stop, self.fetched, nbytes, flat)
+                steps, stop = [claim.steps for claim in claims], threading.Event()
+                future = self._executor.submit(self._fetch, flat, steps, nbytes, stop, self.fetched)
+                fetch = Fetch(flat, future, stop, nbytes, self.fetched)
             self._fetches.append(fetch)
         first = self.fetched
         for claim in claims:
@@ -295,10 +284,10 @@ class ReadAhead:
             self.fetched += claim.steps.indices.size
         return nbytes * self._underestimate
 
-    def _early_fetch(self, flat: np.ndarray) -> _Fetch | None:
+    def _early_fetch(self, flat: np.ndarray) -> Fetch[FetchedRows] | None:
         while self._early:
             fetch = self._early.popleft()
-            if np.array_equal(fetch.flat, flat) and not self.view.has_functions:
+            if np.array_equal(fetch.indices, flat) and not self.view.has_functions:
                 return fetch
             fetch.cancel()
         return None
@@ -323,7 +312,7 @@ class ReadAhead:
     def _fetch(
         self,
         flat: np.ndarray,
-        seeds: np.ndarray | None,
+        steps: list[Steps],
         nbytes: float,
         cancelled: threading.Event,
         first: int,
@@ -331,7 +320,7 @@ class ReadAhead:
         if first:  # the first fetch has the link to itself, so it comes soon and shows the pace
             self._pace.is_known.wait(_ALONE_SECONDS)
         began = time.monotonic()
-        fetched = self.view.fetch(flat, seeds, self._limits.pool_bytes, cancelled)
+        fetched = self.view.fetch(flat, steps, self._limits.pool_bytes, cancelled)
         self._pace.note(len(flat), began)
         real = sum(source.nbytes for _, sources in fetched.values() for source in sources)
         self._underestimate = max(real / max(nbytes, 1), 1)
@@ -349,8 +338,8 @@ class Reservation:
         self._spare = limits.pool_bytes // 2 if limits.ranks > 1 or workers > 1 else 0
         self._owner = uuid.uuid4().hex
         self._coming: deque[tuple[int, np.ndarray]] = deque()  # where each stretch begins
-        self._held: deque[tuple[int, list[tuple[DatasetReader, int]]]] = deque()  # and ends
-        self._kept: dict[tuple[DatasetReader, int], None] = {}  # to the end, as labels are
+        self._held: deque[tuple[int, list[_Chunk]]] = deque()  # and ends
+        self._kept: dict[_Chunk, None] = {}  # to the end, as labels are
         self._small: dict[DatasetReader, list[range]] = {}  # the chunks that are kept so
         self._readers: list[DatasetReader] = []
 
@@ -383,17 +372,17 @@ class Reservation:
     def close(self) -> None:
         self._reserve([], None)
 
-    def _held_chunks(self) -> dict[tuple[DatasetReader, int], None]:
+    def _held_chunks(self) -> dict[_Chunk, None]:
         return dict.fromkeys(itertools.chain(*(chunks for _, chunks in self._held)))
 
-    def _lease(self, chunks: list[tuple[DatasetReader, int]]) -> None:
+    def _lease(self, chunks: list[_Chunk]) -> None:
         # A block order never reaches this limit. An exact shuffle would need every chunk.
         ends = np.cumsum([_pool_of(reader).nbytes[number] for reader, number in chunks])
         fitting = chunks[: ends.searchsorted(2 * self._pool_bytes, "right")]
         self._reserve([*fitting, *self._kept], self._spare)
 
-    def _chunks_of(self, flat: np.ndarray) -> list[tuple[DatasetReader, int]]:
-        chunks: list[tuple[DatasetReader, int]] = []
+    def _chunks_of(self, flat: np.ndarray) -> list[_Chunk]:
+        chunks: list[_Chunk] = []
         for reader, _, own in self._view.by_reader(flat):
             if reader.rows.on_demand:
                 if reader not in self._small:
@@ -406,7 +395,7 @@ class Reservation:
                     self._kept |= dict.fromkeys(zip(itertools.repeat(reader), among.tolist()))
         return chunks
 
-    def _reserve(self, chunks: list[tuple[DatasetReader, int]], spare: int | None) -> None:
+    def _reserve(self, chunks: list[_Chunk], spare: int | None) -> None:
         numbers: dict[DatasetReader, list[int]] = {reader: [] for reader in self._readers}
         for reader, number in chunks:
             numbers.setdefault(reader, []).append(number)

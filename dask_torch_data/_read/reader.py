@@ -1,8 +1,9 @@
-"""The reading state of one dataset in one process."""
+"""The reading state of one dataset in one process, and warnings about orders that reread it."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import secrets
@@ -10,9 +11,9 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import CancelledError, Future, wait
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import dask
 import numpy as np
@@ -26,8 +27,7 @@ from dask_torch_data._cluster.client import current_client, seceded
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import TooLargeError, redacted
 from dask_torch_data._graph.recipe import is_array
-from dask_torch_data._indexing import inverse
-from dask_torch_data._process import DaemonExecutor
+from dask_torch_data._process import DaemonExecutor, SharedFile
 from dask_torch_data._read import index_buffer
 from dask_torch_data._shipped import batching
 from dask_torch_data._sources import blocks
@@ -56,6 +56,25 @@ class FetchFailed(Exception):
     """A fetch in the background failed, perhaps for a row that no read needs."""
 
 
+@dataclasses.dataclass(slots=True, eq=False)
+class Fetch(Generic[T]):
+    """A fetch in the background."""
+
+    indices: np.ndarray
+    future: Future[T]
+    cancelled: threading.Event
+    nbytes: float  # as estimated
+    first: int = 0  # how many rows of an iteration come before it
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        self.future.cancel()
+
+
+class _Running(Protocol):
+    def close(self) -> None: ...
+
+
 class DatasetReader:
     """A dataset's rows, counters and cache, and what reads ahead for it. Any thread may read.
 
@@ -71,7 +90,7 @@ class DatasetReader:
         The latest one that has this dataset's rows. It keeps its cache from epoch to epoch.
     """
 
-    def __init__(self, rows: RowReader, id: int | None = None, *inherited: Any) -> None:
+    def __init__(self, rows: RowReader, id: int | None = None, *inherited: SharedFile) -> None:
         self.rows, self.id = rows, id or secrets.randbits(63)
         self.pool_bytes = blocks.default_pool_bytes(rows)
         self.closed = False
@@ -86,7 +105,7 @@ class DatasetReader:
     def __bool__(self) -> bool:
         return True
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self.check_open()
         for_a_child = (
             (self.id, index_buffer.shared_file, _stats.shared_file) if _process.spawning() else ()
@@ -97,8 +116,8 @@ class DatasetReader:
         names = [source.name for source in self.rows.sources if source.name]
         self.counters = Counters(self.id, names, self.rows.scheduler_address)
         self.cache = RowCache()
-        self.reading_ahead: dict[Any, int] = {}
-        self.followers: dict[Any, Any] = {}
+        self.reading_ahead: dict[_Running, int] = {}
+        self.followers: dict[Hashable, Any] = {}
         self._rows_at_epoch = -np.inf
         self.misses = 0  # how many of a loader's batches in a row no follower has had
         self._executor = DaemonExecutor(_PREFETCH_THREADS, "prefetch")
@@ -107,13 +126,9 @@ class DatasetReader:
         if self.closed:
             raise ValueError("This dataset is closed, so it cannot be read. Open a new one.")
 
-    def selection(self, index: Any) -> _indexing.Selection:
-        """Return the rows that ``index`` means. It may be a Dask collection."""
+    def prefetch(self, index: object) -> None:
         self.check_open()
-        return selection_of(index, len(self))
-
-    def prefetch(self, index: Any) -> None:
-        indices = np.unique(listed(self.selection(index), self.rows.row_bytes))
+        indices = np.unique(readable(index, len(self), self.rows.row_bytes))
         if self.rows.takes_rng:
             warnings.warn(
                 "prefetch does nothing here, since a function of map_rows takes rng, and so each "
@@ -124,7 +139,7 @@ class DatasetReader:
             cancelled, limit = threading.Event(), _config.nbytes("prefetch-limit")
             nbytes = np.broadcast_to(self.rows.sizes(indices), len(indices)).sum()
             future = self._executor.submit(self._prefetch, indices, cancelled)
-            self.cache.add(indices, future, cancelled, nbytes, limit)
+            self.cache.add(Fetch(indices, future, cancelled, nbytes), limit)
 
     def fetch(
         self,
@@ -267,6 +282,7 @@ class JoinedReader(DatasetReader):
 
 
 def selection_of(index: Any, length: int) -> _indexing.Selection:
+    """Return the rows that ``index`` means. It may be a Dask collection."""
     if dask.is_dask_collection(index):
         if is_array(index):
             _indexing.refuse_if_too_large(index.size, index.nbytes)
@@ -275,7 +291,9 @@ def selection_of(index: Any, length: int) -> _indexing.Selection:
     return _indexing.as_indices(index, length)
 
 
-def listed(selection: _indexing.Selection, row_bytes: float) -> np.ndarray:
+def readable(index: object, length: int, row_bytes: float) -> np.ndarray:
+    """Return the rows that ``index`` means as an array, if they fit in memory."""
+    selection = selection_of(index, length)
     if (nbytes := int(len(selection) * row_bytes)) > MEMORY_LIMIT // 2:
         raise TooLargeError(
             f"Rows are held twice while they are put in order, but these {len(selection):,} "
@@ -285,7 +303,7 @@ def listed(selection: _indexing.Selection, row_bytes: float) -> np.ndarray:
     return _indexing.as_array(selection)
 
 
-def wait_for(future: Future[Any]) -> Any:
+def wait_for(future: Future[T]) -> T:
     """Return a future's result. In a Dask task, let other tasks use the thread meanwhile."""
     if not future.done() and not wait([future], _BRIEFLY).done:
         with seceded():
@@ -293,60 +311,50 @@ def wait_for(future: Future[Any]) -> Any:
     return future.result()
 
 
-class _Entry(NamedTuple):
-    indices: np.ndarray  # ascending
-    future: Future[Any]  # gives one `Fetched` for each source
-    cancelled: threading.Event
-    nbytes: float
+class _Level(NamedTuple):
+    rows: np.ndarray  # ascending
+    numbers: np.ndarray  # of the fetches that have them
 
 
 class RowCache:
-    """Fetches, and an index from each row to the newest fetch that has it.
+    """The fetches of ``prefetch``, and an index from each row to the newest fetch that has it.
 
     The index is a few sorted arrays, each over twice as long as the next. Adding rows merges only
     the short ones, so it costs about the same however many fetches are kept.
     """
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[int, _Entry] = OrderedDict()  # by number, the oldest first
-        self._levels: list[tuple[np.ndarray, np.ndarray]] = []  # rows, and their entries' numbers
+        self._fetches: OrderedDict[int, Fetch[list[Fetched]]] = OrderedDict()  # the oldest first
+        self._levels: list[_Level] = []
         self._numbers = itertools.count()
         self._nbytes = 0.0
         self._lock = threading.Lock()
 
     def __bool__(self) -> bool:
-        return bool(self._entries)
+        return bool(self._fetches)
 
-    def add(
-        self,
-        indices: np.ndarray,
-        future: Future[Any],
-        cancelled: threading.Event,
-        nbytes: float,
-        limit: float,
-    ) -> None:
-        """Keep a fetch of ascending, distinct ``indices``, and drop old ones beyond ``limit``."""
+    def add(self, fetch: Fetch[list[Fetched]], limit: float) -> None:
+        """Keep a fetch of ascending, distinct indices, and drop old ones beyond ``limit``."""
         with self._lock:
-            entries, number = self._entries, next(self._numbers)
-            entries[number] = _Entry(indices, future, cancelled, nbytes)
-            self._nbytes += nbytes
-            while len(entries) > 2 and self._nbytes > limit:  # one to read, and one to come
-                self._nbytes -= _cancel(entries.popitem(last=False)[1])
-            levels, oldest = (
-                [*self._levels, (indices, np.full(len(indices), number))],
-                next(iter(entries)),
-            )
-            while len(levels) > 1 and 2 * len(levels[-1][0]) >= len(levels[-2][0]):
-                levels[-2:] = [_merged(levels[-1], levels[-2], oldest)]
+            fetches, number = self._fetches, next(self._numbers)
+            fetches[number] = fetch
+            self._nbytes += fetch.nbytes
+            while len(fetches) > 2 and self._nbytes > limit:  # one to read, and one to come
+                _, dropped = fetches.popitem(last=False)
+                dropped.cancel()
+                self._nbytes -= dropped.nbytes
+            levels = [*self._levels, _Level(fetch.indices, np.full(len(fetch.indices), number))]
+            while len(levels) > 1 and 2 * len(levels[-1].rows) >= len(levels[-2].rows):
+                levels[-2:] = [_merged(levels[-1], levels[-2], next(iter(fetches)))]
             self._levels = levels
 
     def has_all(self, indices: np.ndarray) -> bool:
-        return all(number in self._entries for number in np.unique(self._find(indices)).tolist())
+        return all(number in self._fetches for number in np.unique(self._find(indices)).tolist())
 
     def read(
         self,
         indices: np.ndarray,
-        wait: Callable[[Future[Any]], Any],
+        wait: Callable[[Future[list[Fetched]]], list[Fetched] | None],
         fetch: Callable[[np.ndarray], list[Any]],
     ) -> list[Any]:
         """Return a copy of the rows for each source, using ``fetch`` for those not here."""
@@ -354,9 +362,9 @@ class RowCache:
         order = numbers.argsort(kind="stable")
         places, parts, lacking = [], [], []
         for own in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-            entry = self._entries.get(int(numbers[own[0]]))
-            if entry and (fetched := wait(entry.future)):
-                rows = entry.indices.searchsorted(indices[own])
+            kept = self._fetches.get(int(numbers[own[0]]))
+            if kept and (fetched := wait(kept.future)):
+                rows = kept.indices.searchsorted(indices[own])
                 parts.append([source.pick(rows) for source in fetched])
                 places.append(own)
             else:
@@ -366,17 +374,17 @@ class RowCache:
             parts.append(fetch(indices[places[-1]]))
         if len(parts) == 1:
             return parts[0]
-        where = inverse(np.concatenate(places))
+        where = _indexing.inverse(np.concatenate(places))
         return [batching.take(batching.join(source), where) for source in zip(*parts, strict=True)]
 
     def clear(self) -> None:
         """Drop all rows. This waits for no lock, so a finalizer may call it."""
-        entries, self._entries, self._levels = self._entries, OrderedDict(), []
-        for entry in list(entries.values()):
-            _cancel(entry)
+        fetches, self._fetches, self._levels, self._nbytes = self._fetches, OrderedDict(), [], 0
+        for fetch in list(fetches.values()):
+            fetch.cancel()
 
     def _find(self, indices: np.ndarray) -> np.ndarray:
-        """Return the number of the newest entry that had each row, or -1."""
+        """Return the number of the newest fetch that had each row, or -1."""
         found = np.full(len(indices), -1)
         for rows, numbers in self._levels:
             places = np.minimum(rows.searchsorted(indices), len(rows) - 1)
@@ -384,17 +392,11 @@ class RowCache:
         return found
 
 
-def _merged(newer: Any, older: Any, oldest: int) -> tuple[np.ndarray, np.ndarray]:
+def _merged(newer: _Level, older: _Level, oldest: int) -> _Level:
     rows, numbers = (np.concatenate(pair) for pair in zip(newer, older, strict=True))
     kept = np.flatnonzero(numbers >= oldest)
     kept = kept[np.unique(rows[kept], return_index=True)[1]]
-    return rows[kept], numbers[kept]
-
-
-def _cancel(entry: _Entry) -> float:
-    entry.cancelled.set()
-    entry.future.cancel()
-    return entry.nbytes
+    return _Level(rows[kept], numbers[kept])
 
 
 def warn_if_rereading(

@@ -1,35 +1,68 @@
-"""The stored rows of one or more batches, and the generator that a function of them gets."""
+"""The stored rows of one or more batches, how a dataset arranges them, and their types."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import dataclasses
-import random
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
-import torch
+import toolz
 
-from dask_torch_data._order.steps import Steps
-from dask_torch_data._read.padding import Padding
+from dask_torch_data._read.collate import check_fields
+from dask_torch_data._read.padding import Padding, Path
 from dask_torch_data._read.reader import DatasetReader
-from dask_torch_data._read.view import FetchedRows
 from dask_torch_data._shipped import batching
-from dask_torch_data._sources.source import Nested
+from dask_torch_data._shipped.chunks.columns import Column
+from dask_torch_data._shipped.chunks.extension import objects
+from dask_torch_data._shipped.chunks.dtypes import exactly_as, promoted
+from dask_torch_data._shipped.chunks.ragged import Ragged
+from dask_torch_data._sources.source import Fetched, Nested
 
 INDEX = "index"  # the key of a row's number
 
 Origin = Literal["ahead", "fetch", "staged"]
 
-# For each dataset, the place of each row among the batches that are staged for it.
-_staged: contextvars.ContextVar[dict[DatasetReader, tuple[dict[int, int], list[Any]]] | None] = (
+# What a fetch gave: for each dataset, the places of its rows, and each source's part of them.
+FetchedRows = dict[DatasetReader, tuple[np.ndarray | None, list[Fetched]]]
+
+# For each dataset, the place of each of its staged indices, and those rows.
+_staged: contextvars.ContextVar[tuple[dict[DatasetReader, dict[int, int]], Rows] | None] = (
     contextvars.ContextVar("staged", default=None)
 )
 
-FOR_ROW, FOR_BATCH, _FOR_GLOBALS, _, _FOR_READS = range(5)  # the fourth is `map_rows`
+
+class Member(Protocol):
+    """What reading needs of a ``DaskDataset``."""
+
+    transform: Callable[..., object] | None
+    batch_transform: Callable[..., object] | None
+    _format: RowFormat
+    _reader: DatasetReader
+
+
+class Part(NamedTuple):
+    """One member's rows in a batch: their ``places`` there, and their ``indices`` in the member.
+
+    The ``reader`` is the member's own, unless it stands for many members that are alike.
+    """
+
+    member: Member
+    reader: DatasetReader
+    places: np.ndarray
+    indices: np.ndarray
+
+
+class Wanted(NamedTuple):
+    """One dataset's rows in a fetch. It has no ``places`` if they are all of them."""
+
+    reader: DatasetReader
+    places: np.ndarray | None
+    indices: np.ndarray
 
 
 class Rows(dict[DatasetReader, list[Any]]):
@@ -41,6 +74,13 @@ class Rows(dict[DatasetReader, list[Any]]):
     def copy(self) -> Rows:
         rows = Rows(self.origin)
         rows.update(self)
+        return rows
+
+    def take(self, picks: Mapping[DatasetReader, np.ndarray]) -> Rows:
+        """Return a copy of some rows of some datasets."""
+        rows = Rows(self.origin)
+        for reader, own in picks.items():
+            rows[reader] = [batching.take(batch, own) for batch in self[reader]]
         return rows
 
     @classmethod
@@ -62,32 +102,31 @@ class Rows(dict[DatasetReader, list[Any]]):
         return rows
 
     @classmethod
-    def staged(cls, parts: Sequence[tuple[DatasetReader, Any, np.ndarray]]) -> Rows | None:
+    def staged(cls, wanted: Sequence[Wanted]) -> Rows | None:
         """Return these rows if all belong to a batch of an outer dataset that is being made."""
-        if not (parts and (staged := _staged.get())):
+        if not (wanted and (staged := _staged.get())):
             return None
-        rows = cls("staged")
+        places, rows = staged
+        picks = {}
         with contextlib.suppress(KeyError):
-            for reader, _, indices in parts:
-                places, batches = staged[reader]
-                picks = np.array([places[row] for row in indices.tolist()])
-                rows[reader] = [batching.take(batch, picks) for batch in batches]
-            return rows
+            for reader, _, indices in wanted:
+                picks[reader] = np.array([places[reader][row] for row in indices.tolist()])
+            return rows.take(picks)
         return None
 
-
-@contextlib.contextmanager
-def staging(rows: dict[DatasetReader, tuple[np.ndarray, list[Any]]]) -> Iterator[None]:
-    """Answer this thread's reads of these indices from these batches."""
-    staged = {
-        reader: ({row: place for place, row in enumerate(indices.tolist())}, batches)
-        for reader, (indices, batches) in rows.items()
-    }
-    token = _staged.set({**(_staged.get() or {}), **staged})
-    try:
-        yield
-    finally:
-        _staged.reset(token)
+    @contextlib.contextmanager
+    def staging(self, indices: Mapping[DatasetReader, np.ndarray]) -> Iterator[None]:
+        """Answer this thread's reads from these rows, which have these ``indices``."""
+        outer_places, outer_rows = _staged.get() or ({}, Rows("staged"))
+        places, rows = outer_places.copy(), outer_rows.copy()
+        for reader, own in indices.items():
+            places[reader] = {row: place for place, row in enumerate(own.tolist())}
+            rows[reader] = self[reader]
+        token = _staged.set((places, rows))
+        try:
+            yield
+        finally:
+            _staged.reset(token)
 
 
 @dataclasses.dataclass
@@ -106,12 +145,12 @@ class RowFormat:
         Each column's type, once a concatenation has needed it.
     """
 
-    keys: tuple[Any, ...] | None
+    keys: tuple[Hashable, ...] | None
     is_table: bool
-    variables: Sequence[tuple[Any, ...]]
+    variables: Sequence[tuple[Hashable, ...]]
     with_index: bool
     padding: Padding = dataclasses.field(default_factory=Padding)
-    types: frozenset[Any] | None = None
+    types: frozenset[tuple[Path, _Type]] | None = None
 
     def arranged(self, batches: list[Any]) -> Any:
         """Return the sources' batches as a tuple, or as a dict for a mapping or a table."""
@@ -127,8 +166,8 @@ class RowFormat:
         return _as_dict((*self.keys, *added), batches)
 
 
-def _as_dict(keys: Sequence[Any], batches: Iterable[Any]) -> dict[Any, Any]:
-    found: dict[Any, Any] = {}
+def _as_dict(keys: Sequence[Hashable], batches: Iterable[object]) -> dict[Hashable, object]:
+    found: dict[Hashable, Any] = {}
     for key, batch in zip(keys, batches, strict=False):
         if type(key) is Nested:
             found.setdefault(key.outer, {})[key.inner] = batch
@@ -137,71 +176,94 @@ def _as_dict(keys: Sequence[Any], batches: Iterable[Any]) -> dict[Any, Any]:
     return found
 
 
-class BatchSeeds:
-    """The randomness of one batch of a `DaskDataLoader`, which is being made.
+@dataclasses.dataclass(frozen=True)
+class _Type:
+    dtype: np.dtype | None  # of the numbers, if that is what every member has
+    is_ragged: bool
 
-    Attributes
-    ----------
-    places : dict
-        By the id of a member, where its rows are in the batch.
-    holds_up : bool
-        Whether the training waits while the batch is made.
-    """
 
-    def __init__(self, step: Steps, places: dict[int, np.ndarray], holds_up: bool) -> None:
-        self.key, self.positions = step.key, step.positions
-        self.places, self.holds_up = places, holds_up
-        self._used: Counter[tuple[int, int]] = Counter()
+class CommonTypes:
+    """One type for each column of the members that have no transform. Of others, none is known."""
 
-    def next_generator(self, member: Any, purpose: int, rows: int) -> np.random.Generator:
-        """Return the generator for a member's next ``rows``, which is that of the first of them."""
-        places = self.places.get(id(member), range(len(self.positions)))
-        # A subclass may read more rows than the batch has. Those get generators of their own.
-        lap, number = divmod(self._used[id(member), purpose], len(places))
-        self._used[id(member), purpose] += rows
-        return self._generator(purpose, self.positions[places[number]], lap)
+    def __init__(self, members: Iterable[Member]) -> None:
+        known = [one for one in members if not (has_transform(one) or one._reader.rows.mapped)]
+        self._formats = {one._reader: one._format for one in known}
+        kinds = set(map(_types_of, known))
+        self._names = [{".".join(map(str, path)): None for path, _ in kind} for kind in kinds]
+        self._wanted = {
+            path: _common([one for _, one in columns])
+            for path, columns in toolz.groupby(0, frozenset().union(*kinds)).items()
+            if len(columns) > 1
+        }
 
-    def seed_global_generators(self) -> None:
-        seeds = self._generator(_FOR_GLOBALS, self.positions[0], 0).integers(2**32, size=3)
-        torch.default_generator.manual_seed(int(seeds[0]))
-        np.random.seed(seeds[1])
-        random.seed(int(seeds[2]))
+    def check_columns(self) -> None:
+        """Refuse members that cannot be in one batch."""
+        check_fields(self._names)
 
-    def _generator(self, purpose: int, position: int, lap: int) -> np.random.Generator:
-        return np.random.Generator(
-            np.random.Philox(counter=[0, lap, purpose, int(position)], key=self.key)
+    def convert(self, rows: Rows) -> None:
+        wanted = self._wanted
+        for reader in rows.keys() & self._formats if wanted else ():
+            columns = _by_path(self._formats[reader].arranged(rows[reader]))
+            new = {id(one): _as(one, wanted[path], path) for path, one in columns if path in wanted}
+            replace = functools.partial(batching.apply, lambda one, new=new: new.get(id(one), one))
+            rows[reader] = list(map(replace, rows[reader]))
+
+
+def has_transform(member: Member) -> bool:
+    return not (member.transform is member.batch_transform is None)
+
+
+def _types_of(member: Member) -> frozenset[tuple[Path, _Type]]:
+    if member._format.types is None:
+        reader = member._reader
+        empty = [source.cut(0, 0) for source in reader.fetch(np.empty(0, np.int64))]
+        types = []
+        for batch, source in itertools.zip_longest(empty, reader.rows.sources):
+            lists = source.lists if source else {}
+            columns = batch if isinstance(batch, dict) else {None: batch}
+            own = {label: _type_of(one, lists.get(label)) for label, one in columns.items()}
+            types.append(own if isinstance(batch, dict) else own[None])
+        member._format.types = frozenset(_by_path(member._format.arranged(types)))
+    return member._format.types
+
+
+def _by_path(batch: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(batch, Mapping | tuple):
+        for key, field in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+            yield from _by_path(field, (*path, key))
+    else:
+        yield path, batch
+
+
+def _type_of(column: Any, lists: Column | None) -> _Type:
+    is_ragged = lists is not None and column.dtype == object
+    dtype = lists[1] if lists and is_ragged else column.dtype
+    return _Type(dtype if dtype.kind in "biufcmM" else None, is_ragged)
+
+
+def _common(types: list[_Type]) -> _Type:
+    dtypes = {one.dtype for one in types if one.dtype is not None}
+    are_numbers = all(one.dtype is not None for one in types)
+    return _Type(promoted(dtypes) if are_numbers else None, any(one.is_ragged for one in types))
+
+
+def _as(column: Any, wanted: _Type, path: Path) -> object:
+    def exactly(values: np.ndarray) -> np.ndarray:
+        dtype = values.dtype if wanted.dtype is None else wanted.dtype
+        if (same := exactly_as(values, dtype)) is not None:
+            return same
+        raise ValueError(
+            f"The members of a concatenation share one type for each column, but some values of "
+            f"column {path[-1]!r} would change as {wanted.dtype}. Give it one type in all members."
         )
 
-
-# Set while a `DaskDataLoader` makes a batch.
-current_seeds: contextvars.ContextVar[BatchSeeds | None] = contextvars.ContextVar(
-    "seeds", default=None
-)
-
-
-@contextlib.contextmanager
-def using(seeds: BatchSeeds) -> Iterator[None]:
-    token = current_seeds.set(seeds)
-    try:
-        yield
-    finally:
-        current_seeds.reset(token)
-
-
-def generator_for(member: Any, purpose: int, rows: int) -> np.random.Generator:
-    if (seeds := current_seeds.get()) and rows:
-        return seeds.next_generator(member, purpose, rows)
-    return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
-
-
-def unplanned_key(rows: int) -> int:
-    """Return a key for a read that is no batch of a `DaskDataLoader`, but may be part of one."""
-    return int(generator_for(None, _FOR_READS, rows).integers(2**63))
-
-
-def seeds_of(steps: list[Steps]) -> np.ndarray:
-    """Return each row's key and position, which seed its generator in `map_rows`."""
-    positions = np.concatenate([one.positions for one in steps])
-    seeds = np.full((len(positions), 2), steps[0].key, np.uint64)
-    seeds[:, 1] = positions
-    return seeds
+    if wanted.dtype is None and column.dtype == object:
+        return column
+    if type(column) is Ragged:
+        rows = column.packed()
+        return Ragged.of_lengths(exactly(rows.values), rows.lengths, rows.row_type, rows.missing)
+    if batching.is_sparse(column):
+        return type(column)((exactly(column.data), column.indices, column.indptr), column.shape)
+    if column.dtype == object:  # lists of lists
+        return objects([row if row is None else exactly(np.asarray(row)) for row in column])
+    return objects(exactly(column)) if wanted.is_ragged and column.ndim > 1 else exactly(column)

@@ -2,80 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
 import itertools
 import threading
-import traceback
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sized
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data import _indexing
-from dask_torch_data._context import FetchContext
-from dask_torch_data._errors import BLAMED, DaskTorchDataError, redacted
+from dask_torch_data._order.steps import Steps
 from dask_torch_data._read.reader import DatasetReader, JoinedReader
-from dask_torch_data._shipped import batching
-from dask_torch_data._sources.map_rows import Mapped
+from dask_torch_data._read.rows import (
+    CommonTypes,
+    FetchedRows,
+    Member,
+    Part,
+    Rows,
+    Wanted,
+    has_transform,
+)
 from dask_torch_data._sources.packed import lengths_of
-from dask_torch_data._sources.row_reader import RowReader
-from dask_torch_data._sources.source import Fetched
-from dask_torch_data._sources.table import Table
 
 T = TypeVar("T")
 Lookup = Callable[[np.ndarray], np.ndarray]
 
-# What a fetch gave: for each dataset, the places of its rows, and each source's part of them.
-FetchedRows = dict[DatasetReader, tuple[np.ndarray | None, list[Fetched]]]
-
 _MANY = 16  # members, from which going through them one by one takes most of the time
 
-_plain_methods = {None, Subset.__getitem__, Subset.__getitems__, ConcatDataset.__getitem__}
-
-_NAMES = ("path", "key")  # the columns of `read_files` and `read_tars`
-_NOTE = "It was raised for "
-
-
-def plain(method: T) -> T:
-    """Mark a dataset's way of reading as one that a view may go round."""
-    _plain_methods.add(method)  # type: ignore[arg-type]
-    return method
-
-
-def is_plain(dataset: Any, methods: Iterable[str] = ("__getitem__", "__getitems__")) -> bool:
-    """Tell whether a dataset's class keeps the ways of reading of torch or of this package."""
-    return all(getattr(type(dataset), name, None) in _plain_methods for name in methods)
+_plain_methods: set[object] = {
+    None,
+    Subset.__getitem__,
+    Subset.__getitems__,
+    ConcatDataset.__getitem__,
+}
+_converted: weakref.WeakKeyDictionary[Subset[object], tuple[list[int], np.ndarray]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def reader_of(dataset: Any) -> DatasetReader | None:
-    """Return the reader of a ``DaskDataset``, unless it is a subclass with indices of its own."""
-    reader = getattr(dataset, "__dict__", {}).get("_reader", dataset)  # a wrapper may forward names
-    return reader if isinstance(reader, DatasetReader) and len(dataset) == len(reader) else None
+class OtherPart(NamedTuple):
+    """Like a `Part`, for a member that is no Dask dataset."""
 
-
-def walk(
-    dataset: Any,
-    member: Callable[[Any], T],
-    subset: Callable[[Subset[Any], T], T],
-    concat: Callable[[ConcatDataset[Any], list[T]], T],
-) -> T:
-    """Compute a value for each innermost dataset, and combine those on the way out."""
-    if isinstance(dataset, Subset) and hasattr(dataset.dataset, "__len__"):
-        return subset(dataset, walk(dataset.dataset, member, subset, concat))
-    if isinstance(dataset, ConcatDataset):
-        return concat(dataset, [walk(one, member, subset, concat) for one in dataset.datasets])
-    return member(dataset)
-
-
-class Part(NamedTuple):
-    """One member's rows in a batch: their ``places`` there, and their ``indices`` in the member."""
-
-    member: Any
-    reader: DatasetReader | None
+    member: Sized
     places: np.ndarray
     indices: np.ndarray
 
@@ -91,36 +61,45 @@ class View:
 
     Attributes
     ----------
-    members : list
-        The innermost datasets, each once. The Dask datasets come first, and have ``readers``.
+    members, readers : list
+        The innermost Dask datasets, each once, and their readers.
+    others : list
+        The other innermost datasets, whose flat indices come last.
+    starts : list of int
+        The first flat index of each of all those, and then the end.
     length : int
         The number of rows of the Dask datasets. No flat index from there on is fetched.
     is_plain : bool
         Whether no wrapper or Dask dataset is a subclass that reads in its own way.
-    common_types : dict or None
-        What `in_common_types` has found out.
     """
 
+    members: list[Member]
+    others: list[Sized]
     on_demand = has_functions = takes_rng = False
-    common_types: Any = None
+    # Not `cached_property`, whose lock a forked loader worker could find taken in Python 3.11.
+    _numbers: Lookup | None = None
+    _common_types: CommonTypes | None = None
 
     def __init__(self, dataset: Any, *, inside: bool = False) -> None:
         self.dataset, self.is_plain, self._inside = dataset, True, inside
         self.flatten: Lookup
         if inside and (reader := vars(dataset).get("_reader")):  # once for each read, so be quick
-            self.members, self.readers, self.starts = [dataset], [reader], [0, len(reader)]
-            self.flatten = np.asarray
+            self.members, self.readers, self.others = [dataset], [reader], []
+            self.starts, self.flatten = [0, len(reader)], np.asarray
         else:
             found: dict[int, Any] = {}
             walk(dataset, lambda one: found.setdefault(id(one), one), self._check, self._check)
             readers = {key: reader for key, one in found.items() if (reader := reader_of(one))}
-            self.members = sorted(found.values(), key=lambda one: id(one) not in readers)
+            innermost = sorted(found.values(), key=lambda one: id(one) not in readers)
+            self.members, self.others = innermost[: len(readers)], innermost[len(readers) :]
             self.readers = list(readers.values())
-            for member in self.members[: len(readers)]:
+            for member in self.members:
                 self._check(member)
-            self.starts = [0, *itertools.accumulate(map(len, self.members))]
-            self._start_of = dict(zip(map(id, self.members), self.starts, strict=False))
-            self.flatten = walk(dataset, self._member, self._subset, self._concat)
+            self.starts = [0, *itertools.accumulate(map(len, innermost))]
+            shifts: dict[int, Lookup] = {
+                id(one): _Shift(start) for one, start in zip(innermost, self.starts, strict=False)
+            }
+            self.flatten = walk(dataset, lambda one: shifts[id(one)], self._subset, _concat)
         self.length, nbytes = self.starts[len(self.readers)], 0.0
         for rows in (reader.rows for reader in self.readers):
             self.on_demand |= rows.on_demand is not None
@@ -129,25 +108,34 @@ class View:
             nbytes += len(rows) * rows.row_bytes
         self.row_bytes = nbytes / self.length if self.length else 1.0
 
-    @functools.cached_property
-    def numbers(self) -> Lookup:
-        """Maps indices to places in the outermost concatenation that counts rows, or else to -1.
+    @property
+    def is_mixed(self) -> bool:
+        """Whether a batch may have rows of several datasets."""
+        return len(self.starts) > 2
+
+    @property
+    def common_types(self) -> CommonTypes:
+        self._common_types = self._common_types or CommonTypes(self.members)
+        return self._common_types
+
+    def numbers(self, indices: np.ndarray) -> np.ndarray:
+        """Return the rows' places in the outermost concatenation that counts rows, or else -1.
 
         Torch's ``ConcatDataset`` counts none, since its members cannot tell that they are in it.
         """
 
-        def in_member(member: Any) -> Lookup:
+        def in_member(member: Sized) -> Lookup:
             return lambda indices: np.full_like(indices, -1)
 
-        def in_concat(concat: ConcatDataset[Any], inner: list[Lookup]) -> Lookup:
-            counts_rows = getattr(concat, "_counts_rows", False)
-            return np.copy if counts_rows else self._concat(concat, inner)
+        def in_concat(concat: ConcatDataset[object], inner: list[Lookup]) -> Lookup:
+            return np.copy if getattr(concat, "_counts_rows", False) else _concat(concat, inner)
 
-        return walk(self.dataset, in_member, self._subset, in_concat)
+        self._numbers = self._numbers or walk(self.dataset, in_member, self._subset, in_concat)
+        return self._numbers(indices)
 
     def join_members(self) -> None:
         """Read many members as one if they differ only in their rows. Flat indices stay."""
-        if len(self.readers) < max(len(self.members), _MANY) or not (self.is_plain and self.length):
+        if self.others or len(self.members) < _MANY or not (self.is_plain and self.length):
             return
         forms = list(map(_form_of, self.members))
         if forms[0] and forms.count(forms[0]) == len(forms):
@@ -159,17 +147,26 @@ class View:
             reader.begin_epoch()
 
     def split(self, flat: np.ndarray) -> list[Part]:
-        """Return the part of each member that has any of these rows."""
+        """Return the part of each Dask dataset that has any of these rows."""
         return [
-            Part(self.members[n], self.readers[n] if n < len(self.readers) else None, places, own)
-            for n, places, own in _indexing.split(self.starts, flat)
+            Part(self.members[number], self.readers[number], places, own)
+            for number, places, own in _indexing.split(self.starts, flat)
+            if number < len(self.members)
         ]
 
-    def by_reader(self, flat: np.ndarray) -> list[tuple[DatasetReader, Any, np.ndarray]]:
-        """Like `split`, for the Dask datasets alone. With one member, places are ``None``."""
-        if len(self.members) == len(self.readers) == 1:
-            return [(self.readers[0], None, flat)] if len(flat) else []
-        return [(part.reader, *part[2:]) for part in self.split(flat) if part.reader]
+    def split_others(self, flat: np.ndarray) -> list[OtherPart]:
+        parts = _indexing.split(self.starts, flat) if self.others else []
+        return [
+            OtherPart(self.others[number - len(self.members)], places, own)
+            for number, places, own in parts
+            if number >= len(self.members)
+        ]
+
+    def by_reader(self, flat: np.ndarray) -> list[Wanted]:
+        """Like `split`, but quicker where there is only one member."""
+        if self.readers and not self.is_mixed:
+            return [Wanted(self.readers[0], None, flat)] if len(flat) else []
+        return [Wanted(*part[1:]) for part in self.split(flat)]
 
     def ours(self, flat: np.ndarray) -> np.ndarray:
         """Leave out the rows of members that are not Dask datasets."""
@@ -187,25 +184,26 @@ class View:
     def fetch(
         self,
         flat: np.ndarray,
-        seeds: np.ndarray | None,
+        steps: list[Steps],
         pool_bytes: int | None = None,
         cancelled: threading.Event | None = None,
     ) -> FetchedRows:
         """Fetch the Dask datasets' rows. A fetch in the background has an event that stops it."""
+        seeds = _seeds_of(steps) if self.takes_rng else None
         fetched: FetchedRows = {}
         for reader, places, own in self.by_reader(flat):
             own_seeds = seeds if seeds is None or places is None else seeds[places]
             fetched[reader] = places, reader.fetch(own, own_seeds, pool_bytes, cancelled)
         return fetched
 
-    def _check(self, dataset: Any, inner: Any = None) -> None:
+    def fetch_now(self, flat: np.ndarray, step: Steps) -> Rows:
+        return Rows.of(self.fetch(flat, [step]), 0, len(flat), "fetch")
+
+    def _check(self, dataset: object, inner: object = None) -> None:
         is_exempt = isinstance(dataset, DatasetReader) or (self._inside and dataset is self.dataset)
         self.is_plain &= is_exempt or is_plain(dataset)
 
-    def _member(self, member: Any) -> Lookup:
-        return _Shift(self._start_of[id(member)])
-
-    def _subset(self, subset: Subset[Any], inner: Lookup) -> Lookup:
+    def _subset(self, subset: Subset[object], inner: Lookup) -> Lookup:
         length = len(subset.dataset)  # type: ignore[arg-type]
         is_listed = self.readers and not (self._inside or hasattr(subset.indices, "iloc"))
         chosen = indices_of(subset) if is_listed else None
@@ -224,48 +222,39 @@ class View:
 
         return look_up
 
-    @staticmethod
-    def _concat(concat: ConcatDataset[Any], inner: list[Lookup]) -> Lookup:
-        starts = [0, *concat.cumulative_sizes]
-        shifts = {
-            one.by - start if isinstance(one, _Shift) else None
-            for one, start in zip(inner, starts, strict=False)
-        }
-        if len(shifts) == 1 and (shift := shifts.pop()) is not None:
-            return _Shift(shift)
 
-        def look_up(indices: np.ndarray) -> np.ndarray:
-            flat = np.empty_like(indices)
-            for number, places, own in _indexing.split(starts, indices):
-                flat[places] = inner[number](own)
-            return flat
-
-        return look_up
+def walk(
+    dataset: object,
+    member: Callable[[Any], T],
+    subset: Callable[[Subset[object], T], T],
+    concat: Callable[[ConcatDataset[object], list[T]], T],
+) -> T:
+    """Compute a value for each innermost dataset, and combine those on the way out."""
+    if isinstance(dataset, Subset) and hasattr(dataset.dataset, "__len__"):
+        return subset(dataset, walk(dataset.dataset, member, subset, concat))
+    if isinstance(dataset, ConcatDataset):
+        return concat(dataset, [walk(one, member, subset, concat) for one in dataset.datasets])
+    return member(dataset)
 
 
-@dataclasses.dataclass
-class _Shift:
-    by: int
-
-    def __call__(self, indices: np.ndarray) -> np.ndarray:
-        return indices + self.by if self.by else indices
+def plain(method: T) -> T:
+    """Mark a dataset's way of reading as one that a view may go round."""
+    _plain_methods.add(method)
+    return method
 
 
-def _form_of(member: Any) -> Any:
-    """Return what must be equal for members to be read as one, or ``None`` if this cannot be."""
-    reader, own = member._reader, member._format
-    if reader.closed or not (member.transform is member.batch_transform is None):
-        return None
-    padding = repr((own.padding, own.padding.masks))
-    return (form := reader.rows.form) and (form, own.keys, own.is_table, own.variables, padding)
+def is_plain(dataset: object, methods: Iterable[str] = ("__getitem__", "__getitems__")) -> bool:
+    """Tell whether a dataset's class keeps the ways of reading of torch or of this package."""
+    return all(getattr(type(dataset), name, None) in _plain_methods for name in methods)
 
 
-_converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], np.ndarray]] = (
-    weakref.WeakKeyDictionary()
-)
+def reader_of(dataset: Any) -> DatasetReader | None:
+    """Return the reader of a ``DaskDataset``, unless it is a subclass with indices of its own."""
+    reader = getattr(dataset, "__dict__", {}).get("_reader", dataset)  # a wrapper may forward names
+    return reader if isinstance(reader, DatasetReader) and len(dataset) == len(reader) else None
 
 
-def indices_of(subset: Subset[Any]) -> np.ndarray:
+def indices_of(subset: Subset[object]) -> np.ndarray:
     """Return a subset's indices as an array. A list is converted again only if it has changed."""
     indices = subset.indices
     if not isinstance(indices, list):
@@ -276,7 +265,7 @@ def indices_of(subset: Subset[Any]) -> np.ndarray:
     return known[1]
 
 
-def row_lengths(dataset: Any, column: Any = None) -> np.ndarray:
+def row_lengths(dataset: object, column: Hashable = None) -> np.ndarray:
     """Return the stored length of each row's list in ``column``, or in the first column of lists.
 
     A column goes by its name in ``padding``. The type is small and unsigned, and the array may be
@@ -284,13 +273,13 @@ def row_lengths(dataset: Any, column: Any = None) -> np.ndarray:
     """
     return walk(
         dataset,
-        lambda member: _of_member(member, column),
+        lambda member: _member_lengths(member, column),
         lambda subset, lengths: lengths[indices_of(subset)],
         lambda _, parts: np.concatenate(parts),
     )
 
 
-def _of_member(member: Any, column: Any) -> np.ndarray:
+def _member_lengths(member: Any, column: Hashable) -> np.ndarray:
     if (reader := reader_of(member)) is None:
         raise TypeError(
             f"Lengths can be measured only in a DaskDataset, but this has rows of a "
@@ -313,65 +302,44 @@ def _of_member(member: Any, column: Any) -> np.ndarray:
     )
 
 
-def suspects(error: BaseException, view: View, flat: np.ndarray) -> list[int]:
-    """Return the places in a batch of the rows that may have caused an error."""
-    owner, rows = vars(error).get(BLAMED) or (0, ())
-    places = []
-    for part in view.split(flat):
-        if part.reader and owner in map(id, (part.reader, *part.reader.rows.mapped)):
-            own = part.indices if owner == id(part.reader) else _source_rows(part)
-            places += part.places[np.isin(own, rows)].tolist()
-    return places
+def _concat(concat: ConcatDataset[object], inner: list[Lookup]) -> Lookup:
+    starts = [0, *concat.cumulative_sizes]
+    shifts = {
+        one.by - start if isinstance(one, _Shift) else None
+        for one, start in zip(inner, starts, strict=False)
+    }
+    if len(shifts) == 1 and (shift := shifts.pop()) is not None:
+        return _Shift(shift)
+
+    def look_up(indices: np.ndarray) -> np.ndarray:
+        flat = np.empty_like(indices)
+        for number, places, own in _indexing.split(starts, indices):
+            flat[places] = inner[number](own)
+        return flat
+
+    return look_up
 
 
-def number(error: BaseException, view: View, indices: np.ndarray, flat: np.ndarray) -> None:
-    """Give an error its ``row``, if that is one of these."""
-    if len(rows := set(indices[suspects(error, view, flat)].tolist())) == 1:
-        vars(error)["row"] = rows.pop()
+@dataclasses.dataclass
+class _Shift:
+    by: int
+
+    def __call__(self, indices: np.ndarray) -> np.ndarray:
+        return indices + self.by if self.by else indices
 
 
-def describe(error: BaseException, view: View) -> str | None:
-    """Add the row's number and file to an error that has a ``row``, and return those words."""
-    if not vars(error).get(BLAMED) or (row := vars(error).get("row")) is None:
+def _form_of(member: Member) -> object:
+    """Return what must be equal for members to be read as one, or ``None`` if this cannot be."""
+    reader, own = member._reader, member._format
+    if reader.closed or has_transform(member):
         return None
-    words = f"row {row} of the dataset"
-    with contextlib.suppress(Exception):  # which must not hide the error itself
-        words += _file_of(view.split(view.flatten(np.array([row])))[0])
-    if type(error) is DaskTorchDataError:
-        message = str(error).partition(f"\n{_NOTE}")[0]
-        error.args = (f"{message.rstrip()}\n{_NOTE}{words}.",)
-    else:  # an inner dataset may have given it another number
-        notes = [one for one in getattr(error, "__notes__", ()) if not one.startswith(_NOTE)]
-        vars(error)["__notes__"] = [*notes, f"{_NOTE}{words}."]
-    return words
+    padding = repr((own.padding, own.padding.masks))
+    return (form := reader.rows.form) and (form, own.keys, own.is_table, own.variables, padding)
 
 
-def detach(error: BaseException) -> None:
-    """Keep only the text of a traceback. Its frames hold a batch, and the training loop."""
-    if type(error) is not DaskTorchDataError:  # whose message has the function's traceback
-        error.add_note(redacted("".join(traceback.format_exception(error))))
-    error.__traceback__ = error.__cause__ = error.__context__ = None
-
-
-def _source_rows(part: Part) -> np.ndarray:
-    assert part.reader
-    return _indexing.as_array(_indexing.compose(part.reader.rows.selection, part.indices))
-
-
-def _file_of(part: Part) -> str:
-    assert part.reader
-    rows = _source_rows(part)
-    sources = [one.base if isinstance(one, Mapped) else one for one in part.reader.rows.sources]
-    tables = [one for one in sources if isinstance(one, Table)]
-    for table in tables:
-        for name in set(_NAMES) & {*table.dtypes, table.origin.name}:
-            (fetched,) = RowReader([table]).read(rows, FetchContext())
-            values: Any = batching.with_objects(fetched.cut(0, 1))
-            return f", whose {name} is {(values[name] if name in table.dtypes else values)[0]!r}"
-    for table in tables:
-        if (files := table.origin.files) is not None and files.npartitions == len(table.chunks):
-            name = next(name for name in _NAMES if name in files.columns)
-            chunks, offsets = table.locate(rows)
-            names = files[name].partitions[int(chunks[0]) - table.chunks.start]
-            return f", whose {name} is {names.compute(scheduler='sync').iloc[offsets[0]]!r}"
-    return ""
+def _seeds_of(steps: list[Steps]) -> np.ndarray:
+    """Return each row's key and position, which seed its generator in `map_rows`."""
+    positions = np.concatenate([one.positions for one in steps])
+    seeds = np.full((len(positions), 2), steps[0].key, np.uint64)
+    seeds[:, 1] = positions
+    return seeds

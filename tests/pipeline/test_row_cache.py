@@ -9,6 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from dask_torch_data._read.reader import Fetch as Started
 from dask_torch_data._read.reader import RowCache
 
 rows = st.lists(st.integers(0, 30), min_size=1, max_size=16)
@@ -38,7 +39,9 @@ class RowCaches(RuleBasedStateMachine):
         fetch, future = Fetch(len(self.fetches), sorted(set(indices)), failed), Future()
         future.set_result(None if failed else [fetch])
         nbytes = len(fetch.indices)
-        self.cache.add(np.array(fetch.indices), future, fetch.cancelled, nbytes, self.limit)
+        self.cache.add(
+            Started(np.array(fetch.indices), future, fetch.cancelled, nbytes), self.limit
+        )
         self.fetches.append(fetch)
         self.kept.append(fetch)
         while len(self.kept) > 2 and sum(len(one.indices) for one in self.kept) > self.limit:
