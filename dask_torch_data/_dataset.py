@@ -433,7 +433,12 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
     def _view(self) -> View:
         """It is that of a copy, so that no reference cycle keeps the members open."""
         view = self._known_view
-        if not (view and all(map(operator.is_, view.dataset.datasets, self.datasets))):
+        known = view.dataset.datasets if view else ()
+        if not (
+            view
+            and len(known) == len(self.datasets)
+            and all(map(operator.is_, known, self.datasets))
+        ):
             view = View(_copy_with(self, datasets=list(self.datasets)), inside=True)
         self._known_view = view
         return view

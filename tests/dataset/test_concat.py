@@ -166,3 +166,11 @@ def test_misuse_of_a_concatenation():
         (dataset + dataset).subset(3)
     with pytest.raises(TypeError, match=r"one member is a list\. Leave out transform"):
         dtd.concat([dataset, [(1,)]]).subset([0], transform=None)
+
+
+def test_a_member_that_is_taken_out_gives_no_more_rows():
+    joined = dtd.DaskDataset(Y) + dtd.DaskDataset(Y + 4)
+    assert joined[-1] == (7,)
+    joined.datasets.pop()
+    joined.cumulative_sizes = joined.cumsum(joined.datasets)
+    assert joined[-1] == (3,) and joined[:][0].tolist() == [0, 1, 2, 3]
