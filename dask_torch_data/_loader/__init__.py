@@ -249,10 +249,11 @@ class DaskDataLoader(DataLoader[Any]):
 
     def _repr_html_(self) -> str:
         where = f"{self.threads} threads" if self.threads else "the training thread"
+        size = None if self._has_a_budget else self.batch_size
         facts = {
             "dataset": described(self.dataset),
             "order": described(self._order),
-            "batches": f"of {self.batch_size:,} rows" if self.batch_size else "as the order gives",
+            "batches": f"of {size:,} rows" if size else "as the order gives",
             "transforms run on": f"{self.num_workers} loader workers"
             if self.num_workers
             else where,

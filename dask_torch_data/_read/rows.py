@@ -18,8 +18,8 @@ from dask_torch_data._read.padding import Padding, Path
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.columns import Column
-from dask_torch_data._shipped.chunks.extension import objects
 from dask_torch_data._shipped.chunks.dtypes import exactly_as, promoted
+from dask_torch_data._shipped.chunks.extension import objects
 from dask_torch_data._shipped.chunks.ragged import Ragged
 from dask_torch_data._sources.source import Fetched, Nested
 

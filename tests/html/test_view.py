@@ -229,3 +229,8 @@ def test_statistics_show_their_figures_and_their_advice():
     list(dtd.DaskDataLoader(dataset, 100))
     text = text_of(dataset.stats())
     assert "2,000 rows in" in text and "slow batches 20" in text and "row by row" in text
+
+
+def test_a_loader_with_a_budget_shows_no_batch_size():
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(np.arange(9)), max_tokens=8, lengths=[2] * 9)
+    assert "batches as the order gives" in text_of(loader)
