@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import traceback
+from typing import Any
 
 import numpy as np
 
@@ -72,7 +73,7 @@ def _file_of(part: Part) -> str:
     for table in tables:
         for name in (name for name in _NAMES if name in (*table.dtypes, table.origin.name)):
             (fetched,) = RowReader([table]).read(rows, FetchContext())
-            values = batching.with_objects(fetched.cut(0, 1))
+            values: Any = batching.with_objects(fetched.cut(0, 1))
             return f", whose {name} is {(values[name] if name in table.dtypes else values)[0]!r}"
     for table in tables:
         if (files := table.origin.files) is not None and files.npartitions == len(table.chunks):
