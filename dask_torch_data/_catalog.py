@@ -6,13 +6,14 @@ import contextlib
 import numbers
 import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import dask.array as da
 import numpy as np
 from dask.core import flatten
 from dask.tokenize import tokenize
+from dask.typing import DaskCollection, Key
 from dask.utils import key_split
 from distributed import Client, futures_of
 from toolz import identity
@@ -49,18 +50,20 @@ from dask_torch_data._sources.opener import Input, refuse_if_too_large
 from dask_torch_data._sources.table import to_publish
 from dask_torch_data._stores.held import PersistedBackend, wait_for_copies
 
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+
 _ATTEMPTS = 5
-_NO_DATA: Any = ...
 
 
 def publish(
-    name: str | Mapping[str, Any],
-    data: Any = _NO_DATA,
+    name: str | Mapping[str, object],
+    data: object = ...,
     *,
     client: Any = None,
     overwrite: bool = False,
     persist: bool = True,
-) -> Any:
+) -> DaskCollection | dict[str, DaskCollection]:
     """Put data in the cluster's memory under names that outlive this process.
 
     Names that are published in one call are computed together, and appear or change together. If
@@ -91,7 +94,7 @@ def publish(
     >>> dataset = DaskDataset("data", "labels")
     """
     given = _by_name(name, data)
-    values: dict[str, dict[Hashable, Any]] = {own: {} for own in given}
+    values: dict[str, dict[Hashable, DaskCollection]] = {own: {} for own in given}
     wanted: dict[tuple[str, Hashable], Input] = {}
     for own, whole in given.items():
         for key, variable in labelled.variables(whole).items():
@@ -107,7 +110,8 @@ def publish(
         refuse_if_taken(own, client)
     require_cluster(client, values)
     for one in wanted.values():
-        one.data = _as_collection(one.data, client)
+        if not dask.is_dask_collection(one.data):
+            one.data = as_collection(one.data, uuid.uuid4().hex, client)
     with bounded.computing(client):
         if persist:
             collections = _persisted(title, list(wanted.values()), client)
@@ -120,50 +124,6 @@ def publish(
     _put(published, client, overwrite, "" if persist else uuid.uuid4().hex[:12])
     results = {own: values[own].get(None, published[own]) for own in given}
     return results[name] if isinstance(name, str) else results
-
-
-def _by_name(name: Any, data: Any) -> dict[str, Any]:
-    """Return the arguments of `publish` as one mapping."""
-    is_mapping = isinstance(name, Mapping) and not labelled.is_dataset(name)
-    for own in name if is_mapping else [name]:
-        check(own)
-    if is_mapping != (data is _NO_DATA):
-        got = "a mapping and more data" if is_mapping else f"only the name {name!r}"
-        raise TypeError(
-            f"publish takes a name and its data, or one mapping of names to data, but got {got}. "
-            "Call publish('data', x) or publish({'data': x, 'labels': y})."
-        )
-    if not name:
-        raise ValueError("publish needs a name, but the mapping is empty. Pass {'data': x}.")
-    return dict(name) if is_mapping else {name: data}
-
-
-def _keep(collections: list[Any], copies: int, client: Client) -> None:
-    """Have the chunks that Dask could not compute again kept on several workers."""
-    if keys := [future.key for future in futures_of(collections)]:
-        with Endpoint.of(client).joined() as connections:
-            connections.session.call_while_alive("keep", keys=keys, copies=copies)
-            wait_for_copies(connections.session, keys)
-
-
-def refuse_if_taken(name: str, client: Client) -> None:
-    """Raise before any work is done. Only the scheduler has the last word."""
-    if name in listed_names(client):
-        raise _taken(name)
-
-
-def put_name(name: str, published: Any, client: Client, overwrite: bool) -> None:
-    """Publish a collection that is in the cluster's memory as it is."""
-    _put({name: published}, client, overwrite, "")
-
-
-def _put(values: dict[str, Any], client: Client, overwrite: bool, publication_id: str) -> None:
-    arguments = client, values, overwrite, publication_id
-    with reaching(client):
-        try:
-            client.sync(put_all, *arguments, **time_limit())
-        except KeyError as error:
-            raise _taken(error.args[0]) from None
 
 
 def unpublish(name: str, *, client: Any = None) -> None:
@@ -186,21 +146,21 @@ def named_array(name: str, *, client: Any = None, wait: float = 0) -> da.Array:
     return _named(name, client, wait, "array")
 
 
-def named_series(name: str, *, client: Any = None, wait: float = 0) -> Any:
+def named_series(name: str, *, client: Any = None, wait: float = 0) -> dd.Series:
     """Return a published Dask Series, waiting up to ``wait`` seconds for the name to appear."""
     from dask_torch_data._compat.alignment import as_written  # which imports dask.dataframe
 
     return as_written(_named(name, client, wait, "series"))
 
 
-def named_dataframe(name: str, *, client: Any = None, wait: float = 0) -> Any:
+def named_dataframe(name: str, *, client: Any = None, wait: float = 0) -> dd.DataFrame:
     """Return a published Dask DataFrame, waiting up to ``wait`` seconds for the name to appear."""
     from dask_torch_data._compat.alignment import as_written  # which imports dask.dataframe
 
     return as_written(_named(name, client, wait, "dataframe"))
 
 
-def named_xarray(name: str, *, client: Any = None, wait: float = 0) -> Any:
+def named_xarray(name: str, *, client: Any = None, wait: float = 0) -> labelled.Labelled:
     """Return a published ``xarray.Dataset`` or ``DataArray``, backed by the cluster's chunks.
 
     It has the dimensions, coordinates and attributes that were published.
@@ -216,6 +176,50 @@ def named_xarray(name: str, *, client: Any = None, wait: float = 0) -> Any:
     return _named(name, client, wait, "xarray")
 
 
+def refuse_if_taken(name: str, client: Client) -> None:
+    """Raise before any work is done. Only the scheduler has the last word."""
+    if name in listed_names(client):
+        raise _taken(name)
+
+
+def put_name(name: str, published: DaskCollection, client: Client, overwrite: bool) -> None:
+    """Publish a collection that is in the cluster's memory as it is."""
+    _put({name: published}, client, overwrite, "")
+
+
+def _by_name(name: Any, data: object) -> dict[str, object]:
+    """Return the arguments of `publish` as one mapping."""
+    is_mapping = isinstance(name, Mapping) and not labelled.is_dataset(name)
+    for own in name if is_mapping else [name]:
+        check(own)
+    if is_mapping != (data is ...):
+        got = "a mapping and more data" if is_mapping else f"only the name {name!r}"
+        raise TypeError(
+            f"publish takes a name and its data, or one mapping of names to data, but got {got}. "
+            "Call publish('data', x) or publish({'data': x, 'labels': y})."
+        )
+    if not name:
+        raise ValueError("publish needs a name, but the mapping is empty. Pass {'data': x}.")
+    return dict(name) if is_mapping else {name: data}
+
+
+def _keep(collections: list[DaskCollection], copies: int, client: Client) -> None:
+    """Have the chunks that Dask could not compute again kept on several workers."""
+    if keys := [future.key for future in futures_of(collections)]:
+        with Endpoint.of(client).joined() as connections:
+            connections.session.call_while_alive("keep", keys=keys, copies=copies)
+            wait_for_copies(connections.session, keys)
+
+
+def _put(values: dict[str, object], client: Client, overwrite: bool, publication_id: str) -> None:
+    arguments = client, values, overwrite, publication_id
+    with reaching(client):
+        try:
+            client.sync(put_all, *arguments, **time_limit())
+        except KeyError as error:
+            raise _taken(error.args[0]) from None
+
+
 def _taken(name: str) -> NameExistsError:
     return NameExistsError(
         f"The name {name!r} is already published. Pass overwrite=True to replace its data, or "
@@ -223,18 +227,14 @@ def _taken(name: str) -> NameExistsError:
     )
 
 
-def _as_collection(data: Any, client: Client) -> Any:
-    return data if dask.is_dask_collection(data) else as_collection(data, uuid.uuid4().hex, client)
-
-
-def _lazy(label: str, collection: Any) -> Any:
+def _lazy(label: str, collection: DaskCollection) -> DaskCollection:
     make_paths_absolute(collection)
     recipe = Recipe.of([collection], on_demand=True)
     refuse_if_not_repeatable(recipe, [label])
     return _with_new_keys(collection) if recipe.graph else collection
 
 
-def _with_new_keys(collection: Any) -> Any:
+def _with_new_keys(collection: DaskCollection) -> DaskCollection:
     """Add a step that changes no value, but gives new keys to all that is derived from it.
 
     Otherwise what was derived before an overwrite would stand in for what is derived after it.
@@ -248,7 +248,7 @@ def _with_new_keys(collection: Any) -> Any:
     return collection.rename_axis(index={token: token})
 
 
-def _persisted(title: str, wanted: list[Input], client: Client) -> list[Any]:
+def _persisted(title: str, wanted: list[Input], client: Client) -> list[DaskCollection]:
     """Compute collections together, and return equal ones that keep their chunks in memory."""
     if not wanted:
         return []
@@ -260,7 +260,7 @@ def _persisted(title: str, wanted: list[Input], client: Client) -> list[Any]:
     if recipe.graph:
         require_cluster(client, recipe.graph)  # optimising may have added functions
         recipe = recipe.renewed(uuid.uuid4().hex[:12])
-    labels = [one.label for one, keys in zip(wanted, recipe.outputs, strict=True) for _ in keys]
+    labels = recipe.for_each_chunk([one.label for one in wanted])
     backend = PersistedBackend(recipe.keys, labels, Endpoint.of(client))
     with contextlib.closing(backend):
         if recipe.graph:
@@ -282,7 +282,12 @@ def _persisted(title: str, wanted: list[Input], client: Client) -> list[Any]:
     return held
 
 
-def _held(like: Any, keys: list[Any], client: Client, sizes: Sequence[Any] | None = None) -> Any:
+def _held(
+    like: DaskCollection,
+    keys: list[Key],
+    client: Client,
+    sizes: Sequence[Sequence[int]] | None = None,
+) -> DaskCollection | None:
     """Return a collection over ``keys`` that keeps them alive, or ``None`` if they are gone."""
     with reaching(client):
         futures = claim(client, keys)
@@ -299,7 +304,7 @@ def _held(like: Any, keys: list[Any], client: Client, sizes: Sequence[Any] | Non
     return da.Array(graph, name, chunks, meta=graph_compat.meta_of(like))
 
 
-_KINDS: dict[str, Callable[[Any], bool]] = {
+_KINDS: dict[str, Callable[[object], bool]] = {
     "array": lambda value: isinstance(value, da.Array),
     "series": lambda value: inputs.is_a(value, "dask.dataframe", "Series"),
     "dataframe": lambda value: inputs.is_a(value, "dask.dataframe", "DataFrame"),
@@ -307,7 +312,7 @@ _KINDS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def _named(name: str, client: Any, wait: float, kind: str) -> Any:
+def _named(name: str, client: Any, wait: float, kind: str) -> DaskCollection | labelled.Labelled:
     check(name)
     if not isinstance(wait, numbers.Real) or not float(wait) >= 0:
         raise ValueError(f"wait must be 0 or more seconds, but it is {wait!r}.")
@@ -336,7 +341,7 @@ def _named(name: str, client: Any, wait: float, kind: str) -> Any:
             with reaching(client):
                 value = client.get_dataset(name, default=value, **time_limit())
             return labelled.restored(value) if kind == "xarray" else value
-        held: dict[Hashable, Any] = {
+        held = {
             key: _held(lazy[key], keys, client)
             for key, keys in zip(lazy, recipe.outputs, strict=True)
         }

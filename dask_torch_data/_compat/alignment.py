@@ -7,7 +7,7 @@ descend from one expression by steps that keep partitions.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Self
 
 from dask.dataframe.dask_expr import new_collection
 from dask.dataframe.dask_expr._expr import Blockwise, Expr, Projection, are_co_aligned
@@ -16,38 +16,42 @@ from dask.dataframe.dask_expr.io import IO, FromGraph, FromMap
 from dask.dataframe.dask_expr.io.parquet import ReadParquet
 from dask.tokenize import tokenize
 
+from dask_torch_data._compat.graph import Frame, Partition
+
+Divisions = tuple[object, ...]
+
 LIKE = "-like-"  # in the name of a result's chunks, before that of its table's root
 
 
-def root_of(frame: Any) -> Any:
+def root_of(frame: Frame) -> IO | None:
     """Return the step that reads or holds a frame's partitions, unless a later one moves rows."""
     first = next((step for step in frame.expr.walk() if isinstance(step, IO)), None)
     return first if first is not None and are_co_aligned(frame.expr, first) else None
 
 
-def files_beside(frame: Any) -> Any:
+def files_beside(frame: Frame) -> Frame | None:
     """Return the table of files that a frame is some columns of, if it is."""
     root = root_of(frame) if isinstance(frame.expr, Projection) else None
     reads_files = isinstance(root, FromMap) and "storage" in (root.operand("kwargs") or ())
     return new_collection(frame.expr.frame) if reads_files else None
 
 
-def untuned_divisions(frame: Any) -> tuple[Any, ...]:
+def untuned_divisions(frame: Frame) -> Divisions:
     """Return the divisions that a frame has when it is computed, if small files are not joined."""
     return tuple(frame.expr.simplify().lower_completely().divisions)
 
 
-def untuned(frame: Any) -> Any:
+def untuned(frame: Frame) -> Frame:
     """Return ``frame`` such that small files are not joined when it is computed."""
     return new_collection(Untuned(frame.expr))
 
 
-def aligned(frame: Any, root_name: str, divisions: tuple[Any, ...]) -> Any:
+def aligned(frame: Frame, root_name: str, divisions: Divisions) -> Frame:
     """Return ``frame`` as if it descended from that root, with these divisions until optimised."""
     return new_collection(Aligned(frame.expr, root_name, divisions))
 
 
-def as_written(frame: Any) -> Any:
+def as_written(frame: Frame) -> Frame:
     """Return a published frame lined up with its table, if it is the whole result of a writer."""
     if not isinstance(frame.expr, FromGraph):
         return frame
@@ -60,7 +64,7 @@ def as_written(frame: Any) -> Any:
     return frame
 
 
-def root_name_of(root: Any) -> str:
+def root_name_of(root: IO) -> str:
     """Return a name that the same files have in every process, whichever columns are read."""
     if not isinstance(root, ReadParquet):
         return root._name
@@ -68,7 +72,7 @@ def root_name_of(root: Any) -> str:
     return tokenize(options, root.checksum)
 
 
-def _roots(kind: Any = IO) -> Iterator[Any]:
+def _roots(kind: type[IO] = IO) -> Iterator[IO]:
     """Yield the roots that the frames in this process are made from."""
     if hasattr(kind, "_instances"):  # copying the references is safe from other threads
         yield from (step for ref in kind._instances.valuerefs() if isinstance(step := ref(), IO))
@@ -85,27 +89,27 @@ class Aligned(Blockwise):
     _parameters = ["frame", "root_name", "declared"]  # noqa: RUF012
 
     @property
-    def _meta(self) -> Any:
+    def _meta(self) -> Partition:
         return self.frame._meta
 
-    def _divisions(self) -> Any:
+    def _divisions(self) -> Divisions:
         return self.operand("declared")
 
-    def dependencies(self) -> list[Any]:
+    def dependencies(self) -> list[Expr]:
         if (root := vars(self).get("_root")) is None:  # the table may be opened after the result
             name = self.operand("root_name")
             root = next((one for one in _roots() if root_name_of(one) == name), None)
             object.__setattr__(self, "_root", root)
         return [self.frame if root is None else root]
 
-    def _simplify_down(self) -> Any:
+    def _simplify_down(self) -> Expr:
         reads_files = any(isinstance(step, ReadParquet) for step in self.dependencies()[0].walk())
         return Untuned(self.frame) if reads_files else self.frame
 
-    def _lower(self) -> Any:
+    def _lower(self) -> Expr:
         return self.frame
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return self.frame.__reduce__()
 
 
@@ -119,22 +123,22 @@ class Untuned(Expr):
     _parameters = ["frame"]  # noqa: RUF012
 
     @property
-    def _meta(self) -> Any:
+    def _meta(self) -> Partition:
         return self.frame._meta
 
-    def _divisions(self) -> Any:
+    def _divisions(self) -> Divisions:
         return self.frame.divisions
 
-    def _simplify_up(self, parent: Any, dependents: Any) -> Any:
+    def _simplify_up(self, parent: Expr, dependents: object) -> Expr | None:
         if isinstance(parent, Untuned):
             return self
         return Untuned(parent.substitute(self, self.frame)) if isinstance(parent, Expr) else None
 
-    def rewrite(self, *arguments: Any, **options: Any) -> Any:
+    def rewrite(self, *arguments: object, **options: object) -> Self:
         return self
 
-    def _lower(self) -> Any:
+    def _lower(self) -> Expr:
         return self.frame
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return self.frame.__reduce__()

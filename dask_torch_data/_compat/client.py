@@ -19,13 +19,14 @@ import distributed
 import distributed.client
 import distributed.utils
 from dask.base import collections_to_expr
-from distributed import Client, Future, threadpoolexecutor
+from dask.typing import Key
+from distributed import Client, Future, Worker, threadpoolexecutor
 from distributed.protocol import to_serialize
 from distributed.worker import _worker_cvar, thread_state
 from packaging.version import Version
 
 from dask_torch_data import _config, _shipping
-from dask_torch_data._compat.graph import futures_in
+from dask_torch_data._compat.graph import Frame, futures_in
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._shipped.compat import published
 
@@ -53,24 +54,26 @@ def time_limit(seconds: float | None = None) -> dict[str, float]:
     return {"callback_timeout": seconds or _config.seconds("timeout")}
 
 
-def call_scheduler(client: Client, handler: str, **arguments: Any) -> Any:
+def call_scheduler(client: Client, handler: str, **arguments: object) -> Any:
     """Call one of the scheduler's handlers."""
     return client.sync(getattr(client.scheduler, handler), **time_limit(), **arguments)
 
 
-def scatter(client: Client, key: str, value: Any) -> Future:
+def scatter(client: Client, key: str, value: object) -> Future:
     """Like ``Client.scatter``, whose own time-out covers only the wait for a first worker."""
     timeout = _config.seconds("timeout")
     return client.sync(client.scatter, {key: value}, timeout=timeout, **time_limit())[key]
 
 
-def start_gathering(client: Client, futures: Any) -> concurrent.futures.Future[Any]:
+def start_gathering(
+    client: Client, futures: Future | list[Future]
+) -> concurrent.futures.Future[object]:
     gathering = client.gather(futures, asynchronous=True)
     return asyncio.run_coroutine_threadsafe(gathering, client.loop.asyncio_loop)
 
 
 @contextlib.contextmanager
-def as_current(client: Any) -> Iterator[None]:
+def as_current(client: Client) -> Iterator[None]:
     """Like ``Client.as_current``, which also changes the configuration of every other thread."""
     token = distributed.client._current_client.set(client)
     try:
@@ -104,7 +107,7 @@ def occupies_task_thread() -> bool:
 
 
 @contextlib.contextmanager
-def as_workers_client(client: Any) -> Iterator[None]:
+def as_workers_client(client: Client) -> Iterator[None]:
     """Have this task, and no other, use ``client``. In a task, Dask ignores the current client."""
     token = _worker_cvar.set(_WorkerWithClient(_worker_cvar.get(), client))
     try:
@@ -114,18 +117,18 @@ def as_workers_client(client: Any) -> Iterator[None]:
 
 
 class _WorkerWithClient:
-    def __init__(self, worker: Any, client: Any) -> None:
+    def __init__(self, worker: Worker, client: Client) -> None:
         self._worker, self._client = worker, client
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._worker, name)
 
-    def _get_client(self, timeout: float | None = None) -> Any:
+    def _get_client(self, timeout: float | None = None) -> Client:
         return self._client
 
 
 async def put_all(
-    client: Client, values: Mapping[Any, Any], overwrite: bool, publication_id: str = ""
+    client: Client, values: Mapping[Key, object], overwrite: bool, publication_id: str = ""
 ) -> None:
     """Publish all ``values`` or none, and free what they replace.
 
@@ -141,11 +144,11 @@ async def put_all(
         raise KeyError(taken[0])
 
 
-async def put(client: Client, name: Any, value: Any, overwrite: bool) -> None:
+async def put(client: Client, name: Key, value: object, overwrite: bool) -> None:
     await put_all(client, {name: value}, overwrite)
 
 
-async def delete(client: Client, name: Any) -> None:
+async def delete(client: Client, name: Key) -> None:
     """Unpublish a name, once the scheduler knows which of its keys this client still wants."""
     if _BEFORE_2026_6:
         await flush(client)
@@ -160,12 +163,12 @@ async def get_all(client: Client, names: list[str]) -> dict[str, tuple[Any, str]
     return await call(client, published.GET, names=names)
 
 
-async def history(client: Client) -> dict[Any, tuple[float | None, int]]:
+async def history(client: Client) -> dict[Key, tuple[float | None, int]]:
     """Return when each name was published by us, and the bytes that its old versions still hold."""
     return {name: (when, old) for name, when, old in await call(client, published.HISTORY)}
 
 
-async def call(client: Client, handler: str, **arguments: Any) -> Any:
+async def call(client: Client, handler: str, **arguments: object) -> Any:
     """Call one of the handlers of `published`."""
     if (scheduler := scheduler_id(client)) not in _have_handlers:
         try:
@@ -179,7 +182,7 @@ async def call(client: Client, handler: str, **arguments: Any) -> Any:
     return await getattr(client.scheduler, handler)(**arguments)
 
 
-def optimised(frames: list[Any]) -> list[Any]:
+def optimised(frames: list[Frame]) -> list[Frame]:
     """Optimise frames together, which keeps their common steps and settles their divisions."""
     if len(frames) < 2:
         return [frame.optimize() for frame in frames]
@@ -193,7 +196,7 @@ class _OwnFuture(Future):
         """Stay with the first client, when another calls ``get_dataset`` for the same frame."""
 
 
-def claim(client: Client, keys: list[Any]) -> list[Future] | None:
+def claim(client: Client, keys: list[Key]) -> list[Future] | None:
     """Return new futures that keep ``keys`` alive, unless the scheduler has let go of one."""
     futures = [_OwnFuture(key, client) for key in keys]
     client._send_to_scheduler({"op": "client-desires-keys", "keys": keys})

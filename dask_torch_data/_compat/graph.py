@@ -8,8 +8,8 @@ import itertools
 import operator
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import dask.array as da
 from dask._task_spec import (
@@ -29,8 +29,10 @@ from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.layers import ArrayBlockIdDep, ArrayChunkShapeDep, ArraySliceDep
 from dask.tokenize import tokenize
 from dask.typing import DaskCollection, Key
-from distributed import Future, futures_of
+from distributed import Client, Future, futures_of
+from fsspec import AbstractFileSystem
 
+from dask_torch_data._compat.readers import Replace, with_contents_replaced
 from dask_torch_data._shipped.compat.tasks import (
     EACH_ROW,
     ROW,
@@ -41,9 +43,15 @@ from dask_torch_data._shipped.compat.tasks import (
     renamed,
 )
 
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import pandas as pd
+
 __all__ = ["Alias", "DataNode", "Graph", "GraphNode", "Task", "TaskRef"]
 
-Annotations = dict[str, dict[Any, Any]]
+Frame: TypeAlias = "dd.DataFrame | dd.Series"
+Partition: TypeAlias = "pd.DataFrame | pd.Series"
+Annotations = dict[str, dict[Key, object]]
 
 # The label of a `from_map` whose second iterable holds the lengths of its partitions.
 WITH_LENGTHS = "read-row-groups"
@@ -52,6 +60,25 @@ _sharing = threading.Lock()
 
 _MANY_CHUNKS = 1000  # along axis 0, from which patterns are quicker
 _BY_POSITION = (ArraySliceDep, ArrayChunkShapeDep, ArrayBlockIdDep)
+
+
+def meta_of(collection: DaskCollection) -> Any:
+    return collection._meta
+
+
+def name_of(collection: DaskCollection) -> str:
+    return collection._name
+
+
+def futures_in(collections: Sequence[DaskCollection | object]) -> list[Future]:
+    """Return what ``futures_of`` does, which makes every task first."""
+    values = [one for one in collections if not is_dask_collection(one)]
+    for graph in (one.__dask_graph__() for one in filter(is_dask_collection, collections)):
+        for layer in graph.layers.values() if isinstance(graph, HighLevelGraph) else [graph]:
+            if not isinstance(layer, Blockwise):
+                own = getattr(layer, "mapping", layer).values()
+                values += (value for value in own if not isinstance(value, GraphNode))
+    return list(futures_of(values))
 
 
 def optimise(
@@ -70,7 +97,7 @@ def optimise(
     return graph, expression.__dask_annotations__(), keys
 
 
-def unfused(graph: Graph, must_show: Callable[[Any], bool]) -> Graph:
+def unfused(graph: Graph, must_show: Callable[[Key], bool]) -> Graph:
     """Take apart fused tasks that would repeat another task's step, or hide a step that must show.
 
     ``to_dask_array`` fuses a frame's steps, so each array would run them anew, random ones too.
@@ -84,7 +111,7 @@ def unfused(graph: Graph, must_show: Callable[[Any], bool]) -> Graph:
     return graph
 
 
-def _steps(key: Any, task: Any) -> Graph:
+def _steps(key: Key, task: GraphNode) -> Graph:
     """Return a graph that computes ``key`` as ``task`` does, with one key for each step."""
     function = getattr(task, "func", None)
     if getattr(function, "__qualname__", None) == "SortValuesBlockwise.operation":
@@ -102,9 +129,12 @@ def _steps(key: Any, task: Any) -> Graph:
     return steps
 
 
-def with_objects_replaced(graph: Graph, replace: Callable[[Any], Any]) -> Graph:
-    """Apply ``replace`` once to each function, argument and value, also inside fused tasks."""
-    replaced: dict[int, Any] = {}
+def with_objects_replaced(graph: Graph, replace: Replace) -> Graph:
+    """Apply ``replace`` to each function, argument and value, and to what those wrap or hold.
+
+    It also reaches inside fused tasks. A task in which nothing is replaced stays the same object.
+    """
+    replaced: dict[int, object] = {}
 
     def visit(node: Any) -> Any:
         if isinstance(node, DataNode):
@@ -120,7 +150,7 @@ def with_objects_replaced(graph: Graph, replace: Callable[[Any], Any]) -> Graph:
             task.kwargs = dict(zip(node.kwargs, new[end:], strict=True))
             return task
         if id(node) not in replaced:
-            replaced[id(node)] = replace(node)
+            replaced[id(node)] = with_contents_replaced(node, replace)
         return replaced[id(node)]
 
     def visit_steps(part: Any) -> Any:
@@ -133,7 +163,19 @@ def with_objects_replaced(graph: Graph, replace: Callable[[Any], Any]) -> Graph:
     return {key: visit(task) for key, task in graph.items()}
 
 
-def with_first_steps_through(graph: Graph, run: Callable[..., Any]) -> Graph:
+def objects_in(graph: Graph) -> list[object]:
+    """Return all that `with_objects_replaced` reaches."""
+    found: list[object] = []
+
+    def note(value: object) -> object:
+        found.append(value)
+        return value
+
+    with_objects_replaced(graph, note)
+    return found
+
+
+def with_first_steps_through(graph: Graph, run: Callable[..., object]) -> Graph:
     """Have each task that needs no other call ``run(function, *args, **kwargs)`` instead."""
     graph = dict(graph)
     for key, task in graph.items():
@@ -143,7 +185,7 @@ def with_first_steps_through(graph: Graph, run: Callable[..., Any]) -> Graph:
     return graph
 
 
-def inlined(graph: Graph, keys: set[Any]) -> Graph:
+def inlined(graph: Graph, keys: set[Key]) -> Graph:
     """Put those of ``keys`` that are plain values into the tasks that use them."""
     values = {key: graph[key] for key in keys if isinstance(graph[key], DataNode)}
     return {
@@ -152,7 +194,7 @@ def inlined(graph: Graph, keys: set[Any]) -> Graph:
     }
 
 
-def frame_from_pandas(data: Any, rows: int) -> Any:
+def frame_from_pandas(data: Partition, rows: int) -> Frame:
     """Like ``from_pandas`` with no sorting, but columns of objects stay as they are."""
     from dask.dataframe.dask_expr import new_collection
     from dask.dataframe.dask_expr._util import _BackendData
@@ -162,7 +204,7 @@ def frame_from_pandas(data: Any, rows: int) -> Any:
     return new_collection(FromPandas(_BackendData(data.copy()), **options))
 
 
-def with_objects_kept(frame: Any) -> Any:
+def with_objects_kept(frame: Frame) -> Frame:
     """Take off the step by which ``from_map`` and ``from_delayed`` turn all objects into text.
 
     Dask's setting for that is global, so changing it would affect other threads.
@@ -174,7 +216,7 @@ def with_objects_kept(frame: Any) -> Any:
     return new_collection(frame.expr.frame) if is_converted else frame
 
 
-def frame_over(futures: dict[Any, Any], like: Any) -> Any:
+def frame_over(futures: Mapping[Key, Future], like: Frame) -> Frame:
     """Return a frame like ``like`` whose partitions are these futures, in this order.
 
     Its name depends on their keys and not on their client, so what is derived from it has the same
@@ -184,7 +226,9 @@ def frame_over(futures: dict[Any, Any], like: Any) -> Any:
     return frame_of(futures, like._meta, divisions)
 
 
-def frame_of(partitions: dict[Any, Any], meta: Any, divisions: tuple[Any, ...]) -> Any:
+def frame_of(
+    partitions: Mapping[Key, Future | Partition], meta: Partition, divisions: tuple[object, ...]
+) -> Frame:
     """Like `frame_over`, for futures or pandas objects, with no frame to copy the rest from."""
     from dask.dataframe.dask_expr import new_collection
     from dask.dataframe.dask_expr.io import FromGraph
@@ -199,31 +243,32 @@ def frame_of(partitions: dict[Any, Any], meta: Any, divisions: tuple[Any, ...]) 
     return new_collection(frame)
 
 
-class _SharedFutures(Mapping[Any, Any]):
+class _SharedFutures(Mapping[Key, Future]):
     """Keeps each client's futures for the same keys alive, and shows those of a running client."""
 
-    def __init__(self, futures: dict[Any, Any], earlier: Mapping[Any, Any]) -> None:
+    def __init__(self, futures: Mapping[Key, Future], earlier: Mapping[Key, object]) -> None:
         others = earlier._by_client if isinstance(earlier, _SharedFutures) else {}
         running = {client: own for client, own in others.items() if client.status == "running"}
-        self._by_client: dict[Any, Any] = {**running, next(iter(futures.values())).client: futures}
+        self._by_client: dict[Client, Mapping[Key, Future]] = running
+        self._by_client[next(iter(futures.values())).client] = futures
 
-    def _shown(self) -> dict[Any, Any]:
+    def _shown(self) -> Mapping[Key, Future]:
         return max(self._by_client.items(), key=lambda item: item[0].status == "running")[1]
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Key) -> Future:
         return self._shown()[key]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Key]:
         return iter(self._shown())
 
     def __len__(self) -> int:
         return len(self._shown())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict, (self._shown(),)
 
 
-def with_lasting_tokens(frame: Any) -> Any:
+def with_lasting_tokens(frame: Frame) -> Frame:
     """Return an equal frame, which has the same keys in every process that makes it.
 
     The name of ``read_parquet`` depends on its file system's token, which holds the process id.
@@ -243,23 +288,15 @@ def with_lasting_tokens(frame: Any) -> Any:
     return frame if expression is frame.expr else new_collection(expression)
 
 
-def has_lasting_token(file_system: Any) -> bool:
+def has_lasting_token(file_system: AbstractFileSystem) -> bool:
     return bool(file_system._fs_token == _lasting_token(file_system))
 
 
-def _lasting_token(file_system: Any) -> str:
+def _lasting_token(file_system: AbstractFileSystem) -> str:
     return tokenize(type(file_system), file_system.storage_args, file_system.storage_options)
 
 
-def meta_of(collection: Any) -> Any:
-    return collection._meta
-
-
-def name_of(collection: Any) -> str:
-    return collection._name
-
-
-def stored_lengths(frame: Any) -> list[int] | None:
+def stored_lengths(frame: Frame) -> list[int] | None:
     """Return the partitions' lengths if they are known without reading them, as for Parquet."""
     from dask.dataframe.dask_expr._expr import Lengths, Literal, Partitions, PartitionsFiltered
     from dask.dataframe.dask_expr.io import FromMap
@@ -280,7 +317,7 @@ def stored_lengths(frame: Any) -> list[int] | None:
     return [int(length) for length in lengths.value] if isinstance(lengths, Literal) else None
 
 
-def share_steps(frames: Sequence[Any], worth_it: Callable[[Graph], bool]) -> list[Any]:
+def share_steps(frames: Sequence[Frame], worth_it: Callable[[Graph], bool]) -> list[Frame]:
     """Return equal frames in which the optimiser cannot copy the chosen common steps.
 
     It would otherwise give each frame a step of its own, with only that frame's columns.
@@ -314,17 +351,6 @@ class _Irregular(Exception):
     """The tasks of a layer differ in more than their position."""
 
 
-def futures_in(collections: Sequence[Any]) -> list[Future]:
-    """Return what ``futures_of`` does, which makes every task first."""
-    values: list[Any] = [one for one in collections if not is_dask_collection(one)]
-    for graph in (one.__dask_graph__() for one in filter(is_dask_collection, collections)):
-        for layer in graph.layers.values() if isinstance(graph, HighLevelGraph) else [graph]:
-            if not isinstance(layer, Blockwise):
-                own = getattr(layer, "mapping", layer).values()
-                values += (value for value in own if not isinstance(value, GraphNode))
-    return list(futures_of(values))
-
-
 def as_patterns(arrays: Sequence[da.Array]) -> tuple[Graph, list[list[Key]]] | None:
     """Return a graph and each array's keys, if some have many chunks that are all made alike.
 
@@ -344,7 +370,7 @@ def as_patterns(arrays: Sequence[da.Array]) -> tuple[Graph, list[list[Key]]] | N
     outputs = []
     try:
         for array in arrays:
-            places: list[Any] = list(map(range, array.numblocks))
+            places: list[Sequence[object]] = list(map(range, array.numblocks))
             if length := lengths.get(array.name):
                 middle = range(1, length - 1)
                 for key in itertools.product([array.name], [EACH_ROW], *places[1:]):
@@ -369,7 +395,7 @@ def as_patterns(arrays: Sequence[da.Array]) -> tuple[Graph, list[list[Key]]] | N
 
 def _patterns_of(whole: HighLevelGraph, output: Key, rows: range) -> Graph:
     found: Graph = {}
-    pending: list[Any] = [output]
+    pending = [output]
     while pending:
         if (key := pending.pop()) in found:
             continue
@@ -402,16 +428,16 @@ def _tasks_at(whole: HighLevelGraph, patterns: Graph, row: int) -> Graph:
     return tasks
 
 
-def _task_of(layer: Blockwise, key: Any, io_deps: Any) -> GraphNode:
+def _task_of(layer: Blockwise, key: Key, io_deps: Mapping[str, object]) -> GraphNode:
     """Dask only passes a position on, so it may be that of a pattern."""
     part = layer._cull({key[1:]})
     part.io_deps = io_deps
     return part[key]
 
 
-def _slicing_pattern(tasks: dict[Any, Any], key: Key, rows: range) -> GraphNode:
-    first: Any = tasks.get(key_at(key, rows[0]))
-    second: Any = tasks.get(key_at(key, rows[1]))
+def _slicing_pattern(tasks: Graph, key: Key, rows: range) -> GraphNode:
+    first: GraphNode = tasks.get(key_at(key, rows[0]))
+    second: GraphNode = tasks.get(key_at(key, rows[1]))
     if (kind := _slicing(first)) is None or _slicing(second) is None:
         raise _Irregular
     (one,), (other,) = first.dependencies, second.dependencies
@@ -427,7 +453,7 @@ def _slicing_pattern(tasks: dict[Any, Any], key: Key, rows: range) -> GraphNode:
     return renamed(first, key, {one: used})
 
 
-def _slicing(task: Any) -> tuple[Any, ...] | None:
+def _slicing(task: GraphNode) -> tuple[slice | int | None, ...] | None:
     """Return the slices and integers by which a task indexes another's result."""
     if type(task) is Alias:
         return ()
@@ -438,8 +464,8 @@ def _slicing(task: Any) -> tuple[Any, ...] | None:
     return index if is_plain and type(source) is TaskRef else None
 
 
-def _keys(pattern: Any, rows: range) -> Iterator[Key]:
-    def along(part: Any) -> Any:
+def _keys(pattern: Key, rows: range) -> Iterator[Key]:
+    def along(part: Any) -> Iterable[object]:
         if not is_row(part):
             return itertools.repeat(part, len(rows))
         return range(part[1] + part[2] * rows.start, part[1] + part[2] * rows.stop, part[2])

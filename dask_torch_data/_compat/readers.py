@@ -1,4 +1,4 @@
-"""What the readers of Dask, xarray, AnnData and fsspec keep inside, which is not public."""
+"""What the readers of Dask, xarray, AnnData, zarr and fsspec keep inside, which is not public."""
 
 from __future__ import annotations
 
@@ -8,12 +8,23 @@ import logging
 import operator
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fsspec import AbstractFileSystem
 from fsspec.core import OpenFile
 from fsspec.implementations.local import LocalFileSystem
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    import xarray as xr
+    from dask.dataframe import DataFrame, Series
+    from dask.dataframe.dask_expr.io.parquet import ReadParquet
+    from zarr.abc.store import Store
+    from zarr.storage import FsspecStore
 
 # The modules of xarray's lazy indexing and decoding, whose objects each wrap the next.
 _XARRAY_LAYERS = ("xarray.core.indexing", "xarray.coding.", "xarray.backends.")
@@ -21,25 +32,11 @@ _DEEPEST = 4  # lists in lists, which may also hold themselves
 
 logger = logging.getLogger(__name__)
 
-
-def parquet_file_system(value: Any) -> Any:
-    """Return the file system of Dask's reader of Parquet files, or ``None`` for another value."""
-    return value.fs if type(value).__name__ == "ParquetFunctionWrapper" else None
+# Returns an object as it is, or another that takes its place.
+Replace = Callable[[Any], object]
 
 
-def with_parquet_opener(value: Any, open_file: Callable[[str], Any]) -> Any:
-    """Make Dask's reader of local Parquet files use ``open_file``, unless the user gave options."""
-    if type(parquet_file_system(value)) is not LocalFileSystem:
-        return value
-    if (options := value.common_kwargs.get("read", {})).get("open_file_options"):
-        return value
-    ours = {"open_file_options": {"open_file_func": open_file}}
-    reader = copy.copy(value)
-    reader.common_kwargs = {**value.common_kwargs, "read": {"pre_buffer": False} | options | ours}
-    return reader
-
-
-def with_contents_replaced(value: Any, replace: Callable[[Any], Any], depth: int = 0) -> Any:
+def with_contents_replaced(value: Any, replace: Replace, depth: int = 0) -> Any:
     """Return ``value``, or a copy of it with ``replace`` applied to what it wraps or holds.
 
     That reaches Zarr arrays, paths, and xarray's readers of one variable in a file.
@@ -62,49 +59,66 @@ def with_contents_replaced(value: Any, replace: Callable[[Any], Any], depth: int
     return replace(value)
 
 
-def _wrapped_in(value: Any) -> list[str]:
+def _wrapped_in(value: object) -> list[str]:
     module = str(type(value).__module__)
     if module.startswith(_XARRAY_LAYERS):
         return ["_array" if type(value).__name__ == "ZarrArrayWrapper" else "array"]
     return ["_data", "_indices", "_indptr"] if module == "anndata._core.sparse_dataset" else []
 
 
-def is_in_memory(variable: Any) -> bool:
+def parquet_file_system(value: Any) -> AbstractFileSystem | None:
+    """Return the file system of Dask's reader of Parquet files, or ``None`` for another value."""
+    return value.fs if type(value).__name__ == "ParquetFunctionWrapper" else None
+
+
+def with_parquet_opener(value: Any, open_file: Callable[[str], pa.NativeFile]) -> object:
+    """Make Dask's reader of local Parquet files use ``open_file``, unless the user gave options."""
+    if type(parquet_file_system(value)) is not LocalFileSystem:
+        return value
+    if (options := value.common_kwargs.get("read", {})).get("open_file_options"):
+        return value
+    ours = {"open_file_options": {"open_file_func": open_file}}
+    reader = copy.copy(value)
+    reader.common_kwargs = {**value.common_kwargs, "read": {"pre_buffer": False} | options | ours}
+    return reader
+
+
+def is_in_memory(variable: xr.Variable) -> bool:
     """Whether xarray has read a variable yet."""
     return bool(variable._in_memory)
 
 
-def with_data_replaced(variable: Any, replace: Callable[[Any], Any]) -> Any:
+def with_data_replaced(variable: xr.Variable, replace: Replace) -> xr.Variable:
     """Like `with_contents_replaced`, for an ``xarray.Variable`` that has not been read."""
     new = variable.copy(deep=False)
     new._data = with_contents_replaced(variable._data, replace)
     return new
 
 
-def lazy_data(variable: Any) -> Any:
+def lazy_data(variable: xr.Variable) -> object:
     return variable._data
 
 
 class FileVariable(NamedTuple):
     path: str
-    options: dict[str, Any]
+    options: dict[str, object]
     name: str  # with its group
 
 
-def file_variable(value: Any) -> FileVariable | None:
+def file_variable(value: xr.backends.BackendArray) -> FileVariable | None:
     """Return what ``value`` reads, if it is xarray's reader of a variable in a named file."""
     if not str(type(value).__module__).startswith("xarray.backends."):
         return None
     store = getattr(value, "datastore", None)
-    manager: Any = getattr(store, "_manager", None)
+    manager = getattr(store, "_manager", None)
     path, *_ = getattr(manager, "_args", None) or [None]
     if not isinstance(path, str):
         return None
     name = f"{getattr(store, '_group', None) or ''}/{value.variable_name}"
-    return FileVariable(path, manager._kwargs, name)
+    return FileVariable(path, value.datastore._manager._kwargs, name)
 
 
-def with_file_reopened(value: Any, version: str) -> Any:
+def with_file_reopened(value: xr.backends.BackendArray, version: str) -> xr.backends.BackendArray:
     """Return a copy of such a reader, which shares an open file only with those of its version."""
     old = value.datastore._manager
     value = copy.copy(value)
@@ -114,43 +128,43 @@ def with_file_reopened(value: Any, version: str) -> Any:
     return value
 
 
-def innermost_store(store: Any) -> Any:
+def innermost_store(store: Store) -> Store:
     """Return the Zarr store under wrappers, such as one that logs or caches."""
     from zarr.storage import WrapperStore
 
     return innermost_store(store._store) if isinstance(store, WrapperStore) else store
 
 
-def call_file_system(store: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+def call_file_system(store: FsspecStore, method: str, *args: str, **kwargs: object) -> Any:
     """Call the asynchronous file system of an ``FsspecStore``, on the event loop that zarr uses."""
     from zarr.core.sync import sync
 
     return sync(getattr(store.fs, f"_{method}")(*args, **kwargs))
 
 
-def members(archive: Any) -> dict[str, dict[str, Any]]:
+def members(archive: AbstractFileSystem) -> dict[str, dict[str, Any]]:
     """Return the details of every member. ``ls`` goes through all of them for each folder."""
     archive.ls("")
     return archive.dir_cache
 
 
-def file_of(filesystem: Any) -> OpenFile | None:
+def file_of(filesystem: AbstractFileSystem) -> OpenFile | None:
     """Return where the archive is, if this is one that was opened by its path."""
     file = getattr(filesystem, "of", None)
     return file if isinstance(file, OpenFile) else None
 
 
-def refuse_if_changed(frame: Any, label: str) -> None:
+def refuse_if_changed(frame: DataFrame | Series, label: str) -> None:
     """Raise if a Dask frame would hold other values than its files or its pandas object do."""
     from dask.dataframe.dask_expr.io import FromPandas
     from dask.dataframe.dask_expr.io.parquet import ReadParquet
 
     if any(map(_nested_integers, frame.expr.find_operations(ReadParquet))):
         for step in frame.expr.simplify().find_operations(ReadParquet):  # with the columns in use
-            for name in _nested_integers(step):
-                if _is_rounded(step, name):
+            for field in _nested_integers(step):
+                if _is_rounded(step, field):
                     raise ValueError(
-                        f"Integers must stay exact, but column {name!r} of {label} has some "
+                        f"Integers must stay exact, but column {field!r} of {label} has some "
                         "beyond 2**53 inside lists or structs, and nulls there make Dask round "
                         "them to float64. Pass dtype_backend='pyarrow' to read_parquet."
                     )
@@ -166,21 +180,21 @@ def refuse_if_changed(frame: Any, label: str) -> None:
                 )
 
 
-def _dtypes(frame: Any) -> Any:
+def _dtypes(frame: DataFrame | Series) -> Iterable[tuple[Hashable, object]]:
     return frame.dtypes.items() if frame.ndim == 2 else [(frame.name, frame.dtype)]
 
 
-def _columns(data: Any) -> Any:
+def _columns(data: pd.DataFrame | pd.Series) -> Iterable[tuple[Hashable, pd.Series]]:
     return data.items() if data.ndim == 2 else [(data.name, data)]
 
 
-def _other_than_text(column: Any) -> list[str]:
+def _other_than_text(column: pd.Series) -> list[str]:
     kinds = set(map(type, column.dropna()))
     as_good_as_text = str | os.PathLike | uuid.UUID
     return sorted(kind.__name__ for kind in kinds if not issubclass(kind, as_good_as_text))
 
 
-def _nested_integers(step: Any) -> list[str]:
+def _nested_integers(step: ReadParquet) -> list[str]:
     """Return the columns that are read as Python objects, and have integers of 64 bits inside."""
     import pyarrow as pa
 
@@ -191,7 +205,7 @@ def _nested_integers(step: Any) -> list[str]:
     return [field.name for field in fields if any(True for _ in _integers(pa.nulls(0, field.type)))]
 
 
-def _integers(array: Any) -> Iterator[Any]:
+def _integers(array: pa.Array) -> Iterator[pa.Array]:
     """Yield each array of 64-bit integers in a column."""
     import pyarrow as pa
 
@@ -206,7 +220,7 @@ def _integers(array: Any) -> Iterator[Any]:
         yield array
 
 
-def _is_rounded(step: Any, name: str) -> bool:
+def _is_rounded(step: ReadParquet, name: str) -> bool:
     """Read the column only if the files' statistics leave that open."""
     import pyarrow.compute as pc
 
@@ -233,7 +247,7 @@ def _is_rounded(step: Any, name: str) -> bool:
     return False
 
 
-def _risks(footer: Any, name: str) -> set[str]:
+def _risks(footer: pq.FileMetaData, name: str) -> set[str]:
     """Tell what a file's column may have. Its statistics count an empty list as a null."""
     risks = set()
     for number, leaf in enumerate(map(footer.schema.column, range(footer.num_columns))):
@@ -249,5 +263,5 @@ def _risks(footer: Any, name: str) -> set[str]:
     return risks
 
 
-def _is_large(value: Any) -> bool:
+def _is_large(value: object) -> bool:
     return isinstance(value, int) and abs(value) > 2**53

@@ -1,6 +1,7 @@
 """How to compute the chunks of some collections, so that their rows stay paired.
 
-Such a step can order its rows differently on every run, so all sources must come from one run.
+A shuffle, merge or sort can order its rows differently on every run, so all sources must come from
+one run of it.
 """
 
 from __future__ import annotations
@@ -26,11 +27,13 @@ from dask_torch_data._compat.graph import (
     Alias,
     Annotations,
     DataNode,
+    Frame,
     Graph,
     as_patterns,
     futures_in,
+    with_objects_replaced,
 )
-from dask_torch_data._graph.stores import with_stores_checked
+from dask_torch_data._graph.stores import checked
 from dask_torch_data._process import Deadline
 from dask_torch_data._shipped.chunks.trouble import passing_cause, showing_trouble
 from dask_torch_data._shipped.compat.scheduler import packed
@@ -97,16 +100,22 @@ class Recipe:
         graph = graph_compat.unfused(graph, reorders)
         resolved = [_past_aliases(outputs[i], graph) for i in range(len(collections))]
         wanted = [key for keys in resolved for key in keys if key in graph]
-        return cls(with_stores_checked(tasks_for(graph, wanted)), annotations, resolved)
+        return cls(with_objects_replaced(tasks_for(graph, wanted), checked), annotations, resolved)
 
     @functools.cached_property
-    def keys(self) -> list[Any]:
+    def keys(self) -> list[Key]:
         return all_keys(self.outputs)
 
     @property
-    def counts(self) -> list[int]:
-        """How many of ``keys`` belong to each collection."""
-        return [len(keys) // 3 * pattern_rows(keys) or len(keys) for keys in self.outputs]
+    def ranges(self) -> list[range]:
+        """The places in ``keys`` that belong to each collection."""
+        counts = (len(keys) // 3 * pattern_rows(keys) or len(keys) for keys in self.outputs)
+        borders = itertools.accumulate(counts, initial=0)
+        return list(itertools.starmap(range, itertools.pairwise(borders)))
+
+    def for_each_chunk(self, labels: Sequence[str]) -> list[str]:
+        """Return a label for each of ``keys``, given one for each collection."""
+        return [label for label, own in zip(labels, self.ranges, strict=True) for _ in own]
 
     @property
     def ends(self) -> list[Key]:
@@ -188,7 +197,7 @@ class Recipe:
         graph, deadline = tasks_for(self.graph, keys), Deadline(_config.seconds("timeout"))
         callbacks = after_task and [(None, None, None, after_task, None)]
         while True:
-            done: dict[Any, Any] = {}
+            done: dict[Key, object] = {}
             try:
                 return _get(graph, keys, threads, cache=done, callbacks=callbacks)
             except Exception as error:
@@ -205,11 +214,11 @@ class _AllKeys:
 
     outputs: list[list[Key]]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ByValue(all_keys), (self.outputs,)
 
 
-def _get(graph: Graph, keys: list[Key], threads: bool, **options: Any) -> list[Any]:
+def _get(graph: Graph, keys: list[Key], threads: bool, **options: object) -> list[Any]:
     if not threads:
         return list(dask.local.get_sync(graph, keys, **options))
     with ThreadPoolExecutor(CPU_COUNT) as pool:  # Dask's own pool does not survive a fork
@@ -228,7 +237,7 @@ def _past_aliases(keys: list[Key], graph: Graph) -> list[Key]:
     return targets
 
 
-def _independent_groups(collections: Sequence[Any]) -> list[list[int]]:
+def _independent_groups(collections: Sequence[DaskCollection]) -> list[list[int]]:
     """Return the positions of all frames, and of each set of arrays that have steps in common.
 
     Dask's time to optimise arrays together grows with the square of their number.
@@ -313,7 +322,7 @@ def shuffles_of(recipe: Recipe, keys: list[Key], lineage: Lineage) -> set[str]:
     return shuffles.union(lineage(futures)) if futures else shuffles
 
 
-def starts_of(frame: Any) -> set[str]:
+def starts_of(frame: Frame) -> set[str]:
     """Return the names of the steps that a frame begins with, such as reading its files."""
     return {graph_compat.name_of(step) for step in frame.expr.walk() if not step.dependencies()}
 

@@ -15,10 +15,11 @@ import operator
 import os
 import re
 import stat
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
+from dask.core import reverse_dict
 from dask.tokenize import tokenize
 from dask.typing import DaskCollection
 from dask.utils import funcname
@@ -29,6 +30,7 @@ from dask_torch_data._compat import readers
 from dask_torch_data._compat.graph import (
     Graph,
     has_lasting_token,
+    objects_in,
     with_lasting_tokens,
     with_objects_replaced,
 )
@@ -36,6 +38,9 @@ from dask_torch_data._graph import stores
 from dask_torch_data._graph.recipe import Recipe, is_array
 from dask_torch_data._shipped.chunks import hdf5
 from dask_torch_data._shipped.compat.tasks import PUBLICATION, name_of
+
+if TYPE_CHECKING:
+    import zarr
 
 logger = logging.getLogger(__name__)
 
@@ -63,10 +68,11 @@ def stamped(recipe: Recipe) -> Recipe:
             stamps[name] = int(tokenize(sorted(found)), 16)
     if not stamps:
         return recipe
-    users = defaultdict(set)
-    for name, keys in steps.items():
-        for used in {name_of(one) for key in keys for one in recipe.dependencies(key)}:
-            users[used].add(name)
+    needs = {
+        name: {name_of(one) for key in keys for one in recipe.dependencies(key)}
+        for name, keys in steps.items()
+    }
+    users = reverse_dict(needs)
     marks: Counter[str] = Counter()
     for first, stamp in stamps.items():
         reached, pending = set(), {first}
@@ -92,36 +98,21 @@ def named_alike_everywhere(collections: list[DaskCollection]) -> list[DaskCollec
     renamed = [one if is_array(one) else with_lasting_tokens(one) for one in collections]
     if all(map(operator.is_, renamed, collections)):
         return collections
-    left = []
-
-    def note(value: Any) -> Any:
-        if (system := readers.parquet_file_system(value)) and not has_lasting_token(system):
-            left.append(value)
-        return value
-
-    with_objects_replaced(Recipe.of(renamed).graph, note)
-    return collections if left else renamed
+    systems = filter(None, map(readers.parquet_file_system, objects_in(Recipe.of(renamed).graph)))
+    return renamed if all(map(has_lasting_token, systems)) else collections
 
 
 def folders_read(recipe: Recipe) -> set[str]:
     """Return the folders of the Zarr arrays and of the local files that a recipe reads."""
     folders: set[str] = set()
-
-    def note(value: Any) -> Any:
-        path = value.path if isinstance(value, OpenFile) else value
-        if isinstance(path, str | os.PathLike) and os.sep in str(path) and _of_file(path):
-            folders.add(os.path.dirname(os.path.realpath(path)))
-        elif stores.is_zarr(value):
-            from dask_torch_data._shipped.chunks.zarr import local_root
-
+    for value in objects_in(recipe.graph):
+        if stores.is_zarr(value):
             store = readers.innermost_store(value.store)
-            root = local_root(store)
-            folders.add(
-                f"{os.path.realpath(root) if root else getattr(store, 'path', '')}/{value.path}"
-            )
-        return value
-
-    with_objects_replaced(recipe.graph, lambda one: readers.with_contents_replaced(one, note))
+            root = stores.folder_of(store)
+            place = os.path.realpath(root) if root else getattr(store, "path", "")
+            folders.add(f"{place}/{value.path}")
+        elif (path := _as_path(value)) and os.sep in str(path) and _of_file(path):
+            folders.add(os.path.dirname(os.path.realpath(path)))
     return folders
 
 
@@ -130,10 +121,13 @@ def without_stamps(text: str) -> str:
 
 
 def _with_stamps(tasks: Graph) -> tuple[Graph, set[str]]:
+    """Return equal tasks that open their files anew, and the stamps of those files."""
     found: set[str] = set()
-    seen: dict[Any, Any] = {}  # an array may be in every task
+    seen: dict[int, object] = {}  # an array may be in every task
 
-    def note(value: Any) -> Any:
+    def note(value: object) -> object:
+        if isinstance(value, hdf5.CheckedVariable):
+            return hdf5.checked_variable(note(value.variable), value.place, value.sent)
         identity = id(value.metadata) if stores.is_zarr(value) else id(value)
         if identity not in seen:
             seen[identity] = value
@@ -143,17 +137,12 @@ def _with_stamps(tasks: Graph) -> tuple[Graph, set[str]]:
             return readers.with_file_reopened(value, version[0])
         return value
 
-    tasks = with_objects_replaced(tasks, lambda one: readers.with_contents_replaced(one, note))
-    return tasks, found
+    return with_objects_replaced(tasks, note), found
 
 
 def _stamps_of(value: object) -> Iterator[str]:
-    if isinstance(value, OpenFile):
-        value = value.path
-    elif type(value).__module__ == hdf5.__name__:
-        value = getattr(value, "array", None)  # the reader that `checked_variable` wraps
-    if isinstance(value, str | os.PathLike):
-        yield from _of_file(value)
+    if path := _as_path(value):
+        yield from _of_file(path)
     elif stores.is_zarr(value):
         yield from _of_zarr(value)
     elif variable := readers.file_variable(value):
@@ -165,7 +154,12 @@ def _stamps_of(value: object) -> Iterator[str]:
         yield from _of_parts(*value.args)
 
 
-def _of_file(path: Any) -> list[str]:
+def _as_path(value: object) -> str | os.PathLike[str] | None:
+    path = value.path if isinstance(value, OpenFile) else value
+    return path if isinstance(path, str | os.PathLike) else None
+
+
+def _of_file(path: str | os.PathLike[str]) -> list[str]:
     """Any text that names a file counts. If it is not meant as one, that only renames a step."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         if stat.S_ISREG((found := os.stat(path)).st_mode):
@@ -182,7 +176,7 @@ def _of_parts(path: str, options: hdf5.Options, name: str) -> list[str]:
     return []
 
 
-def _of_zarr(array: Any) -> list[str]:
+def _of_zarr(array: zarr.Array) -> list[str]:
     from zarr.storage import FsspecStore, MemoryStore, ZipStore
 
     from dask_torch_data._shipped.chunks.zarr import local_root, metadata_key
@@ -210,13 +204,13 @@ def _of_zarr(array: Any) -> list[str]:
     return [*found, _UNKNOWN]
 
 
-def _files_in(array: Any) -> int:
+def _files_in(array: zarr.Array) -> int:
     if hasattr(array, "write_chunk_sizes"):  # since zarr 3.2, whose chunks may differ in size
         return math.prod(map(len, array.write_chunk_sizes))
     pairs = zip(array.shape, array.shards or array.chunks, strict=True)
     return math.prod(-(-length // max(size, 1)) for length, size in pairs)
 
 
-def _of_object(details: dict[str, Any]) -> str:
+def _of_object(details: dict[str, object]) -> str:
     versions = [details[key] for key in _VERSIONS if details.get(key)]
     return f"{details['name']} {details['size']} {versions[0]}" if versions else _UNKNOWN

@@ -18,9 +18,12 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from importlib import resources
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dask_torch_data._shipping import importer
+
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
 
 PACKAGE = "dask_torch_data"
 
@@ -35,7 +38,7 @@ def digest(texts: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _read(folder: Any, package: str) -> Iterator[tuple[str, str]]:
+def _read(folder: Traversable, package: str) -> Iterator[tuple[str, str]]:
     for entry in folder.iterdir():
         stem = entry.name.removesuffix(".py")
         if entry.name.endswith(".py") and stem.isidentifier():
@@ -56,18 +59,18 @@ _IMPORT = re.compile(rf"^ *from ({PACKAGE}[\w.]*) import (\([^)]*\)|.*)", re.MUL
 class ByValue(importer.SourceFunction):
     """A module-level function that pickles as source, for ``client.run``, ``submit`` and graphs."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         super().__init__(function, _bundle(function.__module__))
 
 
 @functools.cache
-def dumps(function: Callable[..., Any]) -> bytes:
+def dumps(function: Callable[..., object]) -> bytes:
     """Pickle a function of this package so that it loads without the package."""
     return pickle.dumps(ByValue(function))
 
 
 @functools.cache
-def _bundle(module: str) -> dict[str, Any]:
+def _bundle(module: str) -> importer.Bundle:
     """Return what `importer.SourceFunction` needs to load ``module`` in another process."""
     available = module_texts()
     sources: dict[str, str] = {}

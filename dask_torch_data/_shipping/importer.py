@@ -8,7 +8,8 @@ import importlib.util
 import json
 import zlib
 from collections.abc import Callable
-from typing import Any
+from importlib.machinery import ModuleSpec
+from typing import Any, TypedDict
 
 _BOOTSTRAP = """
 import sys, types, zlib
@@ -25,17 +26,24 @@ function = sys.modules[bundle["package"]].load(bundle, name)
 _FUNCTION_ATTRIBUTES = ("__name__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__")
 
 
+class Bundle(TypedDict):
+    package: str  # the private name of the package
+    module: str  # in that package
+    importer: bytes  # the text of this file, compressed
+    sources: bytes  # each module's text by its name, as compressed JSON
+
+
 class SourceFunction:
     """A function that pickles as source, also when a scheduler passes it on to a worker."""
 
-    def __init__(self, function: Callable[..., Any], bundle: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], bundle: Bundle) -> None:
         self._function, self._bundle = function, bundle
         vars(self).update({name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES})
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._function(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         scope = {"bootstrap": _BOOTSTRAP, "bundle": self._bundle, "name": self._function.__name__}
         return eval, ("exec(bootstrap, globals()) or function", scope)
 
@@ -49,7 +57,9 @@ class SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.ExecutionLoader
     def __init__(self, sources: bytes) -> None:
         self._sources: dict[str, str] = json.loads(zlib.decompress(sources))
 
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(
+        self, fullname: str, path: object = None, target: object = None
+    ) -> ModuleSpec | None:
         if fullname in self._sources or self.is_package(fullname):
             return importlib.util.spec_from_loader(fullname, self)
         return None
@@ -64,5 +74,5 @@ class SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.ExecutionLoader
         return self._sources.get(fullname, "")
 
 
-def load(bundle: dict[str, Any], name: str) -> SourceFunction:
+def load(bundle: Bundle, name: str) -> SourceFunction:
     return SourceFunction(getattr(importlib.import_module(bundle["module"]), name), bundle)

@@ -11,14 +11,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from distributed import Client
 
-from dask_torch_data._cluster import bounded
-from dask_torch_data._cluster.endpoint import Endpoint
-from dask_torch_data._graph.recipe import Recipe, shuffles_of, starts_of
+from dask_torch_data._graph.recipe import Lineage, Recipe, shuffles_of, starts_of
 from dask_torch_data._shipped.chunks import meta
 from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._shipped.compat.tasks import mixes_rows
@@ -26,7 +22,7 @@ from dask_torch_data._sources.opener import Input
 from dask_torch_data._sources.source import Source
 from dask_torch_data._stores.base import OnDemandBackend
 
-BY_POSITION = (
+_BY_POSITION = (
     "To pair them by position, pass the bare values of one of them: .data for xarray, .to_numpy() "
     "for pandas, or .to_dask_array() for a Dask frame."
 )
@@ -47,6 +43,8 @@ class Labels:
         Returns them in the form of `as_labels`, or ``None`` if that would load the data.
     slide : Slide or None
         How windows move along them.
+    summary : Summary or None
+        For a table, sums of their hashes, which can be compared without loading them.
     """
 
     source: str
@@ -75,9 +73,8 @@ class Labels:
     def values(self) -> np.ndarray | None:
         return self.load()
 
-    def of_rows(self) -> Any:
-        """Return the label of each row, which for a window is that of its first element."""
-        values: Any = self.values
+    def of_rows(self, values: np.ndarray) -> np.ndarray:
+        """Return each row's value, which for a window is that of its first element."""
         return values[self.slide.origins(np.arange(self.slide.steps))] if self.slide else values
 
 
@@ -96,22 +93,16 @@ def check_tables(tables: Sequence[Labels], others: Sequence[Labels]) -> None:
 
 
 def check_shuffles(
-    lazy: Sequence[Input], tables: Mapping[Input, Labels | None], client: Client | None
+    lazy: Sequence[Input], tables: Mapping[Input, Labels | None], lineage: Lineage
 ) -> None:
     """Refuse a shuffled source beside a Dask frame that may be the same rows before the shuffle.
 
     Its labels need not show that, since a merge or ``set_index`` replaces them.
     """
 
-    def lineage(keys: list[Any]) -> Sequence[str]:
-        assert client is not None
-        with Endpoint.of(client).joined() as connections:
-            return connections.session.call("shuffles", keys=keys)
-
     @functools.cache
     def recipe(one: Input) -> Recipe:
-        with bounded.computing(client):
-            return Recipe.of([one.data], one.on_demand)
+        return Recipe.of([one.data], one.on_demand)
 
     @functools.cache
     def is_shuffled(one: Input) -> bool:
@@ -159,13 +150,13 @@ def compare(one: Labels, other: Labels, decides_rows: bool = True) -> None:
     is_key = one.name == other.name and "f" not in own.dtype.kind + theirs.dtype.kind
     if not decides_rows or not (is_time or is_key) or _in_step(own, theirs, is_time):
         return
-    own, theirs = one.of_rows(), other.of_rows()
+    own, theirs = one.of_rows(own), other.of_rows(theirs)
     if len(own) == len(theirs) > 1 and not _in_step(own, theirs, is_time):
         raise ValueError(
             f"Sources pair by position, but {one.source} and {other.source} have different gaps "
             f"in their {_title(one)}, so some rows would meet the wrong partner. Keep only the "
             "labels that both have, with xarray.align(a, b) or a.align(b, join='inner', axis=0), "
-            f"and shift them after that if they should differ. {BY_POSITION}"
+            f"and shift them after that if they should differ. {_BY_POSITION}"
         )
 
 
@@ -193,7 +184,7 @@ def _in_another_order(one: Labels, other: Labels) -> ValueError:
     return ValueError(
         f"Sources pair by position, but {one.source} and {other.source} have the same "
         f"{_title(one)} in different orders. Call {call} on both{also}, or take both from one "
-        f"table after it has been reordered. {BY_POSITION}"
+        f"table after it has been reordered. {_BY_POSITION}"
     )
 
 

@@ -8,92 +8,20 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any
 
+import dask.array as da
 import numpy as np
 import toolz
 
 from dask_torch_data._shipped.chunks.slide import Slide
 from dask_torch_data._sources import alike, labelled
-from dask_torch_data._sources.inputs import is_a
+from dask_torch_data._sources.labelled import Labelled
 from dask_torch_data._sources.windows import Windows
 
 _AS_IT_IS = "To pair them as they are, pass the .data of one of them."
 
 
-class _Variable:
-    """An xarray input, and the dimensions after the first along which windows cut it.
-
-    ``data`` may also be an array that was published as one. Where windows name dimensions, those
-    stand first in ``dims``, since they decide the rows.
-    """
-
-    def __init__(self, label: str, view: Any, data: Any, known: dict[int, np.ndarray]) -> None:
-        self.label, self.data, self._known = label, data, known
-        self.rule = view._rule if isinstance(view, Windows) else None
-        self.named: tuple[Any, ...] = (self.rule and self.rule.dims) or ()
-        if labelled.is_dataset(data):
-            self.sizes = dict(data.sizes)
-        else:
-            self.sizes = dict(zip(labelled.dims_of(data) or (), data.shape, strict=True))
-        self.dims: Any = (*self.named, *(dim for dim in self.sizes if dim not in self.named))
-        size = self.rule.size if self.rule else ()
-        self.tiled = [dim for dim, length in zip(self.dims[1:], size[1:], strict=False) if length]
-
-    @functools.cached_property
-    def slides(self) -> dict[Any, Slide]:
-        if self.rule is None:
-            return {}
-        slides = self.rule.slides([self.sizes[dim] for dim in self.dims], self.label)
-        return dict(zip(self.dims, slides, strict=False))
-
-    @functools.cached_property
-    def coords(self) -> labelled.AxisLabels:
-        return labelled.axis_labels(self.data, self._known)
-
-    def kind(self) -> Hashable:
-        """Return a value that is equal only for variables with the same axes and labels."""
-        coords = [
-            (dim, name, id(one)) for dim, own in self.coords.items() for name, one in own.items()
-        ]
-        return id(self.rule), tuple(self.sizes.items()), tuple(coords)
-
-    def grid(self) -> dict[Any, int]:
-        """Return the number of rows along each dimension that has several."""
-        steps = {dim: slide.steps for dim, slide in self.slides.items()}
-        steps = steps or {self.dims[0]: self.sizes[self.dims[0]]}
-        return {dim: count for dim, count in steps.items() if count > 1}
-
-    def index(self, dim: Any) -> np.ndarray | None:
-        return self.coords.get(dim, {}).get(dim)
-
-    def labels(self, dim: Any, name: Any) -> alike.Labels:
-        """Return the coordinate ``name``, which lies along ``dim``."""
-        return alike.Labels(
-            self.label, name, lambda: self.coords.get(dim, {}).get(name), self.slides.get(dim)
-        )
-
-    def row_labels(self) -> list[alike.Labels]:
-        """Return the labels of the rows, if those lie along one dimension."""
-        dims = list(self.grid())
-        return [self.labels(dims[0], dims[0])] if len(dims) == 1 else []
-
-    @property
-    def starts_with_time(self) -> bool:
-        return alike.are_times(self.dims[0], self.index(self.dims[0]))
-
-    @property
-    def resize(self) -> str:
-        """What else must be done after changing this variable's dimensions."""
-        return ", and give its windows a size for the new axes" if self.tiled else ""
-
-    @property
-    def repeat(self) -> str:
-        """The call that repeats another variable for each row of this one."""
-        return f"expand_dims({{{self.dims[0]!r}: {self.sizes[self.dims[0]]}}})"
-
-
-def check_sources(given: Sequence[tuple[str, Any, Any]]) -> list[alike.Labels]:
+def check_sources(given: Sequence[tuple[str, object, Labelled | da.Array]]) -> list[alike.Labels]:
     """Compare xarray sources, each given as a label, its first view and its data.
 
     Return the labels of their rows.
@@ -123,9 +51,9 @@ def check_sources(given: Sequence[tuple[str, Any, Any]]) -> list[alike.Labels]:
     return [labels for one in variables for labels in one.row_labels()]
 
 
-def check_dataset(dataset: Any, known: dict[int, np.ndarray] | None = None) -> None:
+def check_dataset(dataset: Labelled, known: dict[int, np.ndarray] | None = None) -> None:
     """Refuse an ``xarray.Dataset`` whose variables do not all have the same rows."""
-    if not is_a(dataset, "xarray", "Dataset"):
+    if not labelled.is_dataset(dataset):
         return
     if not len(dataset):
         raise ValueError("A dataset needs a source, but this Dataset has no variables. Add one.")
@@ -153,6 +81,80 @@ def check_dataset(dataset: Any, known: dict[int, np.ndarray] | None = None) -> N
                 f"{_first_dimensions(main, one)} If {name!r} is the same for every row: {remedy} "
                 "If the two dimensions do correspond, give them one name."
             )
+
+
+class _Variable:
+    """An xarray input, and the dimensions after the first along which windows cut it.
+
+    ``data`` may also be an array that was published as one. Where windows name dimensions, those
+    stand first in ``dims``, since they decide the rows.
+    """
+
+    def __init__(
+        self, label: str, view: object, data: Labelled | da.Array, known: dict[int, np.ndarray]
+    ) -> None:
+        self.label, self.data, self._known = label, data, known
+        self.rule = view._rule if isinstance(view, Windows) else None
+        self.named: tuple[Hashable, ...] = (self.rule and self.rule.dims) or ()
+        if labelled.is_dataset(data):
+            self.sizes = dict(data.sizes)
+        else:
+            self.sizes = dict(zip(labelled.dims_of(data) or (), data.shape, strict=True))
+        self.dims = (*self.named, *(dim for dim in self.sizes if dim not in self.named))
+        size = self.rule.size if self.rule else ()
+        self.tiled = [dim for dim, length in zip(self.dims[1:], size[1:], strict=False) if length]
+
+    @functools.cached_property
+    def slides(self) -> dict[Hashable, Slide]:
+        if self.rule is None:
+            return {}
+        slides = self.rule.slides([self.sizes[dim] for dim in self.dims], self.label)
+        return dict(zip(self.dims, slides, strict=False))
+
+    @functools.cached_property
+    def coords(self) -> labelled.AxisLabels:
+        return labelled.axis_labels(self.data, self._known)
+
+    def kind(self) -> Hashable:
+        """Return a value that is equal only for variables with the same axes and labels."""
+        coords = [
+            (dim, name, id(one)) for dim, own in self.coords.items() for name, one in own.items()
+        ]
+        return id(self.rule), tuple(self.sizes.items()), tuple(coords)
+
+    def grid(self) -> dict[Hashable, int]:
+        """Return the number of rows along each dimension that has several."""
+        steps = {dim: slide.steps for dim, slide in self.slides.items()}
+        steps = steps or {self.dims[0]: self.sizes[self.dims[0]]}
+        return {dim: count for dim, count in steps.items() if count > 1}
+
+    def index(self, dim: Hashable) -> np.ndarray | None:
+        return self.coords.get(dim, {}).get(dim)
+
+    def labels(self, dim: Hashable, name: Hashable) -> alike.Labels:
+        """Return the coordinate ``name``, which lies along ``dim``."""
+        return alike.Labels(
+            self.label, name, lambda: self.coords.get(dim, {}).get(name), self.slides.get(dim)
+        )
+
+    def row_labels(self) -> list[alike.Labels]:
+        """Return the labels of the rows, if those lie along one dimension."""
+        dims = list(self.grid())
+        return [self.labels(dims[0], dims[0])] if len(dims) == 1 else []
+
+    @property
+    def starts_with_time(self) -> bool:
+        return alike.are_times(self.dims[0], self.index(self.dims[0]))
+
+    @property
+    def resize(self) -> str:
+        """What else must be done after changing this variable's dimensions."""
+        return ", and give its windows a size for the new axes" if self.tiled else ""
+
+    @property
+    def repeat(self) -> str:
+        """The call that repeats another variable for each row of this one."""
+        return f"expand_dims({{{self.dims[0]!r}: {self.sizes[self.dims[0]]}}})"
 
 
 def _first_dimensions(one: _Variable, other: _Variable) -> str:
@@ -243,7 +245,7 @@ def _compare_coordinates(one: _Variable, other: _Variable) -> None:
 
 
 def _refuse_another_direction(
-    one: _Variable, other: _Variable, dim: Any, decides_rows: bool
+    one: _Variable, other: _Variable, dim: Hashable, decides_rows: bool
 ) -> None:
     own, theirs = one.index(dim), other.index(dim)
     if own is None or theirs is None or alike.equal(own, theirs):

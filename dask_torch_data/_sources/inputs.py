@@ -10,7 +10,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import dask
 import dask.array as da
@@ -24,8 +24,7 @@ from dask_torch_data import _config
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import readers
-from dask_torch_data._compat.graph import frame_from_pandas, with_objects_kept
-from dask_torch_data._compat.readers import is_in_memory
+from dask_torch_data._compat.graph import Frame, Partition, frame_from_pandas, with_objects_kept
 from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._graph.stores import checked
@@ -33,31 +32,40 @@ from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks import hdf5
 from dask_torch_data._shipping import ByValue
 
+if TYPE_CHECKING:
+    import h5py
+    import xarray as xr
+    import zarr
+    from scipy.sparse import sparray
+
 _ACCEPTED = (
     "a Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, an "
     "xarray.DataArray, a zarr.Array or an h5py.Dataset"
 )
 _FOR_A_SCALAR = "Leave it out, or repeat it for every row with numpy.broadcast_to(value, (rows,))."
 
-_SMALLEST_CHUNK, LARGEST_CHUNK = 1 << 16, 1 << 25
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 16, 1 << 25
 _CHUNKS = 16
 
+InMemory: TypeAlias = "np.ndarray | sparray | Partition"
+Data: TypeAlias = "DaskCollection | InMemory"
 
-def is_a(value: Any, module: str, *names: str) -> bool:
+
+def is_a(value: object, module: str, *names: str) -> bool:
     """Like ``isinstance``, but does not import ``module``, which may not be installed."""
     types = [getattr(sys.modules.get(module), name, None) for name in names]
     return isinstance(value, tuple(filter(None, types)))
 
 
-def is_pandas(value: Any) -> bool:
+def is_pandas(value: object) -> bool:
     return is_a(value, "pandas", "Series", "DataFrame")
 
 
-def is_sparse(value: Any) -> bool:
+def is_sparse(value: object) -> bool:
     return batching.is_sparse(value) or is_a(value, "sparse", "SparseArray")
 
 
-def is_dask_frame(value: Any) -> bool:
+def is_dask_frame(value: object) -> bool:
     return is_a(value, "dask.dataframe", "Series", "DataFrame")
 
 
@@ -70,9 +78,9 @@ def as_data(value: Any, label: str, on_demand: bool = False) -> Any:
     if is_a(value, "xarray", "DataArray", "Variable"):
         value = _from_xarray(value, on_demand)
     if is_a(value, "zarr", "Array"):
-        value = from_zarr(value)
+        value = _from_zarr(value)
     if is_a(value, "h5py", "Dataset"):
-        value = from_hdf5(value, label, on_demand)
+        value = _from_hdf5(value, label, on_demand)
     if is_a(value, "pandas", "Categorical"):
         value = sys.modules["pandas"].Series(value)
     if is_a(value, "torch", "Tensor"):
@@ -91,12 +99,12 @@ def as_data(value: Any, label: str, on_demand: bool = False) -> Any:
     )
 
 
-def refuse_if_rowless(data: Any, label: str) -> None:
+def refuse_if_rowless(data: Data, label: str) -> None:
     if data.ndim == 0:
         raise ValueError(f"Rows run along axis 0, but {label} is 0-d. {_FOR_A_SCALAR}")
 
 
-def _remedy(value: Any) -> str:
+def _remedy(value: object) -> str:
     """Say how to turn ``value`` into data with the rows that the user means."""
     if is_a(value, "dask_torch_data._sources.map_rows", "MappedRows"):
         return "map_rows runs on each read, so pass it straight to DaskDataset."
@@ -120,16 +128,7 @@ def _remedy(value: Any) -> str:
     return "Convert an array with dask.array.from_array or numpy.asarray."
 
 
-def _from_xarray(variable: Any, on_demand: bool) -> Any:
-    variable = getattr(variable, "variable", variable)
-    if dask.is_dask_collection(variable):
-        return variable.data
-    if not is_in_memory(variable):
-        return from_xarray(variable, on_demand)
-    return variable.data if is_sparse(variable.data) else variable.to_numpy()
-
-
-def _from_tensor(tensor: Any, label: str) -> Any:
+def _from_tensor(tensor: Any, label: str) -> InMemory:
     try:
         if str(tensor.layout) == "torch.strided":
             return tensor.numpy(force=True)
@@ -154,7 +153,7 @@ def _conversion(tensor: Any) -> str:
     return "cfloat" if tensor.is_complex() else "float"
 
 
-def from_zarr(array: Any) -> Any:
+def _from_zarr(array: Any) -> Data:
     from dask_torch_data._shipped.chunks.zarr import is_regular
 
     if not (array.ndim and array.size):
@@ -164,12 +163,17 @@ def from_zarr(array: Any) -> Any:
         name, chunks = f"from-zarr-{tokenize(array)}", array.write_chunk_sizes
         return _in_chunks(functools.partial(operator.getitem, array), name, chunks, array.dtype)
     shards = array.shards or ()
-    fits = shards and math.prod(shards) * array.dtype.itemsize <= LARGEST_CHUNK
+    fits = shards and math.prod(shards) * array.dtype.itemsize <= _LARGEST_CHUNK
     return da.from_zarr(array, chunks=_chunk_shape(array, shards if fits else array.chunks))
 
 
-def from_xarray(variable: Any, on_demand: bool) -> Any:
-    """Chunk or read a variable that was opened lazily, but without ``chunks=``."""
+def _from_xarray(array: xr.DataArray | xr.Variable, on_demand: bool) -> Data:
+    """A variable that was opened lazily, but without ``chunks=``, is chunked or read."""
+    variable = getattr(array, "variable", array)
+    if dask.is_dask_collection(variable):
+        return variable.data
+    if readers.is_in_memory(variable):
+        return variable.data if is_sparse(variable.data) else variable.to_numpy()
     if not (on_demand and variable.size):
         return readers.with_data_replaced(variable, checked).to_numpy()
     stored = variable.encoding.get("preferred_chunks", {})
@@ -183,7 +187,7 @@ def from_xarray(variable: Any, on_demand: bool) -> Any:
     return variable.chunk(chunks, from_array_kwargs=options).data
 
 
-def from_hdf5(dataset: Any, label: str, on_demand: bool) -> Any:
+def _from_hdf5(dataset: h5py.Dataset, label: str, on_demand: bool) -> Data:
     """An open file cannot be pickled, so each chunk opens it again by its path."""
     if not dataset:
         raise ValueError(
@@ -216,8 +220,12 @@ def from_hdf5(dataset: Any, label: str, on_demand: bool) -> Any:
 
 
 def _in_chunks(
-    read: Callable[..., Any], name: str, chunks: Any, dtype: Any, inner: tuple[int, ...] = ()
-) -> Any:
+    read: Callable[[tuple[slice, ...]], object],
+    name: str,
+    chunks: Sequence[Sequence[int]],
+    dtype: np.dtype,
+    inner: tuple[int, ...] = (),
+) -> da.Array:
     """``read`` takes slices. ``inner`` is the shape of each element, which adds axes."""
     whole = (*chunks, *((size,) for size in inner))
     keys = itertools.product([name], *(range(len(axis)) for axis in whole))
@@ -225,7 +233,7 @@ def _in_chunks(
     return da.Array(graph, name, whole, meta=np.empty((0,) * len(whole), dtype))
 
 
-def _has_references(dtype: np.dtype[Any]) -> bool:
+def _has_references(dtype: np.dtype) -> bool:
     import h5py
 
     inner = [dtype.base[name] for name in dtype.base.names or ()]
@@ -234,7 +242,7 @@ def _has_references(dtype: np.dtype[Any]) -> bool:
     return bool(h5py.check_ref_dtype(dtype.base)) or any(map(_has_references, inner))
 
 
-def _why_it_cannot_be_reopened(dataset: Any) -> str:
+def _why_it_cannot_be_reopened(dataset: h5py.Dataset) -> str:
     file = dataset.file
     if file.mode != "r":
         return "is in a file that is open for writing"
@@ -246,10 +254,12 @@ def _why_it_cannot_be_reopened(dataset: Any) -> str:
     return ""
 
 
-def _chunk_shape(array: Any, stored: Sequence[int]) -> tuple[int, ...]:
+def _chunk_shape(
+    array: zarr.Array | xr.Variable | h5py.Dataset, stored: Sequence[int]
+) -> tuple[int, ...]:
     """Join stored chunks, along the last axes first, so that a row lies in few chunks."""
     itemsize = max(array.dtype.itemsize, 1)
-    elements = chunk_bytes(math.prod(array.shape) * itemsize) // itemsize
+    elements = _chunk_bytes(math.prod(array.shape) * itemsize) // itemsize
     shape = list(map(min, stored, array.shape))
     for axis in reversed(range(len(shape))):
         times = max(elements // math.prod(shape), 1)
@@ -257,13 +267,13 @@ def _chunk_shape(array: Any, stored: Sequence[int]) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def chunk_bytes(nbytes: int) -> int:
+def _chunk_bytes(nbytes: int) -> int:
     """Return a chunk size that spreads small data over workers, and keeps large chunks modest."""
-    return min(max(nbytes // _CHUNKS, _SMALLEST_CHUNK), LARGEST_CHUNK)
+    return min(max(nbytes // _CHUNKS, _SMALLEST_CHUNK), _LARGEST_CHUNK)
 
 
 def rows_per_chunk(rows: int, nbytes: int) -> int:
-    return max(1, min(rows, math.ceil(rows * chunk_bytes(nbytes) / max(nbytes, 1))))
+    return max(1, min(rows, math.ceil(rows * _chunk_bytes(nbytes) / max(nbytes, 1))))
 
 
 def as_collection(data: Any, token: str, client: Client) -> DaskCollection:
@@ -294,10 +304,10 @@ def as_collection(data: Any, token: str, client: Client) -> DaskCollection:
     return da.Array(graph, name, sizes, meta=da.utils.meta_from_array(data))
 
 
-def _scattered(pieces: list[Any], token: str, client: Client) -> list[Future]:
+def _scattered(pieces: list[InMemory], token: str, client: Client) -> list[Future]:
     with Endpoint.of(client).joined() as connections:
 
-        def send(key: str, piece: Any) -> Future:
+        def send(key: str, piece: InMemory) -> Future:
             future = bounded.scatter(client, key, piece)
             connections.session.call("keep", keys=[key], copies=1)  # in case its worker leaves now
             return future
@@ -305,7 +315,7 @@ def _scattered(pieces: list[Any], token: str, client: Client) -> list[Future]:
         return [send(f"chunk-{token}-{number}", piece) for number, piece in enumerate(pieces)]
 
 
-def _frame(data: Any, token: str, client: Client) -> Any:
+def _frame(data: Partition, token: str, client: Client) -> Frame:
     import dask.dataframe as dd
 
     index = data.index

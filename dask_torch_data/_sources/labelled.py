@@ -4,27 +4,40 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import dask
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
+from dask.typing import DaskCollection
 
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._shipped.chunks.meta import as_labels
 from dask_torch_data._sources.inputs import is_a
 
+if TYPE_CHECKING:
+    import xarray as xr
+
 _FEW_VARIABLES = 16
 
 AxisLabels = dict[Hashable, dict[Hashable, np.ndarray]]  # by dimension, and then by coordinate
+Labelled: TypeAlias = "xr.DataArray | xr.Dataset"
 
 
-def is_xarray(value: Any) -> bool:
+class _Published(NamedTuple):
+    """The labels of a ``DataArray`` that was published. They are stored as a plain tuple."""
+
+    dims: tuple[Hashable, ...]
+    pickled: bytes  # its coordinates, name, attributes and encoding, which take xarray to load
+    axis_labels: AxisLabels | None = None  # which earlier releases did not store
+
+
+def is_xarray(value: object) -> bool:
     return is_a(value, "xarray", "DataArray", "Dataset")
 
 
-def is_dataset(value: Any) -> bool:
+def is_dataset(value: object) -> bool:
     return is_a(value, "xarray", "Dataset")
 
 
@@ -37,7 +50,7 @@ def variables(data: Any) -> dict[Hashable, Any]:
     return variables(data[names[:half]]) | variables(data[names[half:]])
 
 
-def collections(data: Any) -> dict[Hashable, Any]:
+def collections(data: Any) -> dict[Hashable, DaskCollection]:
     """Return the Dask collections that hold the values of `variables`, for those that have one."""
     lazy = {name: one for name, one in variables(data).items() if dask.is_dask_collection(one)}
     if not is_xarray(data):
@@ -54,18 +67,17 @@ def dims_of(data: Any) -> tuple[Hashable, ...] | None:
     """Return the dimensions of a ``DataArray``, or of a Dask array that was published as one."""
     if is_a(data, "xarray", "DataArray"):
         return data.dims
-    return labels[0] if (labels := _labels_of(data)) else None
+    return labels.dims if (labels := _labels_of(data)) else None
 
 
-def axis_labels(data: Any, known: dict[int, np.ndarray]) -> AxisLabels:
+def axis_labels(data: Labelled | da.Array, known: dict[int, np.ndarray]) -> AxisLabels:
     """Return the labels of an xarray object, or of a Dask array that was published as one.
 
     A dimension has its index or, if it has none, its other coordinates that are not lazy. ``known``
     keeps the labels of each coordinate by its ``id``, since the variables of a Dataset share them.
     """
     if not is_xarray(data):
-        labels = _labels_of(data) or ()
-        return labels[2] if len(labels) > 2 else {}
+        return (labels.axis_labels or {}) if (labels := _labels_of(data)) else {}
     found: AxisLabels = {}
     coords = data.coords.variables
     for name, coord in coords.items():
@@ -78,20 +90,20 @@ def axis_labels(data: Any, known: dict[int, np.ndarray]) -> AxisLabels:
     return found
 
 
-def loaded_coords(data: Any) -> Any:
+def loaded_coords(data: Labelled) -> xr.Dataset:
     """Return a ``Dataset`` of the coordinates alone, in this process's memory."""
     coords = data.coords.to_dataset().compute()
     coords.attrs = {}
     return coords
 
 
-def values_of(coord: Any) -> np.ndarray:
+def values_of(coord: xr.Variable) -> np.ndarray:
     """Return a coordinate's values. Times with a zone, which NumPy lacks, are pandas' objects."""
     has_zone = getattr(coord.dtype, "tz", None) is not None
     return np.asarray(coord.to_index(), object) if has_zone else coord.values
 
 
-def along(values: Any, like: Any, dims: list[Hashable]) -> Any:
+def along(values: xr.DataArray, like: Labelled, dims: list[Hashable]) -> xr.Variable:
     """Return a ``DataArray`` with ``dims`` first, if it lies on the same grid as ``like``."""
     for dim in (dim for dim in dims if dim in values.dims):
         own, theirs = values.indexes.get(dim), like.indexes.get(dim)
@@ -110,7 +122,9 @@ def along(values: Any, like: Any, dims: list[Hashable]) -> Any:
     return values.variable.set_dims([*lacking, *values.dims]).transpose(*dims, ...)
 
 
-def with_values(like: Any, values: Mapping[Hashable, Any]) -> Any:
+def with_values(
+    like: Labelled | DaskCollection, values: Mapping[Hashable, DaskCollection]
+) -> Labelled | DaskCollection:
     """Return ``like`` with other values for some of its `variables`."""
     if not is_xarray(like):
         return values[None]
@@ -119,7 +133,7 @@ def with_values(like: Any, values: Mapping[Hashable, Any]) -> Any:
     return like.assign(_with_data(like, values))
 
 
-def to_publish(like: Any, values: Mapping[Hashable, Any]) -> Any:
+def to_publish(like: Any, values: Mapping[Hashable, DaskCollection]) -> xr.Dataset | DaskCollection:
     """Return what to keep under a name: the ``values`` of `variables`, and the labels of ``like``.
 
     A ``DataArray`` is kept as a plain Dask array, which a reader with no xarray can open. Its
@@ -139,25 +153,27 @@ def to_publish(like: Any, values: Mapping[Hashable, Any]) -> Any:
     return da.Array(graph, array.name, array.chunks, meta=graph_compat.meta_of(array))
 
 
-def restored(published: Any) -> Any:
+def restored(published: xr.Dataset | DaskCollection) -> Labelled | DaskCollection:
     """Return the ``DataArray`` that `to_publish` was given, and any other value as it is."""
     if not (labels := _labels_of(published)):
         return published
     import xarray
 
-    coords, name, attrs, encoding = pickle.loads(labels[1])
-    data = xarray.DataArray(published, coords.coords, labels[0], attrs=attrs)
+    coords, name, attrs, encoding = pickle.loads(labels.pickled)
+    data = xarray.DataArray(published, coords.coords, labels.dims, attrs=attrs)
     data.name, data.encoding = name, encoding
     return data
 
 
-def _with_data(dataset: Any, values: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+def _with_data(
+    dataset: xr.Dataset, values: Mapping[Hashable, DaskCollection]
+) -> dict[Hashable, xr.Variable]:
     return {name: dataset.variables[name].copy(data=own) for name, own in values.items()}
 
 
-def _labels_of(data: Any) -> tuple[Any, ...] | None:
+def _labels_of(data: object) -> _Published | None:
     layer = data.dask.layers.get(_key(data)) if isinstance(data, da.Array) else None
-    return pickle.loads(layer[_key(data)]) if layer else None
+    return _Published(*pickle.loads(layer[_key(data)])[:3]) if layer else None
 
 
 def _key(array: da.Array) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from dask_torch_data._cluster.client import (
 )
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat.graph import futures_in
-from dask_torch_data._errors import DataUnavailableError, redacted
+from dask_torch_data._errors import DataUnavailableError, hiding_secrets, redacted
 from dask_torch_data._sources import alike, dimensions, inputs, labelled
 from dask_torch_data._sources.map_rows import Mapped, MappedRows
 from dask_torch_data._sources.opener import Input, Opener
@@ -37,23 +36,22 @@ Opened = dict[Hashable, Source]
 
 
 def open_sources(
-    given: Sequence[tuple[str, Any]], client: Any, persist: bool | None, is_cached: bool = False
+    given: Sequence[tuple[str, object]], client: Any, persist: bool | None, is_cached: bool = False
 ) -> list[Opened]:
     """Open inputs, each given with what to call it unless it is a name."""
-    for attempts_left in reversed(range(_ATTEMPTS)):
+    for _ in range(_ATTEMPTS):
         try:
             return _open(given, client, persist, is_cached)
         except DataGone as error:  # unless a name was overwritten just now, it stays that way
-            if not attempts_left:
-                raise DataUnavailableError(*error.args) from None
-    raise AssertionError("unreachable")
+            reason = error.args
+    raise DataUnavailableError(*reason)
 
 
 def _open(
-    given: Sequence[tuple[str, Any]], client: Any, persist: bool | None, is_cached: bool
+    given: Sequence[tuple[str, object]], client: Any, persist: bool | None, is_cached: bool
 ) -> list[Opened]:
     bases = [_unwrapped(value)[0] for _, value in given]
-    published: dict[str, tuple[Any, str]] = {}
+    published: dict[str, tuple[object, str]] = {}
     if named := list(dict.fromkeys(base for base in bases if isinstance(base, str))):
         client = require_client(client, f"Reading the name {named[0]!r}")
         published = look_up_all(client, named)
@@ -74,18 +72,18 @@ def _open(
         ]
     )
 
-    unique: dict[Any, Input] = {}  # the same data given twice is opened once
+    unique: dict[Hashable, Input] = {}  # the same data given twice is opened once
     chosen = [one.inputs(persist, unique) for one in arguments]
     for one in unique.values():
         inputs.refuse_if_rowless(one.data, one.label)
     lazy = [one for one in unique.values() if dask.is_dask_collection(one.data)]
     here = [one for one in unique.values() if not dask.is_dask_collection(one.data)]
-    with contextlib.ExitStack() as undo:
-        client = _client_for(lazy, client) if lazy else None
-        opener = Opener(client, undo, is_cached)
+    client = _client_for(lazy, client) if lazy else None
+    with Opener(client, is_cached) as opener:
         if client and (functions := [one.function for one in arguments if one.function]):
             require_cluster(client, functions)
-        opener.open_collections(lazy)
+        with hiding_secrets(), bounded.computing(client):
+            opener.open_collections(lazy)
         opener.open_in_memory(here)
         opened = [
             argument.view({key: opener.sources[one] for key, one in own.items()})
@@ -99,15 +97,15 @@ def _open(
             if inputs.is_pandas(argument.data) or inputs.is_dask_frame(argument.data)
         }
         alike.check_tables(list(filter(None, tables.values())), rows_of_xarray)
-        alike.check_shuffles(lazy, tables, client)
-        undo.pop_all()
+        with bounded.computing(client):
+            alike.check_shuffles(lazy, tables, opener.shuffles)
     return opened
 
 
 class _Argument:
     """One of a dataset's sources as it was given, and the ``data`` that its views are over."""
 
-    def __init__(self, label: str, value: Any, data: Any, publication_id: str = "") -> None:
+    def __init__(self, label: str, value: object, data: Any, publication_id: str = "") -> None:
         self.label, self._publication_id = label, publication_id
         base, self._views = _unwrapped(value)
         self.name = base if isinstance(base, str) else None
@@ -138,7 +136,7 @@ class _Argument:
             self._given, self._views[0] = self._views[0], self.innermost
             self.data = self.innermost._data
 
-    def inputs(self, persist: bool | None, unique: dict[Any, Input]) -> dict[Hashable, Input]:
+    def inputs(self, persist: bool | None, unique: dict[Hashable, Input]) -> dict[Hashable, Input]:
         """Return what to open for each variable. Add to ``unique`` what is not there yet."""
         on_demand = not persist if self.name else persist is False
         found: dict[Hashable, Input] = {}
@@ -205,7 +203,7 @@ def _client_for(lazy: list[Input], client: Any) -> Client | None:
     return find_client(client)
 
 
-def _unwrapped(value: Any) -> tuple[Any, list[Any]]:
+def _unwrapped(value: object) -> tuple[object, list[Any]]:
     """Return the data or the name in ``value``, and the views of it from the inside out."""
     value = value.source if isinstance(value, MappedRows) else value
     views: list[Any] = []

@@ -1,7 +1,7 @@
-"""Finds the results that on-demand chunks have in common, and computes them once, at the opening.
+"""Finds the results that on-demand chunks have in common, so that each is computed only once.
 
-A small result that many need, such as the mean in ``x - x.mean()``, is computed once. Neighbours
-that are cut from one stored chunk, as in xarray's ``groupby`` arithmetic, become one chunk.
+A small result that many need, such as the mean in ``x - x.mean()``, is computed at the opening.
+Neighbours that are cut from one stored chunk, as in xarray's ``groupby`` arithmetic, become one.
 """
 
 from __future__ import annotations
@@ -12,12 +12,11 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import dask.array as da
 from dask.core import toposort
 from dask.sizeof import sizeof
-from dask.typing import Key
+from dask.typing import DaskCollection, Key
 from dask.utils import format_bytes, key_split
 from toolz import groupby
 
@@ -31,12 +30,82 @@ from dask_torch_data._stores.held import PersistedBackend
 
 _MANY = 4
 _LARGEST_JOINED = 1 << 27  # bytes, of which the default pool holds several
+_MOST_BYTES, _MOST_OF_MEMORY = 1 << 30, 0.1  # for all common results together
 
 Span = tuple[float, float]  # the first and last place along axis 0 at which a result is needed
-
-_MOST_BYTES, _MOST_OF_MEMORY = 1 << 30, 0.1
-
 Report = Callable[[int], None]  # takes the number of tasks done
+
+
+def with_common_results(
+    recipe: Recipe, label: str, memory: int, endpoint: Endpoint | None, stack: contextlib.ExitStack
+) -> Recipe:
+    """Return an equal recipe that starts from the common results, as far as they are small.
+
+    With no cluster they are in its graph. On a cluster they are among its inputs, and are held
+    until ``stack`` closes. Other ranks ask for the same keys, and so share them.
+    """
+    room = min(int(memory * _MOST_OF_MEMORY), _MOST_BYTES) or _MOST_BYTES
+    values: dict[Key, object] = {}
+
+    def compute(keys: list[Key]) -> list[int]:
+        part = recipe.only(keys)
+        try:
+            with progress_bar(f"Preparing {label}", len(part.graph), "tasks") as report:
+                if endpoint:
+                    return _compute_on_cluster(part, label, endpoint, stack, report)
+                values.update(zip(keys, _compute_here(part, report), strict=True))
+                return [sizeof(values[key]) for key in keys]
+        except DataUnavailableError:
+            raise
+        except Exception as error:
+            raise DataUnavailableError(
+                f"The chunks of {label} need {key_split(keys[0])!r}, which cannot be computed: "
+                f"{error!r}. Repair or restore what it is read from, and open the data again."
+            ) from error
+
+    for stage in common_results(recipe):
+        # A graph does not tell sizes, so the first result of each step stands for the others.
+        steps, kept = list(groupby(name_of, stage).values()), []
+        for keys, size in zip(steps, compute([keys[0] for keys in steps]), strict=True):
+            if size * len(keys) <= room:
+                room -= size * len(keys)
+                kept.append(keys)
+            else:
+                _warn_too_large(label, keys[0], size * len(keys), room)
+        recipe = recipe.given([keys[0] for keys in kept], values)
+        if others := [key for keys in kept for key in keys[1:]]:
+            compute(others)
+            recipe = recipe.given(others, values)
+    return recipe.only(recipe.ends, recipe.outputs)
+
+
+def _compute_here(part: Recipe, report: Report) -> list[object]:
+    done = itertools.count(1)
+    chunks = range(len(part.keys))
+    return part.compute_here(chunks, threads=True, after_task=lambda *_: report(next(done)))
+
+
+def _compute_on_cluster(
+    part: Recipe, label: str, endpoint: Endpoint, stack: contextlib.ExitStack, report: Report
+) -> list[int]:
+    backend = PersistedBackend(part.keys, [label] * len(part.keys), endpoint)
+    stack.callback(backend.close)
+
+    def each_round(_: int) -> None:
+        unfinished = backend.connections.session.call("unfinished", keys=part.keys)
+        report(max(len(part.graph) - unfinished, 0))
+
+    backend.compute(part, each_round)
+    return backend.connections.session.call("inspect", keys=part.keys)["nbytes"]
+
+
+def _warn_too_large(label: str, key: Key, nbytes: int, room: int) -> None:
+    warnings.warn(
+        f"Many chunks of {label} depend on {key_split(key)!r}, which takes about "
+        f"{format_bytes(nbytes)}. Only {format_bytes(room)} can be kept, so it is computed again "
+        "for each of them. Write the result of that step to storage, and read it from there.",
+        stacklevel=2,
+    )
 
 
 def common_results(recipe: Recipe) -> list[list[Key]]:
@@ -49,7 +118,9 @@ def common_results(recipe: Recipe) -> list[list[Key]]:
     return [sorted((key for key, _ in stages[stage]), key=repr) for stage in sorted(stages)]
 
 
-def with_neighbours_joined(collections: Sequence[Any], recipe: Recipe) -> list[Any]:
+def with_neighbours_joined(
+    collections: Sequence[DaskCollection], recipe: Recipe
+) -> list[DaskCollection]:
     """Return equal collections. An array is rechunked if that at least halves its reads."""
     joined, reads = list(collections), _Uses(recipe).reads()
     for number, (one, keys) in enumerate(zip(collections, recipe.outputs, strict=True)):
@@ -194,77 +265,6 @@ class _Uses:
         return [sorted({self._spans[user] for user in users}) for users in by_step]
 
 
-def _place(key: Any) -> Any:
+def _place(key: Key) -> Key:
     """Return a chunk's position along axis 0."""
     return key[1] if isinstance(key, tuple) and len(key) > 1 else key
-
-
-def with_common_results(
-    recipe: Recipe, label: str, memory: int, endpoint: Endpoint | None, stack: contextlib.ExitStack
-) -> Recipe:
-    """Return an equal recipe that starts from the common results, as far as they are small.
-
-    With no cluster they are in its graph. On a cluster they are among its inputs, and are held
-    until ``stack`` closes. Other ranks ask for the same keys, and so share them.
-    """
-    room = min(int(memory * _MOST_OF_MEMORY), _MOST_BYTES) or _MOST_BYTES
-    values: dict[Key, object] = {}
-
-    def compute(keys: list[Key]) -> list[int]:
-        part = recipe.only(keys)
-        try:
-            with progress_bar(f"Preparing {label}", len(part.graph), "tasks") as report:
-                if endpoint:
-                    return _compute_on_cluster(part, label, endpoint, stack, report)
-                values.update(zip(keys, _compute_here(part, report), strict=True))
-                return [sizeof(values[key]) for key in keys]
-        except DataUnavailableError:
-            raise
-        except Exception as error:
-            raise DataUnavailableError(
-                f"The chunks of {label} need {key_split(keys[0])!r}, which cannot be computed: "
-                f"{error!r}. Repair or restore what it is read from, and open the data again."
-            ) from error
-
-    for stage in common_results(recipe):
-        # A graph does not tell sizes, so the first result of each step stands for the others.
-        steps, kept = list(groupby(name_of, stage).values()), []
-        for keys, size in zip(steps, compute([keys[0] for keys in steps]), strict=True):
-            if size * len(keys) <= room:
-                room -= size * len(keys)
-                kept.append(keys)
-            else:
-                _warn_too_large(label, keys[0], size * len(keys), room)
-        recipe = recipe.given([keys[0] for keys in kept], values)
-        if others := [key for keys in kept for key in keys[1:]]:
-            compute(others)
-            recipe = recipe.given(others, values)
-    return recipe.only(recipe.ends, recipe.outputs)
-
-
-def _compute_here(part: Recipe, report: Report) -> list[Any]:
-    done = itertools.count(1)
-    chunks = range(len(part.keys))
-    return part.compute_here(chunks, threads=True, after_task=lambda *_: report(next(done)))
-
-
-def _compute_on_cluster(
-    part: Recipe, label: str, endpoint: Endpoint, stack: contextlib.ExitStack, report: Report
-) -> list[int]:
-    backend = PersistedBackend(part.keys, [label] * len(part.keys), endpoint)
-    stack.callback(backend.close)
-
-    def ask(method: str) -> Any:
-        return backend.connections.session.call(method, keys=part.keys)
-
-    backend.compute(part, lambda _: report(max(len(part.graph) - ask("unfinished"), 0)))
-    return ask("inspect")["nbytes"]
-
-
-def _warn_too_large(label: str, key: Key, nbytes: int, room: int) -> None:
-    warnings.warn(
-        f"Many chunks of {label} depend on {key_split(key)!r}, which takes about "
-        f"{format_bytes(nbytes)}. Only {format_bytes(room)} can be kept, so it is computed again "
-        "for each of them. Write the result of that step to storage, and read it from there.",
-        stacklevel=2,
-    )

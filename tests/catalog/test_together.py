@@ -13,6 +13,7 @@ import xarray as xr
 import dask_torch_data as dtd
 from dask_torch_data import _catalog
 from dask_torch_data._compat.client import get_all
+from dask_torch_data._sources import opening
 from tests.graph.test_pairing import FEATURES, STEPS, assert_paired, write
 
 
@@ -80,19 +81,19 @@ def test_an_overwrite_just_after_a_look_up_mixes_nothing(client, monkeypatch, pe
     publish_version(1, persist)
     found, overwritten = threading.Event(), threading.Event()
 
-    def look_up_and_wait(*arguments, look_up_all=_catalog.names.look_up_all):
+    def look_up_and_wait(*arguments, look_up_all=opening.look_up_all):
         values = look_up_all(*arguments)
         found.set()
         assert overwritten.wait(30)
         return values
 
-    monkeypatch.setattr(_catalog.names, "look_up_all", look_up_and_wait)
+    monkeypatch.setattr(opening, "look_up_all", look_up_and_wait)
     with ThreadPoolExecutor(1) as thread:
-        opening = thread.submit(dtd.DaskDataset, "data", dtd.windows("labels", 1))
+        dataset = thread.submit(dtd.DaskDataset, "data", dtd.windows("labels", 1))
         assert found.wait(30)
         publish_version(2, persist)
         overwritten.set()
-        data, labels = opening.result(30)[:]
+        data, labels = dataset.result(30)[:]
     assert np.array_equal(data, -labels[:, 0])
 
 

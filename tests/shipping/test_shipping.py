@@ -75,7 +75,7 @@ def test_a_traceback_shows_the_source(tmp_path):
 
 
 def test_imports_are_found_as_pythons_parser_finds_them():
-    sources = _shipping.release.sources()
+    sources = _shipping.module_texts()
     for module, source in sources.items():
         expected = {
             name if (name := f"{node.module}.{alias.name}") in sources else node.module

@@ -106,6 +106,25 @@ def test_a_variable_whose_older_file_the_workers_have_open(client, tmp_path):
     client.run(lambda dask_worker: delattr(dask_worker, "kept"))
 
 
+def test_a_filtered_variable_whose_older_file_the_workers_have_open(client, tmp_path):
+    def write_filtered(values):
+        with h5py.File(tmp_path / "new.h5", "w") as file:
+            file.create_dataset("x", data=values, compression="lzf")  # which HDF5 itself lacks
+        os.replace(tmp_path / "new.h5", tmp_path / "x.h5")
+
+    write_filtered(VALUES)
+    source = xr.open_dataset(tmp_path / "x.h5", engine="h5netcdf", phony_dims="sort")["x"]
+
+    def keep_open(dask_worker):
+        dask_worker.kept = source, source[0].item()
+
+    client.run(keep_open)
+    write_filtered(-VALUES)
+    with dtd.DaskDataset(source, persist=False) as new:
+        assert rows(new) == (-VALUES).tolist()
+    client.run(lambda dask_worker: delattr(dask_worker, "kept"))
+
+
 @pytest.mark.parametrize("method", ["tasks", "p2p"])
 def test_a_shuffle_of_rewritten_files(client, tmp_path, method):
     def opened():

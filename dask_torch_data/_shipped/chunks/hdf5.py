@@ -1,4 +1,4 @@
-"""Reads part of an HDF5 dataset. This runs where the chunk is needed."""
+"""Reads part of an HDF5 dataset, and notices where a virtual one lacks a part."""
 
 from __future__ import annotations
 
@@ -6,27 +6,33 @@ import contextlib
 import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-Options = dict[str, Any]  # of h5py.File
+if TYPE_CHECKING:
+    import h5py
+    from xarray.backends import BackendArray
+    from xarray.core.indexing import ExplicitIndexer
+
+Options = dict[str, object]  # of h5py.File
+Place = tuple[str, Options, str]  # the arguments of `opened`
 
 
-def reopen_and_read(path: str, options: Options, name: str, box: tuple[slice, ...]) -> Any:
+def reopen_and_read(path: str, options: Options, name: str, box: tuple[slice, ...]) -> np.ndarray:
     with opened(path, options, name) as dataset:
         return read(dataset, box)
 
 
 @contextlib.contextmanager
-def opened(path: str, options: Options, name: str) -> Iterator[Any]:
+def opened(path: str, options: Options, name: str) -> Iterator[h5py.Dataset]:
     import h5py
 
     with h5py.File(path, "r", **options) as file:
         yield file[name]
 
 
-def read(dataset: Any, box: tuple[slice, ...]) -> Any:
+def read(dataset: h5py.Dataset, box: tuple[slice, ...]) -> np.ndarray:
     """Strings of varying length come as text, where h5py would give bytes."""
     import h5py
 
@@ -38,7 +44,7 @@ def read(dataset: Any, box: tuple[slice, ...]) -> Any:
     return values
 
 
-def _mend_byte_order(values: Any, declared: np.dtype[Any]) -> None:
+def _mend_byte_order(values: np.ndarray, declared: np.dtype) -> None:
     """h5py gives a list of varying length with the stored bytes, but calls them native."""
     import h5py
 
@@ -51,12 +57,12 @@ def _mend_byte_order(values: Any, declared: np.dtype[Any]) -> None:
                 row.byteswap(inplace=True)
 
 
-def checked_dataset(dataset: Any) -> Any:
+def checked_dataset(dataset: h5py.Dataset) -> h5py.Dataset:
     """Return an ``h5py.Dataset`` that raises where this one would fill in for a missing part."""
     import h5py
 
     class Checked(h5py.Dataset):
-        def __getitem__(self, key: Any, *args: Any, **kwargs: Any) -> Any:
+        def __getitem__(self, key: object, *args: object, **kwargs: object) -> np.ndarray:
             values = super().__getitem__(key, *args, **kwargs)
             parts_of(dataset, key if isinstance(key, tuple) else (key,))
             return values
@@ -64,28 +70,38 @@ def checked_dataset(dataset: Any) -> Any:
     return Checked(dataset.id)
 
 
+class CheckedVariable:
+    """Like `checked_dataset`, for xarray's reader ``variable``. `checked_variable` makes one."""
+
+    def __init__(
+        self, variable: BackendArray, place: Place, sent: Callable[..., CheckedVariable]
+    ) -> None:
+        self.variable, self.place, self.sent = variable, place, sent
+        self.shape, self.dtype = variable.shape, variable.dtype
+
+    def __getitem__(self, key: ExplicitIndexer) -> np.ndarray:
+        values = _with_filters(self.variable, key, self.place[-1])
+        with opened(*self.place) as dataset:
+            parts_of(dataset, key.tuple)
+        return values
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self.sent, (self.variable, self.place, self.sent)
+
+
 def checked_variable(
-    variable: Any, path: str, options: Options, name: str, sent: Callable[..., Any]
-) -> Any:
-    """Like `checked_dataset`, for xarray's reader. ``sent`` is this function as `ByValue`."""
+    variable: BackendArray, place: Place, sent: Callable[..., CheckedVariable]
+) -> CheckedVariable:
+    """``sent`` is this function as `ByValue`, since workers need not have this package."""
     from xarray.backends import BackendArray
 
-    class Checked(BackendArray):
-        shape, dtype, array = variable.shape, variable.dtype, variable
+    class Checked(CheckedVariable, BackendArray):
+        pass
 
-        def __getitem__(self, key: Any) -> Any:
-            values = _with_filters(variable, key, name)
-            with opened(path, options, name) as dataset:
-                parts_of(dataset, key.tuple)
-            return values
-
-        def __reduce__(self) -> tuple[Any, ...]:
-            return sent, (variable, path, options, name, sent)
-
-    return Checked()
+    return Checked(variable, place, sent)
 
 
-def parts_of(dataset: Any, box: Sequence[Any] = ()) -> list[str]:
+def parts_of(dataset: h5py.Dataset, box: Sequence[object] = ()) -> list[str]:
     """Return the files that a virtual dataset takes these values from, or raise if it lacks one.
 
     HDF5 gives the fill value for a part that it cannot open, whatever the reason.
@@ -114,7 +130,7 @@ def parts_of(dataset: Any, box: Sequence[Any] = ()) -> list[str]:
     return paths
 
 
-def options_of(file: Any) -> Options:
+def options_of(file: h5py.File) -> Options:
     """HDF5 refuses to open a file that this process has open with other options."""
     import h5py
 
@@ -125,7 +141,7 @@ def options_of(file: Any) -> Options:
     return options
 
 
-def _reaches(box: Sequence[Any], shape: tuple[int, ...], space: Any) -> bool:
+def _reaches(box: Sequence[object], shape: tuple[int, ...], space: h5py.h5s.SpaceID) -> bool:
     """Whether a box may overlap a part's place. Only slices are known not to."""
     try:
         bounds = space.get_select_bounds()
@@ -142,7 +158,7 @@ def _reaches(box: Sequence[Any], shape: tuple[int, ...], space: Any) -> bool:
     return bounds is not None
 
 
-def _path_of_part(dataset: Any, given: str) -> str:
+def _path_of_part(dataset: h5py.Dataset, given: str) -> str:
     """Look where HDF5 does, in its order."""
     folder = os.path.dirname(os.path.abspath(dataset.file.filename))
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
@@ -153,7 +169,7 @@ def _path_of_part(dataset: Any, given: str) -> str:
     return next(filter(os.path.exists, first + [os.path.join(one, name) for one in folders]), given)
 
 
-def _with_filters(readable: Any, key: Any, name: str) -> Any:
+def _with_filters(readable: h5py.Dataset | BackendArray, key: object, name: str) -> np.ndarray:
     """Read, if need be with the filters that importing hdf5plugin adds to this process."""
     try:
         return readable[key]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import errno
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dask_torch_data._process import Deadline
 
@@ -42,7 +42,7 @@ class Patience:
         self._seconds = seconds
         self._has_answered = self._was_in_vain = False
 
-    def __call__(self, request: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+    def __call__(self, request: Callable[..., T], /, *arguments: object, **options: object) -> T:
         deadline = Deadline(self._seconds)
         while True:
             try:
@@ -75,7 +75,7 @@ def passing_cause(error: BaseException | None) -> BaseException | None:
     return None
 
 
-def showing_trouble(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def showing_trouble(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     """Run a task on a worker, and raise passing trouble in a form that reaches the reader.
 
     fsspec reports a busy web server as a missing file, with a cause that cannot be pickled.

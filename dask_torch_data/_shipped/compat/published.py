@@ -8,10 +8,15 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dask.utils import stringify
 from distributed.protocol.compression import decompress
+
+if TYPE_CHECKING:
+    from dask.typing import Key
+    from distributed import Scheduler
+    from distributed.protocol import Serialized
 
 PUT, GET = "torch_data_names_v1_put", "torch_data_names_v1_get"
 HISTORY = "torch_data_names_v1_history"
@@ -22,29 +27,29 @@ _CODE_OBJECT = re.compile(rb"_builtin_type.{,24}CodeType", re.DOTALL)  # as clou
 _IDS = "torch-data-editions"  # where every release looks for the id of a name's publication
 
 
-def publication_ids(scheduler: Any) -> set[str]:
+def publication_ids(scheduler: Scheduler) -> set[str]:
     """Return the ids of what the names stand for now."""
     ids, names = scheduler.get_metadata([_IDS], {}), scheduler.extensions["publish"].datasets
     return {ids[name] for name in names if name in ids}
 
 
-def add_name_handlers(dask_scheduler: Any) -> None:
+def add_name_handlers(dask_scheduler: Scheduler) -> None:
     if HISTORY in dask_scheduler.handlers:
         return
     datasets = dask_scheduler.extensions["publish"].datasets
-    versions: list[tuple[Any, list[Any], float]] = []  # each one's name, keys and time
+    versions: list[tuple[Key, list[Key], float]] = []  # each one's name, keys and time
 
-    def is_current(name: Any, keys: list[Any]) -> bool:
+    def is_current(name: Key, keys: list[Key]) -> bool:
         return name in datasets and datasets[name]["keys"] is keys
 
-    def nbytes(key: Any) -> int:
+    def nbytes(key: Key) -> int:
         task = dask_scheduler.tasks.get(key)
         return task.get_nbytes() * len(task.who_has or ()) if task else 0
 
     def forget_freed() -> None:
         versions[:] = [one for one in versions if is_current(*one[:2]) or any(map(nbytes, one[1]))]
 
-    def history() -> list[tuple[Any, float | None, int]]:
+    def history() -> list[tuple[Key, float | None, int]]:
         """Return each name, when it was published if it still is, and its old versions' bytes."""
         forget_freed()
         counted = {key for entry in datasets.values() for key in entry["keys"]}
@@ -56,7 +61,11 @@ def add_name_handlers(dask_scheduler: Any) -> None:
             counted.update(keys)
         return [(name, times.get(name), old[name]) for name in old]
 
-    def put(entries: Sequence[Any], overwrite: bool, publication_id: str) -> list[Any]:
+    def put(
+        entries: Sequence[tuple[Key, Serialized, Sequence[Key]]],
+        overwrite: bool,
+        publication_id: str,
+    ) -> list[Key]:
         """Publish each name, value and its keys. If names are taken, only return those."""
         if not overwrite and (taken := [name for name, _, _ in entries if name in datasets]):
             return taken
@@ -72,7 +81,7 @@ def add_name_handlers(dask_scheduler: Any) -> None:
                 dask_scheduler.set_metadata([_IDS, name], publication_id)
         return []
 
-    def get(names: Sequence[str]) -> dict[str, Any]:
+    def get(names: Sequence[str]) -> dict[str, list[Serialized | str]]:
         """Return the value and the publication id of those names that exist."""
         return {
             name: [datasets[name]["data"], dask_scheduler.get_metadata([_IDS, name], "")]
@@ -91,7 +100,7 @@ def add_name_handlers(dask_scheduler: Any) -> None:
 
     def distinct_versions() -> dict[str, dict[str, str | None]]:
         """Return the packages of one worker of each kind. None is asked, since it may be frozen."""
-        found: dict[str, Any] = {}
+        found: dict[str, dict[str, str | None]] = {}
         for address, worker in dask_scheduler.workers.items():
             if worker.versions["packages"] not in found.values():
                 found[address] = worker.versions["packages"]

@@ -1,22 +1,21 @@
 """Walks a graph of tasks: those that some chunks need, and those that can reorder their rows.
 
-Such a *pattern* has ``(ROW, start, step)`` in its key, in place of a position. For the chunks at
-place ``i`` along axis 0, that means ``start + step * i``. Dask's task specification is not public.
+One task may stand for those of many chunks. Such a *pattern* has ``(ROW, start, step)`` in its key,
+in place of a position. For the chunks at place ``i`` along axis 0, that means ``start + step * i``.
 
-They are recognised by the names of Dask's tasks, which are not public.
+Neither Dask's task specification nor the names by which shuffles are recognised are public.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 from dask._task_spec import Alias, DataNode, GraphNode, cull
 from dask.typing import Key
 
-Graph = dict[Any, GraphNode]
+Graph = dict[Key, GraphNode]
 
 ROW = "torch-data-row"
 EACH_ROW = (ROW, 0, 1)
@@ -43,35 +42,6 @@ _BY_PARTITION = (
 )
 
 
-def is_row(part: object) -> bool:
-    return type(part) is tuple and part[:1] == (ROW,)
-
-
-def is_pattern(key: Key) -> bool:
-    return type(key) is tuple and any(map(is_row, key))
-
-
-def key_at(key: Any, row: int) -> Any:
-    return tuple(part[1] + part[2] * row if is_row(part) else part for part in key)
-
-
-def pattern_rows(keys: list[Any]) -> int:
-    """Return how many places along axis 0 an array's keys stand for, or 0 with no patterns."""
-    return keys[-1][1] + 1 if keys and is_pattern(keys[len(keys) // 2]) else 0
-
-
-def all_keys(outputs: list[list[Any]]) -> list[Any]:
-    """Return the key of every chunk of some collections, in C order."""
-    found: list[Any] = []
-    for keys in outputs:
-        if pattern_rows(keys):
-            name, *last = keys[-1]
-            found += itertools.product([name], *(range(place + 1) for place in last))
-        else:
-            found += keys
-    return found
-
-
 def tasks_for(graph: Graph, keys: Iterable[Key], fused: bool = True) -> Graph:
     """Return the tasks that ``keys`` need. A key with neither task nor pattern is a future's."""
     keys, made = set(keys), Graph()
@@ -91,6 +61,50 @@ def tasks_for(graph: Graph, keys: Iterable[Key], fused: bool = True) -> Graph:
     return cull(graph, [*keys, *[None] * (len(keys) == len(graph))]) | made
 
 
+def _make(graph: Graph, pattern: Key, row: int, made: Graph) -> None:
+    pending = [pattern]
+    while pending:
+        task, new = graph[pattern := pending.pop()], {}
+        if (key := key_at(pattern, row)) in made:
+            continue
+        for used in filter(is_pattern, task.dependencies):
+            new[used] = key_at(used, row)
+            if isinstance(node := graph[used], DataNode):  # it gives each chunk's slices or shape
+                new[used] = DataNode(None, node.value[new[used][1:]])
+            else:
+                pending.append(used)
+        made[key] = renamed(task, key, new)
+
+
+def all_keys(outputs: list[list[Key]]) -> list[Key]:
+    """Return the key of every chunk of some collections, in C order."""
+    found: list[Key] = []
+    for keys in outputs:
+        if pattern_rows(keys):
+            name, *last = keys[-1]
+            found += itertools.product([name], *(range(place + 1) for place in last))
+        else:
+            found += keys
+    return found
+
+
+def is_row(part: object) -> bool:
+    return type(part) is tuple and part[:1] == (ROW,)
+
+
+def is_pattern(key: Key) -> bool:
+    return type(key) is tuple and any(map(is_row, key))
+
+
+def key_at(key: Key, row: int) -> Key:
+    return tuple(part[1] + part[2] * row if is_row(part) else part for part in key)
+
+
+def pattern_rows(keys: list[Key]) -> int:
+    """Return how many places along axis 0 an array's keys stand for, or 0 with no patterns."""
+    return keys[-1][1] + 1 if keys and is_pattern(keys[len(keys) // 2]) else 0
+
+
 def is_read(task: GraphNode, graph: Graph) -> bool:
     """Tell whether a task needs no other, or takes a value that is not in memory, as a store is."""
     if isinstance(task, Alias | DataNode):
@@ -108,37 +122,22 @@ def reads_for(graph: Graph, keys: Iterable[Key]) -> list[Key]:
     return [key for key, task in tasks.items() if is_read(task, tasks)]
 
 
-def renamed(task: GraphNode, key: Key, new: dict[Any, Any]) -> GraphNode:
+def renamed(task: GraphNode, key: Key, new: dict[Key, Key | DataNode]) -> GraphNode:
     """Return ``task`` under ``key``, with ``new`` keys or values for its dependencies."""
     if isinstance(task, Alias):
         return Alias(key, new.get(task.target, task.target))
     return task.substitute({old: new[old] for old in task.dependencies if old in new}, key=key)
 
 
-def _make(graph: Graph, pattern: Key, row: int, made: Graph) -> None:
-    pending = [pattern]
-    while pending:
-        task, new = graph[pattern := pending.pop()], {}
-        if (key := key_at(pattern, row)) in made:
-            continue
-        for used in filter(is_pattern, task.dependencies):
-            new[used] = key_at(used, row)
-            if isinstance(node := graph[used], DataNode):  # it gives each chunk's slices or shape
-                new[used] = DataNode(None, node.value[new[used][1:]])
-            else:
-                pending.append(used)
-        made[key] = renamed(task, key, new)
-
-
-def name_of(key: Any) -> str:
+def name_of(key: Key) -> str:
     return str(key[0] if isinstance(key, tuple) else key)
 
 
-def is_shuffle(key: Any) -> bool:
+def is_shuffle(key: Key) -> bool:
     return name_of(key).startswith(_SHUFFLES)
 
 
-def reorders(key: Any) -> bool:
+def reorders(key: Key) -> bool:
     return name_of(key).startswith(_SHUFFLES + _BY_PARTITION)
 
 
@@ -147,7 +146,7 @@ def mixes_rows(step: str) -> bool:
     return step.startswith((*_SHUFFLES, "broadcastjoin", "split-broadcastjoin"))
 
 
-def shuffles_behind(keys: Iterable[Any], dependencies: Callable[[Any], Iterable[Any]]) -> set[str]:
+def shuffles_behind(keys: Iterable[Key], dependencies: Callable[[Key], Iterable[Key]]) -> set[str]:
     """Return names for what decides the row order of ``keys``. Equal sets mean an equal order.
 
     The names are those of the nearest shuffles that the keys depend on. A shuffle that was
