@@ -21,7 +21,7 @@ from toolz import identity
 from dask_torch_data import _config
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.client import (
-    check,
+    check_name,
     listed_names,
     look_up,
     not_found,
@@ -128,7 +128,7 @@ def publish(
 
 def unpublish(name: str, *, client: Any = None) -> None:
     """Remove a name. Its memory is freed once no open dataset or collection uses it."""
-    check(name)
+    check_name(name)
     client = require_client(client, f"Unpublishing {name!r}")
     if name not in listed_names(client):
         raise not_found(client, name)
@@ -191,7 +191,7 @@ def _by_name(name: Any, data: object) -> dict[str, object]:
     """Return the arguments of `publish` as one mapping."""
     is_mapping = isinstance(name, Mapping) and not labelled.is_dataset(name)
     for own in name if is_mapping else [name]:
-        check(own)
+        check_name(own)
     if is_mapping != (data is ...):
         got = "a mapping and more data" if is_mapping else f"only the name {name!r}"
         raise TypeError(
@@ -264,7 +264,7 @@ def _persisted(title: str, wanted: list[Input], client: Client) -> list[DaskColl
     backend = PersistedBackend(recipe.keys, labels, Endpoint.of(client))
     with contextlib.closing(backend):
         if recipe.graph:
-            memory = backend.connections.session.call("capacity")["memory"]
+            memory = backend.cluster.session.call("capacity")["memory"]
             refuse_if_too_large(wanted, memory, "the cluster")
         with progress_bar(f"Publishing {title}", len(labels)) as report:
             backend.compute(recipe, report)
@@ -313,7 +313,7 @@ _KINDS: dict[str, Callable[[object], bool]] = {
 
 
 def _named(name: str, client: Any, wait: float, kind: str) -> DaskCollection | labelled.Labelled:
-    check(name)
+    check_name(name)
     if not isinstance(wait, numbers.Real) or not float(wait) >= 0:
         raise ValueError(f"wait must be 0 or more seconds, but it is {wait!r}.")
     client = require_client(client, f"Reading the name {name!r}")

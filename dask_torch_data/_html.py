@@ -167,7 +167,7 @@ def _fill(preview: Preview, first: np.ndarray, context: FetchContext) -> None:
     try:
         if isinstance(backend, PersistedBackend):
             keys = backend.keys[source.chunks.start : source.chunks.stop]
-            copies = backend.connections.session.workers_with(keys, TIMEOUT_SECONDS)
+            copies = backend.cluster.session.workers_with(keys, TIMEOUT_SECONDS)
             preview.places = [min(workers, default=NOWHERE) for workers in copies]
         if source.row_bytes > WIDEST_ROW:
             size = format_bytes(round(source.row_bytes))

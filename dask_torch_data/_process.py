@@ -1,13 +1,10 @@
-"""What belongs to a process: forks, deadlines, background threads and files shared with children.
-
-``ThreadPoolExecutor`` would not do: it keeps idle threads, and Python joins them at exit, so
-Ctrl-C would wait for a fetch from a frozen worker.
-"""
+"""What belongs to a process: forks, deadlines, background threads and anonymous files."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import gc
 import inspect
@@ -27,19 +24,16 @@ from concurrent.futures import Executor, Future
 from multiprocessing.reduction import DupFd
 from typing import Any, Protocol, TypeVar, cast
 
-Hook = Callable[[], object]
-
-_SHORTEST_PAUSE, _LONGEST_SLEEP = 0.01, 0.25  # seconds
-
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Hook = Callable[[], object]
 
 IDLE_SECONDS = 2.0  # how long memory is kept for a read that may follow
+_SHORTEST_PAUSE, _LONGEST_SLEEP = 0.01, 0.25  # seconds
 _LINGER = 0.25  # seconds for which a thread waits for more work
 _EXIT_SECONDS = 10.0  # for which a job may delay the end of the process
-
-_by_name: dict[str, SharedFile] = {}
+_CLOSE_ON_EXEC = 1
 
 
 class Forkable(Protocol):
@@ -120,6 +114,9 @@ class Deadline:
 class DaemonExecutor(Executor):
     """Runs jobs in order on up to ``threads`` daemon threads. It needs no shutting down.
 
+    ``ThreadPoolExecutor`` would not do: it keeps idle threads, and Python joins them at exit, so
+    Ctrl-C would wait for a fetch from a frozen worker.
+
     A daemon thread that returns from torch while Python exits aborts the process. So an executor
     that ``runs_torch`` is shut down at exit, and waited for. Its jobs should watch `stopping`.
     """
@@ -134,16 +131,23 @@ class DaemonExecutor(Executor):
         self._changed = threading.Condition()
         self._started = self._idle = 0
 
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    def submit(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> Future[T]:
         future: Future[T] = Future()
+        call = functools.partial(function, *args, **kwargs)
         with self._changed:
-            self._jobs.append(functools.partial(_run, future, function, args, kwargs))
+            self._jobs.append(functools.partial(_run, future, call))
             self._changed.notify()
             needs_thread = len(self._jobs) > self._idle and self._started < self._most
             self._started += needs_thread
         if needs_thread:
             thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # the system has none to spare, but a later job may get one
+                future.cancel()
+                with self._changed:
+                    self._started -= 1
+                raise
             self._threads.add(thread)
         return future
 
@@ -152,9 +156,9 @@ class DaemonExecutor(Executor):
         self.stopping.set()
         with self._changed:
             self._changed.notify_all()
-        deadline = time.monotonic() + _EXIT_SECONDS
+        deadline = Deadline(_EXIT_SECONDS)
         for thread in list(self._threads) if wait else ():
-            thread.join(max(deadline - time.monotonic(), 0))
+            thread.join(deadline.left)
 
     def _work(self) -> None:
         while job := self._next_job():
@@ -172,10 +176,10 @@ class DaemonExecutor(Executor):
             return None
 
 
-def _run(future: Future[T], function: Callable[..., T], args: Any, kwargs: Any) -> None:
+def _run(future: Future[T], call: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(function(*args, **kwargs))
+            future.set_result(call())
         except BaseException as error:
             future.set_exception(error)
             del future  # or the error's traceback would form a cycle with it
@@ -190,11 +194,11 @@ def _join_at_exit() -> None:
         executor.shutdown(wait)
 
 
-_deadlines: dict[Callable[[], Any], float] = {}
+_deadlines: dict[Hook, float] = {}
 _timer_is_running = threading.Lock()
 
 
-def call_when_idle(callback: Callable[[], Any], seconds: float = IDLE_SECONDS) -> None:
+def call_when_idle(callback: Hook, seconds: float = IDLE_SECONDS) -> None:
     """Call ``callback`` once ``seconds`` have passed since this was last called with it.
 
     This waits for no lock, so a finalizer may call it.
@@ -209,7 +213,7 @@ def call_when_idle(callback: Callable[[], Any], seconds: float = IDLE_SECONDS) -
             _timer_is_running.release()
 
 
-def cancel_call(callback: Callable[[], Any]) -> None:
+def cancel_call(callback: Hook) -> None:
     _deadlines.pop(callback, None)
 
 
@@ -256,6 +260,19 @@ if (3, 11) <= sys.version_info < (3, 11, 9) and inspect.isbuiltin(sys._current_f
     sys._current_frames = functools.partial(_without_collecting, sys._current_frames)
 
 
+def memory_file(name: str) -> int:
+    """Like ``os.memfd_create``, which conda-forge's builds of Python lack. It needs Linux."""
+    if not hasattr(os, "O_PATH"):
+        raise OSError("this system has no anonymous files")
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return int(descriptor)
+
+
+_by_name: dict[str, SharedFile] = {}
+
+
 class SharedFile:
     """Gives every process an anonymous file of its own, and access to that of its parent.
 
@@ -278,7 +295,7 @@ class SharedFile:
             self._own.append(_anonymous_file(self._name))  # if threads race, all use the first
         return self._own[0]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _inherit, (self._name, DupFd(self.own))
 
     def _after_fork(self) -> None:
@@ -292,7 +309,7 @@ def _inherit(name: str, duplicate: Any) -> None:
 
 
 def _anonymous_file(name: str) -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(f"dask-torch-data-{name}")
+    with contextlib.suppress(OSError):
+        return memory_file(f"dask-torch-data-{name}")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

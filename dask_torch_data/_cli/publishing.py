@@ -21,7 +21,7 @@ from distributed import Client
 from dask_torch_data import _catalog, _config
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.bounded import ask_each, worker_info
-from dask_torch_data._cluster.client import check, listed_names
+from dask_torch_data._cluster.client import check_name, listed_names
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import NameExistsError, TooLargeError
 from dask_torch_data._graph.recipe import Recipe, is_array
@@ -66,7 +66,7 @@ def publish_file(
     chunk_rows: int | None,
     columns: Sequence[str],
 ) -> None:
-    check(name)
+    check_name(name)
     path = Path(os.path.realpath(given))  # workers have a working directory of their own
     form = _format(given, path)
     paths = [str(path)]

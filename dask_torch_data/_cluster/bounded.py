@@ -10,14 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dask.core import flatten
+from dask.typing import Graph, Key, NestedKeys
 from distributed import Client, Future
 
 from dask_torch_data import _config
-from dask_torch_data._cluster import client
-from dask_torch_data._cluster.client import reaching, report_no_workers, seceded
+from dask_torch_data._cluster.client import reaching, report_no_workers, require_cluster, seceded
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat import client as client_compat
-from dask_torch_data._compat.client import as_workers_client
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._process import Deadline
 from dask_torch_data._shipped.chunks.sockets import TICK
@@ -25,7 +24,7 @@ from dask_torch_data._shipped.chunks.sockets import TICK
 _AT_ONCE = 64
 
 
-def scatter(client: Client, key: str, chunk: Any) -> Future:
+def scatter(client: Client, key: str, chunk: object) -> Future:
     """Send one chunk to a worker."""
     try:
         if not client.nthreads(**client_compat.time_limit()):
@@ -42,14 +41,14 @@ def scatter(client: Client, key: str, chunk: Any) -> Future:
         ) from error
 
 
-def computing(client: Client | None) -> contextlib.AbstractContextManager[Any]:
+def computing(client: Client | None) -> contextlib.AbstractContextManager[None]:
     """Have ``compute()`` use ``client`` in this thread, and raise when it stops making progress.
 
     That includes the calls inside Dask's optimiser, such as for the quantiles of a sort.
     """
     if client is None:
         return contextlib.nullcontext()
-    use = as_workers_client if client_compat.in_task() else client_compat.as_current
+    use = client_compat.as_workers_client if client_compat.in_task() else client_compat.as_current
     return use(TimedClient(client))
 
 
@@ -59,11 +58,11 @@ class TimedClient:
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._client, name)
 
-    def get(self, graph: Any, keys: Any, **options: Any) -> Any:
-        client.require_cluster(self._client, graph)
+    def get(self, graph: Graph, keys: NestedKeys | Key, **options: object) -> object:
+        require_cluster(self._client, graph)
         futures = self._client.get(graph, keys, sync=False, **options)
         results = client_compat.start_gathering(self._client, futures)
         try:
@@ -75,7 +74,7 @@ class TimedClient:
             for future in flatten([futures]):
                 future.release()
 
-    def _wait(self, results: concurrent.futures.Future[Any], keys: list[Any]) -> None:
+    def _wait(self, results: concurrent.futures.Future[object], keys: list[Key]) -> None:
         endpoint, owner = Endpoint.of(self._client), uuid.uuid4().hex
         deadline = Deadline(timeout := _config.seconds("timeout"))
         try:
@@ -102,13 +101,12 @@ def worker_info(client: Client) -> dict[str, dict[str, Any]]:
 
 
 def ask_each(
-    client: Client, within: float, function: Callable[..., Any], *args: Any
+    client: Client, within: float, function: Callable[..., object], *args: object
 ) -> dict[str, Any]:
     """Return each worker's result, or the error that came in its place."""
-
     limit = client_compat.time_limit(within)
 
-    def ask(worker: str) -> Any:
+    def ask(worker: str) -> object:
         try:
             return client.run(function, *args, workers=[worker], **limit)[worker]
         except Exception as error:

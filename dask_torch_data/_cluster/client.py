@@ -1,7 +1,7 @@
 """Finds the cluster that ``client=`` means, checks its versions, and looks up its names.
 
-Dask and NumPy always matter. Python matters only for a function that travels as bytecode, which can
-crash another minor version, and pandas only for tables.
+Dask's and NumPy's versions always matter. Python's matters only for a function that travels as
+bytecode, which can crash another minor version, and that of pandas only for tables.
 """
 
 from __future__ import annotations
@@ -16,14 +16,15 @@ import os
 import threading
 import time
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import cloudpickle
 import dask
 import distributed
+from dask.typing import DaskCollection
 from distributed import Client, Security
 from distributed.comm import connect
 from distributed.versions import get_versions
@@ -40,32 +41,38 @@ from dask_torch_data._errors import (
 from dask_torch_data._process import Deadline
 from dask_torch_data._shipped.compat import comm, published
 
+logger = logging.getLogger(__name__)
+
+
+class ClusterLike(Protocol):
+    """A ``LocalCluster``, or a cluster of Dask Gateway, dask-jobqueue or the like."""
+
+    @property
+    def scheduler_address(self) -> str: ...
+
+
+ClientLike: TypeAlias = Client | ClusterLike | str | os.PathLike[str] | None  # for ``client=``
+Versions = Mapping[str, Any]  # by package, as Dask reports them
+
 HOW_TO_CONNECT = (
     "Pass client= (a Client, a cluster, a scheduler address or a scheduler file), "
     "create a distributed.Client first, or set DASK_SCHEDULER_ADDRESS."
 )
 
+ALWAYS = ("dask", "distributed", "numpy")  # the packages whose versions always matter
+# How many leading parts of a version must be equal. Dask's are a year and a month.
+_PARTS = {"dask": 2, "distributed": 2, "numpy": 1, "pandas": 1, "python": 2}
+_SAME_WAIT = 2.0  # seconds between two reports, up to which they belong to one wait
+
 _lock = threading.Lock()
 _ours: dict[str, Client] = {}
 # A forked child must neither use nor close its parent's clients: they share its sockets.
 _inherited: list[Client] = []
-
-logger = logging.getLogger(__name__)
-
-_SAME_WAIT = 2.0  # seconds between two reports, up to which they belong to one wait
-
-_last_report: dict[str, float] = {}
-
-Versions = Mapping[str, Any]  # by package, as Dask reports them
-
-# How many leading parts of a version must be equal. Dask's are a year and a month.
-_PARTS = {"dask": 2, "distributed": 2, "numpy": 1, "pandas": 1, "python": 2}
-ALWAYS = ("dask", "distributed", "numpy")
-
+_last_report: dict[str, float] = {}  # of having no workers, by address
 _of_schedulers: dict[str, Versions] = {}  # by their ids
 
 
-def find_client(client: Any = None) -> Client | None:
+def find_client(client: ClientLike = None) -> Client | None:
     """Return a running client for ``client=``, or ``None`` if no cluster is known."""
     if client is None:
         client = (
@@ -87,7 +94,7 @@ def find_client(client: Any = None) -> Client | None:
     )
 
 
-def require_client(client: Any, purpose: str) -> Client:
+def require_client(client: ClientLike, purpose: str) -> Client:
     """Like `find_client`, for a ``purpose`` that needs a cluster, such as ``"Publishing 'x'"``."""
     if (found := find_client(client)) is None:
         raise DataUnavailableError(
@@ -119,7 +126,13 @@ def reaching(client: Client) -> Iterator[None]:
             ) from error
 
 
-def wait_until_submitted(collections: Sequence[Any]) -> None:
+def _ask(client: Client, request: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    """Run ``request(client, ...)`` on the client's event loop, for no longer than the time-out."""
+    with reaching(client):
+        return client.sync(request, client, *args, **kwargs, **client_compat.time_limit())
+
+
+def wait_until_submitted(collections: Sequence[DaskCollection]) -> None:
     """Wait until the scheduler has the tasks behind these collections' futures.
 
     Dask's ``persist`` returns before it has sent them.
@@ -127,8 +140,7 @@ def wait_until_submitted(collections: Sequence[Any]) -> None:
     futures = futures_in(collections)
     for client in {one.client for one in futures if one.client and not one.done()}:
         if client.status == "running" and not client.asynchronous and client not in _inherited:
-            with reaching(client):
-                client.sync(client_compat.flush, client, **client_compat.time_limit())
+            _ask(client, client_compat.flush)
 
 
 @contextlib.contextmanager
@@ -145,7 +157,7 @@ def seceded() -> Iterator[None]:
 
 
 def _usable(client: Client) -> Client:
-    if any(client is other for other in _inherited):
+    if client in _inherited:
         return _connect(client.scheduler.address, client.security)
     if client.status != "running":
         raise DataUnavailableError(
@@ -177,10 +189,10 @@ def _address(where: str | os.PathLike[str]) -> str:
         ) from error
 
 
-def _connect(address: str, security: Any) -> Client:
+def _connect(address: str, security: Security | None) -> Client:
     with _lock, hiding_secrets(address):
         current = current_client()
-        if any(current is other for other in _inherited):
+        if current in _inherited:
             current = None
         for known in (current, _ours.get(address)):
             if known and _serves(known, address):
@@ -241,7 +253,7 @@ def _after_fork() -> None:
     _lock = threading.Lock()
     _inherited.extend(client_compat.live_clients())
     _ours.clear()
-    comm.revive_connector()
+    comm.revive_gateway_connector()
 
 
 _process.on_fork(_after_fork)
@@ -280,7 +292,9 @@ def incompatible(package: str, own: str | None, other: str | None) -> bool:
     return bool(own and other and own.split(".")[:parts] != other.split(".")[:parts])
 
 
-def mismatch(who: str, theirs: Versions, sent: Any = None, *, python: bool = False) -> str | None:
+def mismatch(
+    who: str, theirs: Versions, sent: object = None, *, python: bool = False
+) -> str | None:
     """Say why ``who`` cannot work with this process, or cannot be sent the value ``sent``.
 
     With ``python``, its minor version must be the same whatever is sent.
@@ -303,23 +317,27 @@ def mismatch(who: str, theirs: Versions, sent: Any = None, *, python: bool = Fal
     return None
 
 
-def require(who: str, theirs: Versions, sent: Any = None) -> None:
+def require_versions(who: str, theirs: Versions, sent: object = None) -> None:
     if message := mismatch(who, theirs, sent):
         raise DataUnavailableError(message)
 
 
-def require_cluster(client: Client, sent: Any = None) -> None:
+def require_cluster(client: Client, sent: object = None) -> None:
     """Raise unless the scheduler and all workers can work with this process, and take ``sent``."""
-    require(f"The scheduler at {client.scheduler.address}", scheduler_versions(client), sent)
-    for address, theirs in _ask(client, published.VERSIONS).items():
-        require(f"The Dask worker at {address}", theirs, sent)
+    require_versions(
+        f"The scheduler at {client.scheduler.address}", scheduler_versions(client), sent
+    )
+    for address, theirs in _ask(client, client_compat.call, published.VERSIONS).items():
+        require_versions(f"The Dask worker at {address}", theirs, sent)
 
 
-def require_loadable(client: Client, name: str) -> None:
+def _require_loadable(client: Client, name: str) -> None:
     """Raise if unpickling what is published as ``name`` could crash this process."""
     who, theirs = f"The scheduler at {client.scheduler.address}", scheduler_versions(client)
     own, other = versions_here()["python"], theirs["python"]
-    if incompatible("python", own, other) and _ask(client, published.BYTECODE, name=name):
+    if not incompatible("python", own, other):
+        return
+    if _ask(client, client_compat.call, published.BYTECODE, name=name):
         raise DataUnavailableError(
             f"{_both(who, 'python', own, other)}. The name {name!r} holds a function as bytecode, "
             "which can crash another version. Use the same version of Python on both, or persist "
@@ -336,24 +354,17 @@ def _title(package: str) -> str:
     return {"python": "Python", "numpy": "NumPy", "dask": "Dask"}.get(package, package)
 
 
-def _ask(client: Client, handler: str, **arguments: Any) -> Any:
-    with reaching(client):
-        return client.sync(
-            client_compat.call, client, handler, **arguments, **client_compat.time_limit()
-        )
-
-
 class _Contents(cloudpickle.Pickler):
     """Finds what a value's pickle would hold. This runs only where versions differ."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.code: types.CodeType | None = None
         self.has_pandas = False
         with open(os.devnull, "wb") as nowhere:
             super().__init__(nowhere, buffer_callback=lambda buffer: None)
             self.dump(value)
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if isinstance(obj, types.CodeType):
             self.code = self.code or obj
         elif isinstance(obj, type | types.FunctionType):
@@ -361,7 +372,7 @@ class _Contents(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def check(name: Any) -> None:
+def check_name(name: object) -> None:
     if not isinstance(name, str):
         raise TypeError(
             f"A name must be a string, but it is a {type(name).__name__}: {name!r:.80}."
@@ -376,9 +387,8 @@ def listed_names(client: Client) -> list[str]:
     return sorted(name for name in names if isinstance(name, str))
 
 
-def name_history(client: Client) -> dict[Any, tuple[float | None, int]]:
-    with reaching(client):
-        return client.sync(client_compat.history, client, **client_compat.time_limit())
+def name_history(client: Client) -> dict[str, tuple[float | None, int]]:
+    return _ask(client, client_compat.history)
 
 
 def look_up(client: Client, name: str, wait: float = 0) -> Any:
@@ -392,17 +402,16 @@ def look_up_all(client: Client, names: list[str], wait: float = 0) -> dict[str, 
     With each value comes an id, which tells this publication of a recipe from an earlier one.
     """
     for name in names:
-        check(name)
+        check_name(name)
     deadline = Deadline(wait)
-    with reaching(client):
-        while True:
-            for name in names:
-                require_loadable(client, name)
-            found = client.sync(client_compat.get_all, client, names, **client_compat.time_limit())
-            if not (missing := [name for name in names if name not in found]):
-                return found
-            if not deadline.pause(longest=0.05):
-                raise not_found(client, missing[0], wait)
+    while True:
+        for name in names:
+            _require_loadable(client, name)
+        found = _ask(client, client_compat.get_all, names)
+        if not (missing := [name for name in names if name not in found]):
+            return found
+        if not deadline.pause(longest=0.05):
+            raise not_found(client, missing[0], wait)
 
 
 def not_found(client: Client, name: str, waited: float = 0) -> NameNotFoundError:

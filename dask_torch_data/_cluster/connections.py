@@ -1,8 +1,4 @@
-"""The ways to reach a process that has chunks: a Dask worker, or a loader worker's parent.
-
-A process has at most one. It opens when a child is forked or spawned, and closes with the last
-backend that it serves.
-"""
+"""The ways to reach a Dask worker: a socket, shared memory, or through the scheduler."""
 
 from __future__ import annotations
 
@@ -11,27 +7,20 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import os
 import pickle
-import shutil
-import socket
-import tempfile
-import threading
 import warnings
-import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 import numpy as np
 
-from dask_torch_data import _config, _process
+from dask_torch_data import _config
 from dask_torch_data._cluster import shared_memory
 from dask_torch_data._cluster.session import SchedulerLost, SchedulerSession, install
 from dask_torch_data._cluster.shared_memory import new_segment
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._process import Deadline, call_when_idle
-from dask_torch_data._shipped.chunks.protocol import Heartbeat, serve
+from dask_torch_data._process import Deadline
 from dask_torch_data._shipped.chunks.sockets import (
     TICK,
     WORTH_WRITING,
@@ -39,9 +28,9 @@ from dask_torch_data._shipped.chunks.sockets import (
     MessageSocket,
     OnSilence,
 )
-from dask_torch_data._shipped.chunks.take import Result
 from dask_torch_data._shipped.compat.comm import PROXY, RUN_ON_WORKER, detach, send_recv
 from dask_torch_data._shipped.server import worker as service
+from dask_torch_data._shipped.server.worker import Relayed
 
 _SOCKET_SCHEMES = ("tcp://", "tls://")
 _DIRECT_ONLY = 1.0  # seconds for a direct connection before the scheduler is asked to try
@@ -64,12 +53,12 @@ class ConnectionFailed(RetryableError):
 class Connection(Protocol):
     """Carries one message at a time, then its reply, and then the reply's bulk bytes.
 
-    A `MessageSocket` is the plain kind, to a Dask worker or to a parent's `LocalServer`.
+    A `MessageSocket` is the plain kind, to a Dask worker or to a loader worker's parent.
     """
 
     received: int  # bytes so far
 
-    def send(self, message: Any, on_silence: OnSilence | None) -> None: ...
+    def send(self, message: object, on_silence: OnSilence | None) -> None: ...
 
     def receive(self, on_silence: OnSilence | None) -> Any: ...
 
@@ -106,15 +95,15 @@ class ProxyConnection:
     """Reaches a worker through the scheduler. ``forward`` takes a pickled message there."""
 
     def __init__(
-        self, session: SchedulerSession, forward: Callable[[bytes], Coroutine[Any, Any, Any]]
+        self, session: SchedulerSession, forward: Callable[[bytes], Awaitable[Relayed]]
     ) -> None:
         self._session, self._forward = session, forward
-        self._pending: Future[Any] = Future()
+        self._pending: Future[Relayed] = Future()
         self._bulk = np.empty(0, np.uint8)
         self._silence = 0.0  # since the worker was last heard from
         self.received = 0
 
-    def send(self, message: Any, on_silence: OnSilence | None) -> None:
+    def send(self, message: object, on_silence: OnSilence | None) -> None:
         self._pending = self._session.start(self._ask(pickle.dumps(message, protocol=5)))
 
     def receive(self, on_silence: OnSilence | None) -> Any:
@@ -137,34 +126,10 @@ class ProxyConnection:
     def abort(self) -> None:
         self._pending.cancel()
 
-    async def _ask(self, request: bytes) -> Any:
+    async def _ask(self, request: bytes) -> Relayed:
         while "ask again" in (reply := await self._forward(request)):
             request, self._silence = reply["ask again"], -TICK  # so the next tick is a heartbeat
         return reply
-
-
-class InProcessConnection:
-    """Answers in the calling thread, for chunks that are in this process."""
-
-    def __init__(self, respond: Callable[[Any], Result]) -> None:
-        self._respond = respond
-        self.received = 0
-
-    def send(self, message: Any, on_silence: OnSilence | None) -> None:
-        self._reply, self._bulk = self._respond(message)
-
-    def receive(self, on_silence: OnSilence | None) -> Any:
-        return self._reply
-
-    def receive_bulk(self, views: Sequence[memoryview], on_silence: OnSilence | None) -> None:
-        self.received += sum(map(len, self._bulk))
-        rest, left = iter(self._bulk), memoryview(b"")
-        for view in views:  # which are cut at other places than the bulk bytes
-            while view:
-                left = left or next(rest)
-                size = min(len(view), len(left))
-                view[:size] = left[:size]
-                view, left = view[size:], left[size:]
 
 
 @dataclasses.dataclass
@@ -283,10 +248,9 @@ class ConnectionPool:
                     self._give_back(worker, connection)
 
     def _warn_if_proxied(self) -> None:
-        if not self.reachability.warned and (
-            worker := min(self.reachability.unreachable, default="")
-        ):
-            self.reachability.warned = True
+        known = self.reachability
+        if not known.warned and (worker := min(known.unreachable, default="")):
+            known.warned = True
             warnings.warn(
                 f"The Dask worker at {worker} cannot be reached from here, so rows are read "
                 "through the scheduler, which is slower. Open the workers' ports to this machine, "
@@ -297,7 +261,7 @@ class ConnectionPool:
     def _by_proxy(self, worker: str) -> ProxyConnection:
         return ProxyConnection(self.session, functools.partial(self._forward, worker))
 
-    async def _forward(self, worker: str, request: bytes) -> dict[str, Any]:
+    async def _forward(self, worker: str, request: bytes) -> Relayed:
         while True:
             if worker not in self.reachability.installed:
                 await self._install(worker)
@@ -361,125 +325,13 @@ class ConnectionPool:
         await install(send, RUN_ON_WORKER, service.install, f"The Dask worker at {worker}")
         self.reachability.installed.add(worker)
 
-    async def _proxy(self, worker: str, **message: Any) -> Any:
+    async def _proxy(self, worker: str, **message: object) -> Any:
         try:
             return await self.session.request(op=PROXY, worker=worker, msg=message)
-        except SchedulerLost as error:
-            raise ConnectionError(
-                error.__cause__ or error
-            ) from error  # this may be the worker's doing
+        except SchedulerLost as error:  # which may be the worker's doing
+            raise ConnectionError(error.__cause__ or error) from error
         except Exception as error:
             raise DataUnavailableError(
                 f"Rows must come through the scheduler, since the Dask worker at {worker} is not "
                 f"read directly, but it refused: {error}. Open the workers' ports to this machine."
             ) from error
-
-
-class Served(Protocol):
-    id: str
-    parent: str | None  # in a child, the path of the socket that answers for it
-
-    def respond(self, message: Any, heartbeat: Heartbeat) -> Result: ...
-
-
-class LocalServer:
-    """The parent's end. It passes each message on to the backend whose id comes first in it."""
-
-    _listener: socket.socket | None
-    _path: str
-
-    def __init__(self) -> None:
-        self._reset()
-        _process.on_fork(self._after_fork, before=self.start)
-
-    def add(self, backend: Served) -> None:
-        self._confirmed[backend.id] = backend
-
-    def remove(self, backend: Served) -> None:
-        with self._lock:
-            self._confirmed.pop(backend.id, None)
-            if self._confirmed or not self._listener:
-                return
-            path, self._path, self._listener = self._path, "", None
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
-            sock.connect(path)  # wakes the thread that accepts, which then ends
-        shutil.rmtree(os.path.dirname(path), ignore_errors=True)
-
-    def start(self) -> str:
-        """Listen if there is anything to serve, and return the socket's path."""
-        with self._lock:
-            if self._listener or not self._confirmed:
-                return self._path
-            # A socket's path has room for about 100 bytes. Only this user can enter the folder.
-            folder = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
-            path = os.path.join(tempfile.mkdtemp(prefix="torch-data-", dir=folder), "socket")
-            listener = socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-            self._path, self._listener = path, listener
-        _start_thread(self._accept, listener)  # without the lock, which a finalizer there may need
-        return path
-
-    def _accept(self, listener: socket.socket) -> None:
-        with listener:
-            while True:
-                connection = MessageSocket(listener.accept()[0], ticking=False)
-                if listener is not self._listener:
-                    return connection.close()
-                _start_thread(serve, connection, self._respond)
-
-    def _respond(self, message: Any, heartbeat: Heartbeat) -> Result:
-        if (backend := self._confirmed.get(message[0])) is None:
-            raise ConnectionError("the dataset is closed")  # which ends the connection
-        return backend.respond(message, heartbeat)
-
-    def _reset(self) -> None:
-        self._lock = threading.RLock()  # reentrant, since a finalizer may call `remove`
-        self._confirmed: weakref.WeakValueDictionary[str, Served] = weakref.WeakValueDictionary()
-        self._listener, self._path = None, ""
-
-    def _after_fork(self) -> None:
-        for backend in self._confirmed.values():
-            backend.parent = self._path
-        if self._listener:
-            self._listener.close()  # or it would still take connections when the parent has died
-        _close_idle()
-        self._reset()
-
-
-server = LocalServer()
-
-_idle: dict[str, list[MessageSocket]] = {}  # a child's connections, by the path that they lead to
-
-
-@contextlib.contextmanager
-def connection_to(path: str) -> Iterator[MessageSocket]:
-    """Lend a child a connection to its parent's server."""
-    with contextlib.ExitStack() as on_error:
-        try:
-            try:
-                connection = _idle[path].pop()
-                on_error.callback(connection.close)
-            except (KeyError, IndexError):
-                sock = on_error.enter_context(socket.socket(socket.AF_UNIX))
-                connection = MessageSocket(sock, ticking=True)
-                sock.connect(path)
-            yield connection
-        except (OSError, ConnectionFailed) as error:
-            raise DataUnavailableError(
-                "The process that opened this dataset loads its chunks, but it cannot be reached: "
-                f"{error.__cause__ or error}. Keep the dataset open there while its child "
-                "processes read."
-            ) from error
-        on_error.pop_all()
-    _idle.setdefault(path, []).append(connection)
-    call_when_idle(_close_idle)
-
-
-def _close_idle() -> None:
-    for connections in list(_idle.values()):
-        with contextlib.suppress(IndexError):
-            while True:  # one by one, since another thread may be borrowing from this list
-                connections.pop().close()
-
-
-def _start_thread(target: Any, *args: Any) -> None:
-    threading.Thread(target=target, args=args, name="torch-data-server", daemon=True).start()

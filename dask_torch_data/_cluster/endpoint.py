@@ -8,7 +8,6 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import cloudpickle
 from distributed import Client
@@ -103,7 +102,7 @@ class Endpoint:
         self._owners: set[str] = set()
         self._failure = (0.0, SchedulerLost, "")  # when and why connecting last failed
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         security, reachability = self._security, self.reachability
         if _process.spawning():  # through a pipe, to a process that has no client to borrow from
             security = security or security_for(self.address)
@@ -129,7 +128,7 @@ class Endpoint:
         if connections:
             connections.close()
 
-    def _connection_args(self) -> dict[str, Any]:
+    def _connection_args(self) -> dict[str, object]:
         if self.address.startswith("inproc://") and self.address.split("/")[3] != str(os.getpid()):
             raise DataUnavailableError(
                 "A cluster made with processes=False can be read only by the process that made it, "
@@ -141,10 +140,10 @@ class Endpoint:
             args = security.get_connection_args(self._role)
         except OSError as error:
             raise self._no_credentials(str(error)) from error
-        if self.address.startswith(("tls://", comm.SCHEME)) and args["ssl_context"] is None:
+        if self.address.startswith(("tls://", comm.GATEWAY_SCHEME)) and args["ssl_context"] is None:
             raise self._no_credentials("none is configured")
-        if self.address.startswith(comm.SCHEME):
-            comm.register_scheme()
+        if self.address.startswith(comm.GATEWAY_SCHEME):
+            comm.register_gateway_scheme()
         return args
 
     def _no_credentials(self, cause: str) -> DataUnavailableError:
@@ -155,26 +154,34 @@ class Endpoint:
         )
 
 
-class Owner:
+class ClusterLink:
     """One backend's use of an endpoint. The scheduler holds the backend's chunks under ``name``.
 
     A pickled copy holds them under a name of its own. A child process relies on its parent's hold,
-    which is named ``holder``.
+    which is named ``holder``. ``hold`` is called with each new session that must keep them.
     """
 
-    connections: ConnectionPool | None
+    connections: ConnectionPool | None  # those of the last `connect`, which may have broken
     _lock: threading.Lock
     _is_copy: bool  # unpickled, and not connected yet
 
     def __init__(
-        self, endpoint: Endpoint, parent: str | None = None, is_copy: bool = False
+        self,
+        endpoint: Endpoint,
+        hold: Callable[[SchedulerSession], None],
+        parent: str | None = None,
+        is_copy: bool = False,
     ) -> None:
-        self.endpoint = endpoint
+        self.endpoint, self._hold = endpoint, hold
         self._reset(parent, is_copy)
         _process.watch(self)
 
-    def connect(self, hold: Callable[[SchedulerSession], None]) -> ConnectionPool:
-        """Return working connections, after calling ``hold`` if their session is a new one."""
+    @property
+    def session(self) -> SchedulerSession:
+        return self.connect().session
+
+    def connect(self) -> ConnectionPool:
+        """Return working connections, whose session holds the chunks."""
         if (connections := self.connections) and not connections.session.broken:
             return connections
         if self._closed:
@@ -186,7 +193,7 @@ class Owner:
             connections = self.endpoint.join(self.name)
             with self._lock:
                 if connections is not self.connections and self.holder == self.name:
-                    hold(connections.session)
+                    self._hold(connections.session)
                 self.connections = connections
         finally:
             if self._closed:  # meanwhile, when there was not yet anything to free
@@ -200,9 +207,14 @@ class Owner:
     def after_fork(self) -> None:
         self._reset(self.holder, is_copy=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         is_child = _process.spawning()
-        return Owner, (self.endpoint, self.holder if is_child else None, not is_child)
+        return ClusterLink, (
+            self.endpoint,
+            self._hold,
+            self.holder if is_child else None,
+            not is_child,
+        )
 
     def _reset(self, parent: str | None, is_copy: bool) -> None:
         self.name, self.connections = f"torch-data-{uuid.uuid4().hex}", None

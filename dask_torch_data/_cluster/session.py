@@ -16,9 +16,11 @@ import socket
 import sys
 import threading
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from dask.typing import Key
 from distributed.comm import Comm
 
 from dask_torch_data import _config, _shipping
@@ -58,7 +60,7 @@ class CutOff(SchedulerLost, ConnectionError):
 class SchedulerSession:
     """Calls the scheduler's `ChunkService` from any thread, within one session."""
 
-    def __init__(self, address: str, connection_args: dict[str, Any]) -> None:
+    def __init__(self, address: str, connection_args: Mapping[str, object]) -> None:
         self.address = address
         self.id = f"torch-data-{uuid.uuid4().hex}"
         self.broken = False
@@ -72,52 +74,49 @@ class SchedulerSession:
         watch(self)
         self._thread.start()
         try:
-            self._wait_at_most(self._attach(), _config.seconds("timeout"))
+            self._wait_at_most(self._attach())
         except BaseException:
             self.close()
             raise
 
-    def call(self, method: str, *, within: float | None = None, **arguments: Any) -> Any:
+    def call(self, method: str, *, within: float | None = None, **arguments: object) -> Any:
         """Call a method of the service, and wait at most ``within`` seconds, or the time-out."""
-        return self._wait_at_most(
-            self._call(method, arguments), within or _config.seconds("timeout")
-        )
+        return self._wait_at_most(self._call(method, arguments), within)
 
-    def call_while_alive(self, method: str, **arguments: Any) -> Any:
+    def call_while_alive(self, method: str, **arguments: object) -> Any:
         """Like `call`, but wait for as long as the scheduler answers other calls."""
         return self.wait(self.start(self._call(method, arguments)), lambda _: self.call("capacity"))
 
-    def call_in_order(self, method: str, **arguments: Any) -> Any:
+    def call_in_order(self, method: str, **arguments: object) -> Any:
         """Like `call`, but after every earlier `tell`, which therefore cannot pile up."""
-        return self._wait_at_most(
-            self._call_in_order(method, arguments), _config.seconds("timeout")
-        )
+        return self._wait_at_most(self._call_in_order(method, arguments))
 
-    def tell(self, method: str, **arguments: Any) -> concurrent.futures.Future[Any]:
+    def tell(self, method: str, **arguments: object) -> Future[Any]:
         """Call a method without waiting. Such calls arrive in order, or not at all."""
 
-        async def tell() -> Any:
+        async def tell() -> object:
             try:
                 return await self._call_in_order(method, arguments)
             except Exception:
                 logger.debug("The scheduler did not take %r", method, exc_info=True)
+                return None
 
         return self.start(tell())
 
-    def workers_with(self, keys: list[Any], within: float) -> list[list[str]]:
+    def workers_with(self, keys: Sequence[Key], within: float) -> list[list[str]]:
         """Return the workers that have each key now."""
         return self.call("locate", keys=keys, needed=0, wait=0, within=within)["workers"]
 
-    def start(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    def start(self, coroutine: Coroutine[None, None, T]) -> Future[T]:
         try:
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         except RuntimeError:  # the loop has ended
             coroutine.close()
-            never: concurrent.futures.Future[T] = concurrent.futures.Future()
+            never: Future[T] = Future()
             never.cancel()
             return never
 
-    def wait(self, future: concurrent.futures.Future[T], on_silence: OnSilence | None) -> T:
+    def wait(self, future: Future[T], on_silence: OnSilence | None) -> T:
         silence = 0.0
         try:
             while not future.done() and not concurrent.futures.wait([future], TICK).done:
@@ -134,7 +133,7 @@ class SchedulerSession:
         self._comms = {comm, *(other for other in self._comms if not other.closed())}
         return comm
 
-    async def request(self, **message: Any) -> Any:
+    async def request(self, **message: object) -> Any:
         """Send one message to the scheduler, and return the reply."""
         comm = self._idle.pop() if self._idle else await self._connect_to_scheduler()
         reply = await self._exchange(comm, **message)
@@ -170,7 +169,7 @@ class SchedulerSession:
             kind = CutOff if may_still_listen(self.address, error) else SchedulerLost
             raise self._lost_error(str(error), kind) from error
 
-    async def _exchange(self, comm: Comm, **message: Any) -> Any:
+    async def _exchange(self, comm: Comm, **message: object) -> Any:
         try:
             return await send_recv(comm, **message)
         except BaseException as error:
@@ -208,13 +207,13 @@ class SchedulerSession:
             pause = BETWEEN_REPORTS
             if (report := recent.report()) and (idle_timeout or not report["is_loader_worker"]):
                 with contextlib.suppress(SchedulerLost):
-                    await self._call("report", {"session": self.id, "report": report | _process()})
+                    await self._call("report", {"session": self.id, "report": report | _identity()})
 
-    async def _call_in_order(self, method: str, arguments: dict[str, Any]) -> Any:
+    async def _call_in_order(self, method: str, arguments: dict[str, object]) -> Any:
         async with self._in_order:
             return await self._call(method, arguments)
 
-    async def _call(self, method: str, arguments: dict[str, Any]) -> Any:
+    async def _call(self, method: str, arguments: dict[str, object]) -> Any:
         if method in scheduler.SHARED:
             arguments = {**arguments, "keys": pickle.dumps(arguments["keys"])}
         reply = await self.request(op=scheduler.CALL, method=method, arguments=arguments)
@@ -222,9 +221,11 @@ class SchedulerSession:
             raise self._lost_error("it has been replaced")
         return reply["result"]
 
-    def _wait_at_most(self, coroutine: Coroutine[Any, Any, T], within: float) -> T:
+    def _wait_at_most(self, coroutine: Coroutine[None, None, T], within: float | None = None) -> T:
+        seconds = within or _config.seconds("timeout")
+
         def give_up(silence: float) -> None:
-            if silence >= within:
+            if silence >= seconds:
                 raise self._lost_error(f"it has not answered for {silence:g} s")
 
         return self.wait(self.start(coroutine), give_up)
@@ -237,7 +238,7 @@ class SchedulerSession:
         )
 
 
-def _process() -> dict[str, Any]:
+def _identity() -> dict[str, object]:
     """Say who this is. The ranks of a job have the same rendezvous, where torch is told of one."""
     host, pid = socket.gethostname(), os.getpid()
     master, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
@@ -255,7 +256,7 @@ async def install(
     ``send`` sends it one message, and ``run`` is its handler that runs a function.
     """
     try:
-        client.require(who, (await send(op=VERSIONS))["packages"])
+        client.require_versions(who, (await send(op=VERSIONS))["packages"])
         reply = await send(op=run, function=_shipping.dumps(code))
     except (OSError, DataUnavailableError):
         raise

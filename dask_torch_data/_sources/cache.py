@@ -53,7 +53,7 @@ _DESCRIPTORS = 8  # of which slabs, with two each, take a quarter at most
 _open: weakref.WeakKeyDictionary[Slab, str | None] = weakref.WeakKeyDictionary()  # and its folder
 
 
-def checked_setting(cache: Any) -> Setting:
+def checked_setting(cache: object) -> Setting:
     if isinstance(cache, bool | np.bool_):
         return bool(cache)
     if not isinstance(cache, str | os.PathLike) or not str(cache) or "://" in str(cache):
@@ -80,7 +80,7 @@ class Cache:
         self.after_fork()
         _process.watch(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Cache, (self._given, self.setting)
 
     def after_fork(self) -> None:
@@ -154,10 +154,11 @@ class Cache:
     def answer(self, source: Source, plan: Plan, rows: np.ndarray, context: FetchContext) -> None:
         """Complete what was set aside, once the backend has done the rest."""
         parts = [request.part_set_aside() for request in plan.requests if len(request.aside)]
-        if source.stored and (parts or not plan.requests):
+        if (stored := source.stored) and (parts or not plan.requests):
             share = 1.0
             if parts:
-                answer_here(source.backend, parts, source.stored.cached_chunk)
+                find = functools.partial(_cached_chunks, stored)
+                answer_here(source.backend, parts, find, private_buffers)
                 entries = sum(len(request.chunks) for request in plan.requests)
                 share = sum(part.counts.sum() for part in parts) / entries
             nbytes = np.mean(source.sizes(rows)) * len(rows) * share
@@ -285,7 +286,7 @@ class Cache:
         try:
             yield
         except (OSError, OverflowError) as error:
-            report: Any = logger.info if self.setting == "auto" else warnings.warn
+            report: Callable[[str], None] = logger.info if self.setting == "auto" else warnings.warn
             report(f"A dataset cannot be cached on this host: {error}")
             self.sources = []
 
@@ -319,7 +320,7 @@ def _is_on_demand(source: Source) -> bool:
     return isinstance(source.backend, OnDemandBackend)
 
 
-def _hash(description: Any) -> str:
+def _hash(description: object) -> str:
     return hashlib.sha256(repr(description).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
@@ -376,6 +377,10 @@ def _fetched(
         for chunk, first, rows in pieces:
             found.append((source, chunk, first, fetched.cut(start, start := start + len(rows))))
     return found
+
+
+def _cached_chunks(source: Chunked, operation: str, chunks: np.ndarray) -> list[object]:
+    return list(map(source.cached_chunk, chunks.tolist()))
 
 
 def _bytes_of(wanted: tuple[Chunked, int]) -> int:

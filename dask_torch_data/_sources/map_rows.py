@@ -34,7 +34,6 @@ from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._sources.windows import Windows
 from dask_torch_data._stores.base import ChunkRequest
-from dask_torch_data._stores.cluster import ClusterBackend
 
 # What a row counts for in the read-ahead budget. Until a result has come, it counts for so much
 # that only two batches are fetched. After that it counts for at least the second number, since a
@@ -127,7 +126,7 @@ class Mapped(Source):
         self.shape, self.row_bytes = base.shape[:1], base.row_bytes
         self.dtypes = {None: f"results of {self._name}"}
         self._function, self._token = function, uuid.uuid4().hex
-        self._pickled = self._dumps() if isinstance(self.backend, ClusterBackend) else None
+        self._pickled = self._dumps() if self.backend.cluster else None
         self._empty: Any = None  # a batch of no results, once some have come
 
     def __getstate__(self) -> dict[str, Any]:
@@ -138,7 +137,7 @@ class Mapped(Source):
 
     @property
     def stored(self) -> Chunked | None:
-        return None if isinstance(self.backend, ClusterBackend) else self.base
+        return None if self.backend.cluster else self.base
 
     def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         """Plan to fetch the stored rows, which tells their chunks. See `plan_calls`."""
@@ -158,12 +157,12 @@ class Mapped(Source):
             return Plan(self.base.plan(rows, buffers).requests, lambda: Fetched(nothing))
         seeds = _with_counters(seeds, number) if self.takes_rng and seeds is not None else None
         stored = self.base.plan(rows, BufferPool(keep=0))
-        if self._pickled is None or not isinstance(self.backend, ClusterBackend):
+        if self._pickled is None or not self.backend.cluster:
             return Plan(stored.requests, lambda: self._call_here(stored, rows, seeds, context))
         request = MapRequest(
             stored.requests[0],
             None if None in self.base.dtypes else list(self.base.dtypes),
-            (self.backend.holder, self._token, self._pickled),
+            (self.backend.cluster.holder, self._token, self._pickled),
             seeds,
             buffers,
             lambda place, *details: self._error(rows[place], *details),
@@ -264,7 +263,7 @@ class MapRequest(ChunkRequest):
     labels : list or None
         Those of the columns, if the rows are dicts.
     function : tuple
-        The backend's ``holder``, a name for the function, and its pickle.
+        The ``holder`` of the chunks, a name for the function, and its pickle.
     blame : callable
         Makes the error for an entry, given its number, the cause, and whether the call raised.
     """

@@ -158,7 +158,7 @@ class Opener:
             for one, own in zip(wanted, recipe.ranges, strict=True):
                 if one.is_mapped:
                     backend.spread(own)
-            backend.connections.probe(backend.locations.workers)
+            backend.cluster.connect().probe(backend.locations.workers)
         self._make_sources(backend, wanted, recipe.ranges, backend.describe(chunks))
 
     def _open_on_demand(self, wanted: list[Input], recipe: Recipe) -> None:
@@ -194,8 +194,7 @@ class Opener:
             publications = [one.publication_id for one in wanted]
             backend = ClusterOnDemandBackend(recipe, chunk_labels, endpoint, common, publications)
             self._backends.callback(backend.close)
-            backend.require(recipe.inputs)
-        backend.connections.probe(backend.measure())
+            backend.open(recipe.inputs)
         return backend
 
     def _make_sources(

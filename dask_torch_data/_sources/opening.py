@@ -27,7 +27,7 @@ from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table import TableColumns, refuse_if_changed
 from dask_torch_data._sources.windowed import Windowed
 from dask_torch_data._sources.windows import Windows
-from dask_torch_data._stores.cluster import DataGone
+from dask_torch_data._stores.held import DataGone
 
 _ATTEMPTS = 5
 

@@ -92,11 +92,11 @@ def _compute_on_cluster(
     stack.callback(backend.close)
 
     def each_round(_: int) -> None:
-        unfinished = backend.connections.session.call("unfinished", keys=part.keys)
+        unfinished = backend.cluster.session.call("unfinished", keys=part.keys)
         report(max(len(part.graph) - unfinished, 0))
 
     backend.compute(part, each_round)
-    return backend.connections.session.call("inspect", keys=part.keys)["nbytes"]
+    return backend.cluster.session.call("inspect", keys=part.keys)["nbytes"]
 
 
 def _warn_too_large(label: str, key: Key, nbytes: int, room: int) -> None:

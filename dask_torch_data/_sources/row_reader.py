@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,6 @@ from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.map_rows import Mapped, stacked
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._stores.base import ChunkBackend, ChunkRequest, OnDemandBackend, needed
-from dask_torch_data._stores.cluster import ClusterBackend
 
 _LARGEST_FETCH = 1 << 28  # a worker has to copy its part of this
 # So many rows stand for a subset in telling its chunks, or fewer if they are large.
@@ -31,7 +30,7 @@ _BOOKKEEPING = 32  # bytes for each row
 class _Users(set[int]):
     """The open readers of some sources. Those that are pickled together share one copy of it."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Users, ()
 
 
@@ -55,6 +54,7 @@ class RowReader:
         self.sources, self.source_rows = sources, sources[0].shape[0]
         self.selection = range(self.source_rows) if selection is None else selection
         self.backends = list(dict.fromkeys(source.backend for source in sources))
+        self._links = [backend.cluster for backend in self.backends if backend.cluster]
         self.on_demand = next(
             (one for one in self.backends if isinstance(one, OnDemandBackend)), None
         )
@@ -69,7 +69,7 @@ class RowReader:
     def __len__(self) -> int:
         return len(self.selection)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RowReader, (self.sources, self.selection, self._users, self.with_index, self.cache)
 
     def subset(self, indices: Selection) -> RowReader:
@@ -77,7 +77,7 @@ class RowReader:
         return RowReader(self.sources, selection, self._users, self.with_index, self.cache)
 
     @property
-    def form(self) -> Any:
+    def form(self) -> object:
         """Equal for readers that can be `joined`, or ``None`` if this one cannot."""
         stored = [one for one in self.sources if isinstance(one, Chunked) and one.backend.place]
         if self.with_index or len(stored) < len(self.sources):
@@ -98,7 +98,7 @@ class RowReader:
         first = readers[0]
         if len(distinct) == 1:
             return RowReader(first.sources, selection, first._users, cache=first.cache)
-        by_place: Any = zip(*(one.sources for one in distinct.values()), strict=True)
+        by_place: Iterable[Any] = zip(*(one.sources for one in distinct.values()), strict=True)
         sources: list[Source] = list(map(Chunked.joined, by_place))
         for reader in distinct.values():
             reader.cache.release()
@@ -152,8 +152,7 @@ class RowReader:
 
     @property
     def scheduler_address(self) -> str | None:
-        on_cluster = (one for one in self.backends if isinstance(one, ClusterBackend))
-        return next((backend.endpoint.address for backend in on_cluster), None)
+        return next((link.endpoint.address for link in self._links), None)
 
     def close(self) -> None:
         self._users.discard(id(self))
@@ -202,7 +201,8 @@ class RowReader:
         if len(rows) > 1 and len(rows) * self.row_bytes > _LARGEST_FETCH:
             return None
         # What the user reads directly stays private, as a forked child would expect.
-        shared = context.in_background and any(one.is_same_host for one in self.backends)
+        is_near = any(link.endpoint.reachability.any_on_same_host for link in self._links)
+        shared = context.in_background and is_near
         buffers = shared_buffers if shared and _config.flag("shared-memory") else private_buffers
         plans = [
             source.plan_calls(rows, buffers, context, seeds, self.mapped.index(source))

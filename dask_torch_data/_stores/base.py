@@ -5,16 +5,26 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from dask.tokenize import tokenize
+from dask.typing import Key
 
+from dask_torch_data._cluster.endpoint import ClusterLink
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.stamps import without_stamps
 from dask_torch_data._shipped.chunks.meta import ChunkMeta
 from dask_torch_data._stats import Counters
+
+if TYPE_CHECKING:
+    import pandas
+
+T = TypeVar("T")
+
+Schema = tuple[str, tuple[int, ...], tuple[Hashable, ...]]  # see `ChunkMeta`
+Operation = tuple[str, np.ndarray, np.ndarray, tuple[object, ...]]  # see `_shipped.chunks.protocol`
 
 # Gives an array that holds some chunks, and the row at which each begins there, if there is one.
 AsOne = Callable[[list[np.ndarray]], tuple[np.ndarray, np.ndarray] | None]
@@ -57,8 +67,8 @@ class ChunkRequest(ABC):
 
     def message(
         self, ids: np.ndarray, counts: np.ndarray, run: slice, with_specs: bool = False
-    ) -> tuple[Any, ...]:
-        """Return one run as an operation of `_shipped.chunks.protocol`, given its chunks' ids.
+    ) -> Operation:
+        """Return one run as an operation, given its chunks' ids.
 
         ``with_specs``, it holds also what a worker is expected to remember.
         """
@@ -71,7 +81,7 @@ class ChunkRequest(ABC):
         """Get ready for the entries to come in this order. A retry begins again."""
 
     @abstractmethod
-    def arguments(self, run: slice) -> tuple[Any, ...]:
+    def arguments(self, run: slice) -> tuple[object, ...]:
         """Return the operation's arguments for one run of that order."""
 
     @abstractmethod
@@ -91,18 +101,18 @@ class ChunkRequest(ABC):
 
 
 class MetaRequest(ChunkRequest):
-    """Asks for the `ChunkMeta` of each chunk."""
+    """Asks for one value about each chunk, which is its `ChunkMeta` unless told otherwise."""
 
     operation = "describe"
 
     def begin(self, order: np.ndarray) -> None:
         self._order = order
-        self.metas: dict[int, ChunkMeta] = {}
+        self.metas: dict[int, Any] = {}
 
-    def arguments(self, run: slice) -> tuple[Any, ...]:
+    def arguments(self, run: slice) -> tuple[object, ...]:
         return ()
 
-    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+    def receive(self, run: slice, answer: list[object]) -> list[memoryview]:
         self.metas.update(zip(self.chunks[self._order[run]].tolist(), answer, strict=True))
         return []
 
@@ -149,17 +159,27 @@ class StoreTimedOut(DataUnavailableError):
 
 
 class ChunkBackend(ABC):
-    """Numbered chunks, given as each one's Dask key and the label of its source."""
+    """Numbered chunks, given as each one's Dask key and the label of its source.
 
-    version = ""  # tells apart chunks with equal keys and no fingerprints
+    Attributes
+    ----------
+    cluster : ClusterLink or None
+        Holds the chunks, if they are on a cluster.
+    version : str
+        Tells apart chunks with equal keys and no fingerprints.
+    """
 
-    def __init__(self, keys: list[Any], labels: list[str]) -> None:
+    cluster: ClusterLink | None = None
+    version = ""
+    described_at_once = 256
+
+    def __init__(self, keys: Sequence[Key], labels: list[str]) -> None:
         self.keys, self.labels = keys, labels
         self.ids = np.arange(len(keys))  # what messages call the chunks
         self.nbytes = np.zeros(len(keys), np.int64)
-        self.schemas: list[Any] = [None] * len(keys)
+        self.schemas: list[Schema | None] = [None] * len(keys)
         self.fingerprints: list[int | None] = [None] * len(keys)
-        # A summary of each table chunk's index, if it was seen.
+        # The `Summary` of each table chunk's index, if it was seen.
         self.row_labels: list[Any] = [None] * len(keys)
 
     @abstractmethod
@@ -171,16 +191,11 @@ class ChunkBackend(ABC):
         """Free the chunks. This may run in a finalizer."""
 
     @property
-    def is_same_host(self) -> bool:
-        """Whether rows may be written into shared memory by other processes."""
-        return False
-
-    @property
-    def place(self) -> Hashable | None:
+    def place(self) -> Hashable:
         """Equal for backends whose chunks can be `joined` in one, or ``None`` if they cannot."""
         return None
 
-    def joined(self, chunks: Sequence[tuple[Any, int]]) -> ChunkBackend:
+    def joined(self, chunks: Sequence[tuple[Self, int]]) -> ChunkBackend:
         """Return a backend of these chunks, each given as a backend of this place and a number."""
         raise NotImplementedError
 
@@ -194,37 +209,39 @@ class ChunkBackend(ABC):
         """Return a value that differs between processes whose chunks hold different data."""
         return tokenize(self.fingerprints[chunks.start : chunks.stop])
 
-    def contents(self, chunks: range) -> Any:
+    def contents(self, chunks: range) -> object:
         """Return a value that is equal only for chunks that hold the same, also in another job."""
         own = slice(chunks.start, chunks.stop)
         # With the place, since no checksum sees into objects.
         return self.keys[own], self.fingerprints[own], self.place, self.version
 
-    @property
-    def described_at_once(self) -> int:
-        return 256
-
     def describe(self, chunks: Sequence[int]) -> list[ChunkMeta]:
         step = self.described_at_once
         parts = (chunks[start : start + step] for start in range(0, len(chunks), step))
-        return [meta for part in parts for meta in self._describe_some(part)]
+        return [meta for part in parts for meta in self.remembered("meta", part, self._ask_about)]
 
-    def _describe_some(self, chunks: Sequence[int]) -> list[ChunkMeta]:
+    def index_of(self, chunk: int) -> pandas.Index:
+        """Return the index of a table's chunk."""
+        return self._ask_about([chunk], "index")[0]
+
+    def _ask_about(self, chunks: Sequence[int], operation: str = "describe") -> list[Any]:
         request = MetaRequest(np.array(chunks, np.intp))
+        request.operation = operation
         self.fetch([request], FetchContext())
         return [request.metas[chunk] for chunk in chunks]
 
     def remembered(
-        self, what: str, chunks: Sequence[int], measure: Callable[[Sequence[int]], list[Any]]
-    ) -> list[Any]:
+        self, what: str, chunks: Sequence[int], measure: Callable[[Sequence[int]], list[T]]
+    ) -> list[T]:
         """Return ``measure(chunks)``, or what an earlier reader found, if that saves loads."""
         return measure(chunks)
 
     def expect(self, metas: list[ChunkMeta]) -> None:
         """Record what every chunk must be like, before any row is read."""
         self.nbytes[:] = [meta["nbytes"] for meta in metas]
+        self.fingerprints = [meta["fingerprint"] for meta in metas]
         self.row_labels = [meta.get("row_labels") for meta in metas]
-        labels: dict[str, tuple[Any, ...]] = {}  # one copy for each source, to keep pickles small
+        labels: dict[str, tuple[Hashable, ...]] = {}  # one for each source, to keep pickles small
         last = None
         for chunk, meta in enumerate(metas):
             if meta is not last:  # on-demand chunks of one shape share theirs
@@ -232,19 +249,6 @@ class ChunkBackend(ABC):
                 shared = labels.setdefault(self.labels[chunk], columns)
                 schema = kind, shape, shared if shared == columns else columns
             self.schemas[chunk] = schema
-
-    def message(
-        self, parts: list[WorkerRequest], context: FetchContext, with_specs: bool = False
-    ) -> Any:
-        """Return what is sent to the process that has these chunks."""
-        return [
-            request.message(self.ids[chunks], counts, run, with_specs)
-            for request, run, chunks, counts in parts
-        ]
-
-    def index_of(self, chunk: int) -> Any:
-        """Return the index of a table's chunk."""
-        raise NotImplementedError
 
     def title(self, chunk: int) -> str:
         return f"Chunk {self.keys[chunk]!r} of {self.labels[chunk]}"
@@ -267,7 +271,7 @@ class ChunkBackend(ABC):
             )
         return self.changed_error(chunks[details[0]], *details[1:])
 
-    def changed_error(self, chunk: int, schema: Any = None) -> Exception:
+    def changed_error(self, chunk: int, schema: Schema | None = None) -> Exception:
         how = f": it is {schema}, not {self.schemas[chunk]}" if schema else ""
         return DataUnavailableError(
             f"{self.title(chunk)} was computed again, and has different rows now{how}. They would "
@@ -292,9 +296,7 @@ class OnDemandBackend(ChunkBackend):
     """A backend that has in memory only the chunks that readers have leased."""
 
     folders: Collection[str] = ()  # that the chunks are read from, as far as is known
-
     memory: int  # bytes that could be used at most, or 0 if that is not known
-    threads: int
 
     @abstractmethod
     def reserve(
@@ -305,9 +307,8 @@ class OnDemandBackend(ChunkBackend):
         The loads that this starts are added to ``counters``.
         """
 
-    @property
-    def described_at_once(self) -> int:
-        return 2 * max(self.threads, 2)
+    def _note_capacity(self, threads: int, memory: int) -> None:
+        self.memory, self.described_at_once = memory, 2 * max(threads, 2)
 
     def digest(self, chunks: range) -> str:
         # The values are not known. Ranks may have copies of the files, with other dates.
@@ -316,7 +317,7 @@ class OnDemandBackend(ChunkBackend):
     def sizes(self, chunks: Sequence[int]) -> dict[int, int]:
         return {chunk: int(self.nbytes[chunk]) for chunk in chunks}
 
-    def changed_error(self, chunk: int, schema: Any = None) -> Exception:
+    def changed_error(self, chunk: int, schema: Schema | None = None) -> Exception:
         return DataUnavailableError(
             f"{self.title(chunk)} should be {self.schemas[chunk]}, but it loaded as {schema}. "
             "With persist=False, a chunk must have the kind, shape and columns that its Dask "

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import random
 import time
-from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,22 +18,19 @@ from distributed import KilledWorker
 from dask_torch_data._cluster.client import report_no_workers, seceded
 from dask_torch_data._cluster.connections import (
     ConnectionFailed,
-    ConnectionPool,
     ProxyConnection,
     RetryableError,
 )
-from dask_torch_data._cluster.endpoint import Endpoint, Owner
-from dask_torch_data._cluster.session import CutOff, SchedulerLost, SchedulerSession
+from dask_torch_data._cluster.endpoint import ClusterLink
+from dask_torch_data._cluster.session import CutOff, SchedulerLost
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError, without_secrets
 from dask_torch_data._process import Deadline
-from dask_torch_data._shipped.chunks.meta import ChunkMeta, chunk_id
 from dask_torch_data._shipped.chunks.sockets import TICK, OnSilence
 from dask_torch_data._shipped.chunks.trouble import passing_cause
 from dask_torch_data._stores.base import (
     ChunkBackend,
     ChunkRequest,
-    MetaRequest,
     StoreTimedOut,
     WorkerRequest,
     divide,
@@ -41,16 +38,16 @@ from dask_torch_data._stores.base import (
 )
 from dask_torch_data._stores.exchange import Peer, exchange
 
-NOWHERE = -1
-
-_SUSPECT_SECONDS = 60.0
-_chance = random.SystemRandom()  # spreads readers over the copies, and leaves users' seeds alone
-
 T = TypeVar("T")
 
-# A wait asks the scheduler twice a second, so a request must not grow with the data.
-_LOCATED_AT_ONCE = 1000
+NOWHERE = -1
+
+_LOCATED_AT_ONCE = 1000  # a wait asks twice a second, so a request must not grow with the data
+_RELOADS = 20  # of on-demand chunks, whose lease ends if it is late or its connection breaks
 _SUSPICIOUS_SILENCE = 2.0  # seconds after which another worker's copy is preferred
+_SUSPECT_SECONDS = 60.0
+
+_chance = random.SystemRandom()  # spreads readers over the copies, and leaves users' seeds alone
 
 
 class ChunkLocations:
@@ -62,11 +59,10 @@ class ChunkLocations:
         self._numbers: dict[str, int] = {}
         self._suspects: dict[str, float] = {}
 
-    def update(self, chunks: np.ndarray, copies: Sequence[Sequence[str]]) -> np.ndarray:
-        """Choose among each chunk's copies, and return a `worker_of` that no thread will change."""
-        worker_of = self.worker_of.copy()
-        worker_of[chunks] = self.worker_of[chunks] = list(map(self._choose, copies))
-        return worker_of
+    def update(self, chunks: np.ndarray, copies: Sequence[Sequence[str]]) -> list[int]:
+        """Choose among each chunk's copies, and return the choices."""
+        self.worker_of[chunks] = chosen = list(map(self._choose, copies))
+        return chosen
 
     def forget(self, worker: str) -> None:
         self.worker_of[self.worker_of == self.number(worker)] = NOWHERE
@@ -120,135 +116,106 @@ class Losses:
         return next((chunk for chunk, lost in self._by_chunk.items() if lost > allowed), None)
 
 
-class DataGone(DataUnavailableError):
-    """Data was gone before it could be held. For a name, an overwrite may have just replaced it."""
+class ClusterFetch:
+    """One fetch from Dask workers, or one wait for chunks, with all of its retries.
 
+    Parameters
+    ----------
+    lease : callable, optional
+        For on-demand chunks. Takes or renews their lease, and returns the loads that this starts.
+    """
 
-class _IndexRequest(MetaRequest):
-    operation = "index"
+    def __init__(
+        self,
+        backend: ChunkBackend,
+        link: ClusterLink,
+        locations: ChunkLocations,
+        context: FetchContext,
+        lease: Callable[[], int] | None = None,
+    ) -> None:
+        self._backend, self._link, self._locations = backend, link, locations
+        self._context, self._lease = context, lease
 
-
-class ClusterBackend(ChunkBackend):
-    """The read path that persisted and on-demand chunks share."""
-
-    _reloads = 0  # how often a read asks again for a chunk that the scheduler has forgotten
-    _loads_ahead = False  # whether a chunk may have been loaded, and failed, before a read began
-
-    def __init__(self, keys: list[Any], labels: list[str], endpoint: Endpoint) -> None:
-        super().__init__(keys, labels)
-        self.locations = ChunkLocations(len(keys))
-        self._owner = Owner(endpoint)
-
-    @property
-    def endpoint(self) -> Endpoint:
-        return self._owner.endpoint
-
-    @property
-    def connections(self) -> ConnectionPool:
-        return self._owner.connect(self._hold)
-
-    @property
-    def holder(self) -> str:
-        """The name under which the scheduler knows that these chunks are still in use."""
-        return self._owner.holder
-
-    @property
-    def is_same_host(self) -> bool:
-        return self.endpoint.reachability.any_on_same_host
-
-    def require(self, keys: list[Any]) -> None:
-        """Hold tasks that the cluster should have already, or raise `DataGone`."""
-        session, keys = self.connections.session, sorted(keys, key=repr)  # as all readers do
-        if unknown := session.call("hold", session=session.id, owner=self._owner.name, keys=keys):
-            key = unknown[0]
-            label = self.labels[self.keys.index(key) if key in self.keys else 0]
-            raise DataGone(
-                f"The data of {label} needs {key!r}, which the "
-                f"scheduler at {session.address} does not have. The cluster was restarted, "
-                "scattered data died with its worker, or the data is on another cluster. Publish "
-                "or persist it again, or pass the client of its cluster."
-            )
-
-    def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
+    def run(self, requests: Sequence[ChunkRequest]) -> None:
+        """Complete every request, or raise."""
         chunks = needed(requests)
         if not len(chunks):
-            divide(requests, self.locations.worker_of)
+            divide(requests, self._locations.worker_of)
             return
         try:
-            session = self._patiently(context, lambda: self.connections).session
-            context.counters.scheduler = session.address  # a copy may have found another
-            with self._reserved(chunks, context) as renew:
-                self._fetch_with_retries(requests, chunks, context, renew)
+            session = self._patiently(self._link.connect).session
+            self._context.counters.scheduler = session.address  # a copy may have found another
+            if self._lease:
+                self._renew_lease()
+                self._locations.worker_of[chunks] = NOWHERE  # they may have been loaded anew
+            self._fetch_with_retries(requests, chunks)
         except (SchedulerLost, StoreTimedOut):
-            context.timed_out = True
+            self._context.timed_out = True
             raise
 
-    def _patiently(self, context: FetchContext, ask: Callable[[], T]) -> T:
-        """Return what ``ask`` gets from the scheduler, as soon as that can be reached again."""
-        deadline = Deadline(context.timeout)
-        while True:
-            try:
-                return ask()
-            except CutOff:
-                if not deadline.pause(context.check):
-                    raise
-                context.counters.add(retries=1)
-
-    def _call(self, context: FetchContext, method: str, **arguments: Any) -> Any:
-        return self._patiently(context, lambda: self.connections.session.call(method, **arguments))
-
-    def _fetch_with_retries(
-        self,
-        requests: Sequence[ChunkRequest],
-        chunks: np.ndarray,
-        context: FetchContext,
-        renew: Callable[[], None],
-    ) -> None:
+    def _fetch_with_retries(self, requests: Sequence[ChunkRequest], chunks: np.ndarray) -> None:
+        context, locations = self._context, self._locations
         deadline = None  # until an attempt has failed
         losses, began = Losses(requests), time.monotonic()
         while True:
-            worker_of = self.locations.worker_of.copy()
+            worker_of = locations.worker_of.copy()
             if (worker_of[chunks] == NOWHERE).any():
-                worker_of = self.locate(chunks, context, deadline, renew)
-            stage = "loading" if self._loads_ahead and deadline is None else "recovering"
+                worker_of = self.locate(chunks, self._renew_lease, deadline)
+            stage = "loading" if self._lease and deadline is None else "recovering"
             context.counters.add(**{stage: time.monotonic() - began})
             began = time.monotonic()
             try:
-                return self._fetch_once(divide(requests, worker_of), context)
+                return self._fetch_once(divide(requests, worker_of))
             except RetryableError as error:
-                self.locations.forget(error.worker)
+                locations.forget(error.worker)
                 if failed := isinstance(error, ConnectionFailed):
-                    self.locations.suspect(error.worker)
-                if losses.add(error.worker, worker_of == self.locations.number(error.worker)):
+                    locations.suspect(error.worker)
+                if losses.add(error.worker, worker_of == locations.number(error.worker)):
                     deadline = None  # the time since the last loss went into the function
                     if failed and (chunk := losses.to_blame()) is not None:
-                        raise self._crash_error(context, chunk) from None
-                if (failed or error.silence) and (pool := self._owner.connections):
+                        raise self._crash_error(chunk) from None
+                if (failed or error.silence) and (pool := self._link.connections):
                     pool.close_idle(error.worker)  # a host that has vanished never closes them
                 if deadline is None:
                     deadline = Deadline(context.timeout)
                     deadline.renew(ago=error.silence)
                 if not deadline.pause(context.check, TICK):
-                    raise self._timeout_error(context, error.worker, error.cause) from None
+                    raise self._timeout_error(error.worker, error.cause) from None
                 context.counters.add(retries=1)
 
-    def _fetch_once(self, divided: dict[int, list[WorkerRequest]], context: FetchContext) -> None:
-        pool, peers = self._patiently(context, lambda: self.connections), []
-        parts_of = {self.locations.workers[number]: parts for number, parts in divided.items()}
+    def _fetch_once(self, divided: dict[int, list[WorkerRequest]]) -> None:
+        pool, peers = self._patiently(self._link.connect), []
+        parts_of = {self._locations.workers[number]: parts for number, parts in divided.items()}
         began = time.monotonic()
         with pool.borrowed(parts_of) as opening:
             for worker, parts in parts_of.items():
-                on_silence = self._watch(worker, parts, context)
+                on_silence = self._watch(worker, parts)
                 connection = pool.wait(worker, opening[worker], on_silence)
-                peers.append(Peer(worker, connection, parts, on_silence))
-            in_functions = exchange(self, peers, context)
+                message = functools.partial(self._message, parts)
+                peers.append(Peer(worker, connection, parts, message, on_silence))
+            in_functions = exchange(self._backend, peers, self._context)
         is_relayed = any(isinstance(peer.connection, ProxyConnection) for peer in peers)
         rest = {"scheduler" if is_relayed else "fetching": time.monotonic() - began - in_functions}
-        context.counters.add(map_rows=in_functions, **rest)
+        self._context.counters.add(map_rows=in_functions, **rest)
 
-    def _watch(self, worker: str, parts: list[WorkerRequest], context: FetchContext) -> OnSilence:
+    def _message(self, parts: list[WorkerRequest], with_specs: bool) -> object:
+        backend, specs = self._backend, {}
+        # A worker remembers a chunk with a fingerprint by its id, so it seldom needs the spec.
+        if with_specs or backend.fingerprints[parts[0].chunks[0]] is None:
+            specs = {
+                int(backend.ids[i]): (backend.keys[i], backend.schemas[i], backend.fingerprints[i])
+                for part in parts
+                for i in part.chunks.tolist()
+            }
+        operations = [
+            request.message(backend.ids[chunks], counts, run, with_specs)
+            for request, run, chunks, counts in parts
+        ]
+        return operations, specs
+
+    def _watch(self, worker: str, parts: list[WorkerRequest]) -> OnSilence:
         """Return a callback that, while a worker is silent, looks for another with its chunks."""
-        last_heard = 0.0
+        context, locations, last_heard = self._context, self._locations, 0.0
 
         def on_silence(silence: float) -> None:
             nonlocal last_heard
@@ -260,83 +227,72 @@ class ClusterBackend(ChunkBackend):
             silence = time.monotonic() - last_heard  # with the time spent on the scheduler
             if silence >= context.timeout:
                 raise RetryableError(worker, "it does not answer, and may be frozen", silence)
-            keys = [self.keys[chunk] for part in parts for chunk in part.chunks.tolist()]
+            keys = [self._backend.keys[chunk] for part in parts for chunk in part.chunks.tolist()]
             try:
-                session = self.connections.session
+                session = self._link.session
                 copies = session.workers_with(keys, min(silence, context.timeout - silence))
             except SchedulerLost:
                 return  # the worker may answer yet
             if any(worker not in workers for workers in copies):
                 raise RetryableError(worker, "it has left the cluster", silence)
             suspicious = silence >= min(_SUSPICIOUS_SILENCE, context.timeout / 4)
-            if suspicious and all(self.locations.has_other(worker, others) for others in copies):
-                self.locations.suspect(worker)
+            if suspicious and all(locations.has_other(worker, others) for others in copies):
+                locations.suspect(worker)
                 raise RetryableError(worker, "it does not answer", silence)
 
         return on_silence
 
-    def message(
-        self, parts: list[WorkerRequest], context: FetchContext, with_specs: bool = False
-    ) -> Any:
-        # A worker remembers a chunk with a fingerprint by its id, so it seldom needs the spec.
-        specs = {}
-        if with_specs or self.fingerprints[parts[0].chunks[0]] is None:
-            specs = {
-                int(self.ids[i]): (self.keys[i], self.schemas[i], self.fingerprints[i])
-                for part in parts
-                for i in part.chunks.tolist()
-            }
-        return super().message(parts, context, with_specs), specs
-
     def locate(
         self,
         chunks: np.ndarray,
-        context: FetchContext,
-        deadline: Deadline | None = None,
         each_round: Callable[[], None] = lambda: None,
+        deadline: Deadline | None = None,
     ) -> np.ndarray:
         """Wait until ``chunks`` are in memory, and return each one's worker."""
-        worker_of = np.full(len(self.keys), NOWHERE, np.int32)
-        absent, others = chunks, np.setdiff1d(self._worth_locating(), chunks)
+        backend, context, locations = self._backend, self._context, self._locations
+        worker_of = np.full(len(backend.keys), NOWHERE, np.int32)
+        absent, others = chunks, chunks[:0]
+        if not self._lease:  # these are worth asking about while the scheduler is asked anyway
+            others = np.setdiff1d((locations.worker_of == NOWHERE).nonzero()[0], chunks)
         deadline = deadline or Deadline(context.timeout)
         # A load that fails again and again is work, but no progress. So it has its own deadline.
         trouble, least_to_do = Deadline(context.timeout), (len(chunks) + 1, 0)
-        reloads, retried = self._reloads, set()
+        reloads, retried = _RELOADS if self._lease else 0, set()
         wait = 0.02  # brief at first: a reader in a Dask task must free its thread, below
         with contextlib.ExitStack() as stack:
             while True:
                 context.check()
                 awaited, later = absent[:_LOCATED_AT_ONCE], absent[_LOCATED_AT_ONCE:]
                 asked, others = np.concatenate([awaited, others]), others[:0]
-                keys = [self.keys[chunk] for chunk in asked.tolist()]
+                keys = [backend.keys[chunk] for chunk in asked.tolist()]
                 within = max(deadline.left, 2 * TICK) + TICK
                 reply = self._call(
-                    context, "locate", keys=keys, needed=len(awaited), wait=wait, within=within
+                    "locate", keys=keys, needed=len(awaited), wait=wait, within=within
                 )
                 if "failure" in reply:
                     number, cause, pickled = reply["failure"]
                     raised, keys = _unpickled(pickled), keys[: len(awaited)]
                     if passing_cause(raised or Exception(cause)):
-                        to_do = len(absent), self._call(context, "unfinished", keys=keys)
+                        to_do = len(absent), self._call("unfinished", keys=keys)
                         if to_do < least_to_do:
                             least_to_do = to_do
                             trouble.renew()
                         if not trouble.pause(context.check):
-                            error = self.trouble_error(awaited[number], cause, context.timeout)
+                            error = backend.trouble_error(awaited[number], cause, context.timeout)
                             raise error from raised
-                        self._call(context, "retry", keys=keys)
+                        self._call("retry", keys=keys)
                         context.counters.add(retries=1)
                         deadline.renew()
-                    elif cause and self._loads_ahead and keys[number] not in retried:
-                        # Its file may have been repaired since that load began.
+                    elif cause and self._lease and keys[number] not in retried:
+                        # That load may have begun before this read, and its file been repaired.
                         retried.add(keys[number])
-                        self._call(context, "retry", keys=[keys[number]])
+                        self._call("retry", keys=[keys[number]])
                         context.counters.add(chunk_loads=1)
                     elif cause or (reloads := reloads - 1) < 0:
                         raise self._lost_error(awaited[number], cause, raised) from raised
                     each_round()
                     continue
-                worker_of[asked] = self.locations.update(asked, reply["workers"])[asked]
+                worker_of[asked] = locations.update(asked, reply["workers"])
                 missing = len(absent)
                 absent = np.concatenate([later, awaited[worker_of[awaited] == NOWHERE]])
                 if not len(absent):
@@ -344,98 +300,70 @@ class ClusterBackend(ChunkBackend):
                 if reply["advancing"] or len(absent) < missing:
                     deadline.renew()
                 elif deadline.expired:
-                    raise self._stalled_error(context, absent[0])
+                    raise self._stalled_error(absent[0])
                 if not reply["has_workers"]:
-                    report_no_workers(self.endpoint.address)
+                    report_no_workers(self._link.endpoint.address)
                 wait = TICK
                 each_round()
                 stack.enter_context(seceded())
 
-    def index_of(self, chunk: int) -> Any:
-        request = _IndexRequest(np.array([chunk], np.intp))
-        self.fetch([request], FetchContext())
-        return request.metas[chunk]
+    def _renew_lease(self) -> None:
+        if self._lease:
+            self._context.counters.add(chunk_loads=self._patiently(self._lease))
 
-    def expect(self, metas: list[ChunkMeta]) -> None:
-        super().expect(metas)
-        self.fingerprints = [meta["fingerprint"] for meta in metas]
-        self.ids = self._ids(metas)
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return self._patiently(lambda: self._link.session.call(method, **arguments))
 
-    def _ids(self, metas: list[ChunkMeta]) -> np.ndarray:
-        return np.array(list(map(chunk_id, self.keys, metas)), np.int64)
-
-    def close(self) -> None:
-        self._owner.close()
-
-    @abstractmethod
-    def _hold(self, session: SchedulerSession) -> None:
-        """Keep what this backend needs alive during a session."""
-
-    @abstractmethod
-    def _reserved(
-        self, chunks: np.ndarray, context: FetchContext
-    ) -> contextlib.AbstractContextManager[Callable[[], None]]:
-        """Make sure that ``chunks`` are wanted in memory, with a function that renews that."""
-
-    @abstractmethod
-    def _worth_locating(self) -> np.ndarray:
-        """Return chunks to ask about while the scheduler is being asked anyway."""
-
-    def _shared_metas(
-        self,
-        pool: str | None,
-        keys: list[Any],
-        chunks: Sequence[int],
-        describe: Callable[[Sequence[int]], list[ChunkMeta]],
-    ) -> list[ChunkMeta]:
-        """Return what the chunks' first reader left on the scheduler, or be that reader."""
-        session = self.connections.session
-        pickled = list(session.call("metas", pool=pool, keys=keys, metas=[None] * len(keys)))
-        if lacking := [number for number, meta in enumerate(pickled) if meta is None]:
-            metas = describe([chunks[number] for number in lacking])
-            for number, meta in zip(lacking, metas, strict=True):
-                pickled[number] = pickle.dumps(meta)
-            pickled = session.call("metas", pool=pool, keys=keys, metas=pickled)
-        return list(map(pickle.loads, pickled))
+    def _patiently(self, ask: Callable[[], T]) -> T:
+        """Return what ``ask`` gets from the scheduler, as soon as that can be reached again."""
+        deadline = Deadline(self._context.timeout)
+        while True:
+            try:
+                return ask()
+            except CutOff:
+                if not deadline.pause(self._context.check):
+                    raise
+                self._context.counters.add(retries=1)
 
     def _lost_error(self, chunk: int, cause: str, raised: BaseException | None) -> Exception:
+        title = self._backend.title(chunk)
         if not cause:
             return DataUnavailableError(
-                f"{self.title(chunk)} is lost, and the scheduler has no recipe for it: it was "
-                "scattered to a worker that died, the cluster was restarted, or every dataset that "
-                "held it has closed. Publish the data again, from files if it must outlive a "
-                "worker."
+                f"{title} is lost, and the scheduler has no recipe for it: it was scattered to a "
+                "worker that died, the cluster was restarted, or every dataset that held it has "
+                "closed. Publish the data again, from files if it must outlive a worker."
             )
         if isinstance(raised, KilledWorker):
             return DataUnavailableError(
-                f"{self.title(chunk)} cannot be computed: too many workers died while working on "
-                "it. Give them more memory or use smaller chunks; if they die for other reasons, "
-                "raise distributed.scheduler.allowed-failures. Then publish and open it again."
+                f"{title} cannot be computed: too many workers died while working on it. Give them "
+                "more memory or use smaller chunks; if they die for other reasons, raise "
+                "distributed.scheduler.allowed-failures. Then publish and open it again."
             )
-        return self.failed_error(chunk, cause)
+        return self._backend.failed_error(chunk, cause)
 
-    def _timeout_error(self, context: FetchContext, worker: str, cause: str) -> Exception:
-        context.timed_out = True
+    def _timeout_error(self, worker: str, cause: str) -> Exception:
+        self._context.timed_out = True
         return DataUnavailableError(
-            f"No rows of {' or '.join(dict.fromkeys(self.labels))} came from the Dask worker at "
-            f"{worker} for {context.timeout:g} s: {cause}. Restart that worker, so that its chunks "
-            "are computed again, or raise torch-data.timeout."
+            f"No rows of {' or '.join(dict.fromkeys(self._backend.labels))} came from the Dask "
+            f"worker at {worker} for {self._context.timeout:g} s: {cause}. Restart that worker, so "
+            "that its chunks are computed again, or raise torch-data.timeout."
         )
 
-    def _crash_error(self, context: FetchContext, chunk: int) -> Exception:
-        context.timed_out = True  # or the read would try again, at the cost of more workers
+    def _crash_error(self, chunk: int) -> Exception:
+        self._context.timed_out = True  # or the read would try again, at the cost of more workers
         return DataUnavailableError(
-            f"{self.title(chunk)} cannot be read: too many workers died while the function of "
-            "map_rows ran on its rows. Check that the function does not crash or run out of "
-            "memory. If they die for other reasons, raise distributed.scheduler.allowed-failures."
+            f"{self._backend.title(chunk)} cannot be read: too many workers died while the "
+            "function of map_rows ran on its rows. Check that the function does not crash or run "
+            "out of memory. If they die for other reasons, raise "
+            "distributed.scheduler.allowed-failures."
         )
 
-    def _stalled_error(self, context: FetchContext, chunk: int) -> Exception:
-        context.timed_out = True
+    def _stalled_error(self, chunk: int) -> Exception:
+        self._context.timed_out = True
         return DataUnavailableError(
-            f"{self.title(chunk)} is not in memory, and no worker has worked towards it for "
-            f"{context.timeout:g} s. Check that the cluster has running workers with memory to "
-            "spare, or raise torch-data.timeout."
+            f"{self._backend.title(chunk)} is not in memory, and no worker has worked towards it "
+            f"for {self._context.timeout:g} s. Check that the cluster has running workers with "
+            "memory to spare, or raise torch-data.timeout."
         )
 
 

@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dask_torch_data._cluster.connections import (
-    Connection,
-    ConnectionFailed,
-    InProcessConnection,
-    RetryableError,
-)
-from dask_torch_data._cluster.shared_memory import private_buffers
+from dask_torch_data._cluster.connections import Connection, ConnectionFailed, RetryableError
 from dask_torch_data._context import FetchContext
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.protocol import answer
 from dask_torch_data._shipped.chunks.sockets import OnSilence
-from dask_torch_data._stores.base import AsOne, ChunkBackend, ChunkRequest, WorkerRequest, divide
+from dask_torch_data._stores.base import (
+    AsOne,
+    ChunkBackend,
+    ChunkRequest,
+    Operation,
+    WorkerRequest,
+    divide,
+)
 
-Find = Callable[[str, np.ndarray], list[Any]]  # gives opened chunks for an operation
+Find = Callable[[str, np.ndarray], list[object]]  # gives opened chunks for an operation
 
 
 class Peer(NamedTuple):
@@ -34,7 +35,8 @@ class Peer(NamedTuple):
     address: str
     connection: Connection
     parts: list[WorkerRequest]
-    on_silence: OnSilence | None
+    message: Callable[[bool], object]  # asks for the parts. See `ChunkRequest.message`.
+    on_silence: OnSilence
 
 
 def exchange(backend: ChunkBackend, peers: Sequence[Peer], context: FetchContext) -> float:
@@ -45,80 +47,19 @@ def exchange(backend: ChunkBackend, peers: Sequence[Peer], context: FetchContext
     """
     try:
         for peer in peers:
-            peer.connection.send(backend.message(peer.parts, context), peer.on_silence)
+            peer.connection.send(peer.message(False), peer.on_silence)
             context.counters.add(requests=1)
         return max([_receive(backend, peer, context) for peer in peers], default=0.0)
     except OSError as error:
         raise ConnectionFailed(peer.address, error) from error
 
 
-def exchange_with_one(
-    backend: ChunkBackend,
-    requests: Sequence[ChunkRequest],
-    connection: Connection,
-    context: FetchContext,
-    on_silence: OnSilence | None = None,
-) -> None:
-    """Fetch from the one process that has all of the chunks."""
-    for parts in divide(requests, np.zeros(len(backend.keys), np.int8)).values():
-        exchange(backend, [Peer("", connection, parts, on_silence)], context)
-
-
-def fetch_here(
-    backend: ChunkBackend,
-    requests: Sequence[ChunkRequest],
-    find: Find,
-    as_one: AsOne,
-    context: FetchContext,
-) -> None:
-    """Fetch from chunks that this process has. Where they can, requests only refer to the rows."""
-    copied = []
-    for request in requests:
-        may_refer = request.may_refer and len(request.used)
-        if nbytes := may_refer and request.refer_to(find(request.operation, request.used), as_one):
-            context.counters.add(bytes_fetched=nbytes)
-        else:
-            copied.append(request)
-    for parts in divide(copied, np.zeros(len(backend.keys), np.int8)).values():
-        nbytes = _answer(backend, parts, find, BufferPool(keep=0))
-        context.counters.add(bytes_fetched=nbytes)
-    context.counters.add(requests=any(len(request.used) for request in requests))
-
-
-def answer_here(
-    backend: ChunkBackend, parts: list[WorkerRequest], chunk: Callable[[int], Any]
-) -> None:
-    """Answer from opened chunks that this process has."""
-
-    def find(operation: str, chunks: np.ndarray) -> list[Any]:
-        return list(map(chunk, chunks.tolist()))
-
-    _answer(backend, parts, find, private_buffers)
-
-
-def _answer(
-    backend: ChunkBackend, parts: list[WorkerRequest], find: Find, buffers: BufferPool
-) -> int:
-    here = InProcessConnection(lambda message: answer(message, find, buffers))
-    here.send([part.request.message(part.chunks, part.counts, part.run) for part in parts], None)
-    status, *details = here.receive(None)
-    if status != "ok":
-        raise backend.error_for(parts, status, *details)
-    here.receive_bulk(_destinations(parts, details[0]), None)
-    return here.received
-
-
-def _destinations(parts: list[WorkerRequest], answers: list[Any]) -> list[memoryview]:
-    pairs = zip(parts, answers, strict=True)
-    return [view for part, one in pairs for view in part.request.receive(part.run, one)]
-
-
 def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> float:
-    address, connection, parts, on_silence = peer
+    address, connection, parts, message, on_silence = peer
     before = connection.received
     status, *details = connection.receive(on_silence)
     if status == "send specs":
-        connection.send(backend.message(parts, context, with_specs=True), on_silence)
+        connection.send(message(True), on_silence)
         status, *details = connection.receive(on_silence)
     if status == "missing":
         raise RetryableError(address, "it does not have a chunk that the scheduler lists there")
@@ -135,3 +76,59 @@ def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> float:
             stacklevel=1,
         )
     return in_functions
+
+
+def fetch_here(
+    backend: ChunkBackend,
+    requests: Sequence[ChunkRequest],
+    find: Find,
+    as_one: AsOne | None,
+    context: FetchContext,
+) -> None:
+    """Fetch from chunks that this process has.
+
+    With ``as_one``, the chunks may be kept, so requests only refer to the rows where they can.
+    """
+    copied, nbytes = [], 0
+    for request in requests:
+        referred = 0
+        if as_one and request.may_refer and len(request.used):
+            referred = request.refer_to(find(request.operation, request.used), as_one)
+        if not referred:
+            copied.append(request)
+        nbytes += referred
+    if parts := undivided(backend, copied):
+        nbytes += answer_here(backend, parts, find, BufferPool(keep=0))
+    context.counters.add(bytes_fetched=nbytes, requests=any(len(one.used) for one in requests))
+
+
+def answer_here(
+    backend: ChunkBackend, parts: list[WorkerRequest], find: Find, buffers: BufferPool
+) -> int:
+    """Answer from chunks that this process has, and return the bytes that were copied."""
+    (status, *details), bulk = answer(operations_of(parts), find, buffers)
+    if status != "ok":
+        raise backend.error_for(parts, status, *details)
+    rest, left = iter(bulk), memoryview(b"")
+    for view in _destinations(parts, details[0]):  # which are cut at other places than the bulk
+        while view:
+            left = left or next(rest)
+            size = min(len(view), len(left))
+            view[:size] = left[:size]
+            view, left = view[size:], left[size:]
+    return sum(map(len, bulk))
+
+
+def undivided(backend: ChunkBackend, requests: Sequence[ChunkRequest]) -> list[WorkerRequest]:
+    """Return the requests' parts for a process that has all of the chunks."""
+    return divide(requests, np.zeros(len(backend.keys), np.int8)).get(0, []) if requests else []
+
+
+def operations_of(parts: list[WorkerRequest]) -> list[Operation]:
+    """Return the operations for a process that knows the chunks by their numbers."""
+    return [request.message(chunks, counts, run) for request, run, chunks, counts in parts]
+
+
+def _destinations(parts: list[WorkerRequest], answers: list[object]) -> list[memoryview]:
+    pairs = zip(parts, answers, strict=True)
+    return [view for part, one in pairs for view in part.request.receive(part.run, one)]

@@ -25,8 +25,8 @@ import psutil
 from distributed import get_worker
 
 from dask_torch_data import _process
-from dask_torch_data._process import Deadline
-from dask_torch_data._shipped.chunks.buffers import memory_file, transfer
+from dask_torch_data._process import Deadline, memory_file
+from dask_torch_data._shipped.chunks.buffers import transfer
 
 _PREFIX = "torch-data-cache-"
 _NAME = re.compile(rf"{_PREFIX}(\w+)-\w* \(deleted\)$")

@@ -1,7 +1,7 @@
 """Chunks in this process: those in memory, and those that its threads load on demand.
 
-A loader worker never loads a chunk itself. It would read storage a second time, and some storage
-libraries freeze in a forked child.
+A loader worker never loads a chunk itself, but asks its parent. It would read storage a second
+time, and some storage libraries freeze in a forked child.
 """
 
 from __future__ import annotations
@@ -9,140 +9,62 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
-import mmap
+import os
+import shutil
+import socket
+import tempfile
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from dask.system import CPU_COUNT
+from dask.typing import Key
 from distributed.system import MEMORY_LIMIT
 
-from dask_torch_data import _config, _process
-from dask_torch_data._cluster.connections import InProcessConnection, connection_to, server
-from dask_torch_data._context import Cancelled, FetchContext
+from dask_torch_data import _process
+from dask_torch_data._cluster.connections import ConnectionFailed
+from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError, without_secrets
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._process import DaemonExecutor, Deadline, call_when_idle, cancel_call
-from dask_torch_data._shipped.chunks.buffers import (
-    WORTH_KEEPING,
-    Buffer,
-    BufferPool,
-    ExpiringBufferPool,
-    chunk_buffers,
-)
-from dask_torch_data._shipped.chunks.leases import Leases
-from dask_torch_data._shipped.chunks.meta import (
-    ChunkMeta,
-    describe_chunk,
-    opened,
-    same_schema,
-    schema_of,
-)
-from dask_torch_data._shipped.chunks.protocol import Heartbeat, answer
-from dask_torch_data._shipped.chunks.sockets import TICK
-from dask_torch_data._shipped.chunks.take import Refused, Result
+from dask_torch_data._process import Deadline, call_when_idle
+from dask_torch_data._shipped.chunks.buffers import BufferPool
+from dask_torch_data._shipped.chunks.meta import ChunkMeta, describe_chunk, opened, same_schema
+from dask_torch_data._shipped.chunks.protocol import Heartbeat, answer, serve
+from dask_torch_data._shipped.chunks.sockets import MessageSocket
+from dask_torch_data._shipped.chunks.take import Result
 from dask_torch_data._shipped.chunks.trouble import passing_cause
 from dask_torch_data._stats import Counters
 from dask_torch_data._stores.base import (
     ChunkBackend,
     ChunkRequest,
-    MetaRequest,
     OnDemandBackend,
     StoreTimedOut,
-    WorkerRequest,
     needed,
 )
-from dask_torch_data._stores.exchange import exchange_with_one, fetch_here
+from dask_torch_data._stores.exchange import (
+    Find,
+    Peer,
+    exchange,
+    fetch_here,
+    operations_of,
+    undivided,
+)
+from dask_torch_data._stores.pool import Loads, LocalPool, Slots, has_failed
 
-_KEEP = 16  # idle slots, since chunks leave the pool several at a time
-_MOST_SIZES = 8  # of slots
-
-# A future for each chunk, so that a chunk that is kept holds on to none that was loaded with it.
-Loads = dict[int, Future[Any]]
+if TYPE_CHECKING:
+    import pandas
 
 _THREADS, _THREADS_FOR_A_SERVER = 3, 16  # at least; most of the second only wait for replies
-_MOST_IN_SLOTS = 1 << 33  # bytes of address space for each size of chunk
 _RESERVE_TIMEOUT = 5.0  # seconds; a reservation is only a hint, so a child soon goes on without
 
 
-class Slots(BufferPool):
-    """Makes arrays with rows of one size as slots of one array, which may take up to ``nbytes``."""
-
-    def __init__(self, nbytes: int) -> None:
-        self._nbytes = nbytes
-        self._by_size: dict[tuple[int, int], _EqualSlots] = {}
-        self._others = ExpiringBufferPool(_KEEP)
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        row = math.prod(shape[1:]) * dtype.itemsize
-        size = row, row << (shape[0] - 1).bit_length()  # pages that are not written take no memory
-        is_new = size not in self._by_size and len(self._by_size) < _MOST_SIZES
-        if is_new and len(shape) > 1 and row * shape[0] in WORTH_KEEPING:
-            with contextlib.suppress(OSError):  # as under `ulimit -v`
-                self._by_size.setdefault(size, _EqualSlots(size[1], self._nbytes // size[1] + 1))
-        return self._by_size.get(size, self._others).empty(shape, dtype)
-
-    def clear(self) -> None:
-        for pool in (self._others, *self._by_size.copy().values()):
-            pool.clear()
-
-    def as_one(self, chunks: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return an array that holds all of these, and the row at which each begins, if any does.
-
-        They are contiguous, with one dtype and one shape of rows. Their slots are used again as
-        soon as nothing refers to the chunks themselves.
-        """
-        first = chunks[0]
-        if len(chunks) == 1:
-            return first, np.zeros(1, np.intp)
-        addresses = np.array(list(map(_address, chunks)))
-        for slots in self._by_size.copy().values():
-            starts, rest = np.divmod(addresses - _address(slots.bytes), size := first[:1].nbytes)
-            rows = len(slots.bytes) // size
-            if not rest.any() and starts.min() >= 0 and starts.max() < rows:
-                return np.ndarray((rows, *first.shape[1:]), first.dtype, slots.bytes), starts
-        return None
-
-
-class _EqualSlots(ExpiringBufferPool):
-    def __init__(self, size: int, count: int) -> None:
-        super().__init__(_KEEP)
-        self._size, self._unused = size, list(reversed(range(count)))
-        self._memory = mmap.mmap(-1, size * count, mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # only some Linux kernels have them
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        self.bytes = np.frombuffer(self._memory, np.uint8)
-
-    def _allocate(self, nbytes: int) -> Buffer:
-        try:
-            start = self._unused.pop() * self._size
-        except IndexError:
-            return super()._allocate(nbytes)
-        buffer = Buffer(memoryview(self._memory)[start : start + self._size])
-        weakref.finalize(
-            buffer, _free, self._memory, start, self._size, self._unused
-        ).atexit = False
-        return buffer
-
-
-def _free(memory: mmap.mmap, start: int, size: int, unused: list[int]) -> None:
-    """Give back the pages that lie wholly in one slot."""
-    first, last = start + -start % mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
-    memory.madvise(mmap.MADV_DONTNEED, first, last - first)
-    unused.append(start // size)
-
-
-def _address(array: np.ndarray) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
 class MemoryBackend(ChunkBackend):
-    def __init__(self, keys: list[Any], labels: list[str], chunks: Sequence[Any]) -> None:
+    """Chunks that are all in this process's memory."""
+
+    def __init__(self, keys: Sequence[Key], labels: list[str], chunks: Sequence[Any]) -> None:
         super().__init__(keys, labels)
         self._opened = list(map(opened, chunks))
         pairs = zip(chunks, self._opened, strict=True)
@@ -153,8 +75,8 @@ class MemoryBackend(ChunkBackend):
     def place(self) -> str:
         return "memory"
 
-    def joined(self, chunks: Sequence[tuple[Any, int]]) -> MemoryBackend:
-        joined = MemoryBackend([None] * len(chunks), [], [])._described_as(chunks)
+    def joined(self, chunks: Sequence[tuple[MemoryBackend, int]]) -> MemoryBackend:
+        joined = MemoryBackend([""] * len(chunks), [], [])._described_as(chunks)
         joined._opened = [backend._opened[chunk] for backend, chunk in chunks]
         return joined
 
@@ -164,250 +86,259 @@ class MemoryBackend(ChunkBackend):
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
         fetch_here(self, requests, self._find, Slots(0).as_one, context)
 
-    def index_of(self, chunk: int) -> Any:
+    def index_of(self, chunk: int) -> pandas.Index:
         return self._indexes[chunk]
 
     def close(self) -> None:
         self._opened, self._indexes = [], []
 
-    def _find(self, operation: str, ids: np.ndarray) -> list[Any]:
+    def _find(self, operation: str, ids: np.ndarray) -> list[object]:
         return [self._opened[chunk] for chunk in ids.tolist()]
 
 
 class LocalOnDemandBackend(OnDemandBackend):
     """Loads chunks in this process or, if ``parent`` is set, reads them from that `LocalServer`."""
 
-    memory = MEMORY_LIMIT
-
     id: str
-    parent: str | None
-    _loads: Loads
+    parent: str | None  # the path of its socket
 
     def __init__(self, recipe: Recipe, labels: list[str], is_remote: bool = False) -> None:
         super().__init__(recipe.keys, labels)
         self.threads = max(CPU_COUNT, _THREADS_FOR_A_SERVER if is_remote else _THREADS)
+        self._note_capacity(self.threads, MEMORY_LIMIT)
         self._recipe = recipe
         self._load_here()
 
-    def reserve(
-        self, owner: str, chunks: Sequence[int], spare: int | None, counters: Counters | None = None
-    ) -> None:
-        started = 0
+    def __getstate__(self) -> dict[str, object]:
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        if _process.spawning():
+            return {**state, "parent": self.parent or _server.start()}
+        return {**state, "parent": None, "_recipe": self._recipe}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
         if self.parent is None:
-            started = self._update(owner, chunks, spare)[2]
-        else:
-            context = FetchContext()
-            context.timeout = min(context.timeout, _RESERVE_TIMEOUT)
-            on_silence = functools.partial(_check_parent, context)
-            with contextlib.suppress(DataUnavailableError), connection_to(self.parent) as parent:
-                parent.send((self.id, "reserve", owner, list(chunks), spare), on_silence)
-                started = parent.receive(on_silence)
-        if counters:
-            counters.add(chunk_loads=started)
+            self._load_here()
 
     def fetch(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
         try:
             if self.parent is None:
-                if found := self._in_the_pool(requests, context):
-                    return fetch_here(
-                        self,
-                        requests,
-                        lambda _, chunks: list(map(found.__getitem__, chunks.tolist())),
-                        self._slots.as_one,
-                        context,
-                    )
-                here = InProcessConnection(lambda message: self._answer(message, context.check))
-                return exchange_with_one(self, requests, here, context)
-            with connection_to(self.parent) as parent:
-                on_silence = functools.partial(_check_parent, context)
-                exchange_with_one(self, requests, parent, context, on_silence)
+                self._fetch_here(requests, context)
+            else:
+                self._fetch_from(self.parent, requests, context)
         except StoreTimedOut:
             context.timed_out = True
             raise
 
-    def message(
-        self, parts: list[WorkerRequest], context: FetchContext, with_specs: bool = False
-    ) -> Any:
-        operations = super().message(parts, context)
-        return self.id, "fetch", operations, context.pool_bytes // 2, context.timeout
+    def reserve(
+        self, owner: str, chunks: Sequence[int], spare: int | None, counters: Counters | None = None
+    ) -> None:
+        reads = 0
+        if self.parent is None:
+            reads = self._pool.lease(owner, self.sizes(chunks), spare).reads
+        else:
+            context = FetchContext()
+            context.timeout = min(context.timeout, _RESERVE_TIMEOUT)
+            on_silence = functools.partial(_check_parent, context)
+            with contextlib.suppress(DataUnavailableError), _connection_to(self.parent) as parent:
+                parent.send((self.id, "reserve", owner, self.sizes(chunks), spare), on_silence)
+                reads = parent.receive(on_silence)
+        if counters:
+            counters.add(chunk_loads=reads)
 
     def respond(self, message: Any, heartbeat: Heartbeat) -> Result:
         """Answer a child's message."""
         _, method, *arguments = message
         if method == "reserve":
-            return self._update(*arguments)[2], []
+            return self._pool.lease(*arguments).reads, []
+        operations, spare, timeout = arguments
+        chunks = sorted({chunk for _, ids, _, _ in operations for chunk in ids.tolist()})
         try:
-            return self._answer(message, heartbeat)
+            with self._leased(chunks, spare, timeout, heartbeat) as (loads, reads):
+                find = self._finder(loads)
+                return answer(operations, find, BufferPool(keep=0), chunk_loads=reads)
         except Exception as error:
             return ("raised", 0, without_secrets(error)), []
 
-    def index_of(self, chunk: int) -> Any:
+    def index_of(self, chunk: int) -> pandas.Index:
         return self._recipe.compute_here([chunk], threads=False)[0].index
 
     def close(self) -> None:
         if self.parent is None:
-            self._closed = True
-            server.remove(self)
-            cancel_call(self._drop_spare_chunks)
-            loads, self._loads = self._loads, {}
-            for load in loads.values():
-                load.cancel()
-            self._slots.clear()
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        if _process.spawning():
-            return {**state, "parent": self.parent or server.start()}
-        return {**state, "parent": None, "_recipe": self._recipe}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self.parent is None:
-            self._load_here()
+            self._pool.close()
+            _server.remove(self)
 
     def _load_here(self) -> None:
-        self.id, self.parent, self._closed = uuid.uuid4().hex, None, False
-        self._lock = threading.RLock()
-        self._leases = Leases(_config.seconds("timeout"))
-        self._loads, self._slots = {}, Slots(min(self.memory // 2, _MOST_IN_SLOTS))
-        self._failed: set[int] = set()  # chunks to load again when they are next asked for
-        self._executor = DaemonExecutor(self.threads, "load")
-        server.add(self)
+        self.id, self.parent, self.memory = uuid.uuid4().hex, None, MEMORY_LIMIT
+        self._pool = LocalPool(self._recipe, self.threads, self.memory)
+        _server.add(self)
 
-    def _in_the_pool(
-        self, requests: Sequence[ChunkRequest], context: FetchContext
-    ) -> dict[int, Any]:
-        """Return the opened chunks if a reservation has them all, so keeping them costs nothing.
+    def _fetch_here(self, requests: Sequence[ChunkRequest], context: FetchContext) -> None:
+        chunks, spare = needed(requests).tolist(), context.pool_bytes // 2
+        if (kept := self._pool.if_kept(chunks, context.check)) is not None:
+            # They stay in memory anyway, so referring to their rows costs nothing.
+            return fetch_here(self, requests, self._finder(kept), self._pool.slots.as_one, context)
+        with self._leased(chunks, spare, context.timeout, context.check) as (loads, reads):
+            fetch_here(self, requests, self._finder(loads), None, context)
+            context.counters.add(chunk_loads=reads)
 
-        Anything unusual is left to `_answer`, which takes a lease and knows what to raise.
-        """
-        pool, chunks = self._loads, needed(requests).tolist()
-        if any(isinstance(one, MetaRequest) for one in requests) or not pool.keys() >= set(chunks):
-            return {}
-        self._wait("", [chunk for chunk in chunks if not pool[chunk].done()], pool, context.check)
-        with contextlib.suppress(Exception):
-            return dict(zip(chunks, self._find(pool, "", np.array(chunks)), strict=True))
-        return {}
-
-    def _answer(self, message: Any, each_tick: Callable[[], None]) -> Result:
-        """Lease the chunks of one message, wait until they are loaded, and take the rows."""
-        _, _, operations, spare, timeout = message
-        chunks = sorted({chunk for _, ids, _, _ in operations for chunk in ids.tolist()})
-        owner = uuid.uuid4().hex
-        try:
-            loads, started = self._loaded(owner, chunks, spare, Deadline(timeout), each_tick)
-            find = functools.partial(self._find, loads)
-            return answer(operations, find, BufferPool(keep=0), chunk_loads=started)
-        finally:
-            self._update(owner, [], spare)
-
-    def _loaded(
-        self,
-        owner: str,
-        chunks: list[int],
-        spare: int,
-        deadline: Deadline,
-        each_tick: Callable[[], None],
-    ) -> tuple[Loads, int]:
-        """Return the chunks' loads once all have succeeded, and how many reads this has started."""
-        started = 0
-        fewest = len(chunks) + 1
-        for attempt in itertools.count():
-            loads, new, reads = self._update(owner, chunks, spare)
-            started += reads
-            self._wait(owner, chunks, loads, each_tick)
-            if not attempt and any(_has_failed(loads[i]) for i in chunks if i not in new):
-                continue  # that load began before this read, and its file may have been repaired
-            errors = {chunk: error for chunk in chunks if (error := loads[chunk].exception())}
-            if not errors:
-                break
-            for error in errors.values():
-                if not passing_cause(error):
-                    raise error
-            if len(errors) < fewest:
-                fewest = len(errors)
-                deadline.renew()
-            if not deadline.pause(each_tick):
-                cause = errors[chunk := min(errors)].__cause__
-                raise self.trouble_error(chunk, repr(cause), deadline.seconds) from cause
-        return loads, started
-
-    def _wait(
-        self, owner: str, chunks: list[int], loads: Loads, each_tick: Callable[[], None]
+    def _fetch_from(
+        self, path: str, requests: Sequence[ChunkRequest], context: FetchContext
     ) -> None:
-        while not self._closed and wait([loads[chunk] for chunk in chunks], TICK).not_done:
-            each_tick()
-            with self._lock:
-                self._leases.renew(owner)
-        if self._closed:
-            raise Cancelled
+        if parts := undivided(self, requests):
+            message = (
+                self.id,
+                "fetch",
+                operations_of(parts),
+                context.pool_bytes // 2,
+                context.timeout,
+            )
+            on_silence = functools.partial(_check_parent, context)
+            with _connection_to(path) as parent:
+                exchange(self, [Peer(path, parent, parts, lambda _: message, on_silence)], context)
 
-    def _update(
-        self, owner: str, chunks: Sequence[int], spare: int | None
-    ) -> tuple[Loads, list[int], int]:
-        """Replace a lease. Return its chunks' loads, the chunks that start now, and their reads."""
-        with self._lock:
-            if self._closed:
-                return {}, [], 0
-            kept = self._leases.update(owner, self.sizes(chunks), spare)
-            loads = {chunk: self._loads[chunk] for chunk in kept if chunk in self._loads}
-            started = [i for i in dict.fromkeys(chunks) if i not in loads or i in self._failed]
-            self._failed.difference_update(started)
-            # Sources cut from one stored array have the same chunk positions: read that once.
-            together: dict[Any, Loads] = {}
-            for chunk in started:
-                loads[chunk] = together.setdefault(self.keys[chunk][1], {})[chunk] = Future()
-            reads = sum(map(self._recipe.count_reads, together.values()))
-            for group in together.values():
-                self._executor.submit(self._load_unless_cancelled, group)
-            for load in set(self._loads.values()) - set(loads.values()):
-                load.cancel()
-            self._loads = loads
-            if loads and not self._leases.owners():
-                call_when_idle(self._drop_spare_chunks)
-            return {chunk: loads[chunk] for chunk in chunks}, started, reads
-
-    def _drop_spare_chunks(self) -> None:
-        self._update("", [], None)
-
-    def _load_unless_cancelled(self, loads: Loads) -> None:
-        chunk_buffers.set(self._slots)  # for this thread, which loads nothing else
-        if wanted := {i: load for i, load in loads.items() if load.set_running_or_notify_cancel()}:
-            self._load(wanted)
-
-    def _load(self, loads: Loads) -> None:
+    @contextlib.contextmanager
+    def _leased(
+        self, chunks: list[int], spare: int, timeout: float, each_tick: Callable[[], None]
+    ) -> Iterator[tuple[Loads, int]]:
+        """Yield the chunks' loads once all have succeeded, and how many reads this has started."""
+        owner, deadline = uuid.uuid4().hex, Deadline(timeout)
+        reads, fewest = 0, len(chunks) + 1
         try:
-            values = self._recipe.compute_here(list(loads), threads=False, patient=False)
-            results = [(value, schema_of(value), opened(value)) for value in values]
-        except Exception as error:
-            for chunk, load in loads.items():
-                if len(loads) > 1:  # find the one to blame
-                    self._load({chunk: load})
-                else:
-                    failure = self.failed_error(chunk, repr(error))
-                    failure.__cause__ = without_secrets(error)
-                    with self._lock:
-                        if self._loads.get(chunk) is load:
-                            self._failed.add(chunk)
-                        load.set_exception(failure)
-        else:
-            for load, result in zip(loads.values(), results, strict=True):
-                load.set_result(result)
+            for attempt in itertools.count():
+                loads, started, more = self._pool.lease(owner, self.sizes(chunks), spare)
+                reads += more
+                self._pool.wait(owner, loads, each_tick)
+                if not attempt and any(has_failed(loads[i]) for i in loads.keys() - started):
+                    continue  # it began before this read, and its file may have been repaired
+                errors = {chunk: error for chunk in chunks if (error := loads[chunk].exception())}
+                if not errors:
+                    break
+                for chunk, error in errors.items():
+                    if not passing_cause(error):
+                        raise self.failed_error(chunk, repr(error)) from error
+                if len(errors) < fewest:
+                    fewest = len(errors)
+                    deadline.renew()
+                if not deadline.pause(each_tick):
+                    cause = errors[chunk := min(errors)]
+                    raise self.trouble_error(chunk, repr(cause), timeout) from cause
+            yield loads, reads
+        finally:
+            self._pool.lease(owner, {}, spare)
 
-    def _find(self, loads: Loads, operation: str, ids: np.ndarray) -> list[Any]:
-        found = []
-        for position, chunk in enumerate(ids.tolist()):
-            value, schema, content = loads[chunk].result()
+    def _finder(self, loads: Loads) -> Find:
+        """Return a way to these chunks, or raise if one is not what it is expected to be."""
+        found = {chunk: load.result() for chunk, load in loads.items()}
+        for chunk, one in found.items():
+            if (expected := self.schemas[chunk]) and not same_schema(one.schema, expected):
+                raise self.changed_error(chunk, one.schema)
+
+        def find(operation: str, ids: np.ndarray) -> list[object]:
+            chunks = map(found.__getitem__, ids.tolist())
             if operation == "describe":
-                content = describe_chunk(value, content, fingerprinted=False)
-            elif not same_schema(schema, self.schemas[chunk]):
-                raise Refused("changed", position, schema)
-            found.append(content)
-        return found
+                return [
+                    describe_chunk(one.value, one.opened, fingerprinted=False) for one in chunks
+                ]
+            return [one.opened for one in chunks]
+
+        return find
 
 
-def _has_failed(load: Future[Any]) -> bool:
-    return load.done() and (load.cancelled() or load.exception() is not None)
+class LocalServer:
+    """Passes each message of a child on to the backend whose id comes first in it.
+
+    A process has one. It opens when a child is forked or spawned, and closes with its last backend.
+    """
+
+    _backends: weakref.WeakValueDictionary[str, LocalOnDemandBackend]
+    _listener: socket.socket | None
+    _path: str
+
+    def __init__(self) -> None:
+        self._reset()
+        _process.on_fork(self._after_fork, before=self.start)
+
+    def add(self, backend: LocalOnDemandBackend) -> None:
+        self._backends[backend.id] = backend
+
+    def remove(self, backend: LocalOnDemandBackend) -> None:
+        with self._lock:
+            self._backends.pop(backend.id, None)
+            if self._backends or not self._listener:
+                return
+            path, self._path, self._listener = self._path, "", None
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
+            sock.connect(path)  # wakes the thread that accepts, which then ends
+        shutil.rmtree(os.path.dirname(path), ignore_errors=True)
+
+    def start(self) -> str:
+        """Listen if there is anything to serve, and return the socket's path."""
+        with self._lock:
+            if self._listener or not self._backends:
+                return self._path
+            # A socket's path has room for about 100 bytes. Only this user can enter the folder.
+            folder = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
+            path = os.path.join(tempfile.mkdtemp(prefix="torch-data-", dir=folder), "socket")
+            listener = socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+            self._path, self._listener = path, listener
+        _start_thread(self._accept, listener)  # without the lock, which a finalizer there may need
+        return path
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            while True:
+                connection = MessageSocket(listener.accept()[0], ticking=False)
+                if listener is not self._listener:
+                    return connection.close()
+                _start_thread(serve, connection, self._respond)
+
+    def _respond(self, message: Any, heartbeat: Heartbeat) -> Result:
+        if (backend := self._backends.get(message[0])) is None:
+            raise ConnectionError("the dataset is closed")  # which ends the connection
+        return backend.respond(message, heartbeat)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()  # reentrant, since a finalizer may call `remove`
+        self._backends = weakref.WeakValueDictionary()
+        self._listener, self._path = None, ""
+
+    def _after_fork(self) -> None:
+        for backend in self._backends.values():
+            backend.parent = self._path
+        if self._listener:
+            self._listener.close()  # or it would still take connections when the parent has died
+        _close_idle()
+        self._reset()
+
+
+_server = LocalServer()
+
+_idle: dict[str, list[MessageSocket]] = {}  # a child's connections, by the path that they lead to
+
+
+@contextlib.contextmanager
+def _connection_to(path: str) -> Iterator[MessageSocket]:
+    """Lend a child a connection to its parent's server."""
+    with contextlib.ExitStack() as on_error:
+        try:
+            try:
+                connection = _idle[path].pop()
+                on_error.callback(connection.close)
+            except (KeyError, IndexError):
+                sock = on_error.enter_context(socket.socket(socket.AF_UNIX))
+                connection = MessageSocket(sock, ticking=True)
+                sock.connect(path)
+            yield connection
+        except (OSError, ConnectionFailed) as error:
+            raise DataUnavailableError(
+                "The process that opened this dataset loads its chunks, but it cannot be reached: "
+                f"{error.__cause__ or error}. Keep the dataset open there while its child "
+                "processes read."
+            ) from error
+        on_error.pop_all()
+    _idle.setdefault(path, []).append(connection)
+    call_when_idle(_close_idle)
 
 
 def _check_parent(context: FetchContext, silence: float) -> None:
@@ -419,3 +350,14 @@ def _check_parent(context: FetchContext, silence: float) -> None:
             "The process that opened this dataset loads its chunks, but it has not answered for "
             f"{silence:g} s. Check that it is not stopped or frozen, or raise torch-data.timeout."
         )
+
+
+def _close_idle() -> None:
+    for connections in list(_idle.values()):
+        with contextlib.suppress(IndexError):
+            while True:  # one by one, since another thread may be borrowing from this list
+                connections.pop().close()
+
+
+def _start_thread(target: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=target, args=args, name="torch-data-server", daemon=True).start()

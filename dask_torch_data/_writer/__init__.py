@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._cluster.client import check, find_client, require_client
+from dask_torch_data._cluster.client import check_name, find_client, require_client
 from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._templates import brief, described, render
 from dask_torch_data._writer import layout
@@ -96,7 +96,7 @@ class Writer:
         ranks: int | None = None,
     ) -> None:
         if name is not None:
-            check(name)
+            check_name(name)
         if overwrite not in (True, False):
             raise TypeError(f"overwrite must be True or False, but it is {overwrite!r}.")
         numbered_rows(like)

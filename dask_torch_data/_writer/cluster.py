@@ -22,7 +22,7 @@ from dask_torch_data import _config
 from dask_torch_data._catalog import put_name, refuse_if_taken
 from dask_torch_data._cluster.client import reaching, seceded
 from dask_torch_data._cluster.connections import ConnectionFailed
-from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._cluster.endpoint import ClusterLink, Endpoint
 from dask_torch_data._cluster.session import CutOff, SchedulerLost, SchedulerSession
 from dask_torch_data._compat import client
 from dask_torch_data._compat.graph import Graph, Task, TaskRef
@@ -38,7 +38,6 @@ from dask_torch_data._shipped.server import worker as worker_service
 from dask_torch_data._shipped.server.parts import take_part
 from dask_torch_data._shipped.server.writes import UNAVAILABLE, Failure
 from dask_torch_data._shipping import ByValue, dumps
-from dask_torch_data._stores.cluster import ClusterBackend
 from dask_torch_data._stores.held import ClusterOnDemandBackend, PersistedBackend, wait_for_copies
 from dask_torch_data._writer import layout, values
 from dask_torch_data._writer.destination import Destination
@@ -242,8 +241,8 @@ class ClusterDestination(Destination):
         self._leads = True  # so that every rank reports what follows in the same words
         if self._name is not None and not self._overwrite:
             refuse_if_taken(self._name, self._client)
-        if (backend := self._table_on_cluster()) is not None:
-            self._require_same_cluster(backend)
+        if (table := self.layout.table) and table.backend.cluster:
+            self._require_same_cluster(table.backend.cluster)
         self._leads = False
 
     def begin(self, row: np.ndarray) -> None:
@@ -314,13 +313,9 @@ class ClusterDestination(Destination):
             self._buffers.clear()
             self._endpoint.leave(self._owner)
 
-    def _table_on_cluster(self) -> ClusterBackend | None:
-        backend = self.layout.table and self.layout.table.backend
-        return backend if isinstance(backend, ClusterBackend) else None
-
-    def _require_same_cluster(self, backend: ClusterBackend) -> None:
-        address = backend.connections.session.address  # a dataset that was pickled now holds it
-        if backend.endpoint.identity != self._endpoint.identity:
+    def _require_same_cluster(self, link: ClusterLink) -> None:
+        address = link.session.address  # a dataset that was pickled now holds it
+        if link.endpoint.identity != self._endpoint.identity:
             raise ValueError(
                 f"A result takes its index from its table, which is on the cluster at {address}, "
                 f"but client= is for {self._endpoint.address}. Leave client= out."
@@ -348,7 +343,7 @@ class ClusterDestination(Destination):
 
     def _compute(self) -> None:
         """Run one task for each chunk, on a worker that has its rows, and wait for its copies."""
-        recipe, table = self._recipe(), self._table_on_cluster()
+        recipe, table = self._recipe(), self.layout.table and self.layout.table.backend
         pool = table.pool if isinstance(table, ClusterOnDemandBackend) else None
         self._member.submit(recipe.packed(), pool)
         labels = ["the result"] * len(recipe.keys)
@@ -367,7 +362,7 @@ class ClusterDestination(Destination):
         row = pickle.dumps(self.row)
         graph: Graph = {key: Task(key, take, name, row, key[1], self._fill_row) for key in keys}
         label, read_index, column = ByValue(labelled), ByValue(index_of), self.layout.column
-        if (table := self._table_on_cluster()) is not None:
+        if (table := self.layout.table and self.layout.table.backend) and table.cluster:
             for key, (chunk, start, stop) in zip(keys, self.layout.spans, strict=True):
                 index, partition = (f"{name}-index", chunk), TaskRef(table.keys[chunk])
                 graph[index] = Task(index, read_index, partition, table.fingerprints[chunk])

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 import dask_torch_data as dtd
 from dask_torch_data._sources.chunked import RowRequest
-from dask_torch_data._stores.local import Slots
+from dask_torch_data._stores.pool import Slots
 from tests.cache.conftest import cache_files, fetched_by
 from tests.support import wait_until
 from tests.support.oracle import assert_same

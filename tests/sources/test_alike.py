@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import dask_torch_data as dtd
-from dask_torch_data._stores.cluster import ClusterBackend
+from dask_torch_data._stores.base import ChunkBackend
 from tests.support import run_python
 
 ORDER, GAPS = "in different orders", "have different gaps"
@@ -131,7 +131,7 @@ def test_a_reader_without_xarray_and_pandas_compares_labels_too(client):
 def test_equal_labels_stay_on_the_workers(client, monkeypatch):
     index = ids([f"row {number}" for number in range(9)])
     dtd.publish({"x": dd.from_pandas(series(index), 2), "y": dd.from_pandas(series(index), 3)})
-    monkeypatch.setattr(ClusterBackend, "index_of", None)
+    monkeypatch.setattr(ChunkBackend, "index_of", None)
     assert_read_by_position("x", "y")
 
 

@@ -7,7 +7,6 @@ They need Linux.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import mmap
 import os
@@ -19,7 +18,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from dask_torch_data._process import call_when_idle
+from dask_torch_data._process import call_when_idle, memory_file
 
 WORTH_KEEPING = range(1 << 17, (1 << 26) + 1)  # bytes
 _MOST_MISSES = 64  # after which a buffer is taken to be of a size that is no longer needed
@@ -28,8 +27,6 @@ MOST_VIEWS = 512  # below every platform's IOV_MAX
 MOST_BYTES = 1 << 30  # macOS refuses a call for 2 GiB or more, and Linux stops short
 
 Handle = tuple[str, str]  # a path under /proc, and what that path must be a link to
-
-_CLOEXEC = 1
 
 
 class Buffer:
@@ -149,15 +146,6 @@ def _limited(views: list[memoryview]) -> list[memoryview]:
     if excess > 0:
         views[-1] = views[-1][:-excess]
     return views
-
-
-def memory_file(name: str) -> int:
-    """Like ``os.memfd_create``, which conda-forge's builds of Python lack."""
-    if not hasattr(os, "O_PATH"):
-        raise OSError("this system has no anonymous files")
-    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOEXEC)) < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
-    return int(descriptor)
 
 
 class MemoryFile:

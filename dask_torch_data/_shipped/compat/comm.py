@@ -6,9 +6,10 @@ import importlib
 import socket
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
+from dask.typing import Key
+from distributed import Scheduler, Worker
 from distributed.comm import Comm, connect
 from distributed.comm.core import FatalCommClosedError
 from distributed.core import Status, send_recv
@@ -22,10 +23,10 @@ NO_REPLY = Status.dont_reply  # returned by a handler that has written to its co
 # The handlers behind ``Client.run``, ``run_on_scheduler``, ``get_versions`` and ``Actor``.
 RUN_ON_WORKER, RUN_ON_SCHEDULER, VERSIONS, PROXY = "run", "run_function", "versions", "proxy"
 
-SCHEME = "gateway://"
+GATEWAY_SCHEME = "gateway://"
 
 
-async def open_comm(address: str, timeout: float, connection_args: dict[str, Any]) -> Comm:
+async def open_comm(address: str, timeout: float, connection_args: Mapping[str, object]) -> Comm:
     comm = await connect(address, timeout, **connection_args)
     comm.allow_offload = False  # Dask's thread for large messages does not survive a fork
     return comm
@@ -37,7 +38,7 @@ def may_still_listen(address: str, error: OSError) -> bool:
     return not (is_refused or isinstance(error, FatalCommClosedError) or "inproc://" in address)
 
 
-def detach(comm: Any) -> socket.socket:
+def detach(comm: Comm) -> socket.socket:
     """Take the socket of an idle TCP or TLS comm, on its event loop, and close the comm."""
     stream = comm.stream
     sock = stream.socket
@@ -47,7 +48,7 @@ def detach(comm: Any) -> socket.socket:
     return sock
 
 
-def outlast_silence(comm: Any, seconds: float) -> None:
+def outlast_silence(comm: Comm, seconds: float) -> None:
     """Let a comm survive a silent network for ``seconds`` longer than Dask's own do."""
     sock = getattr(getattr(comm, "stream", None), "socket", None)
     if sock and hasattr(socket, "TCP_USER_TIMEOUT"):
@@ -55,47 +56,47 @@ def outlast_silence(comm: Any, seconds: float) -> None:
         sock.setsockopt(*option, min(sock.getsockopt(*option) + int(1000 * seconds), 2**31 - 1))
 
 
-def add_handlers(server: Any, handlers: dict[str, Callable[..., Any]]) -> None:
+def add_handlers(server: Scheduler | Worker, handlers: dict[str, Callable[..., object]]) -> None:
     """Give a scheduler or a worker these handlers, unless it has them from an earlier reader."""
     server.handlers.update({**handlers, **server.handlers})
 
 
-def threads_of(worker: Any) -> int:
+def threads_of(worker: Worker) -> int:
     return worker.state.nthreads
 
 
-def memory_share(worker: Any) -> float:
+def memory_share(worker: Worker) -> float:
     """The share of its memory limit that the worker's process takes, or 0 if it has no limit."""
     limit = worker.memory_manager.memory_limit
     return worker.monitor.get_process_memory() / limit if limit else 0
 
 
-def is_spilled(worker: Any, key: Any) -> bool:
+def is_spilled(worker: Worker, key: Key) -> bool:
     """Whether the worker has this key only on disk."""
     return key in worker.data and key not in getattr(worker.data, "fast", worker.data)
 
 
-def has_stopped(worker: Any) -> bool:
+def has_stopped(worker: Worker) -> bool:
     return worker.status in (Status.closed, Status.failed)
 
 
-def register_scheme() -> None:
+def register_gateway_scheme() -> None:
     """Teach Dask the scheme, in a process that has a cluster's address only from a pickle."""
     importlib.import_module("dask_gateway.comm")
 
 
-def revive_connector() -> None:
+def revive_gateway_connector() -> None:
     """Look up hosts on the event loop's threads, since the connector's do not survive a fork."""
     if connector := getattr(sys.modules.get("dask_gateway.comm"), "GatewayConnector", None):
         connector.client = TCPClient()
 
 
-def idle_timeout(scheduler: Any) -> float | None:
+def idle_timeout(scheduler: Scheduler) -> float | None:
     """Return the time-out of the service that Gateway runs in its schedulers, if there is one."""
     return getattr(scheduler.services.get("gateway"), "idle_timeout", None)
 
 
-def stay_awake(scheduler: Any) -> None:
+def stay_awake(scheduler: Scheduler) -> None:
     """Count as activity. Gateway looks at the time of the last entry in the transition log."""
     if idle_timeout(scheduler):
         entry = Transition("torch-data-read", "released", "released", {}, "read", time.time())

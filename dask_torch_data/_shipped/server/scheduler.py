@@ -13,12 +13,16 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable
-from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.comm import Comm
+from distributed.protocol import Serialized
 
 from dask_torch_data._shipped.chunks.leases import Leases
 from dask_torch_data._shipped.compat.comm import NO_REPLY, add_handlers, outlast_silence
 from dask_torch_data._shipped.compat.published import publication_ids
-from dask_torch_data._shipped.compat.scheduler import Tasks, unpacked
+from dask_torch_data._shipped.compat.scheduler import Capacity, Tasks, unpacked
 from dask_torch_data._shipped.compat.tasks import reads_for, shuffles_behind
 from dask_torch_data._shipped.server import CALL, PROTOCOL
 from dask_torch_data._shipped.server.copies import Keeper, Shards, Spreader
@@ -30,7 +34,7 @@ ATTACH = f"{PROTOCOL}_attach"
 SHARED = ("hold", "summary", "shuffles")
 
 
-def install(dask_scheduler: Any) -> None:
+def install(dask_scheduler: Scheduler) -> None:
     service = ChunkService(Tasks(dask_scheduler))
     add_handlers(dask_scheduler, {ATTACH: service.attach, CALL: service.call})
 
@@ -38,12 +42,12 @@ def install(dask_scheduler: Any) -> None:
 class Pool:
     """The chunks of one recipe that are in memory now, shared by all of its readers."""
 
-    def __init__(self, tasks: Tasks, name: str, recipe: Any, timeout: float) -> None:
+    def __init__(self, tasks: Tasks, name: str, recipe: Serialized, timeout: float) -> None:
         self.tasks, self.name = tasks, f"{name}-{PROTOCOL}"  # no other version frees its chunks
-        self.keys, self.graph, self.annotations = recipe
+        self.keys, self.graph, self.annotations = unpacked(recipe)
         self.leases = Leases(timeout)
         self.owners: set[str] = set()
-        self.metas: dict[int | str, bytes] = {}
+        self.metas: dict[str, bytes] = {}
         self.updating = asyncio.Lock()
 
     async def update(self, owner: str, chunks: dict[int, int], spare: int | None) -> int:
@@ -64,7 +68,7 @@ class Pool:
 class Held:
     """Keys that are held and described once, however many readers hold them."""
 
-    def __init__(self, tasks: Tasks, keys: list[Any]) -> None:
+    def __init__(self, tasks: Tasks, keys: list[Key]) -> None:
         self.tasks, self.keys, self.name = tasks, keys, f"torch-data-held-{uuid.uuid4().hex}"
         self.owners: set[str] = set()
         self._is_unmoved: Callable[[], bool] = lambda: False
@@ -89,21 +93,23 @@ class Held:
 
 
 class ChunkService:
+    """A reader calls each coroutine after `call` by its name."""
+
     def __init__(self, tasks: Tasks) -> None:
         self.tasks = tasks
         self.holds: dict[str, set[str]] = {}  # by session
-        self.reports: dict[str, tuple[float, dict[str, Any]]] = {}  # the last of each session
+        self.reports: dict[str, tuple[float, dict[str, object]]] = {}  # the last of each session
         self.held: dict[bytes, Held] = {}  # by their pickled keys
         self.lineages: dict[bytes, list[str]] = {}
         self.pools: dict[str, Pool] = {}
         # What was measured of published recipes outlives their pools. By the pool's name.
-        self.measured: dict[str, tuple[set[str], dict[int | str, bytes]]] = {}
+        self.measured: dict[str, tuple[set[str], dict[str, bytes]]] = {}
         self.spreader = Spreader(tasks)
         self.keeper = Keeper(tasks)
         self.shards = Shards(self.keeper)
         self.writes = WriteService(self.keeper, self.holds, self.pools)
 
-    async def attach(self, comm: Any, session: str, timeout: float = 0.0) -> Any:
+    async def attach(self, comm: Comm, session: str, timeout: float) -> object:
         """Keep a session open for as long as this comm is."""
         outlast_silence(comm, timeout)
         self.holds[session] = set()
@@ -121,10 +127,10 @@ class ChunkService:
                     await pool.update(owner, {}, None)
         return NO_REPLY
 
-    async def call(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    async def call(self, method: str, arguments: dict[str, object]) -> dict[str, object]:
         return {"result": await getattr(self, method)(**arguments)}
 
-    async def hold(self, session: str, owner: str, keys: bytes) -> list[Any]:
+    async def hold(self, session: str, owner: str, keys: bytes) -> list[Key]:
         """Keep ``keys`` alive, and return those that do not exist."""
         held = self.held.get(keys) or Held(self.tasks, pickle.loads(keys))
         if session in self.holds:
@@ -137,7 +143,7 @@ class ChunkService:
         """Return the workers and metadata of keys that have just been held, if all have both."""
         return self.held[keys].summary() if keys in self.held else None
 
-    async def compute(self, session: str, owner: str, recipe: Any) -> None:
+    async def compute(self, session: str, owner: str, recipe: Serialized) -> None:
         """Add the results of ``recipe`` to what ``owner`` holds."""
         keys, graph, annotations = await asyncio.to_thread(unpacked, recipe)
         await self.tasks.submit(owner, keys, graph, annotations)
@@ -146,13 +152,18 @@ class ChunkService:
             self.tasks.release(owner)
 
     async def open_pool(
-        self, owner: str, pool: str, recipe: Any, publications: list[str], timeout: float
+        self,
+        owner: str,
+        pool: str,
+        recipe: Serialized | None,
+        publications: list[str],
+        timeout: float,
     ) -> None:
         """Let readers lease the chunks of ``recipe`` for as long as ``owner`` exists."""
         if not any(owner in owners for owners in self.holds.values()):  # it left meanwhile
             return
         if pool not in self.pools and recipe is not None:
-            self.pools[pool] = Pool(self.tasks, pool, unpacked(recipe), timeout)
+            self.pools[pool] = Pool(self.tasks, pool, recipe, timeout)
             if all(publications):
                 self.pools[pool].metas = self.measured.setdefault(pool, (set(publications), {}))[1]
         if pool in self.pools:
@@ -187,7 +198,7 @@ class ChunkService:
         started = await self.pools[pool].update(owner, chunks, spare) if pool in self.pools else 0
         return started if pool in self.pools else None
 
-    async def locate(self, keys: list[Any], needed: int, wait: float) -> dict[str, Any]:
+    async def locate(self, keys: list[Key], needed: int, wait: float) -> dict[str, object]:
         """Say where ``keys`` are, waiting a moment for the first ``needed`` of them."""
         deadline, pause = time.monotonic() + wait, 0.002
         for key in keys[:needed]:  # one at a time, so that a poll costs the same for any number
@@ -203,7 +214,7 @@ class ChunkService:
         advancing = self.tasks.advancing(keys[i] for i in pending)
         return {"workers": workers, "advancing": advancing, "has_workers": self.tasks.has_workers()}
 
-    async def inspect(self, keys: list[Any]) -> dict[str, Any]:
+    async def inspect(self, keys: list[Key]) -> dict[str, object]:
         """Like `locate`, with the metadata and sizes of ``keys`` at that same moment."""
         return {
             **await self.locate(keys, len(keys), wait=0),
@@ -211,19 +222,19 @@ class ChunkService:
             "nbytes": list(map(self.tasks.nbytes, keys)),
         }
 
-    async def unfinished(self, keys: list[Any]) -> int:
+    async def unfinished(self, keys: list[Key]) -> int:
         """Return the number of tasks that must still run for ``keys``."""
         return self.tasks.count_unfinished(keys)
 
-    async def obtainable(self, keys: list[Any]) -> bool:
+    async def obtainable(self, keys: list[Key]) -> bool:
         """Tell whether live workers have all of ``keys``, or are working towards them."""
         return all(map(self.tasks.on_live_worker, keys)) or self.tasks.advancing(keys)
 
-    async def retry(self, keys: list[Any]) -> None:
+    async def retry(self, keys: list[Key]) -> None:
         self.tasks.retry(keys)
 
     async def metas(
-        self, pool: str | None, keys: list[Any], metas: list[bytes | None]
+        self, pool: str | None, keys: list[Key], metas: list[bytes | None]
     ) -> list[bytes | None]:
         """Record the first reader's pickled `ChunkMeta` of each chunk, and return that."""
         if pool is None:
@@ -235,20 +246,20 @@ class ChunkService:
             for key, meta in zip(keys, metas, strict=True)
         ]
 
-    async def other_metas(self, keys: list[Any]) -> list[list[bytes]]:
+    async def other_metas(self, keys: list[Key]) -> list[list[bytes]]:
         """Return what readers of other versions have recorded of each chunk."""
         found = map(self.tasks.metas, keys)
         return [[meta for version, meta in own.items() if version != PROTOCOL] for own in found]
 
-    async def spread(self, keys: list[Any], wait: float) -> None:
+    async def spread(self, keys: list[Key], wait: float) -> None:
         await self.spreader.spread(tuple(keys), wait)
 
-    async def keep(self, keys: list[Any], copies: int) -> None:
+    async def keep(self, keys: list[Key], copies: int) -> None:
         """Keep ``copies`` of those of ``keys`` that Dask may be unable to compute again."""
         results = self.keeper.results
         results.add(self.tasks.made_from(keys, results.copies), copies)
 
-    async def missing_copies(self, keys: list[Any], wait: float) -> int:
+    async def missing_copies(self, keys: list[Key], wait: float) -> int:
         return await self.keeper.results.wait(keys, wait)
 
     async def keep_shards(self, keys: list[str]) -> None:
@@ -257,7 +268,7 @@ class ChunkService:
     async def find_shards(self, keys: list[str]) -> list[tuple[str, str] | None]:
         return list(map(self.shards.find, keys))
 
-    async def write(self, step: str, arguments: dict[str, Any]) -> Any:
+    async def write(self, step: str, arguments: dict[str, object]) -> object:
         return await self.writes.call(step, arguments)
 
     async def shuffles(self, keys: bytes) -> list[str]:
@@ -267,15 +278,15 @@ class ChunkService:
                 self.lineages[keys] = found
         return found
 
-    async def capacity(self) -> dict[str, Any]:
+    async def capacity(self) -> Capacity:
         return self.tasks.capacity()
 
-    async def report(self, session: str, report: dict[str, Any]) -> None:
+    async def report(self, session: str, report: dict[str, object]) -> None:
         if report.pop("is_active"):
             self.tasks.stay_awake()
         if not report.pop("is_loader_worker") and session in self.holds:
             self.reports[session] = time.monotonic(), report
 
-    async def readers(self) -> list[dict[str, Any]]:
+    async def readers(self) -> list[dict[str, object]]:
         """Return the last report of each reader, with its age in seconds."""
         return [{**one, "age": time.monotonic() - came} for came, one in self.reports.values()]

@@ -12,9 +12,12 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import NoneType
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
+from dask.typing import Key
+from distributed import Worker
+from distributed.comm import Comm
 from distributed.protocol import to_serialize
 
 from dask_torch_data._process import DaemonExecutor
@@ -46,13 +49,17 @@ UPGRADE = f"{PROTOCOL}_upgrade"
 FETCH = f"{PROTOCOL}_fetch"
 
 # What a chunk's id stands for: its key, schema and fingerprint.
-ChunkSpecs = dict[int, tuple[Any, Any, int | None]]
+ChunkSpecs = dict[int, tuple[Key, tuple[object, ...], int | None]]
+# A reply that the scheduler passes on: a pickle and its bulk bytes, or a request to send instead.
+Relayed = TypedDict(
+    "Relayed", {"reply": bytes, "bulk": np.ndarray, "ask again": bytes}, total=False
+)
 
 _MOST_THREADS = 256  # which mostly wait
 _ABANDONED_SECONDS = 10.0
 
 
-def install(dask_worker: Any) -> None:
+def install(dask_worker: Worker) -> None:
     """Add the handlers. This is no plugin, so nothing of ours runs when a worker starts."""
     service = RowService(dask_worker)
     add_handlers(dask_worker, {UPGRADE: service.upgrade, FETCH: service.fetch})
@@ -64,17 +71,17 @@ class RowService:
     It refers to chunks only weakly, so Dask stays free to move, spill and release them.
     """
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.loop = asyncio.get_running_loop()
-        self.verified: dict[int, Callable[[], Any]] = {}
+        self.verified: dict[int, Callable[[], object]] = {}
         self.parts = PartService(worker)
         self.connections: set[MessageSocket] = set()
         self.buffers = ExpiringBufferPool(keep=8)  # for one reader's four fetches of two sources
         self.mapping = MapService(worker)
         self.polled = PolledRequests(self.respond)
 
-    async def upgrade(self, comm: Any, handle: Handle | None = None) -> Any:
+    async def upgrade(self, comm: Comm, handle: Handle | None = None) -> object:
         """Turn this comm into a `MessageSocket`, and say if the reader's memory can be opened."""
         same_host = handle is not None and can_open(handle)
         await comm.write({"same_host": same_host})
@@ -85,7 +92,7 @@ class RowService:
         ).start()
         return NO_REPLY
 
-    async def fetch(self, request: bytes) -> dict[str, Any]:
+    async def fetch(self, request: bytes) -> Relayed:
         """Answer one request in Dask's own format, which the scheduler can pass on.
 
         If that takes long, the answer is a request to send instead, as ``"ask again"``.
@@ -108,7 +115,7 @@ class RowService:
             return self.parts.respond(request, heartbeat), []
         operations, specs = request
 
-        def find(operation: str, ids: np.ndarray) -> Iterable[Any]:
+        def find(operation: str, ids: np.ndarray) -> Iterable[object]:
             if operation == "describe":
                 return (self._describe(specs[id_][0], heartbeat) for id_ in ids.tolist())
             if operation == "index":
@@ -133,7 +140,7 @@ class RowService:
         finally:
             self.connections.discard(connection)
 
-    def _describe(self, key: Any, heartbeat: Heartbeat) -> ChunkMeta:
+    def _describe(self, key: Key, heartbeat: Heartbeat) -> ChunkMeta:
         chunk = self._look_up(key, heartbeat)
         meta = describe_chunk(chunk, content := opened(chunk))
         if meta["schema"][0] in READABLE and meta["schema"][1]:
@@ -142,7 +149,7 @@ class RowService:
 
     def _verify_each(
         self, ids: list[int], specs: ChunkSpecs, heartbeat: Heartbeat
-    ) -> Iterator[Any]:
+    ) -> Iterator[object]:
         for position, id_ in enumerate(ids):
             if (content := self.verified.get(id_, _nothing)()) is None:
                 key, expected, fingerprint = specs[id_]
@@ -156,14 +163,14 @@ class RowService:
                 self._remember(id_, chunk, content)
             yield content
 
-    def _remember(self, id_: int, chunk: Any, content: Any) -> None:
+    def _remember(self, id_: int, chunk: object, content: object) -> None:
         self.verified[id_] = weakref.ref(chunk) if content is chunk else lambda: content
         weakref.finalize(chunk, self.verified.pop, id_, None).atexit = False
 
-    def _look_up(self, key: Any, heartbeat: Heartbeat) -> Any:
+    def _look_up(self, key: Key, heartbeat: Heartbeat) -> Any:
         """Get a chunk on the event loop, the only place where it may be read back from disk."""
 
-        async def get() -> Any:
+        async def get() -> object:
             return self.worker.data[key]
 
         heartbeat()
@@ -196,12 +203,12 @@ class _Request:
 class PolledRequests:
     """Answers in place of a heartbeat with a ticket, which the reader sends back at once."""
 
-    def __init__(self, respond: Callable[[Any, Heartbeat], Result]) -> None:
+    def __init__(self, respond: Callable[[object, Heartbeat], Result]) -> None:
         self._respond = respond
         self._executor = DaemonExecutor(_MOST_THREADS, "respond")
         self._tickets: dict[str, _Request] = {}
 
-    async def answer(self, message: Any) -> Result | str:
+    async def answer(self, message: object) -> Result | str:
         """Return the answer to a message or a ticket, or else a new ticket."""
         loop = asyncio.get_running_loop()
         if not isinstance(message, str):

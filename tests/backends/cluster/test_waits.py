@@ -13,6 +13,7 @@ import pytest
 
 import dask_torch_data as dtd
 from dask_torch_data._cluster import client
+from dask_torch_data._cluster.session import SchedulerSession
 from dask_torch_data._stores import cluster
 from dask_torch_data.training import partition
 from tests.support import wait_until
@@ -143,8 +144,8 @@ def test_waiting_asks_about_a_bounded_number_of_chunks(shell, monkeypatch):
             asked.append(len(arguments["keys"]))
         return real(self, method, **arguments)
 
-    asked, real = [], cluster.SchedulerSession.call
-    monkeypatch.setattr(cluster.SchedulerSession, "call", call)
+    asked, real = [], SchedulerSession.call
+    monkeypatch.setattr(SchedulerSession, "call", call)
     monkeypatch.setattr(cluster, "_LOCATED_AT_ONCE", 7)
     with dtd.DaskDataset(da.arange(100, chunks=2), client=shell.client) as dataset:
         assert max(asked) == 7

@@ -100,8 +100,8 @@ def test_a_load_that_began_before_a_repair_does_not_fail_a_later_read():
         backend.reserve("ahead", [0], 0)
         assert began.wait(60)
         repaired.set()
-        wait = backend._wait
-        backend._wait = lambda *arguments: waiting.set() or wait(*arguments)
+        wait = backend._pool.wait
+        backend._pool.wait = lambda *arguments: waiting.set() or wait(*arguments)
         read = thread.submit(dataset.__getitem__, 2)
         assert waiting.wait(60)
         fail.set()

@@ -11,6 +11,7 @@ import pytest
 from distributed import wait
 
 import dask_torch_data as dtd
+from dask_torch_data._stores.cluster import ClusterFetch
 from tests.support import wait_until
 
 
@@ -27,7 +28,7 @@ def test_a_chunk_that_failed_while_it_was_read_ahead(client, cluster, storage):
         assert dataset[1200][0][0] == 1200
 
 
-def test_a_load_that_began_before_the_repair_and_fails_after_it(client, cluster, tmp_path):
+def test_a_load_that_began_before_the_repair_and_fails_after_it(client, tmp_path, monkeypatch):
     def load():
         if not (tmp_path / "repaired").exists():
             (tmp_path / "began").touch()
@@ -38,12 +39,13 @@ def test_a_load_that_began_before_the_repair_and_fails_after_it(client, cluster,
 
     data = da.from_delayed(dask.delayed(load)(), (3,), int)
     with dtd.DaskDataset(data, persist=False) as dataset:
-        pool = dataset._reader.rows.on_demand
-        pool.reserve("ahead", [0], 0)
+        dataset._reader.rows.on_demand.reserve("ahead", [0], 0)
         wait_until((tmp_path / "began").exists)
         (tmp_path / "repaired").touch()
-        located, locate = [], pool.locate
-        pool.locate = lambda *arguments: located.append(True) or locate(*arguments)
+        located, locate = [], ClusterFetch.locate
+        monkeypatch.setattr(
+            ClusterFetch, "locate", lambda *args: located.append(1) or locate(*args)
+        )
         with ThreadPoolExecutor(1) as thread:
             read = thread.submit(dataset.__getitem__, 2)
             wait_until(lambda: located)

@@ -86,7 +86,7 @@ def test_both_ends_of_a_session_outlast_a_silent_network(shell):
     with dask.config.set({"torch-data.timeout": 500}):
         dataset = dtd.DaskDataset(*numbered(), persist=False, client=shell.client)
     with dataset:
-        assert seconds(dataset._reader.rows.on_demand.connections.session._comms) > 500
+        assert seconds(dataset._reader.rows.on_demand.cluster.session._comms) > 500
         assert (
             shell.client.run_on_scheduler(lambda dask_scheduler: seconds(dask_scheduler._comms))
             > 500

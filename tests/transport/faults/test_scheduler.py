@@ -8,7 +8,7 @@ import dask.array as da
 import pytest
 
 import dask_torch_data as dtd
-from dask_torch_data._cluster import client
+from dask_torch_data import _catalog
 from tests.support import kill_tree, local_cluster, wait_until
 from tests.support.rows import ROWS, check, gives_up, publish_numbered, read_epoch
 from tests.support.shell import frozen, shell_cluster
@@ -87,8 +87,8 @@ def test_the_scheduler_freezes_while_a_name_changes(shell, monkeypatch, change):
         return found
 
     dtd.publish("old", da.ones(4), client=shell.client, persist=False)
-    listed = client.listed_names
-    monkeypatch.setattr(client, "listed", listed_then_frozen)
+    listed = _catalog.listed_names
+    monkeypatch.setattr(_catalog, "listed_names", listed_then_frozen)
     with contextlib.ExitStack() as stack, gives_up("does not answer", timeout=1.5):
         if change == "publish":
             dtd.publish("new", da.ones(4), client=shell.client, persist=False)

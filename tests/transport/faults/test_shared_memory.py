@@ -194,7 +194,7 @@ def test_a_worker_that_wakes_after_it_was_given_up_on_spoils_no_batch(shell):
         # More connections than the reads will use, so some are idle when the worker stops.
         with contextlib.ExitStack() as stack:
             for _ in range(8):
-                stack.enter_context(backend.connections.borrowed([worker]))[worker].result(60)
+                stack.enter_context(backend.cluster.connect().borrowed([worker]))[worker].result(60)
         client.run(stop_before_the_next_write, workers=[worker])
         loader = loader_of(dataset)
         try:
