@@ -41,6 +41,7 @@ from dask_torch_data._graph.recipe import (
     refuse_if_not_repeatable,
     with_shared_shuffles,
 )
+from dask_torch_data._graph.stamps import reopened
 from dask_torch_data._graph.stores import make_paths_absolute
 from dask_torch_data._progress import progress_bar
 from dask_torch_data._shipped.compat.tasks import name_of
@@ -259,7 +260,7 @@ def _persisted(title: str, wanted: list[Input], client: Client) -> list[DaskColl
     recipe = Recipe.of(collections)
     if recipe.graph:
         require_cluster(client, recipe.graph)  # optimising may have added functions
-        recipe = recipe.renewed(uuid.uuid4().hex[:12])
+        recipe = reopened(recipe).renewed(uuid.uuid4().hex[:12])
     labels = recipe.for_each_chunk([one.label for one in wanted])
     backend = PersistedBackend(recipe.keys, labels, Endpoint.of(client))
     with contextlib.closing(backend):

@@ -24,7 +24,7 @@ from dask.tokenize import tokenize
 from dask.typing import DaskCollection
 from dask.utils import funcname
 from fsspec.core import OpenFile
-from toolz import groupby
+from toolz import groupby, unique
 
 from dask_torch_data._compat import readers
 from dask_torch_data._compat.graph import (
@@ -56,11 +56,8 @@ def stamped(recipe: Recipe) -> Recipe:
     """Return the recipe with new keys for the steps that read files, and for all after them."""
     steps = groupby(name_of, recipe.graph)
     stamps: dict[str, int] = {}
-    graph: Graph = {}
     for name, keys in steps.items():
-        tasks, found = _with_stamps({key: recipe.graph[key] for key in keys})
-        graph |= tasks
-        if found:
+        if found := _stamps_in({key: recipe.graph[key] for key in keys}):
             if _UNKNOWN in found:
                 # Each rank's first opening shares with the others' first, and so on.
                 _openings[name] += 1
@@ -80,13 +77,29 @@ def stamped(recipe: Recipe) -> Recipe:
             reached.add(name := pending.pop())
             marks[name] += stamp
             pending |= users[name] - reached
-    recipe = dataclasses.replace(recipe, graph=graph)
-    return recipe.renewed({name: f"{_STAMP}{mark % 16**16:016x}" for name, mark in marks.items()})
+    new = {name: f"{_STAMP}{mark % 16**16:016x}" for name, mark in marks.items()}
+    return reopened(recipe).renewed(new)
+
+
+def reopened(recipe: Recipe) -> Recipe:
+    """Return an equal recipe that reads what its paths hold now.
+
+    xarray keeps files open, so a process may still have the one that had a path before.
+    """
+
+    def reopen(value: object) -> object:
+        if isinstance(value, hdf5.CheckedVariable):
+            return hdf5.checked_variable(reopen(value.variable), value.place, value.sent)
+        if (variable := readers.file_variable(value)) and (version := _of_file(variable.path)):
+            return readers.with_file_reopened(value, version[0])
+        return value
+
+    return dataclasses.replace(recipe, graph=with_objects_replaced(recipe.graph, reopen))
 
 
 def state_of_files(recipe: Recipe) -> str | None:
     """Return a value that changes with the files that a recipe reads, if that can be seen."""
-    found = _with_stamps(recipe.graph)[1]
+    found = _stamps_in(recipe.graph)
     return tokenize(sorted(found)) if found and _UNKNOWN not in found else None
 
 
@@ -120,29 +133,19 @@ def without_stamps(text: str) -> str:
     return re.sub(f"{PUBLICATION}{_STAMP}[0-9a-f]{{16}}", "", text)
 
 
-def _with_stamps(tasks: Graph) -> tuple[Graph, set[str]]:
-    """Return equal tasks that open their files anew, and the stamps of those files."""
-    found: set[str] = set()
-    seen: dict[int, object] = {}  # an array may be in every task
+def _stamps_in(tasks: Graph) -> set[str]:
+    def identity(value: object) -> int:
+        """Every task may have its own copy of a Zarr array."""
+        return id(value.metadata if stores.is_zarr(value) else value)
 
-    def note(value: object) -> object:
-        if isinstance(value, hdf5.CheckedVariable):
-            return hdf5.checked_variable(note(value.variable), value.place, value.sent)
-        identity = id(value.metadata) if stores.is_zarr(value) else id(value)
-        if identity not in seen:
-            seen[identity] = value
-            found.update(_stamps_of(value))
-        if (variable := readers.file_variable(value)) and (version := _of_file(variable.path)):
-            # A worker may still have the file open that had this path before.
-            return readers.with_file_reopened(value, version[0])
-        return value
-
-    return with_objects_replaced(tasks, note), found
+    return {stamp for value in unique(objects_in(tasks), identity) for stamp in _stamps_of(value)}
 
 
 def _stamps_of(value: object) -> Iterator[str]:
     if path := _as_path(value):
         yield from _of_file(path)
+    elif isinstance(value, hdf5.CheckedVariable):
+        yield from _stamps_of(value.variable)
     elif stores.is_zarr(value):
         yield from _of_zarr(value)
     elif variable := readers.file_variable(value):

@@ -36,6 +36,7 @@ from dask_torch_data._graph.recipe import (
 from dask_torch_data._graph.stamps import (
     folders_read,
     named_alike_everywhere,
+    reopened,
     stamped,
     state_of_files,
 )
@@ -127,7 +128,10 @@ class Opener:
             loaded = _on_demand_recipe(on_demand, data[len(persisted) :])
             refuse_if_not_repeatable(loaded, labels[len(persisted) :])
             refuse_if_unpaired([kept, loaded], labels, self.shuffles)
-            loaded = stamped(loaded) if self._client else loaded
+            if self._client:
+                loaded = stamped(loaded)
+            elif self._is_cached:  # under the state that its files have now
+                loaded = reopened(loaded)
         if self._client:
             metas = [graph_compat.meta_of(one.data) for one in wanted]
             require_cluster(self._client, [metas, kept.graph, on_demand and loaded.graph])

@@ -16,6 +16,7 @@ import dask_torch_data as dtd
 from dask_torch_data._graph import stamps
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._samplers.options import describe
+from tests.cache.conftest import filled
 from tests.support import run_python
 
 VALUES = np.arange(1.0, 9.0)
@@ -123,6 +124,25 @@ def test_a_filtered_variable_whose_older_file_the_workers_have_open(client, tmp_
     with dtd.DaskDataset(source, persist=False) as new:
         assert rows(new) == (-VALUES).tolist()
     client.run(lambda dask_worker: delattr(dask_worker, "kept"))
+
+
+def test_a_variable_is_published_again_after_its_file_was_replaced(client, tmp_path):
+    write(tmp_path, VALUES)
+    source = OPEN["netcdf"](tmp_path)
+    dtd.publish("x", source)
+    write(tmp_path, -VALUES)
+    assert dtd.publish("x", source, overwrite=True).compute().tolist() == (-VALUES).tolist()
+
+
+def test_an_older_file_that_is_still_open_is_not_cached_as_the_new_one(tmp_path):
+    write(tmp_path, VALUES)
+    older = OPEN["netcdf, no chunks"](tmp_path)
+    write(tmp_path, -VALUES)
+    with dtd.DaskDataset(older, persist=False, cache=True) as first:
+        filled(first)
+        source = OPEN["netcdf, no chunks"](tmp_path)
+        with dtd.DaskDataset(source, persist=False, cache=True) as second:
+            assert rows(second) == (-VALUES).tolist()
 
 
 @pytest.mark.parametrize("method", ["tasks", "p2p"])
