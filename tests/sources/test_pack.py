@@ -1,6 +1,5 @@
 """``pack`` gives the rows of plain concatenation, however the documents are stored and read."""
 
-import gc
 import pickle
 from collections import Counter
 from pathlib import Path
@@ -195,9 +194,10 @@ def test_a_publication_is_measured_once(client, tmp_path):
         (tmp_path / "loads").write_text("")
         with dtd.DaskDataset(dtd.pack("web", 16, end=0)) as dataset:
             assert len(dataset) == len(WHOLE["input_ids"])
-        wait_until(lambda: gc.collect() >= 0 and not held_keys(client))  # earlier tests' too
+        wait_until(lambda: held_keys(client) <= of_earlier_tests)
         return Counter((tmp_path / "loads").read_text().split())
 
+    of_earlier_tests = held_keys(client)  # whose open datasets hold chunks until they are collected
     dtd.publish("web", logged(tmp_path), persist=False)
     assert len(loads_to_open()) == 4
     assert not loads_to_open()
