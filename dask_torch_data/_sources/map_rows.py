@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import cloudpickle
@@ -21,12 +21,12 @@ from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.extension import objects
 from dask_torch_data._shipped.chunks.meta import memory_of
+from dask_torch_data._shipped.chunks.take import Refused
 from dask_torch_data._shipped.server.mapping import (
-    CallFailed,
-    Calls,
+    Function,
     RowThreads,
     as_column,
-    odd_structure,
+    results_of,
     structure_of,
     structures_differ,
 )
@@ -39,8 +39,7 @@ from dask_torch_data._stores.base import ChunkRequest
 # that only two batches are fetched. After that it counts for at least the second number, since a
 # small result may take long to make, and a read waits for a whole fetch.
 _UNKNOWN_SIZE, _LEAST_SIZE = float(1 << 30), float(1 << 15)
-_FOR_MAP_ROWS = 3  # sets these generators apart from those in `_read.rows`
-
+_FOR_MAP_ROWS = 3  # sets these generators apart from those of transforms
 _LARGE = 1 << 16  # bytes from which a function is sent only to a worker that asks for it
 
 
@@ -48,11 +47,11 @@ _LARGE = 1 << 16  # bytes from which a function is sent only to a worker that as
 class MappedRows:
     """What `map_rows` returns. A dataset applies it when it opens the source."""
 
-    source: Any
-    function: Callable[..., Any]
+    source: object
+    function: Function
 
 
-def map_rows(source: Any, function: Callable[..., Any]) -> MappedRows:
+def map_rows(source: object, function: Callable[..., object]) -> MappedRows:
     """Return a source whose row is ``function(row)``, run on every read.
 
     The function runs on the Dask worker that holds the row, on at most as many threads as that
@@ -112,7 +111,7 @@ class Mapped(Source):
         The size of an average result of the latest fetch, or before that of a stored row.
     """
 
-    def __init__(self, base: Source, function: Callable[..., Any]) -> None:
+    def __init__(self, base: Source, function: Function) -> None:
         assert isinstance(base, Chunked)
         if base.tiles > 1:
             raise ValueError(
@@ -127,9 +126,9 @@ class Mapped(Source):
         self.dtypes = {None: f"results of {self._name}"}
         self._function, self._token = function, uuid.uuid4().hex
         self._pickled = self._dumps() if self.backend.cluster else None
-        self._empty: Any = None  # a batch of no results, once some have come
+        self._empty: object = None  # a batch of no results, once some have come
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_function": self._pickled or self._dumps()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -155,18 +154,15 @@ class Mapped(Source):
         if not len(rows):
             nothing = np.empty(0, object) if self._empty is None else self._empty
             return Plan(self.base.plan(rows, buffers).requests, lambda: Fetched(nothing))
-        seeds = _with_counters(seeds, number) if self.takes_rng and seeds is not None else None
+        if self.takes_rng and seeds is not None:  # a row's key and position become its seed
+            seeds = np.insert(seeds, [1, 1, 1], [0, number, _FOR_MAP_ROWS], axis=1)
+        else:
+            seeds = None
         stored = self.base.plan(rows, BufferPool(keep=0))
         if self._pickled is None or not self.backend.cluster:
             return Plan(stored.requests, lambda: self._call_here(stored, rows, seeds, context))
-        request = MapRequest(
-            stored.requests[0],
-            None if None in self.base.dtypes else list(self.base.dtypes),
-            (self.backend.cluster.holder, self._token, self._pickled),
-            seeds,
-            buffers,
-            lambda place, *details: self._error(rows[place], *details),
-        )
+        function = self.backend.cluster.holder, self._token, self._pickled
+        request = _MapRequest(self, rows, stored.requests[0], function, seeds, buffers)
         return Plan([request], lambda: self._noted(request.result(), rows))
 
     @property
@@ -183,31 +179,7 @@ class Mapped(Source):
     def chunk_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return self.base.chunk_bytes(starts, stops)
 
-    def _call_here(
-        self, stored: Plan, rows: np.ndarray, seeds: np.ndarray | None, context: FetchContext
-    ) -> Fetched:
-        batch = batching.with_objects(stored.finish().cut(0, len(rows)))
-        calls = Calls(self._function, batching.split(batch), seeds)
-        try:
-            with context.counters.timing("local map_rows"):
-                results = _local_threads.run(self._token, calls.make, len(rows), context.check)
-        except CallFailed as failure:
-            place, cause = failure.args
-            raise self._error(rows[place], cause, True) from None
-        if odd := odd_structure(results):
-            raise self._error(rows[odd[0]], odd[1])
-        return self._noted(batching.apply(as_column, *results), rows)
-
-    def _noted(self, results: Any, rows: np.ndarray) -> Fetched:
-        """Check the results' structure, and learn their size."""
-        if self._empty is not None and structure_of(results) != structure_of(self._empty):
-            cause = structures_differ(structure_of(results), structure_of(self._empty))
-            raise self._error(rows[0], cause)
-        self.row_bytes = sum(map(memory_of, batching.columns(results))) / len(rows)
-        self._empty = batching.take(results, np.empty(0, np.intp))
-        return Fetched(results)
-
-    def _error(self, row: int, cause: str, has_raised: bool = False) -> Exception:
+    def error(self, row: int, cause: str, has_raised: bool = False) -> Exception:
         # Not the error itself: a StopIteration or an IndexError would end the caller's loop.
         error = DaskTorchDataError(
             f"The function {self._name} of map_rows failed on row {row} of {self.label}:\n{cause}"
@@ -215,6 +187,29 @@ class Mapped(Source):
         if has_raised:  # of two results that differ, either may be the wrong one
             blame(error, self, [row])
         return error
+
+    def _call_here(
+        self, stored: Plan, rows: np.ndarray, seeds: np.ndarray | None, context: FetchContext
+    ) -> Fetched:
+        given = batching.split(batching.with_objects(stored.finish().cut(0, len(rows))))
+        try:
+            with context.counters.timing("local map_rows"):
+                results = results_of(
+                    self._function, given, seeds, _local_threads, self._token, context.check
+                )
+        except Refused as refusal:
+            reason, place, cause = refusal.args
+            raise self.error(rows[place], cause, reason == "call failed") from None
+        return self._noted(batching.apply(as_column, *results), rows)
+
+    def _noted(self, results: object, rows: np.ndarray) -> Fetched:
+        """Check the results' structure, and learn their size."""
+        if self._empty is not None and structure_of(results) != structure_of(self._empty):
+            cause = structures_differ(structure_of(results), structure_of(self._empty))
+            raise self.error(rows[0], cause)
+        self.row_bytes = sum(map(memory_of, batching.columns(results))) / len(rows)
+        self._empty = batching.take(results, np.empty(0, np.intp))
+        return Fetched(results)
 
     def _dumps(self) -> bytes:
         try:
@@ -238,11 +233,6 @@ def stacked(results: Any) -> Any:
     return batching.apply(stack, results)
 
 
-def _with_counters(seeds: np.ndarray, number: int) -> np.ndarray:
-    """Turn each row's key and position into the seed that `Calls` takes."""
-    return np.insert(seeds, [1, 1, 1], [0, number, _FOR_MAP_ROWS], axis=1)
-
-
 def _new_local_threads() -> None:
     global _local_threads
     _local_threads = RowThreads(CPU_COUNT, runs_torch=True)
@@ -253,19 +243,11 @@ _new_local_threads()
 _process.on_fork(_new_local_threads)
 
 
-class MapRequest(ChunkRequest):
-    """See `MapService` for the answer.
+class _MapRequest(ChunkRequest):
+    """Asks for the results of some ``rows``. See `MapService` for the answer.
 
-    Parameters
-    ----------
-    stored : ChunkRequest
-        The request that would fetch the rows themselves.
-    labels : list or None
-        Those of the columns, if the rows are dicts.
-    function : tuple
-        The ``holder`` of the chunks, a name for the function, and its pickle.
-    blame : callable
-        Makes the error for an entry, given its number, the cause, and whether the call raised.
+    ``stored`` would fetch the rows themselves. ``function`` has the ``holder`` of the chunks, a
+    name for the function, and its pickle.
     """
 
     operation = "map"
@@ -273,21 +255,21 @@ class MapRequest(ChunkRequest):
 
     def __init__(
         self,
+        source: Mapped,
+        rows: np.ndarray,
         stored: ChunkRequest,
-        labels: list[Any] | None,
         function: tuple[str, str, bytes],
         seeds: np.ndarray | None,
         buffers: BufferPool,
-        blame: Callable[[int, str, bool], Exception],
     ) -> None:
         super().__init__(stored.chunks, stored.subjects)
-        self._stored, self._labels, self._function = stored, labels, function
-        self._seeds, self._buffers, self._blame = seeds, buffers, blame
+        self._source, self._rows, self._stored = source, rows, stored
+        self._function, self._seeds, self._buffers = function, seeds, buffers
 
     def begin(self, order: np.ndarray) -> None:
         self._stored.begin(order)
         self._order = order
-        self._columns: Any = None  # a `_Column` for each array of a result
+        self._columns: object = None  # a `_Column` for each array of a result
 
     def message(
         self, ids: np.ndarray, counts: np.ndarray, run: slice, with_specs: bool = False
@@ -296,24 +278,26 @@ class MapRequest(ChunkRequest):
         function = holder, token, pickled if with_specs or len(pickled) < _LARGE else None
         return self.operation, ids, counts, (function, *self.arguments(run))
 
-    def arguments(self, run: slice) -> tuple[Any, ...]:
+    def arguments(self, run: slice) -> tuple[object, ...]:
         offsets, columns, *_ = self._stored.arguments(run)
         seeds = None if self._seeds is None else self._seeds[self._order[run]]
-        return offsets, columns, self._labels, seeds
+        dtypes = self._source.base.dtypes
+        return offsets, columns, None if None in dtypes else list(dtypes), seeds
 
-    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+    def receive(self, run: slice, answer: object) -> list[memoryview]:
         places = self._order[run]
         if self._columns is None:
             size = len(self._order)
             self._columns = batching.apply(lambda _: _Column(size, self._buffers), answer)
         if (found := structure_of(answer)) != (expected := structure_of(self._columns)):
-            raise self._blame(places[0], structures_differ(found, expected), False)
+            raise self._source.error(self._rows[places[0]], structures_differ(found, expected))
         views = batching.apply(lambda part, one: one.receive(places, part), answer, self._columns)
         return [view for column in batching.columns(views) for view in column]
 
     def error_for(self, run: slice, reason: str, *details: Any) -> Exception | None:
         if reason in ("call failed", "structures differ"):
-            return self._blame(self._order[run][details[0]], details[1], reason == "call failed")
+            row = self._rows[self._order[run][details[0]]]
+            return self._source.error(row, details[1], reason == "call failed")
         if reason == "loading failed":
             return DaskTorchDataError(
                 "A Dask worker could not load the function of map_rows. Install what it imports "
@@ -322,7 +306,7 @@ class MapRequest(ChunkRequest):
             )
         return None
 
-    def result(self) -> Any:
+    def result(self) -> object:
         return batching.apply(_Column.result, self._columns)
 
 
@@ -331,7 +315,7 @@ class _Column:
 
     def __init__(self, size: int, buffers: BufferPool) -> None:
         self._size, self._buffers = size, buffers
-        self._arrays: dict[Any, np.ndarray] = {}  # by dtype and shape, each with room for all rows
+        self._arrays: dict[Hashable, np.ndarray] = {}  # by dtype and shape, with room for all rows
         self._filled: list[tuple[np.ndarray, np.ndarray]] = []  # an array, and places in it
 
     def receive(self, places: np.ndarray, part: Any) -> list[memoryview]:

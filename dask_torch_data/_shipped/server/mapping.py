@@ -1,4 +1,4 @@
-"""Runs the function of ``map_rows`` on rows, and turns its results into columns."""
+"""Runs the function of ``map_rows`` on threads that readers share, and joins its results."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -27,36 +27,21 @@ from dask_torch_data._shipped.chunks.take import Refused, Result, conformed
 from dask_torch_data._shipped.compat.comm import has_stopped, threads_of
 from dask_torch_data._shipped.server import CALL
 
+if TYPE_CHECKING:
+    from distributed import Worker
+
+T = TypeVar("T")
+Function = Callable[..., object]  # of a row, and of ``rng`` if it asks for that
+
 _WIDE = 1 << 13  # bytes from which a row is worth moving on its own
 _ASK_SECONDS = 1.0  # between questions to the scheduler about functions that are not in use
-
-
-class Calls(NamedTuple):
-    """A function and its rows.
-
-    Attributes
-    ----------
-    seeds : array of uint64, or None
-        For each row, the key and then the counter of its generator, if the function takes one.
-    """
-
-    function: Callable[..., Any]
-    rows: list[Any]
-    seeds: np.ndarray | None
-
-    def make(self, number: int) -> Any:
-        if self.seeds is None:
-            return _as_arrays(self.function(self.rows[number]))
-        seed = self.seeds[number]
-        rng = np.random.Generator(np.random.Philox(counter=seed[1:], key=int(seed[0])))
-        return _as_arrays(self.function(self.rows[number], rng=rng))
 
 
 @dataclasses.dataclass
 class _Kept:
     """A function, which stays while it is in use or the scheduler knows one of its holders."""
 
-    function: Callable[..., Any]
+    function: Function
     holders: set[str] = dataclasses.field(default_factory=set)
     was_used: bool = True
 
@@ -68,30 +53,24 @@ class MapService:
     list of its dtype and shape if its rows follow as bytes.
     """
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Worker) -> None:
         self._worker, self._loop = worker, asyncio.get_running_loop()
         self._threads = RowThreads(threads_of(worker))
         self._functions: dict[str, _Kept] = {}
         self._watching = asyncio.Lock()
 
     def perform(
-        self, heartbeat: Heartbeat, chunks: Iterable[Any], counts: np.ndarray, args: Any
+        self, heartbeat: Heartbeat, chunks: Iterable[object], counts: np.ndarray, args: Any
     ) -> Result:
         (holder, token, pickled), offsets, columns, labels, seeds = args
         function = self._function(holder, token, pickled, heartbeat)
         rows = []
         for chunk, picks in zip(chunks, np.split(offsets, counts.cumsum()[:-1]), strict=True):
             rows += _rows_of(chunk, picks.astype(np.intp), columns, labels)
-        calls = Calls(function, rows, seeds)
-        try:
-            results = self._threads.run(token, calls.make, len(rows), heartbeat)
-        except CallFailed as failure:
-            raise Refused("call failed", *failure.args) from None
-        if odd := odd_structure(results):
-            raise Refused("structures differ", *odd)
+        results = results_of(function, rows, seeds, self._threads, token, heartbeat)
         bulk: list[memoryview] = []
 
-        def column(*values: Any) -> Any:
+        def column(*values: np.ndarray) -> np.ndarray | list[object]:
             if not (_are_alike(values) and values[0].nbytes >= _WIDE):
                 return as_column(*values)
             bulk.extend(map(raw, values))
@@ -101,7 +80,7 @@ class MapService:
 
     def _function(
         self, holder: str, token: str, pickled: bytes | None, heartbeat: Heartbeat
-    ) -> Callable[..., Any]:
+    ) -> Function:
         if (kept := self._functions.get(token)) is None:
             if pickled is None:
                 raise Refused("send specs")
@@ -109,8 +88,8 @@ class MapService:
                 (function,) = self._threads.run(
                     token, lambda _: pickle.loads(pickled), 1, heartbeat
                 )
-            except CallFailed as failure:
-                raise Refused("loading failed", *failure.args) from None
+            except Refused as refusal:
+                raise Refused("loading failed", *refusal.args[1:]) from None
             kept = self._functions.setdefault(token, _Kept(function))
             asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
         kept.holders.add(holder)
@@ -146,41 +125,60 @@ class MapService:
         return not idle.keys() <= self._functions.keys()
 
 
-def structure_of(result: Any) -> Any:
+def results_of(
+    function: Function,
+    rows: Sequence[object],
+    seeds: np.ndarray | None,
+    threads: RowThreads,
+    reader: Hashable,
+    each_tick: Callable[[], None],
+) -> list[object]:
+    """Return a result for each row, all of one structure. See `RowThreads.run`.
+
+    For each row, ``seeds`` has the key and then the counter of its generator, if the function takes
+    one. A refusal gives the number of a row, and the cause.
+    """
+
+    def call(number: int) -> object:
+        if seeds is None:
+            return _as_arrays(function(rows[number]))
+        bits = np.random.Philox(counter=seeds[number, 1:], key=int(seeds[number, 0]))
+        return _as_arrays(function(rows[number], rng=np.random.Generator(bits)))
+
+    results = threads.run(reader, call, len(rows), each_tick)
+    expected = structure_of(results[0])
+    for number, result in enumerate(results):
+        if (found := structure_of(result)) != expected:
+            raise Refused("structures differ", number, structures_differ(found, expected))
+    return results
+
+
+def structure_of(result: object) -> object:
     """Return the tuples and dicts of a result, with ``...`` for each array."""
     return batching.apply(lambda _: ..., result)
 
 
-def odd_structure(results: list[Any]) -> tuple[int, str] | None:
-    """Return the number of a result whose structure is not that of the first, and how."""
-    expected = structure_of(results[0])
-    for number, result in enumerate(results):
-        if (found := structure_of(result)) != expected:
-            return number, structures_differ(found, expected)
-    return None
-
-
-def structures_differ(found: Any, expected: Any) -> str:
+def structures_differ(found: object, expected: object) -> str:
     return (
         f"It must return one structure for all rows, but returned {found} for this row and "
         f"{expected} for another. Return the same keys or number of fields each time."
     ).replace("Ellipsis", "array")
 
 
-def as_column(*values: Any) -> np.ndarray:
+def as_column(*values: np.ndarray) -> np.ndarray:
     """Stack arrays of one shape and dtype. Any other values are kept as objects."""
     return batching.stack_arrays(values) if _are_alike(values) else objects(values)
 
 
-def _are_alike(values: tuple[Any, ...]) -> bool:
+def _are_alike(values: Sequence[np.ndarray]) -> bool:
     if set(map(type, values)) != {np.ndarray}:
         return False
     return len({(value.dtype, value.shape) for value in values}) == 1
 
 
 def _rows_of(
-    chunk: Any, picks: np.ndarray, columns: list[Column], labels: list[Any] | None
-) -> list[Any]:
+    chunk: Any, picks: np.ndarray, columns: list[Column], labels: list[Hashable] | None
+) -> list[object]:
     """Return rows as a dataset gives them. The function may change them, so they are copies."""
     if batching.is_sparse(chunk):
         rows = chunk[picks]
@@ -193,7 +191,7 @@ def _rows_of(
     return batching.split(dict(zip(labels, fields, strict=True)) if labels else fields[0])
 
 
-def _as_arrays(result: Any) -> Any:
+def _as_arrays(result: object) -> object:
     """Return a copy in built-in and NumPy types, since the function may fill its arrays again."""
     if isinstance(result, Mapping) and result:
         return {key: _as_arrays(field) for key, field in result.items()}
@@ -214,15 +212,12 @@ def _as_arrays(result: Any) -> Any:
     return array.copy()
 
 
-class CallFailed(Exception):
-    """Its arguments are the number of the call, and the traceback of what that raised."""
-
-
 class _Job:
     """The calls of one request."""
 
-    def __init__(self, call: Callable[[int], Any], count: int) -> None:
-        self.call, self.results = call, [None] * count
+    def __init__(self, call: Callable[[int], object], count: int) -> None:
+        self.call = call
+        self.results: list[Any] = [None] * count
         self.waiting, self.unfinished = deque(range(count)), count
         self.failure: tuple[int, str] | None = None
         self.is_over = threading.Event()
@@ -256,11 +251,11 @@ class RowThreads:
     def run(
         self,
         reader: Hashable,
-        call: Callable[[int], Any],
+        call: Callable[[int], T],
         count: int,
         each_tick: Callable[[], None],
-    ) -> list[Any]:
-        """Return ``call(i)`` for each ``i`` below ``count``, or raise `CallFailed`.
+    ) -> list[T]:
+        """Return ``call(i)`` for each ``i`` below ``count``, or refuse with an ``i`` that raised.
 
         If ``each_tick`` raises, the calls that have not begun are never made.
         """
@@ -280,7 +275,7 @@ class RowThreads:
                 if not any(other.jobs for other in self._shares.values()):
                     self._shares.clear()
         if job.failure:
-            raise CallFailed(*job.failure)
+            raise Refused("call failed", *job.failure)
         return job.results
 
     def _work(self) -> None:
