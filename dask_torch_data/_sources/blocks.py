@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 from dask.utils import format_bytes
@@ -143,7 +142,9 @@ class Tiles:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.shape = _grid_of(sources[0])
         self._others = [one for one in sources if _grid_of(one) != self.shape]
-        self._arrays: dict[Any, list[Windowed]] = {}  # several windows may slide over one array
+        self._arrays: dict[
+            Hashable, list[Windowed]
+        ] = {}  # several windows may slide over one array
         for source in sources:
             if isinstance(source, Windowed) and source not in self._others:
                 steps = (slide.steps for slide in source.slides)
@@ -185,7 +186,9 @@ class Tiles:
             cuts[axis] = [np.arange(count + 1)]
         return float(self._bytes(cuts, np.sum)[0] / max(once, 1))
 
-    def _bytes(self, choices: list[list[np.ndarray]], reduce: Callable[..., Any]) -> np.ndarray:
+    def _bytes(
+        self, choices: list[list[np.ndarray]], reduce: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
         """Reduce the bytes of the blocks' chunks, for every way to choose each axis's cuts."""
         total = np.zeros(1, np.int64)
         for views in self._arrays.values():

@@ -1,8 +1,4 @@
-"""Files that a pattern finds, or the samples in tars, as the rows of a table.
-
-fsspec's own ``glob`` enters no linked folder, matches hidden names, and leaves out a folder that
-cannot be listed.
-"""
+"""Files that a pattern finds, or the samples in tars, as the rows of a table."""
 
 from __future__ import annotations
 
@@ -17,12 +13,13 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 from dask.tokenize import tokenize
+from fsspec import AbstractFileSystem
 from fsspec.archive import AbstractArchiveFileSystem
-from fsspec.core import split_protocol, url_to_fs
+from fsspec.core import OpenFile, split_protocol, url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data import _config
@@ -32,6 +29,9 @@ from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._shipped.chunks.files import files_in_tar, read_partition, read_tar
 from dask_torch_data._shipped.chunks.trouble import Patience
 from dask_torch_data._shipping import ByValue
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
 
 # A worker runs `map_rows` on the rows that it holds, so there should be enough partitions to spread
 # evenly. Their number does not depend on the cluster, since the block order follows them.
@@ -52,8 +52,8 @@ _MOST_LINKS = 16  # in one path, beyond which a server's links are taken to form
 
 
 def read_files(
-    pattern: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
-) -> Any:
+    pattern: str | os.PathLike[str], *, storage_options: Mapping[str, object] | None = None
+) -> dd.DataFrame:
     """Return a Dask DataFrame with a row for each file: its ``path``, and its ``content`` as bytes.
 
     Files are listed now, in sorted order and numbered from 0. The workers read them when the table
@@ -98,8 +98,8 @@ def read_tars(
     pattern: str | os.PathLike[str],
     *,
     extensions: Iterable[str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Any:
+    storage_options: Mapping[str, object] | None = None,
+) -> dd.DataFrame:
     """Return WebDataset shards as a Dask DataFrame: ``key``, and bytes for each extension.
 
     The files of one tar that share a key are a row. A key is a file's path up to the first dot in
@@ -149,7 +149,7 @@ def read_tars(
 
 
 def _listed(
-    reader: str, pattern: Any, storage_options: Mapping[str, Any] | None
+    reader: str, pattern: object, storage_options: Mapping[str, object] | None
 ) -> tuple[list[str], list[int], str, dict[str, Any]]:
     """Return the files' paths and sizes, what makes a path a URL, and the options for a task."""
     if not isinstance(pattern, str | os.PathLike):
@@ -163,7 +163,7 @@ def _listed(
         # With its own, since this may ask no server, and so shows nothing about the address.
         filesystem, path = Patience(timeout)(url_to_fs, url, **(storage_options or {}))
         filesystem.invalidate_cache()
-        if not (found := matching_files(filesystem, path, url, ask)):
+        if not (found := dict(_Search(filesystem, ask).files(path, url))):
             raise FileNotFoundError(
                 f"{reader} needs at least one file, but none matches {url!r}. To read all files "
                 "in a folder and below it, end the pattern with '/**'. For brackets in a name, "
@@ -183,7 +183,9 @@ def _listed(
     return paths, [one.get("size") or 0 for one in details], prefix, options
 
 
-def _with_sizes(filesystem: Any, listed: list[Details], ask: Patience) -> list[Details]:
+def _with_sizes(
+    filesystem: AbstractFileSystem, listed: list[Details], ask: Patience
+) -> list[Details]:
     """Ask about each file if the listing has only names, as that of a web server has."""
     if not filesystem.async_impl or all(one.get("size") is not None for one in listed):
         return listed
@@ -198,7 +200,12 @@ def _stamp(details: list[Details]) -> str:
     return tokenize(repr((sizes, versions))) if all(versions) else uuid.uuid4().hex
 
 
-def _packed(filesystem: Any, archive: Any, url: str, options: Any) -> io.BytesIO:
+def _packed(
+    filesystem: AbstractFileSystem,
+    archive: OpenFile | None,
+    url: str,
+    options: Mapping[str, object] | None,
+) -> io.BytesIO:
     """Return the ``storage`` of `read_partition`.
 
     Unlike a file system, it has the same token in every process. Unlike bytes, it prints no secret.
@@ -223,13 +230,14 @@ def _starts(sizes: list[int]) -> Iterator[int]:
         used += cost
 
 
-def matching_files(filesystem: Any, path: str, pattern: str, ask: Patience) -> dict[str, Details]:
-    """Return each file's details by its path. ``path`` is what fsspec made of ``pattern``."""
-    return dict(_Search(filesystem, ask).files(path, pattern))
-
-
 class _Search:
-    def __init__(self, filesystem: Any, ask: Patience) -> None:
+    """Finds what ``glob.glob`` would, on any file system.
+
+    fsspec's own ``glob`` enters no linked folder, matches hidden names, and leaves out a folder
+    that cannot be listed.
+    """
+
+    def __init__(self, filesystem: AbstractFileSystem, ask: Patience) -> None:
         protocols = filesystem.protocol
         protocols = {protocols} if isinstance(protocols, str) else set(protocols)
         self._filesystem, self._ask = filesystem, ask
@@ -240,6 +248,7 @@ class _Search:
         self._links: set[PurePosixPath] = set()
 
     def files(self, path: str, pattern: str) -> Iterator[tuple[str, Details]]:
+        """Yield each file's path and details. ``path`` is what fsspec made of ``pattern``."""
         parts = path.split("/")
         start = self._implied(path, pattern).count("/")
         wild = [n for n in range(start, len(parts)) if self._has_wildcard(parts[n])]

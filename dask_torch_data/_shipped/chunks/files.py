@@ -10,10 +10,14 @@ import pickle
 import tarfile
 import threading
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dask_torch_data._errors import hiding_secrets, redacted
 from dask_torch_data._shipped.chunks.trouble import passing_cause
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from fsspec import AbstractFileSystem
 
 
 def read_partition(
@@ -25,7 +29,7 @@ def read_partition(
     prefix: str,
     stamp: str,
     columns: list[str] | None = None,
-) -> Any:
+) -> pd.DataFrame:
     """Return the rows from ``first`` on. No file is opened unless ``columns`` has the content.
 
     ``storage`` is a pickle of how to open the file system, where its archive is if it has one, and
@@ -55,7 +59,7 @@ def read_tar(
     extensions: list[str],
     has_others: bool,
     columns: list[str] | None = None,
-) -> Any:
+) -> pd.DataFrame:
     """Return a row for each key in a tar. Only with ``has_others`` may it have other extensions."""
     import pandas as pd
     import pyarrow as pa
@@ -122,7 +126,7 @@ def _contents(storage: io.BytesIO, paths: list[str]) -> list[bytes]:
 
 
 @contextlib.contextmanager
-def _file_system(storage: io.BytesIO) -> Iterator[Any]:
+def _file_system(storage: io.BytesIO) -> Iterator[AbstractFileSystem]:
     opener, archive, url, options = pickle.loads(storage.getvalue())
     with hiding_secrets(url, options):
         try:
@@ -139,12 +143,14 @@ def _file_system(storage: io.BytesIO) -> Iterator[Any]:
 
 
 @functools.lru_cache(maxsize=2)
-def _opened_archive(opener: bytes, version: str, process: int) -> tuple[Any, Any]:
+def _opened_archive(
+    opener: bytes, version: str, process: int
+) -> tuple[AbstractFileSystem, threading.Lock]:
     """Opening an archive reads its whole index, which is too slow to do for each partition."""
     return pickle.loads(opener)(), threading.Lock()
 
 
-def _read(filesystem: Any, paths: list[str]) -> list[bytes]:
+def _read(filesystem: AbstractFileSystem, paths: list[str]) -> list[bytes]:
     """Ask again for what a busy server left out, or a partition of many files might never load."""
     contents: dict[str, Any] = {}
     left = paths
