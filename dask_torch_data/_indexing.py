@@ -105,6 +105,11 @@ def split(starts: Sequence[int], indices: np.ndarray) -> list[tuple[int, np.ndar
     return [(number, places, indices[places] - starts[number]) for number, places in parts]
 
 
+def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return so many numbers from each of ``firsts`` on, in one array."""
+    return np.arange(counts.sum()) + (firsts + counts - counts.cumsum()).repeat(counts)
+
+
 def inverse(order: np.ndarray) -> np.ndarray:
     """Return the permutation that undoes ``order``."""
     where = np.empty_like(order)

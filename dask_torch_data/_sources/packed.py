@@ -11,10 +11,9 @@ import numpy as np
 import toolz
 
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._context import FetchContext
-from dask_torch_data._indexing import inverse
-from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
+from dask_torch_data._indexing import inverse, ranges
+from dask_torch_data._shipped.chunks.buffers import BufferPool, ExpiringBufferPool, raw
 from dask_torch_data._shipped.chunks.ragged import Ragged
 from dask_torch_data._sources.chunked import Chunked, InThisProcess
 from dask_torch_data._sources.map_rows import MappedRows
@@ -25,47 +24,13 @@ from dask_torch_data._stores.base import ChunkRequest, MetaRequest
 
 _INT64 = np.dtype(np.int64)
 
-_known: weakref.WeakKeyDictionary[Source, dict[Any, np.ndarray]] = weakref.WeakKeyDictionary()
+# Tokens and positions each take a buffer, of every size through which an epoch's reads grow. The
+# common pool keeps too few, and fresh pages would take a fifth of the time.
+_row_buffers = ExpiringBufferPool(keep=32)
+_known: weakref.WeakKeyDictionary[Source, dict[Hashable, np.ndarray]] = weakref.WeakKeyDictionary()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Packs:
-    """What `pack` returns. A dataset applies it when it opens the source."""
-
-    source: Any
-    length: int
-    end: int | None
-
-    def view(self, opened: dict[Hashable, Source], label: str) -> dict[Hashable, Source]:
-        found = [
-            (source, name)
-            for source in opened.values()
-            for name, (_, dtype, shape) in source.lists.items()
-            if dtype.kind in "iu" and np.can_cast(dtype, _INT64) and len(shape or ()) < 2
-        ]
-        if len(found) > 1:
-            raise ValueError(
-                f"pack takes one column of lists, but {label} has {[name for _, name in found]}. "
-                f"Choose one, as in column={found[0][1]!r}."
-            )
-        if not found:
-            held = sorted({kind for one in opened.values() for kind in one.dtypes.values()})
-            raise TypeError(
-                f"pack needs a list of integers for each document, but {label} holds "
-                f"{', '.join(held)}. Give the tokens the type pandas.ArrowDtype(pyarrow.list_("
-                "pyarrow.int32())), and read Parquet with dtype_backend='pyarrow'. To cut an array "
-                f"of tokens, use windows(tokens, {self.length}, stride={self.length})."
-            )
-        stream = _Stream(*found[0], self.length, self.end)
-        if 0 < stream.tokens < self.length:
-            raise ValueError(
-                f"pack needs tokens for one whole row, but length={self.length} and {label} has "
-                f"{stream.tokens}. Pass length={stream.tokens} or less."
-            )
-        return {"input_ids": _Tokens(stream), "position_ids": _Positions(stream)}
-
-
-def pack(lists: Any, length: int, *, end: int | None = None, column: Any = None) -> Packs:
+def pack(lists: object, length: int, *, end: int | None = None, column: Hashable = None) -> Packs:
     """Return a source whose row is the next ``length`` tokens of the documents laid end to end.
 
     A row is a dict of two int64 arrays: ``input_ids``, and ``position_ids``, which count from 0 at
@@ -104,6 +69,43 @@ def pack(lists: Any, length: int, *, end: int | None = None, column: Any = None)
     )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packs:
+    """What `pack` returns. A dataset applies it when it opens the source."""
+
+    source: object
+    length: int
+    end: int | None
+
+    def view(self, opened: dict[Hashable, Source], label: str) -> dict[Hashable, Source]:
+        found = [
+            (source, name)
+            for source in opened.values()
+            for name, (_, dtype, shape) in source.lists.items()
+            if dtype.kind in "iu" and np.can_cast(dtype, _INT64) and len(shape or ()) < 2
+        ]
+        if len(found) > 1:
+            raise ValueError(
+                f"pack takes one column of lists, but {label} has {[name for _, name in found]}. "
+                f"Choose one, as in column={found[0][1]!r}."
+            )
+        if not found:
+            held = sorted({kind for one in opened.values() for kind in one.dtypes.values()})
+            raise TypeError(
+                f"pack needs a list of integers for each document, but {label} holds "
+                f"{', '.join(held)}. Give the tokens the type pandas.ArrowDtype(pyarrow.list_("
+                "pyarrow.int32())), and read Parquet with dtype_backend='pyarrow'. To cut an array "
+                f"of tokens, use windows(tokens, {self.length}, stride={self.length})."
+            )
+        stream = _Stream(*found[0], self.length, self.end)
+        if 0 < stream.tokens < self.length:
+            raise ValueError(
+                f"pack needs tokens for one whole row, but length={self.length} and {label} has "
+                f"{stream.tokens}. Pass length={stream.tokens} or less."
+            )
+        return {"input_ids": _Tokens(stream), "position_ids": _Positions(stream)}
+
+
 class _Parts(NamedTuple):
     """The parts of documents that make some rows, in order. A document's end token counts too."""
 
@@ -116,7 +118,7 @@ class _Parts(NamedTuple):
 class _Stream:
     """One column's documents, laid end to end."""
 
-    def __init__(self, base: Source, label: Any, length: int, end: int | None) -> None:
+    def __init__(self, base: Source, label: Hashable, length: int, end: int | None) -> None:
         assert isinstance(base, Chunked)
         self.base, self.label, self.length, self.end = base, label, length, end
         self.lengths = lengths_of(base, label)
@@ -131,7 +133,7 @@ class _Stream:
         starts = rows.astype(np.int64) * self.length
         first, last = self.document_at(np.stack([starts, starts + self.length - 1], axis=1)).T
         counts = last - first + 1
-        documents = _ranges(first, counts)
+        documents = ranges(first, counts)
         begins = self.borders.take(documents)
         starts, sizes = starts.repeat(counts) - begins, self.borders.take(documents + 1) - begins
         return _Parts(
@@ -141,7 +143,7 @@ class _Stream:
     def laid_out(self, tokens: np.ndarray, sizes: np.ndarray, is_ended: np.ndarray) -> np.ndarray:
         """Return the rows of these parts' tokens, with the end token after the marked ones."""
         ends = (sizes + is_ended).cumsum()[is_ended] - 1
-        out = private_buffers.empty((len(tokens) + len(ends),), _INT64)
+        out = _row_buffers.empty((len(tokens) + len(ends),), _INT64)
         is_stored = np.ones(len(out), bool)
         is_stored[ends] = False
         out[is_stored], out[ends] = tokens, self.end or 0
@@ -152,7 +154,7 @@ class _Stream:
         sizes, small = stops - starts, np.min_scalar_type(self.length)
         begins = ((sizes.cumsum() - sizes) % self.length).astype(small).repeat(sizes)
         begins = begins.reshape(-1, self.length)
-        out = private_buffers.empty(begins.shape, _INT64)
+        out = _row_buffers.empty(begins.shape, _INT64)
         out[:] = np.subtract(np.arange(self.length, dtype=small), begins, out=begins)
         return out
 
@@ -193,7 +195,7 @@ class _Tokens(_Packed):
 
         def rows_in(values: np.ndarray, begins: np.ndarray) -> Fetched:
             def make(picks: np.ndarray) -> np.ndarray:
-                own = _ranges(firsts[picks], counts[picks])
+                own = ranges(firsts[picks], counts[picks])
                 return stream.laid_out(
                     _joined(values, begins[own], sizes[own]), sizes[own], is_ended[own]
                 )
@@ -241,10 +243,10 @@ class _Spans(ChunkRequest):
         values = self._buffers.empty((int(sizes.sum()),), self._column[1])
         self._parts = Ragged.of_lengths(values, sizes)
 
-    def arguments(self, run: slice) -> tuple[Any, ...]:
+    def arguments(self, run: slice) -> tuple[object, ...]:
         return self._sorted[:, run], self._column, InThisProcess([self._place(run)])
 
-    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+    def receive(self, run: slice, answer: object) -> list[memoryview]:
         return [raw(self._place(run))]
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
@@ -254,11 +256,6 @@ class _Spans(ChunkRequest):
     def _place(self, run: slice) -> np.ndarray:
         values, offsets = self._parts.values, self._parts.offsets
         return values[offsets[run.start] // values.itemsize : offsets[run.stop] // values.itemsize]
-
-
-def _ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Return so many numbers from each of ``firsts`` on, in one array."""
-    return np.arange(counts.sum()) + (firsts + counts - counts.cumsum()).repeat(counts)
 
 
 def _joined(values: np.ndarray, begins: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -274,7 +271,7 @@ class _LengthsRequest(MetaRequest):
     operation = "lengths"
 
 
-def lengths_of(source: Source, label: Any) -> np.ndarray:
+def lengths_of(source: Source, label: Hashable) -> np.ndarray:
     """Return the length of each row in one of ``source.lists``, in a small unsigned type.
 
     The array is shared, and cannot be changed. A missing list has length 0.
