@@ -213,9 +213,16 @@ def _packed(
     arguments, keywords = filesystem.storage_args, filesystem.storage_options
     if archive and isinstance(archive.fs, LocalFileSystem):  # workers have their own directory
         keywords = {**keywords, "fo": archive.path}
-    opener = cloudpickle.dumps(functools.partial(filesystem.__class__, *arguments, **keywords))
     outer = archive and (archive.fs, archive.path)
-    return io.BytesIO(cloudpickle.dumps((opener, outer, url, dict(options or {}))))
+    try:
+        opener = cloudpickle.dumps(functools.partial(filesystem.__class__, *arguments, **keywords))
+        return io.BytesIO(cloudpickle.dumps((opener, outer, url, dict(options or {}))))
+    except Exception as error:
+        raise TypeError(
+            f"storage_options are sent to the workers, but those with the keys "
+            f"{list(options or ())} cannot be pickled: {error}. Pass plain settings, such as a "
+            "profile's name or a path, in place of a session or an open file."
+        ) from error
 
 
 def _starts(sizes: list[int]) -> Iterator[int]:

@@ -2,6 +2,7 @@ import glob
 import io
 import os
 import tarfile
+import threading
 
 import fsspec
 import pytest
@@ -75,6 +76,12 @@ def test_a_pattern_that_gives_no_files_is_refused(folder):
     assert len(dtd.read_files(folder / "**")) == len(NAMES) + 1
     with pytest.raises(TypeError, match="one pattern"):
         dtd.read_files([folder])
+
+
+@pytest.mark.parametrize("read", [dtd.read_files, dtd.read_tars])
+def test_options_that_cannot_be_sent_are_refused_by_name(folder, read):
+    with pytest.raises(TypeError, match=r"storage_options .*\['lock'\] cannot be pickled.*Pass"):
+        read(folder / "*.jpg", storage_options={"lock": threading.Lock()})
 
 
 TREE = ["top.jpg", "cat/a.jpg", "cat/._a.jpg", "cat/x/b.png", "dog/x/b.jpg", ".old/c.jpg"]
