@@ -16,7 +16,7 @@ import numpy as np
 
 from dask_torch_data._graph.recipe import Lineage, Recipe, shuffles_of, starts_of
 from dask_torch_data._shipped.chunks import meta
-from dask_torch_data._shipped.chunks.slide import Slide
+from dask_torch_data._shipped.chunks.slide import Placement
 from dask_torch_data._shipped.compat.tasks import mixes_rows
 from dask_torch_data._sources.opener import Input
 from dask_torch_data._sources.source import Source
@@ -41,7 +41,7 @@ class Labels:
         The name of the coordinate or the index.
     load : callable
         Returns them in the form of `as_labels`, or ``None`` if that would load the data.
-    slide : Slide or None
+    slide : Placement or None
         How windows move along them.
     summary : Summary or None
         For a table, sums of their hashes, which can be compared without loading them.
@@ -50,11 +50,11 @@ class Labels:
     source: str
     name: Hashable
     load: Callable[[], np.ndarray | None]
-    slide: Slide | None = None
+    slide: Placement | None = None
     summary: meta.Summary | None = None
 
     @classmethod
-    def of_table(cls, table: Source, name: Hashable, slide: Slide | None) -> Labels | None:
+    def of_table(cls, table: Source, name: Hashable, slide: Placement | None) -> Labels | None:
         """Return the index of a table, unless its chunks have not been seen."""
         summaries = [table.backend.row_labels[chunk] for chunk in table.chunks]
         if None in summaries:

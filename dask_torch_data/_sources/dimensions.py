@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 import toolz
 
-from dask_torch_data._shipped.chunks.slide import Slide
+from dask_torch_data._shipped.chunks.slide import Placement
 from dask_torch_data._sources import alike, labelled
 from dask_torch_data._sources.labelled import Labelled
 from dask_torch_data._sources.windows import Windows
@@ -105,7 +105,7 @@ class _Variable:
         self.tiled = [dim for dim, length in zip(self.dims[1:], size[1:], strict=False) if length]
 
     @functools.cached_property
-    def slides(self) -> dict[Hashable, Slide]:
+    def slides(self) -> dict[Hashable, Placement]:
         if self.rule is None:
             return {}
         slides = self.rule.slides([self.sizes[dim] for dim in self.dims], self.label)

@@ -6,48 +6,45 @@ import contextlib
 import dataclasses
 import datetime
 import functools
-import itertools
 import numbers
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
-from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
 
-from dask_torch_data._arguments import one_of
 from dask_torch_data._cluster import bounded, client
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._graph.recipe import Recipe, refuse_if_not_repeatable, shuffles_of
-from dask_torch_data._shipped.chunks import times
 from dask_torch_data._shipped.chunks.slide import Runs, Slide
-from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources import inputs as data_inputs
 from dask_torch_data._sources import labelled, stitch, windowed
 from dask_torch_data._sources.source import Nested, Source
+from dask_torch_data._sources.stitch import STEP, VALID
 from dask_torch_data._sources.table import Table, refuse_if_changed
-from dask_torch_data._sources.timeline import Timeline
+from dask_torch_data._sources.timeline import Calendar, Offset, Timed, Timeline
 from dask_torch_data._sources.window_rule import WindowRule
 from dask_torch_data._sources.windows import SOURCE, Windows
 from dask_torch_data._templates import brief
 
-_STEP, _VALID = "step", "valid_time"
-_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import xarray as xr
+    from numpy.typing import ArrayLike
 
 
 def forecast(
-    source: Any,
-    inputs: Any,
-    targets: Any,
+    source: Timed | str,
+    inputs: Iterable[int | str | datetime.timedelta | np.timedelta64],
+    targets: Iterable[int | str | datetime.timedelta | np.timedelta64],
     *,
     along: Hashable = "time",
-    by: Any = None,
-    variables: Any = None,
+    by: str | Iterable[Hashable] | None = None,
+    variables: Iterable[Hashable] | None = None,
     size: Mapping[Any, int | None] | None = None,
     stride: int | Mapping[Any, int] = 1,
     edge: str = "drop",
-    fill: Any = None,
+    fill: object = None,
 ) -> Forecast:
     """Return a source whose rows are ``{"inputs": ..., "targets": ...}`` at offsets from a time.
 
@@ -98,7 +95,11 @@ def forecast(
         stride = dict.fromkeys(size, stride)
     rule = WindowRule.of(None, {along: 1, **(size or {})}, stride, 1, 0, None, edge, fill, "ignore")
     wanted = _Wanted(
-        _offsets("inputs", inputs), _offsets("targets", targets), along, _list(by), _list(variables)
+        _offsets("inputs", inputs),
+        _offsets("targets", targets),
+        along,
+        _labels(by),
+        _labels(variables),
     )
     made = Forecast(source, rule, wanted)
     if not (isinstance(source, str) or data_inputs.is_dask_frame(source)):
@@ -108,8 +109,8 @@ def forecast(
 
 @dataclasses.dataclass(frozen=True)
 class _Wanted:
-    inputs: list[Any]  # each an int or a Timedelta
-    targets: list[Any]
+    inputs: list[Offset]
+    targets: list[Offset]
     along: Hashable
     by: list[Hashable]
     variables: list[Hashable]
@@ -119,7 +120,7 @@ class _Wanted:
 class _Found:
     """What a forecast is over one value of its source."""
 
-    data: Any
+    data: Timed
     timeline: Timeline
     rule: WindowRule
     inputs: Runs
@@ -135,39 +136,40 @@ class Forecast(Windows):
     position of its own time, which is that of offset 0. `mean` is over inputs and targets together.
     """
 
-    def __init__(self, source: Any, rule: WindowRule, wanted: _Wanted) -> None:
+    def __init__(self, source: Timed | str, rule: WindowRule, wanted: _Wanted) -> None:
         self.source, self._plain_rule, self._wanted = source, rule, wanted
 
-    def coords(self, rows: Any) -> dict[Hashable, np.ndarray]:
+    def coords(self, rows: ArrayLike | slice) -> dict[Hashable, np.ndarray]:
         """Return the labels of some rows.
 
         ``"step"`` has the offsets of the targets, and ``"valid_time"`` their times. For xarray,
         the rest is as for `windows`, but what lies along time has only the row's own value. For a
         table, the rest is its series and its own time, which Dask fetches at each call.
         """
-        found, along, steps = self._found, self._wanted.along, self._steps(rows)[0]
-        leads: dict[Hashable, Any] = {_STEP: np.tile(found.leads, (*np.shape(steps), 1))}
+        found, along = self._found, self._wanted.along
+        steps, *others = self._steps(rows)
+        leads: dict[Hashable, np.ndarray] = {STEP: np.tile(found.leads, (*np.shape(steps), 1))}
         if not labelled.is_xarray(self._labelled):
             places = np.insert(found.targets.positions(steps), 0, found.targets.origins(steps), -1)
             with self._computing():
                 table = found.timeline.at(places.ravel())
             keys = {name: np.asarray(table[name]).reshape(places.shape) for name in table}
             own = {name: one[..., 0] for name, one in keys.items()}
-            return {**own, **leads, _VALID: keys[along][..., 1:]}
+            return {**own, **leads, VALID: keys[along][..., 1:]}
         self._refuse_a_dimension_of_steps()
-        slides = self._by_name
-        coords = self._cut_coords({**slides, along: found.targets.origins_alone()}, rows)
+        slides = {**self._by_name, along: Slide.singles(found.timeline.length)}
+        coords = self._cut_coords(slides, [found.targets.origins(steps), *others])
         for name, coord in self._coords.variables.items():
             if along in coord.dims:
                 coords[name] = coords[name].squeeze(coord.dims.index(along) - coord.ndim)
         if along in coords:
             coords[self._issue_time] = coords.pop(along)
-            coords[_VALID] = self._coord_values[along][found.targets.positions(steps)]
+            coords[VALID] = self._coord_values[along][found.targets.positions(steps)]
         return coords | leads
 
     def stitch(
-        self, values: Any, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
-    ) -> Any:
+        self, values: stitch.Values, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
+    ) -> xr.DataArray | xr.Dataset | dd.DataFrame:
         """Give predictions their labels, lazily, and keep their lead times apart.
 
         Parameters
@@ -184,24 +186,27 @@ class Forecast(Windows):
             The coordinate ``valid_time`` is the time that is predicted. A table has a row for each
             value, with the columns ``by``, ``along``, ``step`` and ``valid_time``.
         """
-        one_of("blend", blend, stitch.BLENDS)
-        if not labelled.is_xarray(self._labelled):
-            return self._as_table(values)
+        self._check_stitching(blend, dims)
         found, along, data = self._found, self._wanted.along, self._labelled
+        if not labelled.is_xarray(data):
+            names = [name for name in found.variables if name not in (*self._wanted.by, along)]
+            name = names[0] if len(names) == 1 and names != [None] else "value"
+            by_name = values if isinstance(values, Mapping) else {name: values}
+            return stitch.as_table(by_name, found.timeline, found.targets, found.leads)
         self._refuse_a_dimension_of_steps()
         steps, coords = np.arange(found.targets.steps), self._coords
         labels = coords.isel({along: found.targets.origins(steps)}, missing_dims="ignore")
-        labels = labels.drop_vars({_STEP, _VALID, self._issue_time} - {along}, errors="ignore")
+        labels = labels.drop_vars({STEP, VALID, self._issue_time} - {along}, errors="ignore")
         if along in coords.coords:
             valid = self._coord_values[along][found.targets.positions(steps)]
             labels = labels.rename({along: self._issue_time})
-            labels = labels.assign_coords({_VALID: ((self._issue_time, _STEP), valid)})
+            labels = labels.assign_coords({VALID: ((self._issue_time, STEP), valid)})
         slides = {**self._by_name, along: Slide.singles(len(steps))}
         grid = stitch.Grid(
             data[found.variables] if labelled.is_dataset(data) else data,
-            labels.assign_coords({_STEP: found.leads}),
+            labels.assign_coords({STEP: found.leads}),
             slides,
-            stitch.Leads(along, self._issue_time, _STEP, len(found.leads)),
+            stitch.Leads(along, self._issue_time, len(found.leads)),
         )
         return grid.stitch(values, dims, blend)
 
@@ -221,7 +226,7 @@ class Forecast(Windows):
         lists = {**vars(self._wanted), "along": [self._wanted.along]}
         return {name: brief(", ".join(map(text, own)), 240) for name, own in lists.items() if own}
 
-    def _for_opening(self, data: Any, label: str, on_demand: bool) -> Forecast:
+    def _for_opening(self, data: Timed, label: str, on_demand: bool) -> Forecast:
         opened = Forecast(self.source, self._plain_rule, self._wanted)
         if isinstance(self.source, str):
             opened._found = self._find(labelled.restored(data), label)
@@ -235,32 +240,26 @@ class Forecast(Windows):
         return opened
 
     def _view(self, opened: Mapping[Hashable, Source], label: str) -> dict[Hashable, Source]:
-        found, rule = self._found, self._rule
-        slides, data = self._slides[1:], found.data
-        rule.check_fill(opened)
-        if not labelled.is_xarray(data) and opened[None].shape[0] != found.timeline.borders[-1]:
+        found, data = self._found, self._found.data
+        found.rule.check_fill(opened)
+        if not labelled.is_xarray(data) and opened[None].shape[0] != found.timeline.length:
             raise ValueError(
                 f"A table must be the same each time that it is computed, but {label} had "
-                f"{found.timeline.borders[-1]:,} rows and then {opened[None].shape[0]:,}. Call "
+                f"{found.timeline.length:,} rows and then {opened[None].shape[0]:,}. Call "
                 "persist() on it, or seed its random steps."
             )
-
-        def cut(bases: Mapping[Hashable, Source], runs: Runs) -> dict[Hashable, Source]:
-            if not labelled.is_xarray(data):
-                return {None: windowed.Windowed(bases[None], [runs], [0])}
-            by_name = dict(zip(self._by_name, [runs, *slides], strict=True))
-            return windowed.by_name(bases, labelled.variables(data), by_name, rule.fill)
-
         chosen = dict(opened)
         if labelled.is_dataset(data):
             chosen = {name: opened[name] for name in found.variables}
         elif isinstance(table := opened[None], Table) and self._wanted.variables:
             chosen = {None: table.select(found.variables)}
-        halves = {"inputs": cut(opened, found.inputs), "targets": cut(chosen, found.targets)}
+        halves = [("inputs", opened, found.inputs), ("targets", chosen, found.targets)]
         return {
             half if name is None else Nested(half, name): source
-            for half, sources in halves.items()
-            for name, source in sources.items()
+            for half, bases, runs in halves
+            for name, source in windowed.cut(
+                bases, data, dataclasses.replace(found.rule, runs=runs), label
+            ).items()
         }
 
     @property
@@ -269,25 +268,25 @@ class Forecast(Windows):
 
     @property
     def _issue_time(self) -> Hashable:
-        return "time" if self._wanted.along == _VALID else self._wanted.along
+        return "time" if self._wanted.along == VALID else self._wanted.along
 
     @functools.cached_property
     def _found(self) -> _Found:
         with self._computing():
             return self._find(self._labelled, SOURCE)
 
-    def _computing(self) -> contextlib.AbstractContextManager[Any]:
+    def _computing(self) -> contextlib.AbstractContextManager[object]:
         is_lazy = data_inputs.is_dask_frame(self._labelled)
         return bounded.computing(client.find_client() if is_lazy else None)
 
     def _refuse_a_dimension_of_steps(self) -> None:
-        if _STEP in self._labelled.dims:
+        if STEP in self._labelled.dims:
             raise ValueError(
-                f"Lead times are labelled {_STEP!r}, but the source has a dimension of that name. "
+                f"Lead times are labelled {STEP!r}, but the source has a dimension of that name. "
                 "Rename it."
             )
 
-    def _find(self, data: Any, label: str) -> _Found:
+    def _find(self, data: Timed, label: str) -> _Found:
         wanted, rule = self._wanted, self._plain_rule
         variables = _check(data, wanted, rule, label)
         if not data_inputs.is_dask_frame(data):
@@ -297,8 +296,8 @@ class Forecast(Windows):
             refuse_if_changed(data, label)
             data = data.persist()
         timeline = Timeline(data, wanted.along, wanted.by)
-        _refuse_flaws(timeline, labelled.is_xarray(data), label)
-        calendar, offsets = _in_steps([*wanted.inputs, *wanted.targets], timeline, label)
+        timeline.refuse_flaws(label)
+        calendar, offsets = timeline.in_steps([*wanted.inputs, *wanted.targets], label)
         every = np.unique(offsets)
         runs = timeline.runs(calendar, every, rule.stride[0])
         if not runs.steps:
@@ -308,7 +307,7 @@ class Forecast(Windows):
         )
         leads = np.array(wanted.targets)
         if leads.dtype == object:
-            leads = (targets.offsets * calendar[1]).astype(f"m8[{timeline.unit}]")
+            leads = (targets.offsets * calendar.step).astype(f"m8[{timeline.unit}]")
             if (leads.astype("m8[ns]").astype(leads.dtype) == leads).all():
                 leads = leads.astype("m8[ns]")  # the only unit of xarray before 2025.1.2
         rule = dataclasses.replace(
@@ -316,65 +315,19 @@ class Forecast(Windows):
         )
         return _Found(data, timeline, rule, inputs, targets, leads, variables)
 
-    def _as_table(self, values: Any) -> Any:
-        import dask.dataframe as dd
 
-        found, timeline = self._found, self._found.timeline
-        labels, runs = [*timeline.by, timeline.along], found.targets
-        if not isinstance(values, Mapping):
-            names = [name for name in found.variables if name not in labels]
-            values = {names[0] if len(names) == 1 and names != [None] else "value": values}
-        arrays = {name: stitch.as_values(one, runs.steps) for name, one in values.items()}
-        columns = [*labels, _STEP, _VALID, *arrays]
-        if not arrays or len(set(columns)) < len(columns):
-            raise ValueError(
-                f"The result needs values, and distinct columns, but those would be {columns}. "
-                "Pass a dict of values with other names, or rename the source's columns."
-            )
-        for name, one in arrays.items():
-            if one.shape[1:] != (runs.size,):
-                raise ValueError(
-                    f"A row has one value for each of its {runs.size} targets, but {name!r} has "
-                    f"shape {one.shape}. Pass several outputs, such as quantiles, as a dict."
-                )
-        lengths = tuple(filter(None, next(iter(arrays.values())).chunks[0]))
-        arrays = {name: one.rechunk((lengths, -1)) for name, one in arrays.items()}
-        keys, borders = timeline.keys, timeline.borders
-        is_lazy = data_inputs.is_dask_frame(keys)
-        name = f"stitch-{tokenize(list(arrays.items()), keys, tuple(runs), found.leads)}"
-        graph: dict[Any, Any] = dict(keys.__dask_graph__()) if is_lazy else {}
-        task = functools.partial(ByValue(times.labelled_values), labels=labels, leads=found.leads)
-        for number, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
-            own, ends = runs.part(start, stop), np.array([start, stop - 1])
-            reached = np.append(runs.positions(ends), runs.origins(ends))
-            first, last = int(reached.min()), int(reached.max())
-            if is_lazy:
-                low, high = borders.searchsorted([first, last], "right").tolist()
-                parts, first = keys.__dask_keys__()[low - 1 : high], int(borders[low - 1])
-            else:
-                parts = [keys.iloc[first : last + 1]]
-            call = functools.partial(task, names=list(arrays), first=first, runs=tuple(own))
-            graph[name, number] = call, [(one.name, number, 0) for one in arrays.values()], parts
-        layers = HighLevelGraph.from_collections(name, graph, dependencies=list(arrays.values()))
-        meta = timeline.like.assign(**{_STEP: found.leads[:0]})
-        meta[_VALID] = meta[timeline.along]
-        for column, one in arrays.items():
-            meta[column] = np.empty(0, one.dtype)
-        outputs = [(name, number) for number in range(len(lengths))]
-        return dd.from_graph(dict(layers), meta, [None] * (len(outputs) + 1), outputs, "stitch")
+def _labels(labels: object) -> list[Hashable]:
+    return [] if labels is None else list(dict.fromkeys(_as_list(labels)))
 
 
-def _list(labels: Any) -> list[Any]:
-    if labels is None:
-        return []
-    is_one = isinstance(labels, str) or not isinstance(labels, Iterable)
-    return [labels] if is_one else list(dict.fromkeys(labels))
+def _as_list(given: object) -> list[object]:
+    return [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
 
 
-def _offsets(name: str, given: Any) -> list[Any]:
+def _offsets(name: str, given: object) -> list[Offset]:
     import pandas
 
-    def parsed(offset: Any) -> Any:
+    def parsed(offset: Any) -> Offset:
         offset = offset.item() if data_inputs.is_a(offset, "torch", "Tensor") else offset
         if isinstance(offset, numbers.Integral) and not isinstance(offset, bool | np.timedelta64):
             return int(offset)
@@ -399,13 +352,12 @@ def _offsets(name: str, given: Any) -> list[Any]:
             f"{name} lists offsets in order, but it is {given!r}. Pass a list or a range, such as "
             "range(-27, 1) for the last 28 steps, or [1] for the next."
         )
-    is_one = isinstance(given, str) or not isinstance(given, Iterable)
-    if not (offsets := list(map(parsed, [given] if is_one else given))):
+    if not (offsets := list(map(parsed, _as_list(given)))):
         raise ValueError(f"{name} needs an offset, but it is {given!r}. Pass one such as [0].")
     return offsets
 
 
-def _check(data: Any, wanted: _Wanted, rule: WindowRule, label: str) -> list[Hashable]:
+def _check(data: Timed, wanted: _Wanted, rule: WindowRule, label: str) -> list[Hashable]:
     """Refuse names that the source lacks. Return the variables of the targets."""
     named = {"variables": wanted.variables}
     if labelled.is_xarray(data):
@@ -449,7 +401,7 @@ def _check(data: Any, wanted: _Wanted, rule: WindowRule, label: str) -> list[Has
     return wanted.variables or known["variables"]
 
 
-def _refuse_other_times(data: Any, along: Hashable, label: str) -> None:
+def _refuse_other_times(data: Timed, along: Hashable, label: str) -> None:
     """A dimension with no coordinate goes by position, which would hide the gaps in another."""
     for name, coord in data.coords.items():
         if along not in data.coords and coord.dims == (along,) and hasattr(coord, "dt"):
@@ -460,82 +412,15 @@ def _refuse_other_times(data: Any, along: Hashable, label: str) -> None:
             )
 
 
-def _refuse_flaws(timeline: Timeline, is_xarray: bool, label: str) -> None:
-    along, keys = timeline.along, [*timeline.by, timeline.along]
-    sort = f"Call sortby({along!r})" if is_xarray else f"Call sort_values({keys})"
-    once = f"Call drop_duplicates({along if is_xarray else keys!r}), or average them"
-    also = "" if is_xarray else ". If they are of different series, name those columns in by"
-    present = (
-        f"sel({{{along!r}: data[{along!r}].notnull()}})" if is_xarray else f"dropna(subset={keys})"
-    )
-    rules = {
-        "missing": ("Every row needs a time and a series", f"Leave those out with {present}"),
-        "unreadable": (
-            "Times must be dates, durations or whole numbers",
-            "Convert them with to_datetime or to_timedelta",
-        ),
-        "scattered": ("The rows of a series must be together", sort),
-        "falls": ("The times of a series must ascend", sort + also),
-        "repeats": ("A series must have each time once", once + also),
-    }
-    for flaw, (rule, remedy) in rules.items():
-        if flaw in timeline.flaws:
-            apart = " in several places" if flaw == "scattered" else ""
-            raise ValueError(f"{rule}, but {label} has {timeline.show(flaw)}{apart}. {remedy}.")
-
-
-def _in_steps(
-    offsets: list[Any], timeline: Timeline, label: str
-) -> tuple[tuple[str, int, int], np.ndarray]:
-    """Return the calendar that the offsets count in, and how many of its steps each one is."""
-    calendar = timeline.calendar()
-    if durations := [one for one in offsets if not isinstance(one, int)]:
-        if not timeline.has_dates:
-            raise TypeError(
-                f"A duration needs dates or durations as times, but {timeline.along!r} of {label} "
-                f"has only numbers, and an offset is {durations[0]}. Pass ints, which count steps."
-            )
-        if calendar[0] in ("weekdays", "months"):
-            if any(isinstance(one, int) and one for one in offsets):
-                raise ValueError(
-                    f"The steps of {label} are {calendar[0]}, which differ in duration, but the "
-                    "offsets have both ints and durations. Pass only ints."
-                )
-            calendar = timeline.calendar(("elapsed", "local"))
-    step, counts = calendar[1] * _NANOSECONDS[timeline.unit], []
-    for one in offsets:
-        count, rest = one, 0
-        if not isinstance(one, int):  # in Python's integers, which cannot overflow
-            count, rest = divmod(int(one.asm8.view(np.int64)) * _NANOSECONDS[one.unit], step)
-        if rest or abs(count) >= 2**60:
-            raise ValueError(
-                f"An offset must be a whole number of steps within {label}, but one is {one}, and "
-                f"a step is {_step_of(timeline, calendar)}. Pass a multiple of that."
-            )
-        counts.append(count)
-    return calendar, np.array(counts, np.int64)
-
-
-def _step_of(timeline: Timeline, calendar: tuple[str, int, int]) -> str:
-    import pandas
-
-    clock, step, _ = calendar
-    if clock == "months" or not timeline.has_dates:
-        return f"{step} months" if timeline.has_dates else str(step)
-    return str(pandas.Timedelta(step, timeline.unit))
-
-
-def _no_rows(
-    timeline: Timeline, calendar: tuple[str, int, int], offsets: np.ndarray, label: str
-) -> ValueError:
+def _no_rows(timeline: Timeline, calendar: Calendar, offsets: np.ndarray, label: str) -> ValueError:
     why = "No series has two times. Pass more of the data."
     if "rises" in timeline.flaws:
         why = (
             f"The offsets run from {offsets[0]:,} to {offsets[-1]:,} steps of "
-            f"{_step_of(timeline, calendar)}, and there are {calendar[2]:,} gaps. Pass nearer "
+            f"{timeline.show_step(calendar)}, and there are {calendar.gaps:,} gaps. Pass nearer "
             "offsets or, if the step is not the one that you mean, round or resample the times."
         )
     return ValueError(
         f"A row needs a time at every offset within one series, but none of the "
-        f"{timeline.borders[-1]:,} times of {label} has them all. {why}"
+        f"{timeline.length:,} times of {label} has them all. {why}"
     )

@@ -221,7 +221,7 @@ class Mapped(Source):
             ) from error
 
 
-def stacked(results: Any) -> Any:
+def stacked(results: batching.Batch) -> batching.Batch:
     """Stack each field whose rows have one shape, whatever other rows they were fetched with."""
 
     def stack(column: np.ndarray) -> np.ndarray:

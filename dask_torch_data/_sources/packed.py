@@ -240,7 +240,7 @@ class _Spans(ChunkRequest):
         self._order = order[(runs << 40 | self._spans[0, order]).argsort(kind="stable")]
         self._sorted = self._spans.take(self._order, 1)
         sizes = self._sorted[3] - self._sorted[2]
-        values = self._buffers.empty((int(sizes.sum()),), self._column[1])
+        values = self._buffers.empty((int(sizes.sum()),), self._column.dtype)
         self._parts = Ragged.of_lengths(values, sizes)
 
     def arguments(self, run: slice) -> tuple[object, ...]:
@@ -279,7 +279,7 @@ def lengths_of(source: Source, label: Hashable) -> np.ndarray:
     known = _known.setdefault(source, {})
     if label not in known:
         assert isinstance(source, Chunked)
-        width = (source.lists[label][2] or [None])[0]
+        width = (source.lists[label].shape or [None])[0]
         if width is None:
             lengths = _measured(source, source.places_of(label))
         else:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from dask.base import tokenize
@@ -16,11 +16,28 @@ from dask.delayed import Delayed
 
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import hiding_secrets
+from dask_torch_data._indexing import ranges
 from dask_torch_data._shipped.chunks import times
 from dask_torch_data._shipped.chunks.slide import Runs
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources import inputs, labelled
-from dask_torch_data._sources.window_rule import WindowRule
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
+Timed: TypeAlias = "labelled.Labelled | graph_compat.Frame | graph_compat.Partition"
+Offset: TypeAlias = "int | pd.Timedelta"
+
+_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+class Calendar(NamedTuple):
+    """One of `times.CLOCKS`, the regular step on it, and how many steps are longer."""
+
+    clock: str
+    step: int
+    gaps: int
 
 
 class Timeline:
@@ -33,16 +50,16 @@ class Timeline:
     borders : array of int
         The first row of each of its partitions, and then its length.
     flaws : dict
-        As from `times.survey`. If a value is missing or unreadable, nothing else is known.
+        As in a `times.Survey`. If a value is missing or unreadable, nothing else is known.
     """
 
-    def __init__(self, data: Any, along: Hashable, by: Sequence[Hashable] = ()) -> None:
-        import pandas
+    def __init__(self, data: Timed, along: Hashable, by: Sequence[Hashable] = ()) -> None:
+        import pandas as pd
 
-        self.along, self.by = along, list(by)
-        if labelled.is_xarray(data):
+        self.along, self.by, self._is_xarray = along, list(by), labelled.is_xarray(data)
+        if self._is_xarray:
             # Not all coordinates have an index. A dimension with none gives its positions.
-            self.keys = pandas.DataFrame(index=data[along].to_index().to_flat_index())
+            self.keys = pd.DataFrame(index=data[along].to_index().to_flat_index())
         else:
             frame = data.to_frame()[[]] if data.ndim == 1 else data
             self.keys = frame[[one for one in (*by, along) if one in frame.columns]]
@@ -59,21 +76,50 @@ class Timeline:
             return
         # The step from each partition to the next is looked at here.
         filled = [part for part in parts if part["length"]] or parts[:1]
-        self._joints = pandas.concat([part["ends"] for part in filled])[1:-1]
-        self.has_dates = not pandas.api.types.is_number(next(iter(filled[0]["ends"][along]), None))
+        self._joints = pd.concat([part["ends"] for part in filled])[1:-1]
+        self.has_dates = not pd.api.types.is_number(next(iter(filled[0]["ends"][along]), None))
         self._firsts = np.unique(self.borders)[:-1]
         joints = times.survey(self._joints, along, by, self.unit, in_pairs=True)
         self.flaws = joints["flaws"] | self.flaws
         self._clocks = [part["clocks"] for part in (*filled, joints)]
-        series = pandas.concat([part["series"] for part in filled])
+        series = pd.concat([part["series"] for part in filled])
         starts = [part["starts"] + first for part, first in zip(parts, self.borders, strict=False)]
         begins = times.begins_series(series, by)
         self._starts, series = np.concatenate(starts)[begins], series[begins]
         if by and (again := series.duplicated()).any():
             self.flaws["scattered"] = series[again.to_numpy()][:1]
 
-    def calendar(self, clocks: Sequence[str] = times.CLOCKS) -> tuple[str, int, int]:
-        """Return the first clock with the fewest gaps, its step, and the number of gaps."""
+    @property
+    def length(self) -> int:
+        return int(self.borders[-1])
+
+    def refuse_flaws(self, label: str) -> None:
+        """Refuse times that do not ascend within series whose rows are together."""
+        along, keys = self.along, [*self.by, self.along]
+        if self._is_xarray:
+            sort, once, also = f"sortby({along!r})", f"drop_duplicates({along!r})", ""
+            present = f"sel({{{along!r}: data[{along!r}].notnull()}})"
+        else:
+            sort, once = f"sort_values({keys})", f"drop_duplicates({keys})"
+            also = ". If they are of different series, name those columns in by"
+            present = f"dropna(subset={keys})"
+        rules = {
+            "missing": ("Every row needs a time and a series", f"Leave those out with {present}"),
+            "unreadable": (
+                "Times must be dates, durations or whole numbers",
+                "Convert them with to_datetime or to_timedelta",
+            ),
+            "scattered": ("The rows of a series must be together", f"Call {sort}"),
+            "falls": ("The times of a series must ascend", f"Call {sort}{also}"),
+            "repeats": ("A series must have each time once", f"Call {once}, or average them{also}"),
+        }
+        for flaw, (rule, remedy) in rules.items():
+            if flaw in self.flaws:
+                apart = " in several places" if flaw == "scattered" else ""
+                raise ValueError(f"{rule}, but {label} has {self.show(flaw)}{apart}. {remedy}.")
+
+    def calendar(self, clocks: Sequence[str] = times.CLOCKS) -> Calendar:
+        """Return that of the first clock with the fewest gaps."""
         found, day = [], times.per_day(self.unit)
         for clock in clocks:
             if all(clock in part for part in self._clocks):
@@ -82,11 +128,42 @@ class Timeline:
                 gaps = sum(total - count * (least == step) for _, least, count, total in own)
                 # An hour that is missing as summer time ends is a gap, and so is a missing Sunday.
                 if not {"local": step <= day // 24, "weekdays": step > day}.get(clock):
-                    found.append((clock, step or 1, gaps))
-        return min(found, key=lambda one: one[2])
+                    found.append(Calendar(clock, step or 1, gaps))
+        return min(found, key=lambda one: one.gaps)
 
-    def gaps(self, clock: str, step: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def in_steps(self, offsets: list[Offset], label: str) -> tuple[Calendar, np.ndarray]:
+        """Return the calendar that the offsets count in, and how many of its steps each one is."""
+        calendar = self.calendar()
+        if durations := [one for one in offsets if not isinstance(one, int)]:
+            if not self.has_dates:
+                raise TypeError(
+                    f"A duration needs dates or durations as times, but {self.along!r} of {label} "
+                    f"has only numbers, and an offset is {durations[0]}. Pass ints, which count "
+                    "steps."
+                )
+            if calendar.clock in ("weekdays", "months"):
+                if any(isinstance(one, int) and one for one in offsets):
+                    raise ValueError(
+                        f"The steps of {label} are {calendar.clock}, which differ in duration, but "
+                        "the offsets have both ints and durations. Pass only ints."
+                    )
+                calendar = self.calendar(("elapsed", "local"))
+        step, counts = calendar.step * _NANOSECONDS[self.unit], []
+        for one in offsets:
+            count, rest = one, 0
+            if not isinstance(one, int):  # in Python's integers, which cannot overflow
+                count, rest = divmod(int(one.asm8.view(np.int64)) * _NANOSECONDS[one.unit], step)
+            if rest or abs(count) >= 2**60:
+                raise ValueError(
+                    f"An offset must be a whole number of steps within {label}, but one is {one}, "
+                    f"and a step is {self.show_step(calendar)}. Pass a multiple of that."
+                )
+            counts.append(count)
+        return calendar, np.array(counts, np.int64)
+
+    def gaps(self, calendar: Calendar) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows that follow a gap in their series, and by how many steps they follow."""
+        clock, step, count = calendar
         if not count:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         parts = self._each(times.gaps, clock=clock, step=step)
@@ -96,17 +173,17 @@ class Timeline:
         order = (joined := np.concatenate(rows)).argsort()
         return joined[order], np.concatenate([*(own for _, own in parts), steps])[order]
 
-    def runs(self, calendar: tuple[str, int, int], offsets: np.ndarray, stride: int) -> Runs:
+    def runs(self, calendar: Calendar, offsets: np.ndarray, stride: int) -> Runs:
         """Return the times that have a time at each of ``offsets``, which count steps.
 
         Of those, only every ``stride``-th step from the first one of its series is kept.
         """
-        stride = min(stride, 2**60 // max(int(self.borders[-1]), 1))  # to keep within 64 bits
+        stride = min(stride, 2**60 // max(self.length, 1))  # to keep within 64 bits
         wanted = np.union1d(offsets, [0])
         groups = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
         # Lay the stretches without a gap on one line, on which no window reaches another series.
         far = int(wanted[-1] - wanted[0]) + 1
-        after_gaps, steps = self.gaps(*calendar)
+        after_gaps, steps = self.gaps(calendar)
         missing = np.minimum(steps - 1, far + (steps - 1 - far) % stride)
         rows = np.concatenate([self._starts, after_gaps])
         if len(rows) * (far + stride) >= 2**62:  # only steps far below the offsets give this
@@ -114,7 +191,7 @@ class Timeline:
         order = rows.argsort()
         skipped = np.concatenate([np.full(len(self._starts), far), missing])[order].cumsum()
         rows = rows[order]
-        starts, stops = rows + skipped, np.append(rows[1:], self.borders[-1])[: len(rows)] + skipped
+        starts, stops = rows + skipped, np.append(rows[1:], self.length)[: len(rows)] + skipped
 
         low, high = starts, stops
         for group in groups:
@@ -129,9 +206,9 @@ class Timeline:
         before = np.append(0, (-((low - high) // stride)).cumsum())
         return Runs(before, low - own, stride, offsets, numbers, np.stack(shifts, axis=1))
 
-    def at(self, rows: np.ndarray) -> Any:
+    def at(self, rows: np.ndarray) -> pd.DataFrame:
         """Return the keys and the times of some rows, as a pandas frame."""
-        import pandas
+        import pandas as pd
 
         labels = [*self.by, self.along]
         if not (inputs.is_dask_frame(self.keys) and len(rows)):
@@ -143,7 +220,7 @@ class Timeline:
             for number, own in enumerate(parts)
             if len(own)
         }
-        return pandas.concat(self._compute(times.keys_of, calls)).iloc[where]
+        return pd.concat(self._compute(times.keys_of, calls)).iloc[where]
 
     def show(self, flaw: str) -> str:
         """Return the rows that have a flaw, for an error."""
@@ -151,13 +228,24 @@ class Timeline:
         texts = (", ".join(f"{key}={value}" for key, value in row.items()) for row in rows)
         return " followed by ".join(f"({text})" for text in texts)
 
-    def _each(self, function: Callable[..., Any], **options: Any) -> list[Any]:
+    def show_step(self, calendar: Calendar) -> str:
+        import pandas as pd
+
+        if not self.has_dates:
+            return str(calendar.step)
+        if calendar.clock == "months":
+            return f"{calendar.step} months"
+        return str(pd.Timedelta(calendar.step, self.unit))
+
+    def _each(self, function: Callable[..., T], **options: object) -> list[T]:
         options |= {"along": self.along, "by": self.by, "unit": self.unit}
         if not inputs.is_dask_frame(self.keys):
             return [function(self.keys, **options)]
         return self._compute(function, dict.fromkeys(range(self.keys.npartitions), options))
 
-    def _compute(self, function: Callable[..., Any], calls: dict[int, Any]) -> list[Any]:
+    def _compute(
+        self, function: Callable[..., T], calls: Mapping[int, Mapping[str, object]]
+    ) -> list[T]:
         """Call a function on some partitions. Ranks that do so at one time share the tasks."""
         keys, shipped = self.keys.__dask_keys__(), ByValue(function)
         name = f"{function.__name__}-{tokenize(graph_compat.name_of(self.keys), calls)}"
@@ -170,28 +258,6 @@ class Timeline:
             return Delayed(name, graph).compute()
 
 
-def refuse_gaps(data: Any, along: Hashable, rule: WindowRule, axis: int, label: str) -> None:
-    """Refuse windows along times that are not evenly spaced."""
-    timeline, flaw = Timeline(data, along), None
-    flaws = timeline.flaws.keys()
-    for name in ("missing", "repeats", *["falls"] * ("rises" in flaws)):
-        if name in flaws and not flaw:
-            flaw = f"has {timeline.show(name)}"
-    if not flaw:
-        rows = timeline.gaps(*timeline.calendar())[0]
-        if not len(rows := rule.gaps_met(axis, int(timeline.borders[-1]), rows, label)):
-            return
-        flaw = f"has {len(rows):,} {'gaps, the first' if rows[1:].size else 'gap,'} before "
-        flaw += f"position {rows[0]:,}"
-        if labelled.is_xarray(data) or inputs.is_pandas(data):
-            flaw += " (from {} to {})".format(*timeline.keys.index[rows[0] - 1 : rows[0] + 1])
-    raise ValueError(
-        f"Windows count positions, so their times must be evenly spaced, but "
-        f"{'the index' if along is None else repr(along)} of {label} {flaw}. Use forecast, which "
-        "leaves out the windows that lack a time, or pass gaps='ignore' to go by position."
-    )
-
-
 def _overlaps(
     low: np.ndarray, high: np.ndarray, starts: np.ndarray, stops: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -199,6 +265,5 @@ def _overlaps(
     starts, stops = starts[starts < stops], stops[starts < stops]
     first = stops.searchsorted(low, "right")
     counts = starts.searchsorted(high) - first
-    own = np.arange(len(low)).repeat(counts)
-    other = np.arange(len(own)) + (first - counts.cumsum() + counts)[own]
+    own, other = np.arange(len(low)).repeat(counts), ranges(first, counts)
     return np.maximum(low[own], starts[other]), np.minimum(high[own], stops[other])

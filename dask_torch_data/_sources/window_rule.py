@@ -1,15 +1,26 @@
-"""The arguments of `windows`, checked, and where they put windows along axes of given lengths."""
+"""The arguments of `windows`, checked, where they put windows, and whether those span gaps."""
 
 from __future__ import annotations
 
 import dataclasses
 import sys
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from dask_torch_data._arguments import one_of, whole_number
-from dask_torch_data._shipped.chunks.slide import Runs, Slide
-from dask_torch_data._sources import labelled
+from dask_torch_data._compat import graph as graph_compat
+from dask_torch_data._shipped.chunks.slide import Placement, Runs, Slide
+from dask_torch_data._sources import inputs, labelled
+from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.timeline import Timed, Timeline
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
+ByAxis: TypeAlias = T | Sequence[T] | Mapping[Any, T]  # for all axes, for each, or by dimension
 
 _EDGES = ("drop", "shift", "pad")
 
@@ -25,21 +36,21 @@ class WindowRule:
     edge: str
     dims: tuple[Hashable, ...] | None  # if size names them
     cuts_axis_0: bool  # whether start or stop is given with no name
-    fill: Any
+    fill: object
     gaps: str
     runs: Runs | None = None  # in place of the first axis's slide
 
     @classmethod
     def of(
         cls,
-        source: Any,
-        size: Any,
-        stride: Any,
-        dilation: Any,
-        start: Any,
-        stop: Any,
+        source: object,
+        size: ByAxis[int | None],
+        stride: ByAxis[int],
+        dilation: ByAxis[int],
+        start: object,
+        stop: object,
         edge: str,
-        fill: Any,
+        fill: object,
         gaps: str,
     ) -> WindowRule:
         if fill is not None and edge != "pad":
@@ -66,7 +77,7 @@ class WindowRule:
             one_of("gaps", gaps, ("refuse", "ignore")),
         )
 
-    def slides(self, shape: Sequence[int], label: str) -> list[Any]:
+    def slides(self, shape: Sequence[int], label: str) -> list[Placement]:
         """Return how the windows move along the leading axes of ``shape``."""
         if len(self.size) > len(shape):
             raise ValueError(
@@ -74,16 +85,17 @@ class WindowRule:
                 f"only {len(shape)} of {label}. Pass size={self.size[: len(shape)]}, and cut "
                 "stride and dilation to match."
             )
-        return [self._slide(axis, shape[axis], label) for axis in range(len(self.size))]
+        first = self.runs or self._slide(0, shape[0], label)
+        return [first, *(self._slide(n, shape[n], label) for n in range(1, len(self.size)))]
 
-    def slides_by_name(self, data: Any, label: str) -> dict[Hashable, Any]:
+    def slides_by_name(self, data: labelled.Labelled, label: str) -> dict[Hashable, Placement]:
         """Return how the windows move along the dimensions of an xarray object."""
         self.check_dims(data, label)
         dims = self.dims or data.dims
         slides = self.slides([data.sizes[dim] for dim in dims], label)
         return dict(zip(dims, slides, strict=False))
 
-    def check_dims(self, data: Any, label: str) -> None:
+    def check_dims(self, data: Timed, label: str) -> None:
         """Refuse a size that does not say which of the axes of ``data`` it means."""
         if self.dims is None:
             if labelled.is_dataset(data):
@@ -112,7 +124,7 @@ class WindowRule:
                 f"later axis of {label}. Name the dimension, as in stop={{{first!r}: -1}}."
             )
 
-    def check_fill(self, sources: Mapping[Hashable, Any]) -> None:
+    def check_fill(self, sources: Mapping[Hashable, Source]) -> None:
         """Refuse a fill for a variable or a column that these sources lack."""
         names = [*sources[None].dtypes] if None in sources else [*sources]
         if isinstance(self.fill, Mapping) and (others := self.fill.keys() - set(names)):
@@ -121,29 +133,62 @@ class WindowRule:
                 f"{others.pop()!r}. Correct the name, or pass one value for all."
             )
 
-    def minds_gaps(self, axis: int) -> bool:
-        size = self.size[axis]
-        return self.gaps == "refuse" and size is not None and (size > 1 or self._is_cut(axis))
-
-    def gaps_met(self, axis: int, length: int, gaps: Any, label: str) -> Any:
-        """Return those of the positions after gaps that a window spans.
-
-        Windows with a start or a stop may pair with others by a shift, so there any gap counts.
-        """
-        slide: Any = self._slide(axis, length, label)
-        if self._is_cut(axis):
-            return gaps[(slide.start < gaps) & (gaps < slide.end)]
-        return gaps[slide.steps_before(gaps) > slide.steps_before(gaps - slide.reach + 1)]
-
-    def _is_cut(self, axis: int) -> bool:
-        return bool(self.used[axis].start) or self.used[axis].stop is not None
+    def refuse_gaps(self, data: Timed, label: str) -> None:
+        """Refuse windows along a coordinate or an index of times that are not evenly spaced."""
+        if inputs.is_pandas(data) or inputs.is_dask_frame(data):
+            index = (graph_compat.meta_of(data) if inputs.is_dask_frame(data) else data).index
+            levels = getattr(index, "levels", [index])
+            dated = [number for number, level in enumerate(levels) if _has_times(level)]
+            if self._minds_gaps(0) and len(dated) == 1:
+                along = index.names[dated[0]]
+                along = dated[0] if along is None and len(levels) > 1 else along
+                frame = data if data.ndim > 1 else data.to_frame()
+                self._refuse_gaps_in(Timeline(frame[[]], along), 0, label)  # no column of that name
+            return
+        dims = (self.dims or labelled.dims_of(data) or ())[: len(self.size)]
+        coords = labelled.axis_labels(data, {})
+        for axis, dim in enumerate(dims):
+            found = [name for name, own in coords.get(dim, {}).items() if own.dtype.kind in "mM"]
+            if self._minds_gaps(axis) and len(found) == 1:
+                steps = np.diff(coords[dim][found[0]])
+                if len(steps) and not (steps[0] and (steps == steps[0]).all()):
+                    self._refuse_gaps_in(Timeline(labelled.restored(data), found[0]), axis, label)
 
     def axis_name(self, axis: int) -> str:
         return repr(self.dims[axis]) if self.dims else f"axis {axis}"
 
-    def _slide(self, axis: int, length: int, label: str) -> Slide | Runs:
-        if self.runs and not axis:
-            return self.runs
+    def _minds_gaps(self, axis: int) -> bool:
+        size = self.size[axis]
+        return self.gaps == "refuse" and size is not None and (size > 1 or self._is_cut(axis))
+
+    def _is_cut(self, axis: int) -> bool:
+        return bool(self.used[axis].start) or self.used[axis].stop is not None
+
+    def _refuse_gaps_in(self, timeline: Timeline, axis: int, label: str) -> None:
+        flaws = ("missing", "repeats", *["falls"] * ("rises" in timeline.flaws))
+        if flaw := next((flaw for flaw in flaws if flaw in timeline.flaws), None):
+            found = timeline.show(flaw)
+        else:
+            gaps, _ = timeline.gaps(timeline.calendar())
+            slide = self._slide(axis, timeline.length, label)
+            if self._is_cut(axis):  # they may pair with others by a shift, so any gap counts
+                gaps = gaps[(slide.start < gaps) & (gaps < slide.end)]
+            else:
+                gaps = gaps[slide.steps_before(gaps) > slide.steps_before(gaps - slide.reach + 1)]
+            if not len(gaps):
+                return
+            found = f"{len(gaps):,} {'gaps, the first' if gaps[1:].size else 'gap,'} before "
+            found += f"position {gaps[0]:,}"
+            if inputs.is_pandas(timeline.keys):
+                found += " (from {} to {})".format(*timeline.keys.index[gaps[0] - 1 : gaps[0] + 1])
+        along = "the index" if timeline.along is None else repr(timeline.along)
+        raise ValueError(
+            f"Windows count positions, so their times must be evenly spaced, but {along} of "
+            f"{label} has {found}. Use forecast, which leaves out the windows that lack a time, or "
+            "pass gaps='ignore' to go by position."
+        )
+
+    def _slide(self, axis: int, length: int, label: str) -> Slide:
         used, dilation = range(length)[self.used[axis]], self.dilation[axis]
         size = self.size[axis] or max(-(-len(used) // dilation), 1)
         reach, is_padded = (size - 1) * dilation + 1, self.edge == "pad"
@@ -164,11 +209,15 @@ class WindowRule:
         return Slide(used.start, used.stop, size, stride, dilation, strides + 1 + is_shifted)
 
 
-def _positive(name: str, value: Any) -> int:
+def _has_times(index: pd.Index) -> bool:
+    return index.dtype.kind in "mM" or index.inferred_type in ("date", "period")
+
+
+def _positive(name: str, value: object) -> int:
     return whole_number(name, value, 1, sys.maxsize)
 
 
-def _distances(name: str, value: Any, dims: Sequence[Hashable], axes: int) -> tuple[int, ...]:
+def _distances(name: str, value: object, dims: Sequence[Hashable], axes: int) -> tuple[int, ...]:
     if isinstance(value, Mapping):
         value = _in_order(name, value, dims, default=1)
     values = tuple(value) if isinstance(value, tuple | list) else (value,) * axes
@@ -180,15 +229,15 @@ def _distances(name: str, value: Any, dims: Sequence[Hashable], axes: int) -> tu
     return tuple(_positive(name, one) for one in values)
 
 
-def _bounds(name: str, value: Any, dims: Sequence[Hashable], axes: int) -> list[int | None]:
+def _bounds(name: str, value: object, dims: Sequence[Hashable], axes: int) -> list[int | None]:
     values = _in_order(name, value, dims, default=None) if isinstance(value, Mapping) else [value]
     values += [None] * (axes - len(values))
     return [None if one is None else whole_number(name, one) for one in values]
 
 
 def _in_order(
-    name: str, values: Mapping[Any, Any], dims: Sequence[Hashable], default: Any
-) -> list[Any]:
+    name: str, values: Mapping[Hashable, object], dims: Sequence[Hashable], default: object
+) -> list[object]:
     if not dims:
         raise TypeError(
             f"{name} can name dimensions only if size does, but it is {values!r}. Pass a dict as "

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from dask_torch_data._indexing import ranges
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.dtypes import exactly_as
-from dask_torch_data._shipped.chunks.slide import Runs, Slide
+from dask_torch_data._shipped.chunks.slide import Placement, Runs, Slide
+from dask_torch_data._sources import labelled
 from dask_torch_data._sources.chunked import WIDE, Axis, Chunked, Dense
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._sources.sparse import Sparse
@@ -26,7 +28,7 @@ class ChunkedSlide(NamedTuple):
     """How windows move over the chunks along one axis."""
 
     axis: Axis
-    slide: Slide | Runs
+    slide: Placement
 
     @property
     def steps(self) -> int:
@@ -46,25 +48,23 @@ class ChunkedSlide(NamedTuple):
         return self.axis.starts[first], self.axis.stops[last]
 
 
-def by_position(base: Source, rule: WindowRule, name: Hashable = None) -> Windowed:
-    _refuse_sparse(base)
-    slides = rule.slides(base.shape if _has_boxes(base) else base.shape[:1], base.label)
-    return Windowed(base, slides, range(len(slides)), fill=_own(rule.fill, name))
-
-
-def by_name(
-    bases: Mapping[Hashable, Source],
-    variables: Mapping[Hashable, Any],
-    slides: Mapping[Any, Slide | Runs],
-    fill: Any,
+def cut(
+    bases: Mapping[Hashable, Source], data: object, rule: WindowRule, label: str
 ) -> dict[Hashable, Source]:
-    """Return the windows of each xarray variable, cut along the dimensions that it has."""
-    found = {}
+    """Return the windows of each variable of ``data``, given its source."""
+    found: dict[Hashable, Windowed] = {}
+    by_name = rule.slides_by_name(data, label) if rule.dims else {}
+    variables = labelled.variables(data)
     for name, base in bases.items():
         _refuse_sparse(base)
-        dims = variables[name].dims
-        axes = [dims.index(dim) if dim in dims else None for dim in slides]
-        found[name] = Windowed(base, list(slides.values()), axes, not dims, _own(fill, name))
+        fill = _own(rule.fill, name)
+        if by_name:  # it is cut along the dimensions that it has
+            dims = variables[name].dims
+            axes = [dims.index(dim) if dim in dims else None for dim in by_name]
+            found[name] = Windowed(base, list(by_name.values()), axes, not dims, fill)
+        else:
+            slides = rule.slides(base.shape if _has_boxes(base) else base.shape[:1], base.label)
+            found[name] = Windowed(base, slides, range(len(slides)), False, fill)
     leader = next(one for one in found.values() if one.axes[0] is not None)
     for one in found.values():
         if one.axes[0] is None:
@@ -90,20 +90,18 @@ class Windowed(Source):
     def __init__(
         self,
         base: Source,
-        slides: Sequence[Slide | Runs],
+        slides: Sequence[Placement],
         axes: Sequence[int | None],
-        is_scalar: bool = False,
-        fill: Any = None,
+        is_scalar: bool,
+        fill: object,
     ) -> None:
         self.backend, self.chunks, self.dtypes = base.backend, base.chunks, base.dtypes
         self.label = f"windows of {base.label}"
         self.axes, self._base = tuple(axes), base
         self.grid = [slide.steps for slide in slides]
         self._per_step = math.prod(self.grid[1:])  # windows at one step along the first axis
-        cut = dict(zip(axes, slides, strict=True))
-        self._along: list[Any] = [
-            cut.get(axis, Slide.whole(n)) for axis, n in enumerate(base.shape)
-        ]
+        moving = dict(zip(axes, slides, strict=True))
+        self._along = [moving.get(axis, Slide.whole(n)) for axis, n in enumerate(base.shape)]
         # The array's axes: those of the grid, and then the others.
         self.order = (*axes, *(axis for axis in range(len(base.shape)) if axis not in axes))
         self._box = tuple(slide.size for slide in self._along)
@@ -116,12 +114,13 @@ class Windowed(Source):
         self.row_bytes = base.row_bytes * self._rows_per_window
         self.is_forecast = isinstance(slides[0], Runs)
         self._fill = fill
-        self._padded = [n for n, one in enumerate(self._along) if getattr(one, "padding", 0)]
+        self._padded = {
+            n: one for n, one in enumerate(self._along) if isinstance(one, Slide) and one.padding
+        }
         # A window is one box, or one for each piece of a forecast's times that is evenly spaced.
-        self._uneven = axes[0] if self.is_forecast else None
         self._pieces = [(0, 0, 0)]
-        if self._uneven is not None and _has_boxes(base):
-            self._pieces = self._along[self._uneven].even_pieces()
+        if isinstance(slides[0], Runs) and axes[0] is not None and _has_boxes(base):
+            self._pieces = slides[0].even_pieces()
         is_long = self._box[0] >= _WORTH_A_BOX * len(self._pieces)
         self._as_boxes = _has_boxes(base) and (bool(cut_later) or is_long)
 
@@ -138,7 +137,7 @@ class Windowed(Source):
         return [lacked[n] if axis is None else own[axis] for n, axis in enumerate(order)]
 
     @property
-    def stored(self) -> Any:
+    def stored(self) -> Chunked | None:
         return self._base.stored
 
     @property
@@ -146,14 +145,14 @@ class Windowed(Source):
         """The size of an average element, rounded up."""
         return -(-int(self._nbytes().sum()) // math.prod(one.axis.length for one in self.slides))
 
-    def plan(self, rows: np.ndarray, memory: BufferPool) -> Plan:
+    def plan(self, rows: np.ndarray, buffers: BufferPool) -> Plan:
         steps = np.stack([self._steps(rows, axis) for axis in range(len(self._along))])
         where = None
         if None in self.axes:  # many windows have the same values, which travel once
             steps, where = np.unique(steps, axis=1, return_inverse=True)
             where = where.ravel()
-        requests, values = (self._boxes if self._as_boxes else self._rows)(steps, memory)
-        return Plan(requests, lambda: Fetched(self._filled(values(), steps, self._fill), where))
+        requests, finish = (self._boxes if self._as_boxes else self._rows)(steps, buffers)
+        return Plan(requests, lambda: Fetched(self._filled(finish().values, steps), where))
 
     def sizes(self, rows: np.ndarray) -> np.ndarray | float:
         return (
@@ -185,49 +184,50 @@ class Windowed(Source):
     def _nbytes(self) -> np.ndarray:
         return self.backend.nbytes[self.chunks.start : self.chunks.stop]
 
-    def _boxes(self, steps: np.ndarray, memory: BufferPool) -> tuple[Any, Callable[[], Any]]:
+    def _boxes(self, steps: np.ndarray, buffers: BufferPool) -> Plan:
         assert isinstance(self._base, Dense)
-        boxes, uneven = [], self._uneven
+        boxes = []
         for element, size, dilation in self._pieces:
             lines = [
                 (slide.only([element]).positions(own)[:, 0], size, dilation)
-                if axis == uneven
+                if isinstance(slide, Runs)
                 else (slide.origins(own), slide.size, slide.dilation)
-                for axis, (slide, own) in enumerate(zip(self._along, steps, strict=True))
+                for slide, own in zip(self._along, steps, strict=True)
             ]
             corners, shape, dilations = zip(*lines, strict=True)
             boxes.append(
-                plan_boxes(self._base, np.stack(corners, axis=1), shape, dilations, memory)
+                _plan_boxes(self._base, np.stack(corners, axis=1), shape, dilations, buffers)
             )
 
-        def joined() -> np.ndarray:
-            first, *others = (np.asarray(one.finish().values) for one in boxes)
-            if uneven is None or not others:
-                return first
-            out = memory.empty((len(first), *self._box), first.dtype)
-            return np.concatenate([first, *others], uneven + 1, out)
+        if len(boxes) == 1:
+            return boxes[0]
 
-        return [request for one in boxes for request in one.requests], joined
+        def joined() -> Fetched:
+            assert self.axes[0] is not None
+            pieces = [np.asarray(one.finish().values) for one in boxes]
+            out = buffers.empty((len(pieces[0]), *self._box), pieces[0].dtype)
+            return Fetched(np.concatenate(pieces, self.axes[0] + 1, out))
 
-    def _rows(self, steps: np.ndarray, memory: BufferPool) -> tuple[Any, Callable[[], Any]]:
+        return Plan([request for one in boxes for request in one.requests], joined)
+
+    def _rows(self, steps: np.ndarray, buffers: BufferPool) -> Plan:
         inner = self._along[0].positions(steps[0])
-        if self._padded:
-            inner = np.minimum(inner, self._along[0].end - 1)
-        requests, finish = self._base.plan(inner.ravel(), memory)
+        if 0 in self._padded:
+            inner = np.minimum(inner, self._padded[0].end - 1)
+        requests, finish = self._base.plan(inner.ravel(), buffers)
 
-        def fold(column: Any) -> np.ndarray:
-            column = batching.with_objects(column)
-            return column.reshape(len(inner), *self.shape[1:2], *column.shape[1:])
+        def fold(column: batching.Array) -> np.ndarray:
+            rows = np.asanyarray(column)
+            return rows.reshape(len(inner), *self.shape[1:2], *rows.shape[1:])
 
-        return requests, lambda: batching.apply(fold, finish().cut(0, inner.size))
+        return Plan(requests, lambda: Fetched(batching.apply(fold, finish().cut(0, inner.size))))
 
-    def _filled(self, values: Any, steps: np.ndarray, fill: Any) -> Any:
-        if self._padded and isinstance(values, dict):
-            return {key: self._filled(one, steps, _own(fill, key)) for key, one in values.items()}
-        for axis in self._padded:
-            slide = self._along[axis]
+    def _filled(self, values: Any, steps: np.ndarray) -> batching.Batch:
+        for axis, slide in self._padded.items():
             is_outside = slide.positions(steps[axis]) >= slide.end
-            np.moveaxis(values, axis + 1, 1)[is_outside] = _filler(fill, values.dtype, self.label)
+            for name, column in values.items() if isinstance(values, dict) else [(None, values)]:
+                filler = _filler(_own(self._fill, name), column.dtype, self.label)
+                np.moveaxis(column, axis + 1, 1)[is_outside] = filler
         return values
 
     def _steps(self, rows: np.ndarray, axis: int) -> np.ndarray:
@@ -240,11 +240,11 @@ class Windowed(Source):
         return rows // math.prod(self.grid[number + 1 :]) % self.grid[number]
 
 
-def _own(fill: Any, name: Hashable) -> Any:
+def _own(fill: object, name: Hashable) -> object:
     return fill.get(name) if isinstance(fill, Mapping) and name is not None else fill
 
 
-def _filler(fill: Any, dtype: np.dtype, label: str) -> Any:
+def _filler(fill: object, dtype: np.dtype, label: str) -> object:
     """Return what padding of this type holds: by default its missing value, or else zero."""
     if dtype.kind == "O":
         return fill
@@ -261,7 +261,7 @@ def _filler(fill: Any, dtype: np.dtype, label: str) -> Any:
 
 
 def _has_boxes(base: Source) -> bool:
-    return isinstance(base, Dense) and base.column[0] != "lists"
+    return isinstance(base, Dense) and base.column.kind != "lists"
 
 
 def _refuse_sparse(base: Source) -> None:
@@ -274,7 +274,7 @@ def _refuse_sparse(base: Source) -> None:
         )
 
 
-def plan_boxes(
+def _plan_boxes(
     array: Dense,
     corners: np.ndarray,
     shape: tuple[int, ...],
@@ -310,7 +310,7 @@ class Boxes(ChunkRequest):
     ) -> None:
         self._column, self._steps, self._buffers = array.column, steps, buffers
         self._shape = (len(corners), *shape)
-        dtype = array.column[1]
+        dtype = array.column.dtype
         is_wide = dtype.itemsize * math.prod(shape) >= WIDE and not dtype.hasobject
         are_rows = all(
             axis.sizes.tolist() == [size]
@@ -327,7 +327,7 @@ class Boxes(ChunkRequest):
             first, last = axis.locate(start)[0], axis.locate(end)[0]
             crossed = last - first + 1
             entry = np.repeat(np.arange(len(box)), crossed)
-            chunk = np.arange(len(entry)) + (first - crossed.cumsum() + crossed)[entry]
+            chunk = ranges(first, crossed)
             start = start[entry]
             low = np.maximum(-((start - axis.starts[chunk]) // step), 0)
             high = np.minimum(-((start - axis.stops[chunk]) // step), size)
@@ -341,13 +341,13 @@ class Boxes(ChunkRequest):
 
     def begin(self, order: np.ndarray) -> None:
         self._order = order
-        self._out = self._buffers.empty(self._shape, self._column[1])
+        self._out = self._buffers.empty(self._shape, self._column.dtype)
         self._staged: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def arguments(self, run: slice) -> tuple[Any, ...]:
+    def arguments(self, run: slice) -> tuple[object, ...]:
         return self._parts[self._order[run], :2], [self._column], self._steps
 
-    def receive(self, run: slice, answer: Any) -> list[memoryview]:
+    def receive(self, run: slice, answer: list[np.ndarray]) -> list[memoryview]:
         entries = self._order[run]
         sizes, lows = self._parts[entries, 1], self._parts[entries, 2]
         bounds = zip(

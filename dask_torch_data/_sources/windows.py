@@ -6,26 +6,31 @@ import contextlib
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dask_torch_data import _indexing
 from dask_torch_data._arguments import one_of
 from dask_torch_data._cluster import client
-from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._errors import redacted
-from dask_torch_data._shipped.chunks.slide import Slide
-from dask_torch_data._sources import inputs, labelled, stitch, timeline, windowed
+from dask_torch_data._shipped.chunks.slide import Ints, Placement, Slide
+from dask_torch_data._sources import inputs, labelled, stitch, windowed
 from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.timeline import Timed
 from dask_torch_data._sources.window_rule import WindowRule
 from dask_torch_data._templates import render
+
+if TYPE_CHECKING:
+    import dask.array as da
+    import xarray as xr
+    from numpy.typing import ArrayLike
 
 SOURCE = "the source"
 
 
 def windows(
-    source: Any,
+    source: object,
     size: int | tuple[int | None, ...] | Mapping[Any, int | None],
     *,
     stride: int | tuple[int, ...] | Mapping[Any, int] = 1,
@@ -33,7 +38,7 @@ def windows(
     start: int | Mapping[Any, int] = 0,
     stop: int | Mapping[Any, int] | None = None,
     edge: str = "drop",
-    fill: Any = None,
+    fill: object = None,
     gaps: str = "refuse",
 ) -> Windows:
     """Return a source whose row ``k`` is the k-th window of ``source[start:stop]``.
@@ -84,7 +89,7 @@ def windows(
     """
     rule = WindowRule.of(source, size, stride, dilation, start, stop, edge, fill, gaps)
     if labelled.is_xarray(source) or inputs.is_pandas(source):
-        _refuse_gaps(source, rule, SOURCE)
+        rule.refuse_gaps(source, SOURCE)
     return Windows(source, rule)
 
 
@@ -96,7 +101,7 @@ class Windows:
     these windows, and before that what the current client finds under the name.
     """
 
-    def __init__(self, source: Any, rule: WindowRule) -> None:
+    def __init__(self, source: object, rule: WindowRule) -> None:
         self.source, self._rule = source, rule
 
     @property
@@ -104,7 +109,7 @@ class Windows:
         """How many windows there are along each axis. The number of rows is their product."""
         return tuple(slide.steps for slide in self._slides)
 
-    def origins(self, rows: Any) -> np.ndarray:
+    def origins(self, rows: ArrayLike | slice) -> np.ndarray:
         """Return the position in the source of each window's first element.
 
         Parameters
@@ -119,7 +124,7 @@ class Windows:
         steps = zip(self._slides, self._steps(rows), strict=True)
         return np.stack([slide.origins(own) for slide, own in steps], axis=-1)
 
-    def rows_at(self, origins: Any) -> np.ndarray:
+    def rows_at(self, origins: ArrayLike) -> np.ndarray:
         """Return the rows of the windows that begin at ``origins``. This undoes `origins`.
 
         Parameters
@@ -157,7 +162,7 @@ class Windows:
                 )
         return np.asarray(np.ravel_multi_index(steps, self.grid))
 
-    def coords(self, rows: Any) -> dict[Hashable, np.ndarray]:
+    def coords(self, rows: ArrayLike | slice) -> dict[Hashable, np.ndarray]:
         """Return the coordinates of some windows of an xarray source.
 
         They are cut in this process. Coordinates that are lazy are loaded once, by the first call.
@@ -173,9 +178,9 @@ class Windows:
             is an int. Times are ``datetime64``, or ``cftime`` objects for other calendars, or
             ``Timestamp`` objects if they have a zone. Padding is NaN or NaT.
         """
-        return self._cut_coords(self._by_name, rows)
+        return self._cut_coords(self._by_name, self._steps(rows))
 
-    def mean(self, values: Any) -> Any:
+    def mean(self, values: ArrayLike | xr.DataArray) -> da.Array:
         """Return the mean of a mask or a field over each window, lazily, reading it once.
 
         Parameters
@@ -195,10 +200,6 @@ class Windows:
         >>> labelled = dataset.subset(tiles.mean(mask > 0) >= 0.3)
         """
         slides = self._slides
-        if inputs.is_dask_frame(values):
-            values = values.optimize().to_dask_array(lengths=True)  # which may join partitions
-        elif inputs.is_pandas(values):
-            values = values.to_numpy()
         if not labelled.is_xarray(data := self._labelled):
             return stitch.means(values, self._lengths[: len(slides)], slides)
         dims = list(self._by_name)
@@ -207,8 +208,8 @@ class Windows:
         return stitch.means(values, [data.sizes[dim] for dim in dims], slides)
 
     def stitch(
-        self, values: Any, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
-    ) -> Any:
+        self, values: stitch.Values, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
+    ) -> da.Array | dict[str, da.Array] | xr.DataArray | xr.Dataset:
         """Put a value for each window back on the source's grid, lazily.
 
         The result is an ordinary Dask graph, so it may be larger than memory. Its chunks are
@@ -234,17 +235,11 @@ class Windows:
             Floating-point values, with NaN where no window lies. For xarray they have the source's
             coordinates, and the name and attributes of their variable.
         """
-        one_of("blend", blend, stitch.BLENDS)
+        self._check_stitching(blend, dims)
         if labelled.is_xarray(data := self._labelled):
             return stitch.Grid(data, self._coords, self._by_name).stitch(values, dims, blend)
-        if dims is not None:
-            raise TypeError(
-                f"Only xarray has dimension names, but dims is {dims!r} and the source is a "
-                f"{type(data).__name__}. Leave dims out."
-            )
         if isinstance(values, Mapping):
             return {name: self.stitch(one, blend=blend) for name, one in values.items()}
-        values = stitch.as_values(values, math.prod(self.grid))
         return stitch.by_position(values, self._lengths, self._slides, blend)
 
     def __repr__(self) -> str:
@@ -253,7 +248,7 @@ class Windows:
         return f"<Windows of {self._title}: size={size}, stride={rule.stride}, edge={rule.edge!r}>"
 
     def _repr_html_(self) -> str:
-        data: Any = self
+        data: object = self
         while isinstance(data, Windows):
             data = vars(data).get("_data", data.source)
         summary, table = f"of {self._title}", []
@@ -278,7 +273,7 @@ class Windows:
         source = self.source
         return repr(redacted(source)) if isinstance(source, str) else type(source).__name__
 
-    def _for_opening(self, data: Any, label: str, on_demand: bool) -> Windows:
+    def _for_opening(self, data: object, label: str, on_demand: bool) -> Windows:
         """Return these windows over ``data``, which is the source or the value of its name."""
         opened, is_name = self, isinstance(self.source, str)
         if is_name:
@@ -286,25 +281,29 @@ class Windows:
             opened._data = labelled.restored(data) if self._rule.dims else data
         self._rule.check_dims(opened._data, label)
         if is_name or inputs.is_dask_frame(data):  # any other was checked at once
-            _refuse_gaps(opened._data, self._rule, label)
+            self._rule.refuse_gaps(opened._data, label)
         return opened
 
     def _view(self, opened: Mapping[Hashable, Source], label: str) -> dict[Hashable, Source]:
         """Return the windows of each variable, given its source."""
-        rule = self._rule
-        rule.check_fill(opened)
-        if rule.dims:
-            rule.check_dims(self._data, label)
-            slides = rule.slides_by_name(self._data, label)
-            return windowed.by_name(opened, labelled.variables(self._data), slides, rule.fill)
-        return {name: windowed.by_position(one, rule, name) for name, one in opened.items()}
+        self._rule.check_fill(opened)
+        return windowed.cut(opened, self._data, self._rule, label)
 
     def _describe(self, opened: Windows) -> None:
         """From now on, describe what a dataset has opened."""
         self.__dict__ = dict(vars(opened))
 
-    def _cut_coords(self, slides: Mapping[Hashable, Any], rows: Any) -> dict[Hashable, np.ndarray]:
-        steps = self._steps(rows)
+    def _check_stitching(self, blend: str, dims: Sequence[Hashable] | None) -> None:
+        one_of("blend", blend, stitch.BLENDS)
+        if dims is not None and not labelled.is_xarray(self._labelled):
+            raise TypeError(
+                f"Only xarray has dimension names, but dims is {dims!r} and the source is a "
+                f"{type(self._labelled).__name__}. Leave dims out."
+            )
+
+    def _cut_coords(
+        self, slides: Mapping[Hashable, Placement], steps: Sequence[Ints]
+    ) -> dict[Hashable, np.ndarray]:
         moves = dict(zip(slides, zip(slides.values(), steps, strict=True), strict=True))
         found = {}
         for name, coord in self._coords.variables.items():
@@ -313,7 +312,7 @@ class Windows:
                 slide, own = moves.get(dim) or (Slide.whole(length), np.zeros_like(steps[0]))
                 others = [other - coord.ndim for other in range(coord.ndim) if other != axis]
                 picks.append(np.expand_dims(slide.positions(own), tuple(others)))
-                if getattr(slide, "padding", 0):
+                if isinstance(slide, Slide) and slide.padding:
                     is_padding = is_padding | (picks[-1] >= slide.end)
                     picks[-1] = np.minimum(picks[-1], slide.end - 1)
             values = self._coord_values[name]
@@ -325,24 +324,25 @@ class Windows:
                 found[name] = np.where(is_padding, missing, found[name])
         return found
 
-    def _steps(self, rows: Any) -> tuple[Any, ...]:
+    def _steps(self, rows: ArrayLike | slice) -> Sequence[Ints]:
         """Return each row's place in the grid, as an array for each axis."""
         indices = _indexing.as_array(_indexing.as_indices(rows, math.prod(self.grid)))
         return np.unravel_index(indices[0] if _indexing.is_single(rows) else indices, self.grid)
 
     @functools.cached_property
-    def _data(self) -> Any:
+    def _data(self) -> object:
         """The source, or what is published under its name."""
         if not isinstance(name := self.source, str):
             return self.source
         return client.look_up(client.require_client(None, f"Finding the windows of {name!r}"), name)
 
     @functools.cached_property
-    def _labelled(self) -> Any:
+    def _labelled(self) -> Timed:
+        """The same, with the labels that a published ``DataArray`` had."""
         return labelled.restored(self._data) if isinstance(self.source, str) else self._data
 
     @functools.cached_property
-    def _coords(self) -> Any:
+    def _coords(self) -> xr.Dataset:
         return labelled.loaded_coords(self._labelled)
 
     @functools.cached_property
@@ -350,7 +350,7 @@ class Windows:
         return {name: labelled.values_of(one) for name, one in self._coords.variables.items()}
 
     @functools.cached_property
-    def _by_name(self) -> dict[Hashable, Any]:
+    def _by_name(self) -> dict[Hashable, Placement]:
         if not labelled.is_xarray(data := self._labelled) and not self._rule.dims:
             raise TypeError(
                 f"Only xarray has coordinates, but the source is a {type(data).__name__}. "
@@ -359,7 +359,7 @@ class Windows:
         return self._rule.slides_by_name(self._labelled, SOURCE)
 
     @functools.cached_property
-    def _slides(self) -> list[Any]:
+    def _slides(self) -> list[Placement]:
         if self._rule.dims or labelled.is_dataset(self._data):
             return list(self._by_name.values())
         return self._rule.slides(self._lengths, SOURCE)
@@ -367,31 +367,6 @@ class Windows:
     @functools.cached_property
     def _lengths(self) -> tuple[int, ...]:
         return _shape_of(self._data)
-
-
-def _refuse_gaps(data: Any, rule: WindowRule, label: str) -> None:
-    if inputs.is_pandas(data) or inputs.is_dask_frame(data):
-        index = (graph_compat.meta_of(data) if inputs.is_dask_frame(data) else data).index
-        levels = getattr(index, "levels", [index])
-        dated = [number for number, level in enumerate(levels) if _has_times(level)]
-        if rule.minds_gaps(0) and len(dated) == 1:
-            along = index.names[dated[0]]
-            along = dated[0] if along is None and len(levels) > 1 else along
-            frame = data if data.ndim > 1 else data.to_frame()
-            timeline.refuse_gaps(frame[[]], along, rule, 0, label)  # a column may have that name
-        return
-    dims = (rule.dims or labelled.dims_of(data) or ())[: len(rule.size)]
-    coords = labelled.axis_labels(data, {})
-    for axis, dim in enumerate(dims):
-        found = [name for name, own in coords.get(dim, {}).items() if own.dtype.kind in "mM"]
-        if rule.minds_gaps(axis) and len(found) == 1:
-            steps = np.diff(coords[dim][found[0]])
-            if len(steps) and not (steps[0] and (steps == steps[0]).all()):
-                timeline.refuse_gaps(labelled.restored(data), found[0], rule, axis, label)
-
-
-def _has_times(index: Any) -> bool:
-    return index.dtype.kind in "mM" or index.inferred_type in ("date", "period")
 
 
 def _shape_of(data: Any) -> tuple[int, ...]:

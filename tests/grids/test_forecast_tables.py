@@ -209,5 +209,7 @@ def test_misuse():
     made = dtd.forecast(SALES, [0], [1], along="day", by="shop")
     with pytest.raises(ValueError, match="as a dict"):
         made.stitch(np.ones((8, 1, 3)))
+    with pytest.raises(TypeError, match="Leave dims out"):
+        made.stitch(np.ones((8, 1)), dims=["step"])
     with pytest.raises(ValueError, match="distinct columns"):
         made.stitch({"day": np.ones((8, 1))})

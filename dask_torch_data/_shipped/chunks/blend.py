@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -86,7 +85,7 @@ def weighted_mean(
 
 
 def window_sums(
-    chunks: Sequence[np.ndarray], axis: int, first: int, fields: tuple[Any, ...]
+    chunks: Sequence[np.ndarray], axis: int, first: int, fields: tuple[object, ...]
 ) -> np.ndarray:
     """Add up each window along one axis of consecutive chunks, which begin at ``first``."""
     slide = restored(fields)
@@ -133,6 +132,6 @@ def _weights(size: int, blend: str) -> np.ndarray:
     return np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2
 
 
-def _wide(dtype: Any) -> np.dtype:
+def _wide(dtype: np.dtype) -> np.dtype:
     """Return the type to add in, so that single precision comes back with no rounding error."""
     return np.result_type(dtype, np.float64)

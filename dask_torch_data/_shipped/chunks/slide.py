@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+Ints = np.ndarray | np.integer | int
+
 
 class Slide(NamedTuple):
     """Windows at ``steps`` places between ``start`` and ``stop``.
@@ -43,19 +45,19 @@ class Slide(NamedTuple):
         """The position at which padding begins."""
         return self.stop - self.padding
 
-    def origins(self, steps: Any) -> Any:
+    def origins(self, steps: Ints) -> np.ndarray:
         return np.minimum(self.start + steps * self.stride, self.stop - self.reach)
 
-    def positions(self, steps: Any) -> np.ndarray:
+    def positions(self, steps: Ints) -> np.ndarray:
         """Return the positions of these windows' elements, along a new last axis."""
         return self.origins(steps)[..., None] + np.arange(self.size) * self.dilation
 
-    def spans(self, steps: Any) -> tuple[np.ndarray, np.ndarray]:
+    def spans(self, steps: Ints) -> tuple[np.ndarray, np.ndarray]:
         """Return the first and last position of each stretch that is read, on a new last axis."""
         first = self.origins(steps)[..., None]
         return first, np.minimum(first + self.reach, self.end) - 1
 
-    def steps_before(self, positions: Any) -> Any:
+    def steps_before(self, positions: np.ndarray) -> np.ndarray:
         """Return how many windows have their origin before each position."""
         steps = np.clip(-((self.start - positions) // self.stride), 0, self.steps)
         return np.where(positions > self.stop - self.reach, self.steps, steps)
@@ -99,22 +101,22 @@ class Runs(NamedTuple):
     def size(self) -> int:
         return len(self.offsets)
 
-    def origins(self, steps: Any) -> Any:
+    def origins(self, steps: Ints) -> np.ndarray:
         return self._located(steps)[1]
 
-    def positions(self, steps: Any) -> np.ndarray:
+    def positions(self, steps: Ints) -> np.ndarray:
         run, origins = self._located(steps)
         if (shifts := self.shifts.take(run, 0)).any():
             return origins[..., None] + (shifts[..., self.groups] + self.offsets)
         return origins[..., None] + self.offsets
 
-    def spans(self, steps: Any) -> tuple[np.ndarray, np.ndarray]:
+    def spans(self, steps: Ints) -> tuple[np.ndarray, np.ndarray]:
         order = self.offsets.argsort()
         is_last = np.append(np.diff(self.offsets[order]) > 1, True)
         first, last = order[np.roll(is_last, 1)], order[is_last]
         return self.only(first).positions(steps), self.only(last).positions(steps)
 
-    def steps_before(self, positions: Any) -> Any:
+    def steps_before(self, positions: np.ndarray) -> np.ndarray:
         run = np.maximum(self.firsts.searchsorted(positions) - 1, 0)
         steps = self.before[run] - (self.firsts[run] - positions) // self.stride
         return np.clip(steps, self.before[run], self.before[run + 1])
@@ -125,14 +127,9 @@ class Runs(NamedTuple):
         firsts, shifts = self.origins(before[:-1]), self.shifts[low - 1 : high]
         return self._replace(before=before - start, firsts=firsts, shifts=shifts)
 
-    def only(self, elements: Any) -> Runs:
+    def only(self, elements: np.ndarray | list[int]) -> Runs:
         """Return the same windows with only some of their elements."""
         return self._replace(offsets=self.offsets[elements], groups=self.groups[elements])
-
-    def origins_alone(self) -> Runs:
-        """Return windows whose only element is their origin."""
-        zero, shifts = np.zeros(1, np.int64), np.zeros_like(self.shifts[:, :1])
-        return self._replace(offsets=zero, groups=zero, shifts=shifts)
 
     def even_pieces(self) -> list[tuple[int, int, int]]:
         """Divide a window into evenly spaced elements. Return each first, size and dilation."""
@@ -146,11 +143,14 @@ class Runs(NamedTuple):
             pieces.append((element, 1, 1))
         return pieces
 
-    def _located(self, steps: Any) -> tuple[Any, Any]:
+    def _located(self, steps: Ints) -> tuple[Ints, np.ndarray]:
         run = self.before.searchsorted(steps, "right") - 1 if len(self.firsts) > 1 else 0
         return run, self.firsts[run] + (steps - self.before[run]) * self.stride
 
 
-def restored(fields: tuple[Any, ...]) -> Slide | Runs:
+Placement = Slide | Runs  # of the windows along one axis
+
+
+def restored(fields: tuple[Any, ...]) -> Placement:
     """Undo ``tuple(slide)``, in which form it travels, since workers lack our classes."""
     return Runs(*fields) if isinstance(fields[0], np.ndarray) else Slide(*fields)

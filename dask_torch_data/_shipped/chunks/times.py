@@ -8,34 +8,58 @@ steps: months count months, and weekdays leave out Saturday and Sunday.
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
-from dask_torch_data._shipped.chunks.slide import Runs
+from dask_torch_data._shipped.chunks.slide import restored
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from numpy.typing import ArrayLike
 
 CLOCKS = ("elapsed", "local", "weekdays", "months")
 _SAME_DAY = 5  # days by which monthly times may differ in their month, as its last weekdays do
 
 
-def column(frame: Any, label: Hashable) -> Any:
-    import pandas
+class Survey(TypedDict, total=False):
+    """The steps between consecutive rows of one series, in one frame.
+
+    If a value is missing or unreadable, only ``length`` and ``flaws`` are known.
+    """
+
+    length: int
+    starts: np.ndarray  # the rows at which a series begins
+    series: pd.DataFrame  # the keys of those rows
+    ends: pd.DataFrame  # the first and last row
+    # The first two rows between which time "rises", "falls" and "repeats", and the first row with
+    # a value that is "missing" or "unreadable".
+    flaws: dict[str, pd.DataFrame]
+    # For each clock that suits the times: the steps' common divisor, the shortest step, its count,
+    # and the count of all.
+    clocks: dict[str, tuple[int, int, int, int]]
+
+
+def column(frame: pd.DataFrame, label: Hashable) -> pd.Index:
+    import pandas as pd
 
     if label in frame.columns:
-        return pandas.Index(frame[label])
+        return pd.Index(frame[label])
     return frame.index.get_level_values(label) if frame.index.nlevels > 1 else frame.index
 
 
-def keys_of(frame: Any, labels: Sequence[Hashable], rows: Any = slice(None)) -> Any:
+def keys_of(
+    frame: pd.DataFrame, labels: Sequence[Hashable], rows: ArrayLike | slice = slice(None)
+) -> pd.DataFrame:
     """Return these rows and columns as a frame of their own."""
-    import pandas
+    import pandas as pd
 
     frame = frame.iloc[rows]
     columns = {label: column(frame, label).array for label in labels}
-    return pandas.DataFrame(columns, pandas.RangeIndex(len(frame)))
+    return pd.DataFrame(columns, pd.RangeIndex(len(frame)))
 
 
-def begins_series(frame: Any, by: Sequence[Hashable]) -> np.ndarray:
+def begins_series(frame: pd.DataFrame, by: Sequence[Hashable]) -> np.ndarray:
     begins = np.zeros(len(frame), bool)
     begins[:1] = True
     for label in by:
@@ -45,22 +69,11 @@ def begins_series(frame: Any, by: Sequence[Hashable]) -> np.ndarray:
 
 
 def survey(
-    frame: Any, along: Hashable, by: Sequence[Hashable], unit: str, in_pairs: bool = False
-) -> dict[str, Any]:
-    """Describe the steps between consecutive rows of one series.
-
-    ``in_pairs``, only the steps from row 0 to 1, from 2 to 3 and so on count.
-
-    Returns
-    -------
-    dict
-        ``series`` has the keys at which each series begins, and ``starts`` their rows. ``ends``
-        has the first and last row. ``flaws`` has the first two rows between which time rises,
-        falls and repeats, and the first row with a missing value. For each clock that suits the
-        times, ``clocks`` has the steps' common divisor, the shortest, its count, and their count.
-    """
+    frame: pd.DataFrame, along: Hashable, by: Sequence[Hashable], unit: str, in_pairs: bool = False
+) -> Survey:
+    """With ``in_pairs``, only the steps from row 0 to 1, from 2 to 3 and so on count."""
     labels = [*by, along]
-    found: dict[str, Any] = {"length": len(frame), "flaws": {}, "clocks": {}}
+    found: Survey = {"length": len(frame), "flaws": {}, "clocks": {}}
     for label in labels:
         if (missing := column(frame, label).isna()).any():
             return {**found, "flaws": {"missing": keys_of(frame, labels, [missing.argmax()])}}
@@ -93,7 +106,7 @@ def survey(
 
 
 def gaps(
-    frame: Any,
+    frame: pd.DataFrame,
     along: Hashable,
     by: Sequence[Hashable],
     unit: str,
@@ -117,19 +130,19 @@ def per_day(unit: str) -> int:
 
 def labelled_values(
     values: Sequence[np.ndarray],
-    parts: Sequence[Any],
+    parts: Sequence[pd.DataFrame],
     names: Sequence[Hashable],
     first: int,
-    runs: tuple[Any, ...],
+    fields: tuple[object, ...],
     labels: Sequence[Hashable],
-    leads: Any,
-) -> Any:
+    leads: np.ndarray,
+) -> pd.DataFrame:
     """Return a table with a row for each value, given the ``parts`` that begin at row ``first``."""
-    import pandas
+    import pandas as pd
 
-    windows = Runs(*runs)
+    windows = restored(fields)
     steps = np.arange(windows.steps)
-    keys = pandas.concat([keys_of(part, labels) for part in parts], ignore_index=True)
+    keys = pd.concat([keys_of(part, labels) for part in parts], ignore_index=True)
     table = keys_of(keys, labels, windows.origins(steps).repeat(windows.size) - first)
     table["step"] = np.tile(leads, windows.steps)
     table["valid_time"] = keys[labels[-1]].array[windows.positions(steps).ravel() - first]
@@ -138,7 +151,9 @@ def labelled_values(
     return table
 
 
-def _steps(frame: Any, by: Sequence[Hashable], in_pairs: bool) -> tuple[np.ndarray, np.ndarray]:
+def _steps(
+    frame: pd.DataFrame, by: Sequence[Hashable], in_pairs: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Return which rows begin a series, and which steps to the next row count."""
     counted = ~(begins := begins_series(frame, by))[1:]
     if in_pairs:
@@ -146,18 +161,18 @@ def _steps(frame: Any, by: Sequence[Hashable], in_pairs: bool) -> tuple[np.ndarr
     return begins, counted
 
 
-def _as_times(index: Any) -> Any:
+def _as_times(index: pd.Index) -> pd.Index:
     """Return one of pandas' or xarray's indexes of times, or any other as it is."""
-    import pandas
+    import pandas as pd
 
-    if isinstance(index, pandas.CategoricalIndex):
+    if isinstance(index, pd.CategoricalIndex):
         index = index.astype(index.categories.dtype)
-    if isinstance(index, pandas.PeriodIndex):
+    if isinstance(index, pd.PeriodIndex):
         return index.to_timestamp()
     if index.dtype.kind == "m":
-        return pandas.TimedeltaIndex(index)
+        return pd.TimedeltaIndex(index)
     if index.dtype.kind == "M" or index.inferred_type in ("date", "datetime"):
-        return pandas.DatetimeIndex(index)
+        return pd.DatetimeIndex(index)
     if hasattr(index[0], "calendar"):
         import xarray
 
@@ -165,7 +180,7 @@ def _as_times(index: Any) -> Any:
     return index
 
 
-def _ticks(times: Any, clock: str, unit: str) -> np.ndarray | None:
+def _ticks(times: pd.Index, clock: str, unit: str) -> np.ndarray | None:
     """Read times on a clock, or return ``None`` if it does not suit them."""
     if clock == "months":
         return np.asarray(times.year, np.int64) * 12 + np.asarray(times.month)
