@@ -7,9 +7,9 @@ import dataclasses
 import io
 import reprlib
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from dask.utils import format_bytes
 from dask_torch_data import _indexing
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import redacted
+from dask_torch_data._process import DaemonExecutor
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._shipped import batching
 from dask_torch_data._sources.map_rows import Mapped
@@ -130,21 +131,13 @@ def _previews(reader: DatasetReader) -> list[Preview]:
     cancelled = threading.Event()
     context = FetchContext(cancelled=cancelled)  # with counters of its own, not the dataset's
     context.timeout = TIMEOUT_SECONDS
-    threads = [
-        threading.Thread(
-            target=_fill, args=(one, first, context), name="torch-data-view", daemon=True
-        )
-        for one in previews
-    ]
-    deadline = time.monotonic() + TIMEOUT_SECONDS
+    threads = DaemonExecutor(len(previews), "view")
     try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        wait([threads.submit(_fill, one, first, context) for one in previews], TIMEOUT_SECONDS)
         return [dataclasses.replace(one) for one in previews]  # a thread may still be writing
     finally:
         cancelled.set()
+        threads.shutdown(wait=False)
 
 
 def _last_known_places(source: Source) -> list[str]:

@@ -19,7 +19,7 @@ import numpy as np
 
 from dask_torch_data._order.hashing import hash64, shuffled
 from dask_torch_data._order.modes import Order, Shard
-from dask_torch_data._order.steps import Steps, chosen, spare_distances
+from dask_torch_data._order.steps import Steps, rows_of_batches, spare_distances
 
 _BATCHES, _FEWEST_ROWS, _MOST_ROWS = 512, 2**14, 2**18  # in a window
 _WHOLE = 2**32  # the cost of one batch
@@ -102,7 +102,7 @@ class Budget:
                 repeated[:, 1] = again
                 table, count = np.concatenate([table, repeated]), len(borders) - 1
             dealt, borders = borders[: count + 1].clip(start), borders[count:]
-            picks, own = chosen(dealt - first, slice(rank, None, ranks))
+            picks, own = rows_of_batches(dealt - first, slice(rank, None, ranks))
             ends = dealt[ranks::ranks]
             if is_last and count:
                 ends = np.append(ends[: (count - 1) // ranks], size)
@@ -136,7 +136,7 @@ class Budget:
             spares = np.arange(len(table))[:, None] + spare_distances(_MOST_ROWS, draws.key)
             table = np.hstack([table, table[(spares - first) % (len(table) - first) + first, 0]])
         own_key = hash64(np.array([filled.window.first]), np.uint64(draws.key))[0]
-        picks, borders = chosen(borders, shuffled(len(borders) - 1, own_key))
+        picks, borders = rows_of_batches(borders, shuffled(len(borders) - 1, own_key))
         return table.take(picks, 0), borders
 
     def _cuts(self, descending: np.ndarray) -> np.ndarray:

@@ -60,7 +60,7 @@ class Steps:
             rows: slice | np.ndarray = slice(self.borders[start], self.borders[stop])
             borders = self.borders[start : stop + 1] - self.borders[start]
         else:
-            rows, borders = chosen(self.borders, batches)
+            rows, borders = rows_of_batches(self.borders, batches)
         items = self.items and self.items[batches]
         spares = None if self.spares is None else self.spares[rows]
         return Steps(self.indices[rows], self.positions[rows], borders, self.key, items, spares)
@@ -109,7 +109,9 @@ class Batching(NamedTuple):
     has_spares: bool = False
 
 
-def chosen(borders: np.ndarray, batches: slice | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def rows_of_batches(
+    borders: np.ndarray, batches: slice | np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the places of some batches' rows, and the borders of those laid end to end."""
     sizes = np.diff(borders)[batches]
     own = np.append(0, sizes.cumsum())

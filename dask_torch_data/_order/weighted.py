@@ -85,7 +85,7 @@ def _owners(ends: np.ndarray, tickets: np.ndarray) -> np.ndarray:
     return rows
 
 
-def checked(values: np.ndarray, name: str, item: str) -> np.ndarray:
+def checked_weights(values: np.ndarray, name: str, item: str) -> np.ndarray:
     """Return the weights of rows, or the proportions of members, as floats."""
     if values.dtype.kind not in "biuf":
         raise TypeError(
@@ -113,7 +113,7 @@ def _tickets(weights: np.ndarray) -> np.ndarray:
 
     A floating-point sum depends on how it is vectorised. Scaling by a power of two is exact.
     """
-    weights = checked(weights, "weight", "row")
+    weights = checked_weights(weights, "weight", "row")
 
     def scaled(exponent: int) -> np.ndarray:
         values = np.ldexp(weights, exponent)

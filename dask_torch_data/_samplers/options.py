@@ -27,7 +27,7 @@ from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._order.blocks import Blocks, Layout, join
 from dask_torch_data._order.mixture import LONGEST, Member, Mixture, as_shares
 from dask_torch_data._order.modes import Mode, Prefix, Sequential, Stateless, TorchShuffle
-from dask_torch_data._order.weighted import Weighted, WeightedBlocks, checked
+from dask_torch_data._order.weighted import Weighted, WeightedBlocks, checked_weights
 from dask_torch_data._read.reader import pool_for_few_loads
 from dask_torch_data._read.view import View, indices_of, reader_of, walk
 from dask_torch_data._shipped import batching
@@ -172,7 +172,7 @@ def _shares(proportions: Proportions, dataset: Sized) -> list[Fraction]:
             f"{proportions!r:.80} and the dataset has {len(members)} members. Pass a list, and "
             "concat(datasets) as the dataset. Take any subsets before you join them."
         )
-    shares = as_shares(checked(np.asarray(proportions), "proportion", "member"))
+    shares = as_shares(checked_weights(np.asarray(proportions), "proportion", "member"))
     for name, member, share in zip(names or itertools.count(), members, shares, strict=False):
         if share and not len(member):
             raise ValueError(
