@@ -11,7 +11,7 @@ import torch
 from dask_torch_data._arguments import one_of, positive_number, whole_number
 from dask_torch_data._catalog import named_array, named_series
 from dask_torch_data._cluster import bounded
-from dask_torch_data._cluster.client import find_client
+from dask_torch_data._cluster.client import ClientLike, find_client
 
 if TYPE_CHECKING:
     from dask_torch_data._samplers.options import Vector
@@ -25,7 +25,7 @@ def partition(
     seed: int = 0,
     alpha: float = 0.5,
     shards_per_part: int = 2,
-    client: Any = None,
+    client: ClientLike | None = None,
 ) -> list[np.ndarray]:
     """Split the rows into ``parts`` sorted int64 index arrays, for ``Subset``.
 
@@ -76,7 +76,7 @@ def partition(
     return [np.sort(group).astype(np.int64, copy=False) for group in groups]
 
 
-def _read(labels: Any, client: Any) -> np.ndarray:
+def _read(labels: Any, client: ClientLike | None) -> np.ndarray:
     if isinstance(labels, str):
         try:
             labels = named_array(labels, client=client)
