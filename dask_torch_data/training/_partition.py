@@ -25,7 +25,7 @@ def partition(
     seed: int = 0,
     alpha: float = 0.5,
     shards_per_part: int = 2,
-    client: ClientLike | None = None,
+    client: ClientLike = None,
 ) -> list[np.ndarray]:
     """Split the rows into ``parts`` sorted int64 index arrays, for ``Subset``.
 
@@ -76,7 +76,7 @@ def partition(
     return [np.sort(group).astype(np.int64, copy=False) for group in groups]
 
 
-def _read(labels: Any, client: ClientLike | None) -> np.ndarray:
+def _read(labels: Any, client: ClientLike) -> np.ndarray:
     if isinstance(labels, str):
         try:
             labels = named_array(labels, client=client)
