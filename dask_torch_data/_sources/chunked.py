@@ -20,7 +20,7 @@ from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.columns import Column, PlainColumn
 from dask_torch_data._shipped.chunks.meta import EVEN, Runs
 from dask_torch_data._shipped.chunks.ragged import Ragged, Room, can_join
-from dask_torch_data._shipped.chunks.take import RaggedHead, empty_rows
+from dask_torch_data._shipped.chunks.take import RaggedHead, empty_rows, is_contiguous
 from dask_torch_data._sources.source import Fetched, InSlab, Plan, Source
 from dask_torch_data._stores.base import AsOne, ChunkBackend, ChunkRequest
 from dask_torch_data._stores.slab import Grid, Slab
@@ -77,7 +77,6 @@ class Chunked(Source):
 
     columns: list[Column]
     slab: Slab | None = None
-    is_sparse = False
     given_lengths: Sequence[int] = ()
 
     def __init__(
@@ -134,13 +133,14 @@ class Chunked(Source):
         lengths = self.axes[0].sizes.repeat(self.tiles)
         nbytes = self.bytes_of(np.arange(len(self.chunks)))
         grid = Grid(lengths, self.tile_shapes, self.axes[0].locate, nbytes)
-        return Slab(grid, self.columns, self.is_sparse)
+        return Slab(grid, self._cached_columns)
 
     def cached_chunk(self, number: int) -> object:
         """Return a chunk of the slab as `opened` would, given its number in the backend."""
         if (slab := self.slab) is None:  # its dataset has been closed
             raise Cancelled
-        return self._chunk_of(slab.columns_of(number - self.chunks.start))
+        own = number - self.chunks.start
+        return self._chunk_of(slab.columns_of(own), own % self.tiles)
 
     def cached_lists(self, label: Hashable, rows: np.ndarray) -> Ragged | None:
         slab = self.slab
@@ -223,6 +223,11 @@ class Chunked(Source):
         """Return the ``places`` of a request for this one column."""
         return None
 
+    @property
+    def _cached_columns(self) -> list[Column]:
+        """Those that `columns_in` gives, and that a slab gives to `_batch_of` and `_chunk_of`."""
+        return self.columns
+
     def _column_of(self, tile: int) -> Column:
         """Describe an array's part in one of the chunks that its rows cross."""
         column = self.columns[0]
@@ -231,7 +236,7 @@ class Chunked(Source):
     def _batch_of(self, columns: Sequence[Array | Computed]) -> Batch | Computed:
         return columns[0]
 
-    def _chunk_of(self, columns: Sequence[Array | Computed]) -> object:
+    def _chunk_of(self, columns: Sequence[Array | Computed], tile: int) -> object:
         return columns[0]
 
     def _side_by_side(self, tiles: Iterable[Batch], rows: int, buffers: BufferPool) -> Array:
@@ -262,13 +267,8 @@ class Dense(Chunked):
         return self.columns[0]
 
     def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
-        request = RowRequest(
-            *self.locate(rows, tile),
-            [self._column_of(tile)],
-            self.subjects,
-            buffers,
-            from_array=True,
-        )
+        place, columns = self.locate(rows, tile), [self._column_of(tile)]
+        request = RowRequest(*place, columns, self.subjects, buffers, from_array=True)
         return Plan(
             [request], lambda: request.referred or Fetched(request.result()[0], request.where())
         )
@@ -312,7 +312,7 @@ class RowRequest(ChunkRequest):
 
     def refer_to(self, chunks: list[np.ndarray], as_one: AsOne) -> int:
         dtype = self._columns[0].dtype
-        if len(self.aside) or not all(_is_contiguous(chunk, dtype) for chunk in chunks):
+        if len(self.aside) or not all(is_contiguous(one, dtype) and one.size for one in chunks):
             return 0
         if (found := as_one(chunks)) is None:
             return 0
@@ -367,9 +367,3 @@ class RowRequest(ChunkRequest):
     def where(self) -> np.ndarray | None:
         """Return where each row is in `result`, unless they are in the order asked."""
         return None if self._wide else inverse(self._order)
-
-
-def _is_contiguous(chunk: np.ndarray, dtype: np.dtype) -> bool:
-    """``take`` would first copy all of any other array."""
-    is_array = type(chunk) is np.ndarray and chunk.dtype == dtype and chunk.size > 0
-    return is_array and chunk.flags.c_contiguous and chunk.flags.aligned

@@ -1,4 +1,7 @@
-"""Sparse matrices, whose rows travel and arrive as CSR."""
+"""Sparse matrices, whose rows arrive as CSR.
+
+They travel and are cached as two columns of lists: each row's values, and the columns of those.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dask_torch_data._indexing import inverse
-from dask_torch_data._shipped.batching import Batch
+from dask_torch_data._cluster.shared_memory import private_buffers
+from dask_torch_data._shipped.batching import Array, Batch, Computed
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
 from dask_torch_data._shipped.chunks.columns import Column
-from dask_torch_data._sources.chunked import Chunked
+from dask_torch_data._shipped.chunks.ragged import Ragged
+from dask_torch_data._sources.chunked import Chunked, InThisProcess, RowRequest
 from dask_torch_data._sources.source import Deferred, Fetched, Plan
-from dask_torch_data._stores.base import AsOne, ChunkBackend, ChunkRequest
-from dask_torch_data._stores.slab import csr_of
+from dask_torch_data._stores.base import AsOne, ChunkBackend
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -23,8 +26,6 @@ _WORTH_A_SLICE = 1 << 10  # bytes of a row
 
 
 class Sparse(Chunked):
-    is_sparse = True
-
     def __init__(
         self,
         backend: ChunkBackend,
@@ -40,7 +41,22 @@ class Sparse(Chunked):
     def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
         column = self._column_of(tile)
         request = _SparseRows(*self.locate(rows, tile), column, self.subjects, buffers)
-        return Plan([request], request.result)
+        return Plan([request], request.fetched)
+
+    def columns_in(self, batch: csr_array) -> list[Array]:
+        indices = batch.indices.astype(self.columns[0].index_dtype, copy=False)
+        return [Ragged.of_lengths(one, np.diff(batch.indptr)) for one in (batch.data, indices)]
+
+    @property
+    def _cached_columns(self) -> list[Column]:
+        return _as_lists(self.columns[0])
+
+    def _batch_of(self, columns: Sequence[Array | Computed]) -> Computed:
+        return self._chunk_of(columns, 0)
+
+    def _chunk_of(self, columns: Sequence[Array | Computed], tile: int) -> Computed:
+        (data, indices), (width,) = columns, self.tile_shapes[tile]
+        return Computed(lambda rows: _matrix(data[rows], indices[rows], width))
 
     def _side_by_side(self, tiles: Iterable[Batch], rows: int, buffers: BufferPool) -> csr_array:
         from scipy.sparse import hstack
@@ -48,10 +64,7 @@ class Sparse(Chunked):
         return hstack(list(tiles), format="csr")
 
 
-class _SparseRows(ChunkRequest):
-    operation, may_refer = "sparse", True
-    _referred: Deferred | None = None
-
+class _SparseRows(RowRequest):
     def __init__(
         self,
         chunks: np.ndarray,
@@ -60,11 +73,12 @@ class _SparseRows(ChunkRequest):
         subjects: Sequence[str],
         buffers: BufferPool,
     ) -> None:
-        super().__init__(chunks, subjects)
-        self._offsets, self._column, self._buffers = offsets, column, buffers
+        super().__init__(chunks, offsets, _as_lists(column), subjects, buffers, from_array=False)
+        self.operation, self.may_refer = "sparse", True
+        self._column, (self._width,) = column, column.layout[1]
 
     def refer_to(self, chunks: list[csr_array], as_one: AsOne) -> int:
-        dtype, index = self._column.dtype, self._column.index_dtype
+        dtype, index = (column.dtype for column in self._columns)
         if len(self.aside) or any(
             (one.data.dtype, one.indices.dtype) != (dtype, index) for one in chunks
         ):
@@ -73,68 +87,58 @@ class _SparseRows(ChunkRequest):
         if (size := values * (dtype.itemsize + index.itemsize)) < _WORTH_A_SLICE:
             return 0
         homes, offsets = self.used.searchsorted(self.chunks), self._offsets.astype(np.intp)
-        column = self._column
-        self._referred = Deferred(
-            lambda picks: _rows_of(chunks, homes[picks], offsets[picks], column)
-        )
+        self.referred = Deferred(lambda picks: _rows_of(chunks, homes[picks], offsets[picks]))
         return round(size * len(homes))
 
-    def begin(self, order: np.ndarray) -> None:
-        self._order = order
-        self._lengths = np.zeros(len(order) + 1, np.int64)
-        self._parts: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    def arguments(self, run: slice) -> tuple[np.ndarray, list[Column], InThisProcess]:
+        return self._sorted[run], [self._column], InThisProcess()
 
-    def arguments(self, run: slice) -> tuple[np.ndarray, list[Column]]:
-        return self._offsets[self._order[run]], [self._column]
-
-    def receive(self, run: slice, answer: np.ndarray) -> list[memoryview]:
-        self._lengths[1:][run] = answer
-        self._parts[run.start] = self._arrays(int(answer.sum()))
-        return list(map(raw, self._parts[run.start]))
-
-    def result(self) -> Fetched:
-        if self._referred:
-            return self._referred
-        parts = [self._parts[start] for start in sorted(self._parts)]
-        if len(parts) == 1:
-            return Fetched(_matrix(*parts[0], self._lengths, self._column), inverse(self._order))
-        data, indices = self._arrays(int(self._lengths.sum()))
-        if parts:
-            np.concatenate([part[0] for part in parts], out=data)
-            np.concatenate([part[1] for part in parts], out=indices)
-        return Fetched(_matrix(data, indices, self._lengths, self._column), inverse(self._order))
-
-    def _arrays(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        empty = self._buffers.empty
-        return empty((size,), self._column.dtype), empty((size,), self._column.index_dtype)
+    def fetched(self) -> Fetched:
+        if self.referred:
+            return self.referred
+        data, indices = (
+            rows
+            if isinstance(rows, Ragged)
+            else Ragged.of_lengths(np.empty(0, column.dtype), np.empty(0, int))
+            for rows, column in zip(self.result(), self._columns, strict=True)
+        )
+        return Fetched(_matrix(data, indices, self._width), self.where())
 
 
-def _rows_of(
-    chunks: list[csr_array], homes: np.ndarray, offsets: np.ndarray, column: Column
-) -> csr_array:
+def _as_lists(matrix: Column) -> list[Column]:
+    return [Column("lists", dtype, None) for dtype in (matrix.dtype, matrix.index_dtype)]
+
+
+def _rows_of(chunks: list[csr_array], homes: np.ndarray, offsets: np.ndarray) -> csr_array:
     """Copy rows straight from several matrices, which SciPy can do only through a second copy."""
     bounds = np.zeros((2, len(homes)), np.int64)
     for home in np.unique(homes).tolist():
         own = np.flatnonzero(homes == home)
         bounds[:, own] = chunks[home].indptr[offsets[own] + [[0], [1]]]
-    lengths = np.append(0, bounds[1] - bounds[0])
+    lengths = bounds[1] - bounds[0]
 
-    def joined(arrays: list[np.ndarray]) -> np.ndarray:
-        """For so many pieces, joining bytes is several times quicker than ``concatenate``."""
-        views = list(map(np.ascontiguousarray, arrays))
-        rows = [
-            views[home][a:b] for home, a, b in zip(homes.tolist(), *bounds.tolist(), strict=True)
-        ]
-        return np.frombuffer(bytearray().join(rows), arrays[0].dtype)[:]  # SciPy asks for its base
+    def joined(arrays: list[np.ndarray]) -> Ragged:
+        out = private_buffers.empty((int(lengths.sum()),), arrays[0].dtype)
+        # NumPy would let go of the GIL for each small copy, and then wait for it.
+        sources, target, end = [raw(np.ascontiguousarray(one)) for one in arrays], raw(out), 0
+        starts, stops = (bounds * out.itemsize).tolist()
+        for home, start, stop in zip(homes.tolist(), starts, stops, strict=True):
+            if start < stop:
+                target[end : (end := end + stop - start)] = sources[home][start:stop]
+        return Ragged.of_lengths(out, lengths)
 
     data, indices = joined([one.data for one in chunks]), joined([one.indices for one in chunks])
-    matrix = _matrix(data, indices, lengths, column)
+    matrix = _matrix(data, indices, chunks[0].shape[1])
     matrix.has_canonical_format = True  # as the chunks have
     return matrix
 
 
-def _matrix(
-    data: np.ndarray, indices: np.ndarray, lengths: np.ndarray, column: Column
-) -> csr_array:
-    """``lengths`` begins with a 0."""
-    return csr_of(data, indices, lengths.cumsum(), column.layout[1][0])
+def _matrix(data: Array, indices: Array, width: int) -> csr_array:
+    from scipy.sparse import csr_array
+
+    assert isinstance(data, Ragged) and isinstance(indices, Ragged)
+    data, indices = data.packed(), indices.packed()
+    starts = data.offsets // data.values.itemsize
+    if starts[-1] < 2**31:
+        starts = starts.astype(indices.values.dtype)  # or SciPy would widen the indices
+    return csr_array((data.values, indices.values, starts), (len(data), width))

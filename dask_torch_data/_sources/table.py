@@ -101,7 +101,7 @@ class Table(Chunked):
     def _batch_of(self, columns: Sequence[Array | Computed]) -> Batch | Computed:
         return columns[0] if self._labels is None else dict(zip(self._labels, columns, strict=True))
 
-    def _chunk_of(self, columns: Sequence[Array | Computed]) -> object:
+    def _chunk_of(self, columns: Sequence[Array | Computed], tile: int) -> object:
         return columns if self._places is None else dict(zip(self._places, columns, strict=True))
 
 

@@ -7,7 +7,7 @@ import math
 import mmap
 import pickle
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.extension import objects
 from dask_torch_data._shipped.chunks.ragged import HAS_ARROW, Ragged, as_ragged
 from dask_torch_data._stores.host_file import HostFile
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 _BYTE, _OFFSET = np.dtype(np.uint8), np.dtype(np.int64)
 # Values of varying size get this much more of the file than they are expected to need, since what
@@ -61,10 +58,10 @@ class Slab:
     file: HostFile
     present: np.ndarray
 
-    def __init__(self, grid: Grid, columns: list[Column], is_sparse: bool) -> None:
+    def __init__(self, grid: Grid, columns: list[Column]) -> None:
         self._grid, self._space = grid, _Space()
         self._flags = self._space.region(len(grid.lengths), np.dtype(bool))
-        self._columns = [_column(self._space, grid, one, is_sparse) for one in columns]
+        self._columns = [_column(self._space, grid, one) for one in columns]
         self._is_full = False
 
     @property
@@ -160,10 +157,8 @@ class _Column(Protocol):
     def of_chunk(self, chunk: int) -> np.ndarray | Ragged | Computed: ...
 
 
-def _column(space: _Space, grid: Grid, column: Column, is_sparse: bool) -> _Column:
+def _column(space: _Space, grid: Grid, column: Column) -> _Column:
     dtype, shape = column.layout
-    if is_sparse:
-        return _Sparse(space, grid, column)
     if not dtype.hasobject:
         return _Dense(space, grid, dtype, grid.tiles if len(grid.tiles) > 1 else [shape])
     if column.kind == "lists" and column.shape is None:
@@ -272,42 +267,3 @@ def _decoded(forms: np.ndarray, content: Ragged) -> np.ndarray:
             own.row_type = str if form == _TEXT else bytes
             rows[places] = np.asarray(own)
     return rows
-
-
-class _Sparse:
-    """The values and the columns of CSR rows."""
-
-    def __init__(self, space: _Space, grid: Grid, column: Column) -> None:
-        self._tiles, self._index = grid.tiles, column.index_dtype
-        self._data, self._indices = (
-            _Lists(space, grid, column.dtype),
-            _Lists(space, grid, self._index),
-        )
-
-    def write(self, chunk: int, first: int, rows: csr_array) -> None:
-        lengths, indices = np.diff(rows.indptr), rows.indices.astype(self._index, copy=False)
-        self._data.write(chunk, first, Ragged.of_lengths(rows.data, lengths))
-        self._indices.write(chunk, first, Ragged.of_lengths(indices, lengths))
-
-    def whole(self) -> Computed:
-        data, indices = self._data.in_place, self._indices.in_place
-        return Computed(lambda rows: _csr(data(rows), indices(rows), self._tiles[0][0]))
-
-    def of_chunk(self, chunk: int) -> Computed:
-        data, indices = self._data.of_chunk(chunk), self._indices.of_chunk(chunk)
-        (width,) = self._tiles[chunk % len(self._tiles)]
-        return Computed(lambda rows: _csr(data[rows], indices[rows], width))
-
-
-def _csr(data: Ragged, indices: Ragged, width: int) -> csr_array:
-    data, indices = data.packed(), indices.packed()
-    return csr_of(data.values, indices.values, data.offsets // data.values.itemsize, width)
-
-
-def csr_of(data: np.ndarray, indices: np.ndarray, starts: np.ndarray, width: int) -> csr_array:
-    """Return a matrix of these arrays. ``starts`` has the end of the last row too."""
-    from scipy.sparse import csr_array
-
-    if starts[-1] < 2**31:
-        starts = starts.astype(indices.dtype)  # or SciPy would widen the indices
-    return csr_array((data, indices, starts), (len(starts) - 1, width))

@@ -46,7 +46,6 @@ class Column(NamedTuple):
     Attributes
     ----------
     kind : str
-        ============  =========================================================================
         values        NumPy's own types
         widened       integers that Dask's reader or pandas made floats, to show missing ones
         strings       text or bytes, or ``None``
@@ -55,7 +54,6 @@ class Column(NamedTuple):
         blank         nothing but missing values, so the chunk says nothing about the column
         nans          nothing but NaN in a table, as which pandas shows missing text and lists
         unreadable    followed by the reason
-        ============  =========================================================================
     shape : tuple or None
         That of one row. Where it varies it is ``None``, or has ``None`` for those axes.
     """

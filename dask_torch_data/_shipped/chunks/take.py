@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,13 @@ from dask_torch_data._shipped.chunks.ragged import InPieces, Ragged, as_ragged, 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+_C = TypeVar("_C")
+
+Runs = Iterator[tuple[_C, slice]]  # each chunk, and which of the entries concern it
+Columns = Sequence[PlainColumn]
 Result = tuple[Any, list[memoryview]]
+# A `Ragged` without its values: their dtype, and the rows' lengths, type, and which are missing.
+RaggedHead = tuple[np.dtype, np.ndarray, type, np.ndarray | None]
 
 _TINY = 1 << 13  # bytes
 _MOST_JOINED = 1 << 11
@@ -72,16 +78,11 @@ def _joined_if_tiny(chunks: Iterable[Any]) -> np.ndarray | None:
     return np.concatenate(chunks, dtype=chunks[0].dtype)
 
 
-Runs = Iterator[tuple[Opened, slice]]  # each chunk, and which of the entries concern it
-# A `Ragged` without its values: their dtype, and the rows' lengths, type, and which are missing.
-RaggedHead = tuple[np.dtype, np.ndarray, type, np.ndarray | None]
-
-
 def _rows(
-    runs: Runs,
+    runs: Runs[Opened],
     buffers: BufferPool,
     offsets: np.ndarray,
-    described: Sequence[PlainColumn],
+    described: Columns,
     outs: Sequence[np.ndarray] = (),
 ) -> Result:
     """Answer with the columns that hold objects, and send the others as bytes.
@@ -96,12 +97,7 @@ def _rows(
     plain = not dtype.hasobject
     ragged: list[list[tuple[slice, Ragged]]] = [[] for _ in columns]
     for chunk, run in runs:
-        if (
-            plain
-            and type(chunk) is np.ndarray
-            and chunk.dtype == dtype
-            and chunk.flags.c_contiguous
-        ):
+        if plain and is_contiguous(chunk, dtype):
             # The chunk's shape has been verified, so "clip" only skips a buffered copy.
             chunk.take(offsets[run], 0, out[run], "clip")
             continue
@@ -129,10 +125,7 @@ def _rows(
 
 
 def conformed(
-    values: Given | Ragged,
-    columns: Sequence[PlainColumn],
-    number: int = 0,
-    destination: np.ndarray | None = None,
+    values: Given | Ragged, columns: Columns, number: int = 0, destination: np.ndarray | None = None
 ) -> np.ndarray:
     """`conform` rows to one of the ``columns``, or refuse the request."""
     kind, dtype, shape = columns[number]
@@ -142,6 +135,13 @@ def conformed(
         return conform(values, Column(kind, dtype, shape), destination)
     except Unrepresentable as error:
         raise Refused("unrepresentable", number, str(error)) from None
+
+
+def is_contiguous(chunk: object, dtype: np.dtype) -> TypeGuard[np.ndarray]:
+    """Tell whether this is such an array. ``take`` would first copy all of any other."""
+    if type(chunk) is not np.ndarray or chunk.dtype != dtype:
+        return False
+    return (flags := chunk.flags).c_contiguous and flags.aligned
 
 
 def empty_rows(count: int, columns: Sequence[Column], buffers: BufferPool) -> list[np.ndarray]:
@@ -170,16 +170,16 @@ def _head_of(parts: list[Ragged]) -> RaggedHead:
 
 
 def _wide_rows(
-    runs: Iterable[tuple[np.ndarray, slice]],
+    runs: Runs[np.ndarray],
     buffers: BufferPool,
     offsets: np.ndarray,
-    columns: Sequence[PlainColumn],
+    columns: Columns,
     outs: object = (),
 ) -> Result:
     """Send each row straight from its chunk."""
     rows = []
     for chunk, run in runs:
-        if type(chunk) is np.ndarray and chunk.dtype == columns[0][1] and chunk.flags.c_contiguous:
+        if is_contiguous(chunk, columns[0][1]):
             whole, size = raw(chunk), chunk[:1].nbytes
             rows += [whole[row * size : (row + 1) * size] for row in offsets[run].tolist()]
         else:
@@ -188,27 +188,23 @@ def _wide_rows(
 
 
 def _sparse(
-    runs: Iterable[tuple[csr_array, slice]],
-    buffers: BufferPool,
-    offsets: np.ndarray,
-    columns: Sequence[PlainColumn],
+    runs: Runs[csr_array], buffers: BufferPool, offsets: np.ndarray, columns: Columns, outs: object
 ) -> Result:
-    """Answer with each row's count of values, and send the values, then their columns."""
-    lengths, data, indices = [], [], []
-    index = Column(*columns[0]).index_dtype
+    """Answer as `_rows` would for two columns of lists: the rows' values, and their columns."""
+    index, data, indices = Column(*columns[0]).index_dtype, [], []
     for chunk, run in runs:
         rows = chunk[offsets[run].astype(np.intp)]
-        lengths.append(np.diff(rows.indptr))
-        data.append(raw(conformed(rows.data, columns)))
-        indices.append(raw(rows.indices.astype(index, copy=False)))
-    return np.concatenate(lengths), data + indices
+        lengths = np.diff(rows.indptr)
+        data.append(Ragged.of_lengths(conformed(rows.data, columns), lengths))
+        indices.append(Ragged.of_lengths(rows.indices.astype(index, copy=False), lengths))
+    return [_head_of(data), _head_of(indices)], [raw(part.values) for part in data + indices]
 
 
 def _boxes(
-    runs: Iterable[tuple[np.ndarray, slice]],
+    runs: Runs[np.ndarray],
     buffers: BufferPool,
     boxes: np.ndarray,
-    columns: Sequence[PlainColumn],
+    columns: Columns,
     steps: tuple[int, ...],
 ) -> Result:
     """Send boxes, each given as its corner and its shape, flattened one after another."""
@@ -227,11 +223,7 @@ def _boxes(
 
 
 def _wide_boxes(
-    runs: Iterable[tuple[np.ndarray, slice]],
-    buffers: BufferPool,
-    boxes: np.ndarray,
-    columns: Sequence[PlainColumn],
-    steps: object,
+    runs: Runs[np.ndarray], buffers: BufferPool, boxes: np.ndarray, columns: Columns, steps: object
 ) -> Result:
     """Send boxes of consecutive whole rows straight from their chunks."""
     return [], [
@@ -241,7 +233,7 @@ def _wide_boxes(
     ]
 
 
-def _lengths(runs: Runs, buffers: BufferPool) -> Result:
+def _lengths(runs: Runs[Opened], buffers: BufferPool) -> Result:
     """Answer with the lengths of all lists in each chunk's one column."""
     return [_lengths_in(columns_in(chunk)[0]) for chunk, _ in runs], []
 
@@ -258,7 +250,7 @@ def _lengths_in(lists: Kept) -> np.ndarray:
 
 
 def _spans(
-    runs: Runs,
+    runs: Runs[Opened],
     buffers: BufferPool,
     spans: np.ndarray,
     column: PlainColumn,
@@ -273,7 +265,7 @@ def _spans(
     return [], [raw(out)]
 
 
-def _copy_spans(runs: Runs, spans: np.ndarray, column: Column, out: np.ndarray) -> None:
+def _copy_spans(runs: Runs[Opened], spans: np.ndarray, column: Column, out: np.ndarray) -> None:
     """Fill ``out`` with parts of lists.
 
     ``spans`` has four lines: each list's row, the length that it must have, and a start and a stop
@@ -305,7 +297,9 @@ def _copy_spans(runs: Runs, spans: np.ndarray, column: Column, out: np.ndarray) 
             target[start:stop] = source[begin : begin + stop - start]
 
 
-def _by_piece(runs: Runs, rows: np.ndarray) -> Iterator[tuple[Given | Ragged, np.ndarray, slice]]:
+def _by_piece(
+    runs: Runs[Opened], rows: np.ndarray
+) -> Iterator[tuple[Given | Ragged, np.ndarray, slice]]:
     """Yield each piece of a column that has any of the rows, their numbers in it, and their run."""
     for chunk, run in runs:
         lists = columns_in(chunk)[0]
