@@ -115,7 +115,7 @@ CONTENDERS = {
     "ours-own-subset": _ours("the same rows by ds.subset", "subset", own=True),
     "ours-step": _ours("stock loader, a step as slow as the load", "with_training_step"),
     "ours-step-delay": _ours(
-        "the same, sockets only, 10 ms each way",
+        "stock loader, such a step, sockets only, 10 ms each way",
         "with_training_step",
         Cluster(delay=0.01),
         shared=False,
