@@ -32,7 +32,7 @@ def remote(cluster):
 
 
 @contextlib.contextmanager
-def opening(kind, home, client):
+def opening(kind, home, client, **options):
     name = uuid.uuid4().hex
     if home == "name":
         dtd.publish(name, kind.lazy, client=client)
@@ -43,6 +43,7 @@ def opening(kind, home, client):
             np.arange(ROWS),
             client=client if home.startswith(("cluster", "name")) else None,
             persist=False if home.endswith("on demand") else None,
+            **options,
         ) as dataset:
             yield dataset
     finally:
@@ -89,9 +90,19 @@ def test_read_ahead(case):
 
         own.prefetch(ORDER)
         assert_same(own[ORDER[::-1]], pick(whole, ORDER[::-1]))
-        requests = own.stats().requests
-        assert_same(own[ORDER[3]], pick(whole, ORDER[3]))
-        assert own.stats().requests == requests
+
+
+@pytest.mark.parametrize("home", HOMES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_prefetched_rows_take_no_further_request(kind, home, remote):
+    """A cache would fill in the background, with requests of its own."""
+    whole = KINDS[kind].rows, np.arange(ROWS)
+    with opening(KINDS[kind], home, remote, cache=False) as dataset:
+        dataset.prefetch(ORDER)
+        assert_same(dataset[ORDER[::-1]], pick(whole, ORDER[::-1]))
+        requests = dataset.stats().requests
+        assert_same(dataset[ORDER[3]], pick(whole, ORDER[3]))
+        assert dataset.stats().requests == requests
 
 
 def test_results_belong_to_the_caller(case):
