@@ -51,7 +51,7 @@ class Indexed(Dataset[Any]):
     """A dataset that is read through a `View` of itself."""
 
     @plain
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Index) -> Any:
         form = batch.ONE_ROW if _indexing.is_single(index) else batch.STACKED
         return _read(self._view(), index, form)
 
@@ -201,7 +201,7 @@ class DaskDataset(Indexed):
 
     @classmethod
     def from_table(
-        cls, table: Any, columns: Iterable[Hashable] | None = None, **options: Any
+        cls, table: object, columns: Iterable[Hashable] | None = None, **options: Any
     ) -> Self:
         """Return a dataset whose rows and batches are dicts of a table's columns.
 

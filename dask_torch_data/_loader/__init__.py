@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -18,13 +18,14 @@ from dask_torch_data._errors import DaskTorchDataError
 from dask_torch_data._loader.iterator import HeadStart, LoaderIterator, Run
 from dask_torch_data._loader.maker import BatchMaker, BatchOptions, Function
 from dask_torch_data._loader.workers import WorkerPool
-from dask_torch_data._order.ranks import rank_and_size
+from dask_torch_data._order.ranks import Mesh, rank_and_size
 from dask_torch_data._order.replay import layers
 from dask_torch_data._order.steps import Batching
 from dask_torch_data._read.batch import check_functions
 from dask_torch_data._read.device import transfer_to
 from dask_torch_data._samplers.base import ResumableSampler
-from dask_torch_data._samplers.distributed import DaskDistributedSampler, EvenBatches, Shuffle
+from dask_torch_data._samplers.distributed import DaskDistributedSampler, EvenBatches
+from dask_torch_data._samplers.options import Proportions, Shuffle, Vector
 from dask_torch_data._samplers.prefetch import PrefetchSampler
 from dask_torch_data._samplers.tokens import TokenBatches, TokenSampler
 from dask_torch_data._templates import described, render
@@ -119,14 +120,14 @@ class DaskDataLoader(DataLoader[Any]):
         num_workers: int = 0,
         pad: bool | None = None,
         max_tokens: int | None = None,
-        lengths: Any = None,
+        lengths: Vector | Hashable = None,
         max_errors: int = 0,
-        mesh: Any = None,
+        mesh: Mesh | None = None,
         num_replicas: int | None = None,
         rank: int | None = None,
-        weights: Any = None,
+        weights: Vector | None = None,
         epoch_size: int | None = None,
-        proportions: Sequence[float] | Mapping[str, float] | None = None,
+        proportions: Proportions | None = None,
         pool_bytes: int | str | None = None,
         **torch_options: Any,
     ) -> None:
@@ -208,7 +209,9 @@ class DaskDataLoader(DataLoader[Any]):
         self._id = uuid.uuid4().int  # since loaders may share a sampler
         self._pools: deque[WorkerPool] = deque()  # those of persistent workers that are idle
         self._head_start = HeadStart()
-        self._deferred: Mapping[str, Any] | None = None  # a state to load at the next first batch
+        self._deferred: Mapping[str, object] | None = (
+            None  # a state to load at the next first batch
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. A loaded position in that epoch is kept."""
@@ -219,7 +222,7 @@ class DaskDataLoader(DataLoader[Any]):
         iteration = self._order.position.current
         return {**self._order.state_dict(), "exhausted": bool(iteration and iteration.is_exhausted)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next iteration go on from a state of a loader, or of its sampler.
 
         With a `DaskDistributedSampler`, the number of ranks and the batch size may have changed.
@@ -267,7 +270,7 @@ class DaskDataLoader(DataLoader[Any]):
             summary = ""
         return render("card", self, summary, facts=facts)
 
-    def _state_for_a_trainer(self, is_over: bool, is_ahead: bool) -> dict[str, Any]:
+    def _state_for_a_trainer(self, is_over: bool, is_ahead: bool) -> dict[str, object]:
         """A trainer may end an epoch early, or hold one batch that it has not used yet."""
         order, state = self._order, None
         if isinstance(order, PrefetchSampler) and is_over:
@@ -276,7 +279,7 @@ class DaskDataLoader(DataLoader[Any]):
             state = order.state_before_the_last_batch()
         return dict(state or self.state_dict())
 
-    def _resume_at_the_first_batch(self, state: Mapping[str, Any]) -> int | None:
+    def _resume_at_the_first_batch(self, state: Mapping[str, object]) -> int | None:
         """Resume inside a trainer's epoch, and return the number of batches left, if it is known.
 
         The trainer calls ``set_epoch`` first, and a loader that it cycles is in a later epoch.
@@ -287,7 +290,7 @@ class DaskDataLoader(DataLoader[Any]):
             return None
         return order.batches_left(self._batching())
 
-    def _take_the_members_places(self, state: Mapping[str, Any]) -> None:
+    def _take_the_members_places(self, state: Mapping[str, object]) -> None:
         """Between a trainer's epochs, only a mixture of named members needs its state."""
         if isinstance(self._order, DaskDistributedSampler) and self._order._keeps_places_of(state):
             self._order.load(state)

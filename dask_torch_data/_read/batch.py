@@ -27,6 +27,7 @@ from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.rows import Member, Part, Rows, has_transform
 from dask_torch_data._read.view import View, is_plain
 from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.batching import Batch
 from dask_torch_data._shipped.chunks.ragged import Ragged
 
 T = TypeVar("T")
@@ -212,7 +213,7 @@ def _prepare(
             if reader.rows.with_index and view.dataset is not member:
                 *columns, own = rows[reader]
                 numbers = view.numbers(indices[places])
-                rows[reader] = [*columns, np.where(numbers < 0, own, numbers)]
+                rows[reader] = [*columns, np.where(numbers < 0, np.asarray(own), numbers)]
         if len(view.readers) > 1:
             if as_one_batch:
                 view.common_types.check_columns()
@@ -222,10 +223,10 @@ def _prepare(
         rows.update(zip((part.reader for part in parts), padded, strict=True))
 
 
-def _transformed(part: Part, batches: list[Any]) -> Any:
+def _transformed(part: Part, batches: list[Batch]) -> object:
     """Apply ``batch_transform``. Without one, columns may still be `Ragged`."""
     member, size = part.member, len(part.indices)
-    batch = member._format.arranged(batches)
+    batch: object = member._format.arranged(batches)
     if (function := member.batch_transform) is None:
         return batch
     batch = batching.with_objects(batch)
@@ -239,7 +240,7 @@ def _transformed(part: Part, batches: list[Any]) -> Any:
     return batching.owned(_checked(batch, size), given)
 
 
-def _as_rows(part: Part, batch: Any) -> list[object]:
+def _as_rows(part: Part, batch: object) -> list[object]:
     """Split a batch into rows, and apply ``transform``."""
     member, rows = part.member, batching.split(batching.with_objects(batch))
     if member.batch_transform is None:  # after which the columns could be any others
@@ -261,7 +262,7 @@ def _as_rows(part: Part, batch: Any) -> list[object]:
         raise
 
 
-def _joined(batches: list[Any], parts: list[Part]) -> object:
+def _joined(batches: list[object], parts: list[Part]) -> object:
     """Return the members' batches as one, or ``None`` unless they differ only in length."""
     if len(batches) == 1:
         return batches[0]
@@ -294,7 +295,7 @@ def _has_a_row_in_two_forms(part: Part, rows: Rows) -> bool:
     reader, indices = part.reader, part.indices.tolist()
     if reader.rows.takes_rng:
         return len(set(indices)) < len(indices)
-    numbers = rows[reader][-1].tolist() if reader.rows.with_index else indices
+    numbers = np.asarray(rows[reader][-1]).tolist() if reader.rows.with_index else indices
     return len(set(zip(indices, numbers, strict=True))) > len(set(indices))
 
 
@@ -317,7 +318,7 @@ def _interleaved(places: list[np.ndarray], parts: list[list[object]]) -> list[ob
     return rows
 
 
-def _checked(batch: Any, size: int) -> Any:
+def _checked(batch: object, size: int) -> object:
     if isinstance(batch, list):
         batch = tuple(batch)
     for column in list(batching.columns(batch)) or [batch]:

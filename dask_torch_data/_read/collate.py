@@ -7,7 +7,7 @@ import itertools
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,6 +21,9 @@ from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.batching import Record, Row
 from dask_torch_data._shipped.chunks.extension import objects
 from dask_torch_data._shipped.chunks.ragged import Ragged
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _Handlers = dict[type | tuple[type, ...], Callable[..., object]]  # as in ``default_collate``
 
@@ -243,7 +246,7 @@ def _from_ragged(rows: Ragged, borders: list[int], sequence: type) -> Iterator[o
     return map(sequence, map(torch.Tensor.unsafe_split_with_sizes, parts, lengths))
 
 
-def _tensors_if_numeric(values: Iterable[Any], name: Hashable) -> list[Any]:
+def _tensors_if_numeric(values: Iterable[Any], name: Hashable) -> list[object]:
     """Turn the numeric arrays among ragged values into tensors."""
     values = list(values)
     if set(map(type, values)) <= {str, bytes}:
@@ -295,7 +298,7 @@ def _doubles(array: np.ndarray, name: Hashable) -> np.ndarray:
     return doubles
 
 
-def _from_sparse(csr: Any, name: Hashable) -> torch.Tensor:
+def _from_sparse(csr: csr_array, name: Hashable) -> torch.Tensor:
     if not csr.has_canonical_format:
         csr = csr.copy()
         csr.sum_duplicates()

@@ -30,6 +30,7 @@ from dask_torch_data._graph.recipe import is_array
 from dask_torch_data._process import DaemonExecutor, SharedFile
 from dask_torch_data._read import index_buffer
 from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.batching import Batch
 from dask_torch_data._sources import blocks
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Fetched, InSlab
@@ -155,7 +156,7 @@ class DatasetReader:
         if not (self.cache and len(indices)):
             return self._fetch(indices, seeds, pool_bytes, cancelled)
 
-        def fetch_others(lacking: np.ndarray) -> list[Any]:
+        def fetch_others(lacking: np.ndarray) -> list[Batch]:
             fetched = self._fetch(lacking, None, pool_bytes, cancelled)
             return [source.cut(0, len(lacking)) for source in fetched]
 
@@ -355,8 +356,8 @@ class RowCache:
         self,
         indices: np.ndarray,
         wait: Callable[[Future[list[Fetched]]], list[Fetched] | None],
-        fetch: Callable[[np.ndarray], list[Any]],
-    ) -> list[Any]:
+        fetch: Callable[[np.ndarray], list[Batch]],
+    ) -> list[Batch]:
         """Return a copy of the rows for each source, using ``fetch`` for those not here."""
         numbers = self._find(indices)
         order = numbers.argsort(kind="stable")

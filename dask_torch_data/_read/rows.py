@@ -17,6 +17,7 @@ from dask_torch_data._read.collate import check_fields
 from dask_torch_data._read.padding import Padding, Path
 from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.batching import Batch
 from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.dtypes import exactly_as, promoted
 from dask_torch_data._shipped.chunks.extension import objects
@@ -65,7 +66,7 @@ class Wanted(NamedTuple):
     indices: np.ndarray
 
 
-class Rows(dict[DatasetReader, list[Any]]):
+class Rows(dict[DatasetReader, list[Batch]]):
     """For each Dask dataset, one batch for each of its sources. They belong to the caller."""
 
     def __init__(self, origin: Origin) -> None:
