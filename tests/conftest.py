@@ -26,6 +26,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from dask_torch_data._cluster.client import _ours, current_client  # noqa: E402
+from dask_torch_data._sources.row_reader import RowReader  # noqa: E402
 from tests.support import local_cluster  # noqa: E402
 
 settings.register_profile(
@@ -66,6 +67,19 @@ def client(cluster):
 def anywhere(request):
     if request.param == "cluster":
         request.getfixturevalue("client")
+
+
+@pytest.fixture
+def asked_for(monkeypatch):
+    """The indices of every fetch."""
+    fetches, read = [], RowReader.read
+
+    def noting(self, indices, *arguments):
+        fetches.append(indices.tolist())
+        return read(self, indices, *arguments)
+
+    monkeypatch.setattr(RowReader, "read", noting)
+    return fetches
 
 
 @pytest.fixture(autouse=True)

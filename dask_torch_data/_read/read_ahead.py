@@ -27,6 +27,7 @@ from dask_torch_data._stores.base import OnDemandBackend
 _Chunk = tuple[DatasetReader, int]  # and its number in that dataset's pool
 
 _FETCHES = 4  # that share the budget
+_FETCH_BYTES = 1 << 27  # at most, since a `RowReader` splits larger ones and copies them together
 _GROWTH = 16  # rows to be ahead by for each row taken, so that the first batches come soon
 # A fetch's rows all come at its end, and fetches share the link. So a fetch is either quick, or a
 # small part of all rows so far, which a trainer that needs most of the link has had time to gain.
@@ -184,6 +185,7 @@ class ReadAhead:
         # fetch of on-demand chunks costs three calls to the scheduler.
         few = self._chunks or most * self.view.row_bytes < self._budget
         parts = _FETCHES // 2 if few and not self.view.has_functions else _FETCHES
+        most_bytes = min(self._budget / parts, _FETCH_BYTES)
         room = self._budget - sum(one.nbytes for one in held if one) * self._underestimate
         while self._draw(1):
             size, ahead = self._planned[0].steps.size, self.fetched - self.taken
@@ -196,7 +198,7 @@ class ReadAhead:
             running = sum(not one.future.done() for one in self._fetches)
             if not is_needed and (ahead + rows > most or running >= _FETCHES):
                 break
-            nbytes = self._start(rows, self._budget / parts, np.inf if is_needed else room)
+            nbytes = self._start(rows, most_bytes, np.inf if is_needed else room)
             if nbytes is None:
                 break
             room -= nbytes

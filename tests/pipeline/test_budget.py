@@ -12,7 +12,6 @@ import scipy.sparse
 from torch.utils.data import ConcatDataset, DataLoader
 
 import dask_torch_data as dtd
-from dask_torch_data._sources.row_reader import RowReader
 from tests.support.processes import wait_for_fetches
 
 BUDGET = 1 << 20
@@ -25,19 +24,6 @@ pytestmark = pytest.mark.usefixtures("anywhere")
 def _a_small_budget():
     with dask.config.set({"torch-data.read-ahead": BUDGET, "dataframe.convert-string": False}):
         yield
-
-
-@pytest.fixture
-def asked_for(monkeypatch):
-    """The indices of every fetch. Counting rows does not depend on the estimates under test."""
-    fetches, read = [], RowReader.read
-
-    def noting(self, indices, *arguments):
-        fetches.append(indices.copy())
-        return read(self, indices, *arguments)
-
-    monkeypatch.setattr(RowReader, "read", noting)
-    return fetches
 
 
 def most_ahead(dataset, sizes, asked_for, *, shuffle, batch=8):

@@ -4,6 +4,7 @@ import itertools
 import threading
 import types
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -12,25 +13,12 @@ from torch.utils.data import Subset
 import dask_torch_data as dtd
 from dask_torch_data._loader import iterator
 from dask_torch_data._read import read_ahead
-from dask_torch_data._sources.row_reader import RowReader
+from dask_torch_data._sources import row_reader
 from tests.backends.on_demand.conftest import rows_of
 from tests.support import wait_until
 from tests.support.processes import wait_for_fetches
 
 ROWS, BATCH = 400, 10
-
-
-@pytest.fixture
-def asked_for(monkeypatch):
-    """The indices of every fetch."""
-    fetches, read = [], RowReader.read
-
-    def noting(self, indices, *arguments):
-        fetches.append(indices.tolist())
-        return read(self, indices, *arguments)
-
-    monkeypatch.setattr(RowReader, "read", noting)
-    return fetches
 
 
 @pytest.fixture
@@ -52,6 +40,13 @@ def order_of(dataset, epoch):
     sampler = dtd.DaskDistributedSampler(dataset, shuffle="block")
     sampler.set_epoch(epoch)
     return list(sampler)
+
+
+def test_a_large_budget_makes_no_fetch_that_must_be_split(asked_for):
+    images = np.zeros((6000, 150_000), "u1")  # whose pages are never written
+    with dask.config.set({"torch-data.read-ahead": "4GiB"}):
+        assert sum(len(x) for (x,) in dtd.DaskDataLoader(dtd.DaskDataset(images), 50)) == 6000
+    assert max(map(len, asked_for)) * images[0].nbytes <= row_reader._LARGEST_FETCH
 
 
 def test_fetches_over_a_slow_link_grow_slowly(asked_for, monkeypatch):
