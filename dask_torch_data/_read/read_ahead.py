@@ -143,6 +143,7 @@ class ReadAhead:
         self._fetches: list[Fetch[FetchedRows]] = []  # that are not wholly taken, or not done
         self.is_between_fetches, self._is_closed = True, False
         self._underestimate = 1.0  # by which factor the last fetch was larger than expected
+        self._is_in_place = False  # whether it only referred to rows that are on this host
         self._pace, self._least_rows = _Pace(), 0.0
         self._early: deque[Fetch[FetchedRows]] = (
             deque()
@@ -181,9 +182,9 @@ class ReadAhead:
                 most, reach = 0, self.taken - first + 2 * extra
             self._draw(self.taken + reach - self.fetched)
             self._chunks.move(first, reach)
-        # Fewer fetches of small rows are quicker, since a fetch may visit every chunk. And each
-        # fetch of on-demand chunks costs three calls to the scheduler.
-        few = self._chunks or most * self.view.row_bytes < self._budget
+        # Fewer fetches of small rows are quicker, since a fetch may visit every chunk. Each fetch
+        # of on-demand chunks costs three calls to the scheduler, and one in place is all overhead.
+        few = self._chunks or self._is_in_place or most * self.view.row_bytes < self._budget
         parts = _FETCHES // 2 if few and not self.view.has_functions else _FETCHES
         most_bytes = min(self._budget / parts, _FETCH_BYTES)
         room = self._budget - sum(one.nbytes for one in held if one) * self._underestimate
@@ -326,6 +327,7 @@ class ReadAhead:
         self._pace.note(len(flat), began)
         real = sum(source.nbytes for _, sources in fetched.values() for source in sources)
         self._underestimate = max(real / max(nbytes, 1), 1)
+        self._is_in_place = real < nbytes / 100  # which leaves room for the rows' numbers
         return fetched
 
 
