@@ -118,18 +118,18 @@ def _agents_store(host: str, port: int, pid: int) -> dist.Store:
     return dist.TCPStore(host, port, timeout=_CONNECT_TIMEOUT)
 
 
-def running() -> GradScaler | None:
+def running_scaler() -> GradScaler | None:
     """Return the scaler of the backward pass that is running, if it has one."""
     return next((one.scaler for one in _passes), None)
 
 
-def watch(kind: type[GradScaler] = GradScaler) -> None:
+def watch_scalers(kind: type[GradScaler] = GradScaler) -> None:
     """Wrap the ``scale`` of every class of scaler, since FSDP's does not call its parent's."""
     if kind not in _watched and "scale" in vars(kind):
         _watched.add(kind)
         kind.scale = _marking(kind.scale)  # type: ignore[method-assign]
     for subclass in kind.__subclasses__():
-        watch(subclass)
+        watch_scalers(subclass)
 
 
 def _marking(scale: Callable[..., Any]) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from dask_torch_data._arguments import positive_number
-from dask_torch_data._compat.torch import running, watch
+from dask_torch_data._compat.torch import running_scaler, watch_scalers
 from dask_torch_data._errors import DaskTorchDataError
 from dask_torch_data.embedding._table import ShardedTable
 
@@ -56,7 +56,7 @@ class ShardedEmbedding(torch.nn.Module):
         """Return float32 rows, shaped ``(*ids.shape, dim)``, on the device of ``ids``."""
         if not self.stand_in.requires_grad:
             return self._table.pull(torch.as_tensor(ids))
-        watch()
+        watch_scalers()
         return _Lookup.apply(self._weight, self.stand_in, torch.as_tensor(ids), self._table)
 
     def get_extra_state(self) -> torch.Tensor:
@@ -110,7 +110,7 @@ def _push(table: ShardedTable, scale: float, weight: torch.Tensor) -> None:
 
 def _has_overflowed(values: torch.Tensor) -> bool:
     """Tell whether a ``GradScaler`` will skip this step. Without one, `push` refuses the values."""
-    return running() is not None and not values.isfinite().all()
+    return running_scaler() is not None and not values.isfinite().all()
 
 
 class _Lookup(torch.autograd.Function):
@@ -131,7 +131,7 @@ class _Lookup(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         values = gradient.cpu().reshape(-1, ctx.shape[1]).contiguous()
-        if scaler := running():
+        if scaler := running_scaler():
             values = values / scaler.get_scale()
         sparse = torch.sparse_coo_tensor(ctx.ids, values, ctx.shape, check_invariants=False)
         # A scaler finds an overflow in the parameters' gradients, and then lowers its scale.
