@@ -22,8 +22,14 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import parse_bytes
 
-from dask_torch_data._shipped.chunks.blend import weighted_mean, weighted_sum, window_sums
-from dask_torch_data._shipped.chunks.slide import Placement, Runs, Slide
+from dask_torch_data._shipped.chunks.slide import (
+    Placement,
+    Runs,
+    Slide,
+    weighted_mean,
+    weighted_sum,
+    window_sums,
+)
 from dask_torch_data._shipped.chunks.times import labelled_values
 from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources import inputs, labelled
