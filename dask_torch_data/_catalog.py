@@ -21,6 +21,7 @@ from toolz import identity
 from dask_torch_data import _config
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.client import (
+    ClientLike,
     check_name,
     listed_names,
     look_up,
@@ -61,7 +62,7 @@ def publish(
     name: str | Mapping[str, object],
     data: object = ...,
     *,
-    client: Any = None,
+    client: ClientLike = None,
     overwrite: bool = False,
     persist: bool = True,
 ) -> DaskCollection | dict[str, DaskCollection]:
@@ -127,7 +128,7 @@ def publish(
     return results[name] if isinstance(name, str) else results
 
 
-def unpublish(name: str, *, client: Any = None) -> None:
+def unpublish(name: str, *, client: ClientLike = None) -> None:
     """Remove a name. Its memory is freed once no open dataset or collection uses it."""
     check_name(name)
     client = require_client(client, f"Unpublishing {name!r}")
@@ -137,31 +138,31 @@ def unpublish(name: str, *, client: Any = None) -> None:
         client.sync(delete, client, name, **time_limit())
 
 
-def list_published(*, client: Any = None) -> list[str]:
+def list_published(*, client: ClientLike = None) -> list[str]:
     """Return the published names, sorted."""
     return listed_names(require_client(client, "Listing names"))
 
 
-def named_array(name: str, *, client: Any = None, wait: float = 0) -> da.Array:
+def named_array(name: str, *, client: ClientLike = None, wait: float = 0) -> da.Array:
     """Return a published Dask array, waiting up to ``wait`` seconds for the name to appear."""
     return _named(name, client, wait, "array")
 
 
-def named_series(name: str, *, client: Any = None, wait: float = 0) -> dd.Series:
+def named_series(name: str, *, client: ClientLike = None, wait: float = 0) -> dd.Series:
     """Return a published Dask Series, waiting up to ``wait`` seconds for the name to appear."""
     from dask_torch_data._compat.alignment import as_written  # which imports dask.dataframe
 
     return as_written(_named(name, client, wait, "series"))
 
 
-def named_dataframe(name: str, *, client: Any = None, wait: float = 0) -> dd.DataFrame:
+def named_dataframe(name: str, *, client: ClientLike = None, wait: float = 0) -> dd.DataFrame:
     """Return a published Dask DataFrame, waiting up to ``wait`` seconds for the name to appear."""
     from dask_torch_data._compat.alignment import as_written  # which imports dask.dataframe
 
     return as_written(_named(name, client, wait, "dataframe"))
 
 
-def named_xarray(name: str, *, client: Any = None, wait: float = 0) -> labelled.Labelled:
+def named_xarray(name: str, *, client: ClientLike = None, wait: float = 0) -> labelled.Labelled:
     """Return a published ``xarray.Dataset`` or ``DataArray``, backed by the cluster's chunks.
 
     It has the dimensions, coordinates and attributes that were published.
@@ -313,7 +314,9 @@ _KINDS: dict[str, Callable[[object], bool]] = {
 }
 
 
-def _named(name: str, client: Any, wait: float, kind: str) -> DaskCollection | labelled.Labelled:
+def _named(
+    name: str, client: ClientLike, wait: float, kind: str
+) -> DaskCollection | labelled.Labelled:
     check_name(name)
     if not isinstance(wait, numbers.Real) or not float(wait) >= 0:
         raise ValueError(f"wait must be 0 or more seconds, but it is {wait!r}.")

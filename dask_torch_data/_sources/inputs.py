@@ -42,7 +42,7 @@ _ACCEPTED = (
     "a Dask array, Series or DataFrame, its NumPy, SciPy or pandas counterpart, a tensor, an "
     "xarray.DataArray, a zarr.Array or an h5py.Dataset"
 )
-_FOR_A_SCALAR = "Leave it out, or repeat it for every row with numpy.broadcast_to(value, (rows,))."
+FOR_A_SCALAR = "Leave it out, or repeat it for every row with numpy.broadcast_to(value, (rows,))."
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 16, 1 << 25
 _CHUNKS = 16
@@ -99,11 +99,6 @@ def as_data(value: Any, label: str, on_demand: bool = False) -> Any:
     )
 
 
-def refuse_if_rowless(data: Data, label: str) -> None:
-    if data.ndim == 0:
-        raise ValueError(f"Rows run along axis 0, but {label} is 0-d. {_FOR_A_SCALAR}")
-
-
 def _remedy(value: object) -> str:
     """Say how to turn ``value`` into data with the rows that the user means."""
     if is_a(value, "dask_torch_data._sources.map_rows", "MappedRows"):
@@ -113,7 +108,7 @@ def _remedy(value: object) -> str:
     if isinstance(value, Mapping):
         return "Pass a mapping of sources as the dataset's only argument, or one of its values."
     if isinstance(value, numbers.Number) or is_a(value, "dask.dataframe.dask_expr", "Scalar"):
-        return _FOR_A_SCALAR
+        return FOR_A_SCALAR
     if isinstance(value, list | tuple):
         return (
             "If it holds several sources, pass each as its own argument. If it holds rows, convert "

@@ -6,10 +6,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import dask
+from dask.typing import DaskCollection
 from distributed import Client
 
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.client import (
+    ClientLike,
     current_client,
     find_client,
     look_up_all,
@@ -36,7 +38,10 @@ Opened = dict[Hashable, Source]
 
 
 def open_sources(
-    given: Sequence[tuple[str, object]], client: Any, persist: bool | None, is_cached: bool = False
+    given: Sequence[tuple[str, object]],
+    client: ClientLike,
+    persist: bool | None,
+    is_cached: bool = False,
 ) -> list[Opened]:
     """Open inputs, each given with what to call it unless it is a name."""
     for _ in range(_ATTEMPTS):
@@ -48,19 +53,15 @@ def open_sources(
 
 
 def _open(
-    given: Sequence[tuple[str, object]], client: Any, persist: bool | None, is_cached: bool
+    given: Sequence[tuple[str, object]], client: ClientLike, persist: bool | None, is_cached: bool
 ) -> list[Opened]:
-    bases = [_unwrapped(value)[0] for _, value in given]
-    published: dict[str, tuple[object, str]] = {}
-    if named := list(dict.fromkeys(base for base in bases if isinstance(base, str))):
-        client = require_client(client, f"Reading the name {named[0]!r}")
-        published = look_up_all(client, named)
-    arguments = [
-        _Argument(repr(redacted(base)), value, *published[base])
-        if isinstance(base, str)
-        else _Argument(label, value, base)
-        for (label, value), base in zip(given, bases, strict=True)
-    ]
+    arguments = [_Argument(label, value) for label, value in given]
+    if names := list(dict.fromkeys(one.name for one in arguments if one.name is not None)):
+        client = require_client(client, f"Reading the name {names[0]!r}")
+        published = look_up_all(client, names)
+        for argument in arguments:
+            if argument.name:
+                argument.data, argument.publication_id = published[argument.name]
     for argument in arguments:
         argument.place_windows(client, on_demand=persist is False)
     # Only xarray objects and names have dimensions: the array that a name gives back is bare.
@@ -74,11 +75,9 @@ def _open(
 
     unique: dict[Hashable, Input] = {}  # the same data given twice is opened once
     chosen = [one.inputs(persist, unique) for one in arguments]
-    for one in unique.values():
-        inputs.refuse_if_rowless(one.data, one.label)
     lazy = [one for one in unique.values() if dask.is_dask_collection(one.data)]
     here = [one for one in unique.values() if not dask.is_dask_collection(one.data)]
-    client = _client_for(lazy, client) if lazy else None
+    client = _client_for([one.data for one in lazy], client) if lazy else None
     with Opener(client, is_cached) as opener:
         if client and (functions := [one.function for one in arguments if one.function]):
             require_cluster(client, functions)
@@ -103,56 +102,79 @@ def _open(
 
 
 class _Argument:
-    """One of a dataset's sources as it was given, and the ``data`` that its views are over."""
+    """One of a dataset's sources as it was given.
 
-    def __init__(self, label: str, value: object, data: Any, publication_id: str = "") -> None:
-        self.label, self._publication_id = label, publication_id
-        base, self._views = _unwrapped(value)
-        self.name = base if isinstance(base, str) else None
+    Attributes
+    ----------
+    data
+        What its views are over. For a ``name``, the caller puts what is published here.
+    function : callable or None
+        That of `map_rows`, which comes after all views.
+    innermost
+        The view that is nearest to the data, if there is any.
+    grid : sequence of int
+        That of its innermost windows, once it has been opened.
+    """
+
+    publication_id = ""
+    grid: Sequence[int] = ()
+
+    def __init__(self, label: str, value: object) -> None:
         self.function = value.function if isinstance(value, MappedRows) else None
-        self.innermost: Any = self._views[0] if self._views else None
         self.is_packed = isinstance(value, Packs)
+        value = value.source if isinstance(value, MappedRows) else value
+        self._views: list[Windows | TableColumns | Packs] = []  # from the inside out
+        while isinstance(value, Windows | TableColumns | Packs):
+            self._views.insert(0, value)
+            value = value.source
+        self.data: Any = value
+        self.name = value if isinstance(value, str) else None
+        self.label = repr(redacted(self.name)) if self.name else label
+        self.innermost = self._views[0] if self._views else None
         if any(isinstance(view, Packs) for view in self._views) and not self.is_packed:
             raise TypeError(
-                f"pack goes straight into a dataset, but that of {label} is inside windows, "
+                f"pack goes straight into a dataset, but that of {self.label} is inside windows, "
                 "map_rows or from_table. Pass DaskDataset(pack(...)), with a batch_transform for "
                 "any further step."
             )
-        self.data = data
-        self.grid: Sequence[int] = ()  # of its innermost windows, once it has been opened
-        if self.function and labelled.is_dataset(data):
-            raise TypeError(
-                f"map_rows takes one array or table, but {label} is a Dataset. "
-                "Pass one of its variables."
-            )
 
-    def place_windows(self, client: Any, on_demand: bool) -> None:
+    def place_windows(self, client: ClientLike, on_demand: bool) -> None:
         """Work out where the innermost windows lie, which may take a look at a table's times."""
         if isinstance(self.innermost, Windows):
             is_frame = inputs.is_dask_frame(self.data)
-            client = _client_for([Input(self.label, self.data)], client) if is_frame else None
+            client = _client_for([self.data], client) if is_frame else None
+            self._given = self.innermost
             with bounded.computing(client):
-                self.innermost = self.innermost._for_opening(self.data, self.label, on_demand)
-            self._given, self._views[0] = self._views[0], self.innermost
+                self.innermost = self._given._for_opening(self.data, self.label, on_demand)
+            self._views[0] = self.innermost
             self.data = self.innermost._data
 
     def inputs(self, persist: bool | None, unique: dict[Hashable, Input]) -> dict[Hashable, Input]:
         """Return what to open for each variable. Add to ``unique`` what is not there yet."""
+        if self.function and labelled.is_dataset(self.data):
+            raise TypeError(
+                f"map_rows takes one array or table, but {self.label} is a Dataset. "
+                "Pass one of its variables."
+            )
         on_demand = not persist if self.name else persist is False
         found: dict[Hashable, Input] = {}
-        is_table = isinstance(self.innermost, TableColumns)
-        variables = {None: self.data} if is_table else labelled.variables(self.data)
+        columns = self.innermost if isinstance(self.innermost, TableColumns) else None
+        variables = {None: self.data} if columns else labelled.variables(self.data)
         for key, value in variables.items():
             label = labelled.label_of(key, self.label)
             data = inputs.as_data(value, label, on_demand and not self.name)
             if key is not None and not data.ndim:
                 data = data[None]  # as a row of its own, which comes with every window
             identity = graph_compat.name_of(data) if dask.is_dask_collection(data) else id(data)
-            one = Input(label, data, on_demand, self._publication_id)
+            one = Input(label, data, on_demand, self.publication_id)
             found[key] = one = unique.setdefault((self.name, identity), one)
             one.is_mapped |= self.function is not None
-            if is_table:
-                one.data = self.innermost.to_open(one.data, one.label)
+            if columns:
+                one.data = columns.to_open(one.data, one.label)
+            if not one.data.ndim:
+                raise ValueError(
+                    f"Rows run along axis 0, but {label} is 0-d. {inputs.FOR_A_SCALAR}"
+                )
             if not self.name:
                 refuse_if_changed(one.data, one.label)
         return found
@@ -192,24 +214,15 @@ class _Argument:
         return alike.Labels.of_table(table, like.index.name, slide)
 
 
-def _client_for(lazy: list[Input], client: Any) -> Client | None:
+def _client_for(collections: list[DaskCollection], client: ClientLike) -> Client | None:
     if client is None:  # persisted collections know their cluster
-        for one in lazy:
+        for one in collections:
             with bounded.computing(current_client()):
-                futures = futures_in([one.data])
+                futures = futures_in([one])
             for future in futures[:1]:
                 if future.client and future.client.status == "running":
                     return find_client(future.client)
     return find_client(client)
-
-
-def _unwrapped(value: object) -> tuple[object, list[Any]]:
-    """Return the data or the name in ``value``, and the views of it from the inside out."""
-    value = value.source if isinstance(value, MappedRows) else value
-    views: list[Any] = []
-    while isinstance(value, Windows | TableColumns | Packs):
-        value, views = value.source, [value, *views]
-    return value, views
 
 
 def _check_lengths(sources: list[Source]) -> None:
