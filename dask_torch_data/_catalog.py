@@ -22,6 +22,7 @@ from dask_torch_data import _config
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.client import (
     ClientLike,
+    ask,
     check_name,
     listed_names,
     look_up,
@@ -134,8 +135,7 @@ def unpublish(name: str, *, client: ClientLike = None) -> None:
     client = require_client(client, f"Unpublishing {name!r}")
     if name not in listed_names(client):
         raise not_found(client, name)
-    with reaching(client):
-        client.sync(delete, client, name, **time_limit())
+    ask(client, delete, name)
 
 
 def list_published(*, client: ClientLike = None) -> list[str]:
@@ -214,12 +214,10 @@ def _keep(collections: list[DaskCollection], copies: int, client: Client) -> Non
 
 
 def _put(values: dict[str, object], client: Client, overwrite: bool, publication_id: str) -> None:
-    arguments = client, values, overwrite, publication_id
-    with reaching(client):
-        try:
-            client.sync(put_all, *arguments, **time_limit())
-        except KeyError as error:
-            raise _taken(error.args[0]) from None
+    try:
+        ask(client, put_all, values, overwrite, publication_id)
+    except KeyError as error:
+        raise _taken(error.args[0]) from None
 
 
 def _taken(name: str) -> NameExistsError:

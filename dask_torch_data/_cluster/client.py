@@ -126,7 +126,7 @@ def reaching(client: Client) -> Iterator[None]:
             ) from error
 
 
-def _ask(client: Client, request: Callable[..., object], *args: object, **kwargs: object) -> Any:
+def ask(client: Client, request: Callable[..., object], *args: object, **kwargs: object) -> Any:
     """Run ``request(client, ...)`` on the client's event loop, for no longer than the time-out."""
     with reaching(client):
         return client.sync(request, client, *args, **kwargs, **client_compat.time_limit())
@@ -140,7 +140,7 @@ def wait_until_submitted(collections: Sequence[DaskCollection]) -> None:
     futures = futures_in(collections)
     for client in {one.client for one in futures if one.client and not one.done()}:
         if client.status == "running" and not client.asynchronous and client not in _inherited:
-            _ask(client, client_compat.flush)
+            ask(client, client_compat.flush)
 
 
 @contextlib.contextmanager
@@ -327,7 +327,7 @@ def require_cluster(client: Client, sent: object = None) -> None:
     require_versions(
         f"The scheduler at {client.scheduler.address}", scheduler_versions(client), sent
     )
-    for address, theirs in _ask(client, client_compat.call, published.VERSIONS).items():
+    for address, theirs in ask(client, client_compat.call, published.VERSIONS).items():
         require_versions(f"The Dask worker at {address}", theirs, sent)
 
 
@@ -337,7 +337,7 @@ def _require_loadable(client: Client, name: str) -> None:
     own, other = versions_here()["python"], theirs["python"]
     if not incompatible("python", own, other):
         return
-    if _ask(client, client_compat.call, published.BYTECODE, name=name):
+    if ask(client, client_compat.call, published.BYTECODE, name=name):
         raise DataUnavailableError(
             f"{_both(who, 'python', own, other)}. The name {name!r} holds a function as bytecode, "
             "which can crash another version. Use the same version of Python on both, or persist "
@@ -388,7 +388,7 @@ def listed_names(client: Client) -> list[str]:
 
 
 def name_history(client: Client) -> dict[str, tuple[float | None, int]]:
-    return _ask(client, client_compat.history)
+    return ask(client, client_compat.history)
 
 
 def look_up(client: Client, name: str, wait: float = 0) -> Any:
@@ -407,7 +407,7 @@ def look_up_all(client: Client, names: list[str], wait: float = 0) -> dict[str, 
     while True:
         for name in names:
             _require_loadable(client, name)
-        found = _ask(client, client_compat.get_all, names)
+        found = ask(client, client_compat.get_all, names)
         if not (missing := [name for name in names if name not in found]):
             return found
         if not deadline.pause(longest=0.05):

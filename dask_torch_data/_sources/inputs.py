@@ -10,7 +10,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import dask
 import dask.array as da
@@ -49,6 +49,12 @@ _CHUNKS = 16
 
 InMemory: TypeAlias = "np.ndarray | sparray | Partition"
 Data: TypeAlias = "DaskCollection | InMemory"
+
+
+class MadeOnRead:
+    """A source that only a dataset can take, since its rows are stored nowhere."""
+
+    made_by: ClassVar[str]  # the public function that returns it
 
 
 def is_a(value: object, module: str, *names: str) -> bool:
@@ -101,10 +107,8 @@ def as_data(value: Any, label: str, on_demand: bool = False) -> Any:
 
 def _remedy(value: object) -> str:
     """Say how to turn ``value`` into data with the rows that the user means."""
-    if is_a(value, "dask_torch_data._sources.map_rows", "MappedRows"):
-        return "map_rows runs on each read, so pass it straight to DaskDataset."
-    if is_a(value, "dask_torch_data._sources.packed", "Packs"):
-        return "pack cuts its rows on each read, so pass it straight to DaskDataset."
+    if isinstance(value, MadeOnRead):
+        return f"{value.made_by} runs on each read, so pass it straight to DaskDataset."
     if isinstance(value, Mapping):
         return "Pass a mapping of sources as the dataset's only argument, or one of its values."
     if isinstance(value, numbers.Number) or is_a(value, "dask.dataframe.dask_expr", "Scalar"):

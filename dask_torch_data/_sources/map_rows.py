@@ -31,6 +31,7 @@ from dask_torch_data._shipped.server.mapping import (
     structures_differ,
 )
 from dask_torch_data._sources.chunked import Chunked
+from dask_torch_data._sources.inputs import MadeOnRead
 from dask_torch_data._sources.source import Fetched, Plan, Source
 from dask_torch_data._sources.windows import Windows
 from dask_torch_data._stores.base import ChunkRequest
@@ -44,8 +45,10 @@ _LARGE = 1 << 16  # bytes from which a function is sent only to a worker that as
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class MappedRows:
+class MappedRows(MadeOnRead):
     """What `map_rows` returns. A dataset applies it when it opens the source."""
+
+    made_by = "map_rows"
 
     source: object
     function: Function

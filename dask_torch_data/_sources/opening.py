@@ -63,7 +63,7 @@ def _open(
             if argument.name:
                 argument.data, argument.publication_id = published[argument.name]
     for argument in arguments:
-        argument.place_windows(client, on_demand=persist is False)
+        argument.prepare(client, on_demand=persist is False)
     # Only xarray objects and names have dimensions: the array that a name gives back is bare.
     rows_of_xarray = dimensions.check_sources(
         [
@@ -138,8 +138,13 @@ class _Argument:
                 "any further step."
             )
 
-    def place_windows(self, client: ClientLike, on_demand: bool) -> None:
-        """Work out where the innermost windows lie, which may take a look at a table's times."""
+    def prepare(self, client: ClientLike, on_demand: bool) -> None:
+        """Check the data, and place the innermost windows, which may look at a table's times."""
+        if self.function and labelled.is_dataset(self.data):
+            raise TypeError(
+                f"map_rows takes one array or table, but {self.label} is a Dataset. "
+                "Pass one of its variables."
+            )
         if isinstance(self.innermost, Windows):
             is_frame = inputs.is_dask_frame(self.data)
             client = _client_for([self.data], client) if is_frame else None
@@ -151,11 +156,6 @@ class _Argument:
 
     def inputs(self, persist: bool | None, unique: dict[Hashable, Input]) -> dict[Hashable, Input]:
         """Return what to open for each variable. Add to ``unique`` what is not there yet."""
-        if self.function and labelled.is_dataset(self.data):
-            raise TypeError(
-                f"map_rows takes one array or table, but {self.label} is a Dataset. "
-                "Pass one of its variables."
-            )
         on_demand = not persist if self.name else persist is False
         found: dict[Hashable, Input] = {}
         columns = self.innermost if isinstance(self.innermost, TableColumns) else None

@@ -16,6 +16,7 @@ from dask_torch_data._indexing import inverse, ranges
 from dask_torch_data._shipped.chunks.buffers import BufferPool, ExpiringBufferPool, raw
 from dask_torch_data._shipped.chunks.ragged import Ragged
 from dask_torch_data._sources.chunked import Chunked, InThisProcess
+from dask_torch_data._sources.inputs import MadeOnRead
 from dask_torch_data._sources.map_rows import MappedRows
 from dask_torch_data._sources.source import Deferred, Fetched, Plan, Source
 from dask_torch_data._sources.table import TableColumns
@@ -70,8 +71,10 @@ def pack(lists: object, length: int, *, end: int | None = None, column: Hashable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Packs:
+class Packs(MadeOnRead):
     """What `pack` returns. A dataset applies it when it opens the source."""
+
+    made_by = "pack"
 
     source: object
     length: int
