@@ -30,8 +30,8 @@ from dask_torch_data._read.rows import INDEX, FetchedRows, RowFormat, Rows
 from dask_torch_data._read.view import View, is_plain, plain, reader_of, walk
 from dask_torch_data._shipped import batching
 from dask_torch_data._sources import labelled
+from dask_torch_data._sources.alike import check_dataset
 from dask_torch_data._sources.cache import Cache, checked_setting
-from dask_torch_data._sources.dimensions import check_dataset
 from dask_torch_data._sources.opening import open_sources
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.table import TableColumns

@@ -21,7 +21,7 @@ from dask_torch_data._cluster.client import (
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat.graph import futures_in
 from dask_torch_data._errors import DataUnavailableError, hiding_secrets, redacted
-from dask_torch_data._sources import alike, dimensions, inputs, labelled
+from dask_torch_data._sources import alike, inputs, labelled
 from dask_torch_data._sources.map_rows import Mapped, MappedRows
 from dask_torch_data._sources.opener import Input, Opener
 from dask_torch_data._sources.packed import Packs
@@ -65,7 +65,7 @@ def _open(
     for argument in arguments:
         argument.prepare(client, on_demand=persist is False)
     # Only xarray objects and names have dimensions: the array that a name gives back is bare.
-    rows_of_xarray = dimensions.check_sources(
+    rows_of_xarray = alike.check_xarray(
         [
             (one.label, one.innermost, one.data)
             for one in arguments
