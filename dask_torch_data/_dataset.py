@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from dask_torch_data import _html, _indexing
+from dask_torch_data._cluster.client import ClientLike
 from dask_torch_data._compat import frameworks, torch
 from dask_torch_data._errors import blame
 from dask_torch_data._order.steps import Steps, as_rows
@@ -24,7 +25,7 @@ from dask_torch_data._read.blame import describe_row, set_row
 from dask_torch_data._read.collate import Collated
 from dask_torch_data._read.follower import follow
 from dask_torch_data._read.handover import pack
-from dask_torch_data._read.padding import Padding, check_padding
+from dask_torch_data._read.padding import MaskOption, Padding, PaddingOption, check_padding
 from dask_torch_data._read.reader import DatasetReader, readable, selection_of
 from dask_torch_data._read.rows import INDEX, FetchedRows, RowFormat, Rows
 from dask_torch_data._read.view import View, is_plain, plain, reader_of, walk
@@ -141,13 +142,13 @@ class DaskDataset(Indexed):
     def __init__(
         self,
         *sources: object,
-        client: Any = None,
+        client: ClientLike = None,
         transform: Transform | None = None,
         batch_transform: Transform | None = None,
         persist: bool | None = None,
         with_index: bool = False,
-        padding: float | np.generic | Mapping[Any, float | np.generic] | None = None,
-        mask: str | Mapping[Any, str] | None = None,
+        padding: PaddingOption = None,
+        mask: MaskOption = None,
         cache: bool | str | os.PathLike[str] = "auto",
     ) -> None:
         if with_index not in (True, False):
