@@ -16,7 +16,6 @@ from dask_torch_data._order.blocks import FEWEST_BLOCKS, Blocks, Layout, join, o
 from dask_torch_data._order.position import Saved, version_of, with_keys
 from dask_torch_data._samplers.options import block_layout
 from dask_torch_data._sources import blocks
-from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
 
@@ -84,7 +83,7 @@ def _as_given(reader: RowReader) -> Any:
         density = pool.nbytes[one.chunks].sum() / elements.sum()
         first, given = len(backend.nbytes), copy.copy(one)
         backend.nbytes = np.append(backend.nbytes, np.rint(density * elements).astype(np.int64))
-        Chunked.__init__(given, backend, one.label, first, sizes)
+        given.lay_out(backend, one.label, first, sizes)
         replaced |= {id(one): given, id(one.chunks): given.chunks}
     sources = copy.deepcopy(own, replaced)
     return SimpleNamespace(sources=sources, on_demand=backend, source_rows=reader.source_rows)

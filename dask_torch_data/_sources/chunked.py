@@ -17,7 +17,7 @@ from dask_torch_data._indexing import inverse
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.batching import Array, Batch, Computed
 from dask_torch_data._shipped.chunks.buffers import BufferPool, raw
-from dask_torch_data._shipped.chunks.columns import Column, PlainColumn
+from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.meta import EVEN, Runs
 from dask_torch_data._shipped.chunks.ragged import Ragged, Room, can_join
 from dask_torch_data._shipped.chunks.take import RaggedHead, empty_rows, is_contiguous
@@ -68,20 +68,33 @@ class Chunked(Source):
     Attributes
     ----------
     columns : list
-        Those of a table, or the one of an array.
+        Those of a table, which a DataFrame has ``labels`` for, or the one of an array.
     slab : Slab or None
         The chunks that are cached on this host.
     given_lengths : sequence of int
         Those of its chunks along axis 0 as the user made them, if opening has joined some.
     """
 
-    columns: list[Column]
     slab: Slab | None = None
     given_lengths: Sequence[int] = ()
 
     def __init__(
+        self,
+        backend: ChunkBackend,
+        label: str,
+        first: int,
+        sizes: Sequence[Sequence[int]],
+        columns: list[Column],
+        labels: tuple[Hashable, ...] | None = None,
+    ) -> None:
+        self.columns, self._labels = columns, labels
+        self.dtypes = dict(zip(labels or [None], map(self._described, columns), strict=False))
+        self.lay_out(backend, label, first, sizes)
+
+    def lay_out(
         self, backend: ChunkBackend, label: str, first: int, sizes: Sequence[Sequence[int]]
     ) -> None:
+        """Read from chunks of these ``sizes``. A copy of a source may be given others."""
         self.backend, self.label = backend, label
         self.axes = list(map(Axis, sizes))
         self.shape = tuple(axis.length for axis in self.axes)
@@ -164,7 +177,7 @@ class Chunked(Source):
         backend = first.backend.joined([(one.backend, n) for one in parts for n in one.chunks])
         lengths = np.concatenate([one.axes[0].sizes for one in parts])
         sizes = [lengths.tolist(), *(axis.sizes.tolist() for axis in first.axes[1:])]
-        Chunked.__init__(joined, backend, f"{first.label} or another member", 0, sizes)
+        joined.lay_out(backend, f"{first.label} or another member", 0, sizes)
         nbytes = [one.bytes_of(np.array([n])) for one in parts for n in range(len(one.chunks))]
         runs = zip(lengths.repeat(first.tiles).tolist(), nbytes, strict=True)
         joined.expect_sizes([[run] for run in runs])
@@ -228,13 +241,16 @@ class Chunked(Source):
         """Those that `columns_in` gives, and that a slab gives to `_batch_of` and `_chunk_of`."""
         return self.columns
 
+    def _described(self, column: Column) -> str:
+        return column.description
+
     def _column_of(self, tile: int) -> Column:
         """Describe an array's part in one of the chunks that its rows cross."""
         column = self.columns[0]
         return column if self.tiles == 1 else column._replace(shape=self.tile_shapes[tile])
 
     def _batch_of(self, columns: Sequence[Array | Computed]) -> Batch | Computed:
-        return columns[0]
+        return columns[0] if self._labels is None else dict(zip(self._labels, columns, strict=True))
 
     def _chunk_of(self, columns: Sequence[Array | Computed], tile: int) -> object:
         return columns[0]
@@ -249,18 +265,6 @@ class Chunked(Source):
 
 class Dense(Chunked):
     """An array, of any dtype and number of axes."""
-
-    def __init__(
-        self,
-        backend: ChunkBackend,
-        label: str,
-        first: int,
-        sizes: Sequence[Sequence[int]],
-        column: PlainColumn,
-    ) -> None:
-        super().__init__(backend, label, first, sizes)
-        self.columns = [Column(*column)]
-        self.dtypes = {None: self.column.description}
 
     @property
     def column(self) -> Column:

@@ -391,15 +391,16 @@ def _source_of(
             columns = list(map(as_declared, columns, declared))
         return Table(backend, label, first, sizes, columns, labels if kind == "frame" else None)
     if len(sizes) == 1:
-        holds, dtype, shape = unite(by_column[0])
+        column = unite(by_column[0])
     else:
-        holds, dtype, _ = unite([(holds, dtype, ()) for holds, dtype, _ in by_column[0]])
-        shape = tuple(map(sum, sizes[1:]))
+        column = unite([(holds, dtype, ()) for holds, dtype, _ in by_column[0]])
+        column = column._replace(shape=tuple(map(sum, sizes[1:])))
     if kind == "sparse":
-        return Sparse(backend, label, first, sizes, dtype)
-    if is_array(data) and np.can_cast(dtype, data.dtype, "equiv"):
-        dtype = data.dtype  # pickling may have changed the byte order of some chunks
-    return Dense(backend, label, first, sizes, (holds, dtype, shape))
+        return Sparse(backend, label, first, sizes, [column])
+    if is_array(data) and np.can_cast(column.dtype, data.dtype, "equiv"):
+        # Pickling may have changed the byte order of some chunks.
+        column = column._replace(dtype=data.dtype)
+    return Dense(backend, label, first, sizes, [column])
 
 
 def chunk_sizes(data: Any, label: str, metas: list[ChunkMeta]) -> Sequence[Sequence[int]]:

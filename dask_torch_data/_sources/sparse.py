@@ -17,7 +17,7 @@ from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.ragged import Ragged
 from dask_torch_data._sources.chunked import Chunked, InThisProcess, RowRequest
 from dask_torch_data._sources.source import Deferred, Fetched, Plan
-from dask_torch_data._stores.base import AsOne, ChunkBackend
+from dask_torch_data._stores.base import AsOne
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -26,17 +26,7 @@ _WORTH_A_SLICE = 1 << 10  # bytes of a row
 
 
 class Sparse(Chunked):
-    def __init__(
-        self,
-        backend: ChunkBackend,
-        label: str,
-        first: int,
-        sizes: Sequence[Sequence[int]],
-        dtype: np.dtype,
-    ) -> None:
-        super().__init__(backend, label, first, sizes)
-        self.columns = [Column("values", dtype, self.shape[1:])]
-        self.dtypes = {None: f"sparse {dtype}"}
+    """A matrix with two axes, whose one `Column` describes it as if it were dense."""
 
     def plan_tile(self, rows: np.ndarray, tile: int, buffers: BufferPool) -> Plan:
         column = self._column_of(tile)
@@ -50,6 +40,9 @@ class Sparse(Chunked):
     @property
     def _cached_columns(self) -> list[Column]:
         return _as_lists(self.columns[0])
+
+    def _described(self, column: Column) -> str:
+        return f"sparse {column.dtype}"
 
     def _batch_of(self, columns: Sequence[Array | Computed]) -> Computed:
         return self._chunk_of(columns, 0)

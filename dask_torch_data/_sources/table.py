@@ -13,7 +13,7 @@ import numpy as np
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._compat import readers
 from dask_torch_data._graph.recipe import Recipe
-from dask_torch_data._shipped.batching import Array, Batch, Computed
+from dask_torch_data._shipped.batching import Array, Computed
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._shipped.chunks.columns import Column
 from dask_torch_data._shipped.chunks.extension import ARROW_ERRORS, arrow_type, unwrapped
@@ -44,10 +44,7 @@ class Table(Chunked):
         columns: list[Column],
         labels: tuple[Hashable, ...] | None,
     ) -> None:
-        super().__init__(backend, label, first, sizes)
-        self.columns, self._labels = columns, labels
-        pairs = zip(labels or [None], columns, strict=False)
-        self.dtypes = {name: column.description for name, column in pairs}
+        super().__init__(backend, label, first, sizes, columns, labels)
         if labels is not None and (not labels or len(self.dtypes) < len(labels)):
             raise ValueError(
                 f"A DataFrame's row is a dict, so it needs columns with distinct labels, but "
@@ -97,9 +94,6 @@ class Table(Chunked):
 
     def contents(self) -> object:
         return super().contents(), self._places
-
-    def _batch_of(self, columns: Sequence[Array | Computed]) -> Batch | Computed:
-        return columns[0] if self._labels is None else dict(zip(self._labels, columns, strict=True))
 
     def _chunk_of(self, columns: Sequence[Array | Computed], tile: int) -> object:
         return columns if self._places is None else dict(zip(self._places, columns, strict=True))

@@ -7,7 +7,7 @@ import math
 import mmap
 import pickle
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -147,17 +147,8 @@ class _Region(NamedTuple):
         self.space.file.write(offset, raw(np.ascontiguousarray(values)))
 
 
-class _Column(Protocol):
-    """What `whole` and `of_chunk` return gives rows as a fetch does, if indexed by an array."""
-
-    def write(self, chunk: int, first: int, rows: Array) -> None: ...
-
-    def whole(self) -> np.ndarray | Computed: ...
-
-    def of_chunk(self, chunk: int) -> np.ndarray | Ragged | Computed: ...
-
-
-def _column(space: _Space, grid: Grid, column: Column) -> _Column:
+def _column(space: _Space, grid: Grid, column: Column) -> _Dense | _Lists | _Objects:
+    """What its ``whole`` and ``of_chunk`` return gives rows as a fetch does, when indexed."""
     dtype, shape = column.layout
     if not dtype.hasobject:
         return _Dense(space, grid, dtype, grid.tiles if len(grid.tiles) > 1 else [shape])

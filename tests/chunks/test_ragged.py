@@ -4,10 +4,12 @@ import itertools
 import pickle
 import sys
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -231,3 +233,17 @@ def test_lists_of_different_types_are_collated_ahead_too(anywhere, loader):
     with dtd.concat(dtd.DaskDataset(frame_of(one[:99])) for one in (wide, narrow)) as both:
         batches = list(loader(both, 6, sampler=dtd.DaskDistributedSampler(both)))
         assert {row.dtype for (batch,) in batches for row in batch} == {torch.int64}
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_sparse_chunks_of_unlike_types_and_lengths_are_joined(anywhere, cache):
+    dense = np.tril(np.arange(1, 301)) * (np.arange(300) % 3 > 0)[:, None]
+
+    def as_csr(block):
+        return scipy.sparse.csr_array(block, dtype="int16" if block[1, 150] else "int64")
+
+    matrix = da.from_array(dense, (50, -1)).map_blocks(as_csr, meta=scipy.sparse.csr_array(dense))
+    with dtd.DaskDataset(matrix, with_index=True, cache=cache) as dataset:
+        assert dataset[[]][0].shape == (0, 300)
+        for rows, index in dtd.DaskDataLoader(dataset, 64, shuffle=True):
+            assert_same(rows.to_dense().numpy(), dense[index.numpy()])
