@@ -20,7 +20,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from dask_torch_data._cluster.shared_memory import private_buffers
 from dask_torch_data._context import Cancelled, FetchContext
 from dask_torch_data._errors import DataUnavailableError, redacted
 from dask_torch_data._process import DaemonExecutor, Deadline
+from dask_torch_data._shipped.batching import Batch
 from dask_torch_data._sources.chunked import Chunked
 from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.source import Plan, Source
@@ -351,7 +352,7 @@ def _groups(wanted: Wanted, most_bytes: Callable[[], float]) -> Iterator[Wanted]
 
 def _fetched(
     backend: ChunkBackend, group: Wanted, part: int, parts: int, context: FetchContext
-) -> list[tuple[Chunked, int, int, Any]]:
+) -> list[tuple[Chunked, int, int, Batch]]:
     """Fetch one of so many parts of each chunk. Return each with its chunk and its first row."""
     by_tile: dict[tuple[Chunked, int], list[tuple[int, int, range]]] = {}
     for source, chunk in group:

@@ -14,6 +14,7 @@ from dask_torch_data._cluster.shared_memory import private_buffers, shared_buffe
 from dask_torch_data._context import FetchContext
 from dask_torch_data._indexing import Selection
 from dask_torch_data._shipped import batching
+from dask_torch_data._shipped.batching import Batch
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from dask_torch_data._sources.cache import Cache
 from dask_torch_data._sources.chunked import Chunked
@@ -121,7 +122,7 @@ class RowReader:
         parts = zip(*self._read_in_halves(rows, seeds, order, context), strict=True)
         return [Fetched(batching.join(part), _indexing.inverse(order)) for part in parts] + numbers
 
-    def stacked(self, batches: list[Any]) -> list[Any]:
+    def stacked(self, batches: list[Batch]) -> list[Batch]:
         """Give the results of `map_rows` in one read their final form."""
         pairs = itertools.zip_longest(self.sources, batches)
         return [stacked(batch) if source in self.mapped else batch for source, batch in pairs]
@@ -165,9 +166,8 @@ class RowReader:
 
     def _refuse_if_unreadable(self) -> None:
         for source in self.sources:
-            for name, held in (
-                source.base if isinstance(source, Mapped) else source
-            ).dtypes.items():
+            stored = source.base if isinstance(source, Mapped) else source
+            for name, held in stored.dtypes.items():
                 if held.startswith("unreadable"):
                     self.close()
                     subject = "the series" if name is None else f"column {name!r} of"
@@ -220,7 +220,7 @@ class RowReader:
 
     def _read_in_halves(
         self, rows: np.ndarray, seeds: np.ndarray | None, places: np.ndarray, context: FetchContext
-    ) -> Iterator[list[Any]]:
+    ) -> Iterator[list[Batch]]:
         for half in np.array_split(places, 2):
             own_seeds = None if seeds is None else seeds[half]
             if plans := self._plan_unless_too_large(rows[half], own_seeds, context):

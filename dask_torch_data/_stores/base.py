@@ -15,16 +15,14 @@ from dask_torch_data._cluster.endpoint import ClusterLink
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._graph.stamps import without_stamps
-from dask_torch_data._shipped.chunks.meta import ChunkMeta
+from dask_torch_data._shipped.chunks.meta import ChunkMeta, Schema
+from dask_torch_data._shipped.chunks.protocol import Operation
 from dask_torch_data._stats import Counters
 
 if TYPE_CHECKING:
     import pandas
 
 T = TypeVar("T")
-
-Schema = tuple[str, tuple[int, ...], tuple[Hashable, ...]]  # see `ChunkMeta`
-Operation = tuple[str, np.ndarray, np.ndarray, tuple[object, ...]]  # see `_shipped.chunks.protocol`
 
 # Gives an array that holds some chunks, and the row at which each begins there, if there is one.
 AsOne = Callable[[list[np.ndarray]], tuple[np.ndarray, np.ndarray] | None]

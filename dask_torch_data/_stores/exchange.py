@@ -15,13 +15,12 @@ import numpy as np
 from dask_torch_data._cluster.connections import Connection, ConnectionFailed, RetryableError
 from dask_torch_data._context import FetchContext
 from dask_torch_data._shipped.chunks.buffers import BufferPool
-from dask_torch_data._shipped.chunks.protocol import answer
+from dask_torch_data._shipped.chunks.protocol import Operation, answer
 from dask_torch_data._shipped.chunks.sockets import OnSilence
 from dask_torch_data._stores.base import (
     AsOne,
     ChunkBackend,
     ChunkRequest,
-    Operation,
     WorkerRequest,
     divide,
 )

@@ -31,7 +31,13 @@ from dask_torch_data._errors import DataUnavailableError, without_secrets
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._process import Deadline, call_when_idle
 from dask_torch_data._shipped.chunks.buffers import BufferPool
-from dask_torch_data._shipped.chunks.meta import ChunkMeta, describe_chunk, opened, same_schema
+from dask_torch_data._shipped.chunks.meta import (
+    Chunk,
+    ChunkMeta,
+    describe_chunk,
+    opened,
+    same_schema,
+)
 from dask_torch_data._shipped.chunks.protocol import Heartbeat, answer, serve
 from dask_torch_data._shipped.chunks.sockets import MessageSocket
 from dask_torch_data._shipped.chunks.take import Result
@@ -64,12 +70,12 @@ _RESERVE_TIMEOUT = 5.0  # seconds; a reservation is only a hint, so a child soon
 class MemoryBackend(ChunkBackend):
     """Chunks that are all in this process's memory."""
 
-    def __init__(self, keys: Sequence[Key], labels: list[str], chunks: Sequence[Any]) -> None:
+    def __init__(self, keys: Sequence[Key], labels: list[str], chunks: Sequence[Chunk]) -> None:
         super().__init__(keys, labels)
         self._opened = list(map(opened, chunks))
         pairs = zip(chunks, self._opened, strict=True)
         self._metas = [describe_chunk(*pair, fingerprinted=False) for pair in pairs]
-        self._indexes = [chunk.index if hasattr(chunk, "iloc") else None for chunk in chunks]
+        self._indexes = [getattr(chunk, "index", None) for chunk in chunks]
 
     @property
     def place(self) -> str:

@@ -26,9 +26,8 @@ from dask_torch_data._shipped.chunks.buffers import (
     chunk_buffers,
 )
 from dask_torch_data._shipped.chunks.leases import Leases
-from dask_torch_data._shipped.chunks.meta import opened, schema_of
+from dask_torch_data._shipped.chunks.meta import Chunk, Opened, Schema, opened, schema_of
 from dask_torch_data._shipped.chunks.sockets import TICK
-from dask_torch_data._stores.base import Schema
 
 _KEEP = 16  # idle slots, since chunks leave the pool several at a time
 _MOST_SIZES = 8  # of slots
@@ -36,9 +35,9 @@ _MOST_IN_SLOTS = 1 << 33  # bytes of address space for each size of chunk
 
 
 class Loaded(NamedTuple):
-    value: object
+    value: Chunk
     schema: Schema
-    opened: object
+    opened: Opened
 
 
 # A future for each chunk, so that a chunk that is kept holds on to none that was loaded with it.

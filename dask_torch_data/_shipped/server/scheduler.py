@@ -93,7 +93,7 @@ class Held:
 
 
 class ChunkService:
-    """A reader calls each coroutine after `call` by its name."""
+    """Readers reach its other coroutines through `call`, by their names."""
 
     def __init__(self, tasks: Tasks) -> None:
         self.tasks = tasks

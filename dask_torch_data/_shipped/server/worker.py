@@ -24,7 +24,10 @@ from dask_torch_data._process import DaemonExecutor
 from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool, Handle, can_open
 from dask_torch_data._shipped.chunks.meta import (
     READABLE,
+    Chunk,
     ChunkMeta,
+    Opened,
+    Schema,
     chunk_id,
     describe_chunk,
     opened,
@@ -49,7 +52,7 @@ UPGRADE = f"{PROTOCOL}_upgrade"
 FETCH = f"{PROTOCOL}_fetch"
 
 # What a chunk's id stands for: its key, schema and fingerprint.
-ChunkSpecs = dict[int, tuple[Key, tuple[object, ...], int | None]]
+ChunkSpecs = dict[int, tuple[Key, Schema, int | None]]
 # A reply that the scheduler passes on: a pickle and its bulk bytes, or a request to send instead.
 Relayed = TypedDict(
     "Relayed", {"reply": bytes, "bulk": np.ndarray, "ask again": bytes}, total=False
@@ -163,7 +166,7 @@ class RowService:
                 self._remember(id_, chunk, content)
             yield content
 
-    def _remember(self, id_: int, chunk: object, content: object) -> None:
+    def _remember(self, id_: int, chunk: Chunk, content: Opened) -> None:
         self.verified[id_] = weakref.ref(chunk) if content is chunk else lambda: content
         weakref.finalize(chunk, self.verified.pop, id_, None).atexit = False
 
