@@ -11,7 +11,7 @@ import pickle
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -48,21 +48,6 @@ class RetryableError(Exception):
 class ConnectionFailed(RetryableError):
     def __init__(self, worker: str, error: OSError) -> None:
         super().__init__(worker, f"the connection failed ({error})")
-
-
-class Connection(Protocol):
-    """Carries one message at a time, then its reply, and then the reply's bulk bytes.
-
-    A `MessageSocket` is the plain kind, to a Dask worker or to a loader worker's parent.
-    """
-
-    received: int  # bytes so far
-
-    def send(self, message: object, on_silence: OnSilence | None) -> None: ...
-
-    def receive(self, on_silence: OnSilence | None) -> Any: ...
-
-    def receive_bulk(self, views: Sequence[memoryview], on_silence: OnSilence | None) -> None: ...
 
 
 class SharedMemoryConnection(MessageSocket):
@@ -159,7 +144,8 @@ class Reachability:
         return not self.never_direct and worker.startswith(_SOCKET_SCHEMES)
 
 
-WorkerConnection = MessageSocket | ProxyConnection
+# Carries one message at a time, then its reply, and then the reply's bulk bytes.
+Connection = MessageSocket | ProxyConnection
 
 
 class ConnectionPool:
@@ -171,7 +157,7 @@ class ConnectionPool:
         self._closed = False
 
     @contextlib.contextmanager
-    def borrowed(self, workers: Iterable[str]) -> Iterator[dict[str, Future[WorkerConnection]]]:
+    def borrowed(self, workers: Iterable[str]) -> Iterator[dict[str, Future[Connection]]]:
         """Lend a connection to each worker, which may still be opening.
 
         After an error they are closed, since they may be in the middle of a reply.
@@ -190,9 +176,7 @@ class ConnectionPool:
                 else:
                     opening.result().abort()
 
-    def wait(
-        self, worker: str, opening: Future[WorkerConnection], on_silence: OnSilence
-    ) -> WorkerConnection:
+    def wait(self, worker: str, opening: Future[Connection], on_silence: OnSilence) -> Connection:
         """Return a borrowed connection once it is open."""
         try:
             connection = self.session.wait(opening, on_silence)
@@ -219,8 +203,8 @@ class ConnectionPool:
             self.close_idle(worker)
         self.session.close()
 
-    def _borrow(self, worker: str) -> Future[WorkerConnection]:
-        ready: Future[WorkerConnection] = Future()
+    def _borrow(self, worker: str) -> Future[Connection]:
+        ready: Future[Connection] = Future()
         try:
             ready.set_result(self._idle[worker].pop())
         except (KeyError, IndexError):
@@ -269,7 +253,7 @@ class ConnectionPool:
                 return reply
             self.reachability.installed.discard(worker)  # a new worker at an old address
 
-    async def _open(self, worker: str) -> WorkerConnection:
+    async def _open(self, worker: str) -> Connection:
         if worker in self.reachability.reached:
             return await self._open_socket(worker)
         direct = asyncio.create_task(self._open_socket(worker))

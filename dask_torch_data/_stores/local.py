@@ -111,7 +111,6 @@ class LocalOnDemandBackend(OnDemandBackend):
     def __init__(self, recipe: Recipe, labels: list[str], is_remote: bool = False) -> None:
         super().__init__(recipe.keys, labels)
         self.threads = max(CPU_COUNT, _THREADS_FOR_A_SERVER if is_remote else _THREADS)
-        self._note_capacity(self.threads, MEMORY_LIMIT)
         self._recipe = recipe
         self._load_here()
 
@@ -175,7 +174,8 @@ class LocalOnDemandBackend(OnDemandBackend):
             _server.remove(self)
 
     def _load_here(self) -> None:
-        self.id, self.parent, self.memory = uuid.uuid4().hex, None, MEMORY_LIMIT
+        self.id, self.parent = uuid.uuid4().hex, None
+        self._note_capacity(self.threads, MEMORY_LIMIT)
         self._pool = LocalPool(self._recipe, self.threads, self.memory)
         _server.add(self)
 
@@ -192,13 +192,8 @@ class LocalOnDemandBackend(OnDemandBackend):
         self, path: str, requests: Sequence[ChunkRequest], context: FetchContext
     ) -> None:
         if parts := undivided(self, requests):
-            message = (
-                self.id,
-                "fetch",
-                operations_of(parts),
-                context.pool_bytes // 2,
-                context.timeout,
-            )
+            spare = context.pool_bytes // 2
+            message = self.id, "fetch", operations_of(parts), spare, context.timeout
             on_silence = functools.partial(_check_parent, context)
             with _connection_to(path) as parent:
                 exchange(self, [Peer(path, parent, parts, lambda _: message, on_silence)], context)
@@ -242,11 +237,9 @@ class LocalOnDemandBackend(OnDemandBackend):
 
         def find(operation: str, ids: np.ndarray) -> list[object]:
             chunks = map(found.__getitem__, ids.tolist())
-            if operation == "describe":
-                return [
-                    describe_chunk(one.value, one.opened, fingerprinted=False) for one in chunks
-                ]
-            return [one.opened for one in chunks]
+            if operation != "describe":
+                return [one.opened for one in chunks]
+            return [describe_chunk(one.value, one.opened, fingerprinted=False) for one in chunks]
 
         return find
 
