@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from dask_torch_data._stores.base import (
     divide,
 )
 
+T = TypeVar("T")
 Find = Callable[[str, np.ndarray], list[object]]  # gives opened chunks for an operation
 
 
@@ -39,18 +40,25 @@ class Peer(NamedTuple):
 
 
 def exchange(backend: ChunkBackend, peers: Sequence[Peer], context: FetchContext) -> float:
+    """Fetch the peers' parts. Return the most seconds that one spent on `map_rows`' functions."""
+    context.counters.add(requests=len(peers))
+    return max(send_and_receive(peers, lambda peer: _receive(backend, peer, context)), default=0.0)
+
+
+def send_and_receive(peers: Sequence[Peer], receive: Callable[[Peer], T]) -> list[T]:
     """Send all messages before receiving any reply, so that the peers work at the same time.
 
-    Return the most seconds that one of them spent on the functions of `map_rows`.
     After an error the connections may be in the middle of a reply, and must be closed.
     """
+    replies = []
     try:
         for peer in peers:
             peer.connection.send(peer.message(False), peer.on_silence)
-            context.counters.add(requests=1)
-        return max([_receive(backend, peer, context) for peer in peers], default=0.0)
+        for peer in peers:  # no comprehension, whose variable would not tell who has failed
+            replies.append(receive(peer))
     except OSError as error:
         raise ConnectionFailed(peer.address, error) from error
+    return replies
 
 
 def _receive(backend: ChunkBackend, peer: Peer, context: FetchContext) -> float:
