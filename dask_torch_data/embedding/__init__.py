@@ -11,7 +11,7 @@ if _typing.TYPE_CHECKING:
 __all__ = ["ShardedEmbedding", "ShardedTable"]
 
 
-def __getattr__(name: str) -> _typing.Any:
+def __getattr__(name: str) -> object:
     if name != "ShardedEmbedding":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from dask_torch_data.embedding._module import ShardedEmbedding

@@ -14,7 +14,7 @@ import contextlib
 import difflib
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import cycle, islice, pairwise, zip_longest
 from typing import Any, NamedTuple
@@ -25,21 +25,21 @@ from distributed.protocol import to_serialize
 
 from dask_torch_data import _config, _shipping
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._cluster.client import seceded
+from dask_torch_data._cluster.bounded import worker_info
+from dask_torch_data._cluster.client import ask, seceded
 from dask_torch_data._cluster.endpoint import Endpoint
 from dask_torch_data._compat.client import delete, put
 from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameNotFoundError
 from dask_torch_data._process import Deadline
 from dask_torch_data._shipped.server import PROTOCOL
-from dask_torch_data._shipped.server.shards import find_shards, new_actor
+from dask_torch_data._shipped.server.shards import Place, find_shards, new_actor
 from dask_torch_data.embedding._layout import PLANES, Settings
 
 _WATCH_SECONDS = 0.5  # how long a call runs before the scheduler is asked whether it can succeed
 _RETRY_SECONDS = 0.1
 CLEANUP_SECONDS = 2  # how long to wait for a request that only frees space
 
-Request = dict[str, Any]
-Place = tuple[str, str]  # the key of a shard's actor, and its worker
+Request = Mapping[str, object]  # the ``method`` of a `Shard`, and its arguments
 
 _NAMESPACE = f"dask-torch-data-table-{PROTOCOL}"  # which covers the entry and the shards' methods
 _USABLE_MEMORY = 0.8  # beyond this share of its limit, Dask pauses a worker by default
@@ -56,59 +56,6 @@ class _Failed(NamedTuple):
     is_lost: bool = False
 
 
-def ask(client: Client, method: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
-    """Call a method of the client or of its scheduler, but give up on a silent scheduler."""
-    timeout = _config.seconds("timeout")
-
-    async def call() -> Any:
-        return await method(*args, **kwargs)  # on the client's loop, its methods are awaitable
-
-    asking = asyncio.run_coroutine_threadsafe(call(), client.loop.asyncio_loop)
-    try:
-        return asking.result(timeout)
-    except OSError as error:
-        raise DataUnavailableError(
-            f"The Dask scheduler failed to answer within {timeout:g} s ({error!r}). "
-            "Check that it is running."
-        ) from error
-    finally:
-        asking.cancel()
-
-
-@contextlib.contextmanager
-def started(client: Client, workers: Sequence[str]) -> Iterator[list[Future]]:
-    """Start a blank shard on each of ``workers``. They last only if published within the block."""
-    token, timeout = uuid.uuid4().hex, _config.seconds("timeout")
-    futures = [
-        client.submit(
-            _shipping.ByValue(new_actor),
-            key=f"table-shard-{token}{index:04x}",
-            actor=True,
-            workers=[worker],
-            priority=1_000_000,
-        )
-        for index, worker in enumerate(workers)
-    ]
-    try:
-        with seceded():
-            for worker, future in zip(workers, futures, strict=True):
-                try:
-                    error = future.exception(timeout)
-                except TimeoutError:
-                    raise DataUnavailableError(
-                        f"Starting a shard needs a free thread for a moment, but {worker} had "
-                        f"none for {timeout:g} s. Try again later, or raise torch-data.timeout."
-                    ) from None
-                if error:
-                    raise error
-        with Endpoint.of(client).joined() as connections:
-            connections.session.call("keep_shards", keys=[future.key for future in futures])
-        yield futures
-    finally:
-        for future in futures:
-            future.release()
-
-
 class Actors:
     """The shards of one table, as seen from one client."""
 
@@ -117,9 +64,12 @@ class Actors:
         self._places: list[Place] = list(zip(keys, workers, strict=True))  # as last heard
         self._direct: dict[str, bool] = {}  # the route to each worker that last answered
 
+    def to_all(self, **request: object) -> dict[int, Request]:
+        return dict.fromkeys(range(len(self.keys)), request)
+
     def attempt(
         self, requests: Mapping[int, Request], *, repeatable: bool, timeout: float | None = None
-    ) -> dict[int, Any]:
+    ) -> Mapping[int, object]:
         """Send each shard its request, all at once, and return each one's result or error.
 
         A request that is not ``repeatable`` is sent again only after its shard has moved.
@@ -137,7 +87,9 @@ class Actors:
         finally:
             gathering.cancel()
 
-    def call(self, requests: Mapping[int, Request], *, repeatable: bool = True) -> dict[int, Any]:
+    def call(
+        self, requests: Mapping[int, Request], *, repeatable: bool = True
+    ) -> Mapping[int, Any]:
         """Like `attempt`, but raise if any shard failed."""
         outcomes = self.attempt(requests, repeatable=repeatable)
         if error := worst_error(outcomes.values()):
@@ -149,7 +101,7 @@ class Actors:
         queues: dict[int, list[int]] = {}
         for position, (shard, _) in enumerate(jobs):
             queues.setdefault(shard, []).append(position)
-        results = [None] * len(jobs)
+        results: list[object] = [None] * len(jobs)
         for heads in zip_longest(*queues.values()):
             positions = [position for position in heads if position is not None]
             outcomes = self.call(dict(jobs[position] for position in positions), repeatable=False)
@@ -159,8 +111,7 @@ class Actors:
 
     def free(self) -> None:
         """Empty the shards now. Dask frees them too, but until then they would accept pushes."""
-        requests = {shard: {"method": "free"} for shard in range(len(self.keys))}
-        self.attempt(requests, repeatable=True, timeout=CLEANUP_SECONDS)
+        self.attempt(self.to_all(method="free"), repeatable=True, timeout=CLEANUP_SECONDS)
 
     def responsive(self) -> int | None:
         """Return a shard whose worker answered its last request, if there is one."""
@@ -175,8 +126,8 @@ class Actors:
 
     async def _gather(
         self, requests: Mapping[int, Request], repeatable: bool, timeout: float
-    ) -> dict[int, Any]:
-        def start(shard: int) -> asyncio.Task[Any]:
+    ) -> Mapping[int, object]:
+        def start(shard: int) -> asyncio.Task[object]:
             place = places[shard] = self._places[shard]
             return asyncio.create_task(self._outcome(place, requests[shard], repeatable, timeout))
 
@@ -187,22 +138,23 @@ class Actors:
         places: dict[int, Place] = {}
         tasks = {shard: start(shard) for shard in requests}
         deadline = Deadline(timeout)
-        outcomes: dict[int, Any] = {}
+        outcomes: dict[int, object] = {}
         try:
             while len(outcomes) < len(tasks) and not deadline.expired:
                 waiting = {shard: task for shard, task in tasks.items() if shard not in outcomes}
                 await asyncio.wait(waiting.values(), timeout=min(deadline.left, _WATCH_SECONDS))
                 ended = {shard: task.result() for shard, task in waiting.items() if task.done()}
-                outcomes |= {one: own for one, own in ended.items() if not isinstance(own, _Failed)}
+                failed = {shard: one for shard, one in ended.items() if isinstance(one, _Failed)}
+                outcomes |= {shard: one for shard, one in ended.items() if shard not in failed}
                 for shard, place in (await self._find(waiting.keys() - outcomes)).items():
                     if place and place != places[shard]:
                         cancel(shard)
                         self._places[shard] = place
                         tasks[shard] = start(shard)
-                    elif place is None or (shard in ended and ended[shard].is_lost):
+                    elif place is None or (shard in failed and failed[shard].is_lost):
                         outcomes[shard] = self._lost(shard)
-                    elif shard in ended:
-                        outcomes[shard] = self._unanswered(shard, ended[shard].cause)
+                    elif shard in failed:
+                        outcomes[shard] = self._unanswered(shard, failed[shard].cause)
         finally:
             for shard in tasks:
                 cancel(shard)
@@ -224,7 +176,7 @@ class Actors:
 
     async def _outcome(
         self, place: Place, request: Request, repeatable: bool, timeout: float
-    ) -> Any:
+    ) -> object:
         worker = place[1]
         while True:
             sent = False
@@ -282,7 +234,7 @@ class Actors:
         )
 
 
-def worst_error(outcomes: Iterable[Any]) -> Exception | None:
+def worst_error(outcomes: Iterable[object]) -> Exception | None:
     """Return one of the errors among ``outcomes``: a loss if there is one."""
     errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
     return max(errors, key=lambda error: isinstance(error, ShardLost), default=None)
@@ -305,7 +257,7 @@ def find(client: Client, name: str) -> Entry | None:
 
 def _find_and_hold(client: Client, name: str) -> tuple[Entry | None, list[Future]]:
     """Also return futures that keep the actors: a worker logs an error if asked for a gone one."""
-    found = ask(client, client.get_dataset, (_NAMESPACE, name), default=None)
+    found = ask(client, Client.get_dataset, (_NAMESPACE, name), default=None)
     if found is None:
         return None, []
     keys = tuple(future.key for future in found["actors"])
@@ -316,7 +268,7 @@ def _find_and_hold(client: Client, name: str) -> tuple[Entry | None, list[Future
 def require(client: Client, name: str) -> Entry:
     if entry := find(client, name):
         return entry
-    published = ask(client, client.list_datasets)
+    published = ask(client, Client.list_datasets)
     names = [key[1] for key in published if isinstance(key, tuple) and key[:1] == (_NAMESPACE,)]
     nearest = difflib.get_close_matches(name, names, n=5, cutoff=0)
     hint = f"The nearest names are {nearest}." if nearest else "The cluster has no tables."
@@ -329,7 +281,7 @@ def remove(client: Client, entry: Entry) -> None:
     """Forget and empty a table, unless its name has passed to another."""
     current, _hold = _find_and_hold(client, entry.name)
     if current == entry:
-        ask(client, delete, client, (_NAMESPACE, entry.name))
+        ask(client, delete, (_NAMESPACE, entry.name))
         entry.actors(client).free()
 
 
@@ -341,7 +293,7 @@ def building(client: Client, name: str, shards: int | None, overwrite: bool) -> 
         raise _taken(name)
     limits = _memory_limits(client)
     workers = list(islice(cycle(limits), shards or len(limits)))
-    with started(client, workers) as futures:
+    with _started(client, workers) as futures:
         actors = Actors(client, name, [future.key for future in futures], workers)
         yield Build(actors, workers, futures, limits, overwrite)
 
@@ -382,7 +334,7 @@ class Build:
         old, _hold = _find_and_hold(client, name)
         value = {"settings": asdict(settings), "workers": workers, "actors": self.futures}
         try:
-            ask(client, put, client, (_NAMESPACE, name), value, self.overwrite)
+            ask(client, put, (_NAMESPACE, name), value, self.overwrite)
         except KeyError:
             raise _taken(name) from None
         if old and self.overwrite:
@@ -390,9 +342,43 @@ class Build:
         return Entry(name, settings, tuple(self.actors.keys), workers)
 
 
+@contextlib.contextmanager
+def _started(client: Client, workers: Sequence[str]) -> Iterator[list[Future]]:
+    """Start a blank shard on each of ``workers``. They last only if published within the block."""
+    token, timeout = uuid.uuid4().hex, _config.seconds("timeout")
+    futures = [
+        client.submit(
+            _shipping.ByValue(new_actor),
+            key=f"table-shard-{token}{index:04x}",
+            actor=True,
+            workers=[worker],
+            priority=1_000_000,
+        )
+        for index, worker in enumerate(workers)
+    ]
+    try:
+        with seceded():
+            for worker, future in zip(workers, futures, strict=True):
+                try:
+                    error = future.exception(timeout)
+                except TimeoutError:
+                    raise DataUnavailableError(
+                        f"Starting a shard needs a free thread for a moment, but {worker} had "
+                        f"none for {timeout:g} s. Try again later, or raise torch-data.timeout."
+                    ) from None
+                if error:
+                    raise error
+        with Endpoint.of(client).joined() as connections:
+            connections.session.call("keep_shards", keys=[future.key for future in futures])
+        yield futures
+    finally:
+        for future in futures:
+            future.release()
+
+
 def _memory_limits(client: Client) -> dict[str, int]:
     """Return each running worker's memory limit, the emptiest worker's first."""
-    workers = ask(client, client.scheduler.identity, n_workers=-1)["workers"]
+    workers = worker_info(client)
     running = [address for address in workers if workers[address]["status"] in ("init", "running")]
     if not running:
         raise DataUnavailableError(

@@ -14,13 +14,14 @@ import operator
 import os
 import re
 import uuid
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from fsspec.core import split_protocol
 
 from dask_torch_data._errors import DataUnavailableError
-from dask_torch_data._shipped.server.shards import Store
+from dask_torch_data._shipped.server.shards import Piece, Store
 from dask_torch_data.embedding._actors import CLEANUP_SECONDS, Actors
 from dask_torch_data.embedding._layout import Settings
 
@@ -30,7 +31,7 @@ _MANIFEST = "manifest.json"
 _FOLDER = re.compile("rows-[0-9a-f]{32}")
 
 
-def store_at(path: str | os.PathLike[str], options: dict[str, Any] | None) -> Store:
+def store_at(path: str | os.PathLike[str], options: Mapping[str, object] | None) -> Store:
     url = os.fspath(path)
     if not url:
         raise ValueError("path must name a folder, but it is empty. Pass a path or an fsspec URL.")
@@ -41,34 +42,29 @@ def store_at(path: str | os.PathLike[str], options: dict[str, Any] | None) -> St
 
 def stamp(actors: Actors) -> int:
     """Return a number that stands for a table's present rows, and that a save keeps."""
-    stamps = actors.call({shard: {"method": "stamp"} for shard in range(len(actors.keys))})
+    stamps = actors.call(actors.to_all(method="stamp"))
     return functools.reduce(operator.xor, stamps.values())
 
 
-def stamp_from(origin: Any) -> int:
+def stamp_from(origin: object) -> int:
     """Return the stamp of rows that ``origin`` describes in full."""
     return int(_checksum(origin)[:15], 16)
 
 
 def save(actors: Actors, settings: Settings, store: Store) -> None:
     folder = f"rows-{uuid.uuid4().hex}"
+    request = {"method": "save", "store": store}
     jobs = [
-        (shard, {"start": start, "stop": stop, "file": f"{folder}/{start:012}.npy"})
+        (shard, {**request, "start": start, "stop": stop, "file": f"{folder}/{start:012}.npy"})
         for shard, start, stop in settings.pieces(len(actors.keys))
     ]
     before = stamp(actors)
     try:
-        written = actors.run_jobs(
-            [(shard, {"method": "save", "store": store, **piece}) for shard, piece in jobs]
-        )
+        pieces: list[Piece] = actors.run_jobs(jobs)
         is_one_moment = stamp(actors) == before
     except BaseException:
         _discard(actors, store, folder, CLEANUP_SECONDS)
         raise
-    pieces: list[dict[str, Any]] = [
-        {**piece, "bytes": size, "sha256": digest}
-        for (_, piece), (size, digest) in zip(jobs, written, strict=True)
-    ]
     body = {"format": _FORMAT, "version": _VERSION, "settings": asdict(settings)}
     body |= {"folder": folder, "pieces": pieces}
     if is_one_moment:
@@ -78,17 +74,18 @@ def save(actors: Actors, settings: Settings, store: Store) -> None:
     # Only the folder that this save supersedes is removed: another may be a save in progress.
     superseded = ""
     with contextlib.suppress(FileNotFoundError, ValueError):
-        superseded = _parse(_storage(actors, "read", store, file=_MANIFEST))["folder"]
+        superseded = _manifest(actors, store)["folder"]
     sizes = {piece["file"]: piece["bytes"] for piece in pieces}
-    _storage(actors, "commit", store, file=_MANIFEST, content=content, sizes=sizes)
+    commit = {"store": store, "file": _MANIFEST, "content": content, "sizes": sizes}
+    actors.call({0: {"method": "commit", **commit}}, repeatable=False)
     if _FOLDER.fullmatch(superseded):
         _discard(actors, store, superseded)
 
 
-def read_manifest(actors: Actors, store: Store) -> tuple[Settings, list[dict[str, Any]], int]:
+def read_manifest(actors: Actors, store: Store) -> tuple[Settings, list[Piece], int]:
     """Return a save's settings, pieces and stamp."""
     try:
-        manifest = _parse(_storage(actors, "read", store, file=_MANIFEST))
+        manifest = _manifest(actors, store)
     except FileNotFoundError as error:
         raise _refusal(store, f"the workers find no {_MANIFEST} there") from error
     except (OSError, ValueError) as error:
@@ -97,7 +94,7 @@ def read_manifest(actors: Actors, store: Store) -> tuple[Settings, list[dict[str
     return Settings(**manifest["settings"]), pieces, manifest.get("stamp", stamp_from(pieces))
 
 
-def restore(actors: Actors, settings: Settings, store: Store, pieces: list[dict[str, Any]]) -> None:
+def restore(actors: Actors, settings: Settings, store: Store, pieces: list[Piece]) -> None:
     bounds = settings.bounds(len(actors.keys))
     jobs = []
     for piece in pieces:
@@ -112,7 +109,8 @@ def restore(actors: Actors, settings: Settings, store: Store, pieces: list[dict[
         raise _refusal(store, error) from error
 
 
-def _parse(content: bytes) -> dict[str, Any]:
+def _manifest(actors: Actors, store: Store) -> dict[str, Any]:
+    content = actors.call({0: {"method": "read_file", "store": store, "file": _MANIFEST}})[0]
     try:
         manifest = json.loads(content)
         kind, version, checksum = manifest["format"], manifest["version"], manifest.pop("sha256")
@@ -128,7 +126,7 @@ def _parse(content: bytes) -> dict[str, Any]:
     return manifest
 
 
-def _checksum(body: Any) -> str:
+def _checksum(body: object) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
@@ -139,13 +137,8 @@ def _refusal(store: Store, cause: object) -> DataUnavailableError:
     )
 
 
-def _storage(actors: Actors, action: str, store: Store, **arguments: Any) -> Any:
-    request = {"method": "storage", "action": action, "store": store, **arguments}
-    return actors.call({0: request}, repeatable=action == "read")[0]
-
-
 def _discard(actors: Actors, store: Store, folder: str, timeout: float | None = None) -> None:
     """Remove a folder that no manifest lists. Failing to do so costs only space."""
-    request = {"method": "storage", "action": "remove", "store": store, "folder": folder}
+    request = {"method": "remove", "store": store, "folder": folder}
     if (shard := actors.responsive()) is not None:
         actors.attempt({shard: request}, repeatable=False, timeout=timeout)

@@ -5,9 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    import torch
 
 PLANES = {"sgd": 1, "adagrad": 2}  # arrays that each optimiser keeps, the weights included
 PIECE_BYTES = 32 << 20
@@ -38,12 +42,11 @@ class Settings:
                 yield shard, start, min(start + step, bounds[shard + 1])
 
 
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def as_ids(ids: Any, rows: int) -> np.ndarray:
+def as_ids(ids: ArrayLike, rows: int) -> np.ndarray:
     array = ids.numpy(force=True) if is_tensor(ids) else np.asarray(ids)
     if array.size == 0:
         return np.empty(array.shape, np.int64)
@@ -58,10 +61,10 @@ def as_ids(ids: Any, rows: int) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
-def as_gradients(gradients: Any, shape: tuple[int, ...]) -> np.ndarray:
+def as_gradients(gradients: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     if is_tensor(gradients):  # NumPy has no bfloat16
-        gradients = gradients.float() if gradients.is_floating_point() else gradients
-        gradients = gradients.numpy(force=True)
+        tensor = gradients.float() if gradients.is_floating_point() else gradients
+        gradients = tensor.numpy(force=True)
     array = np.asarray(gradients)
     if array.dtype.kind not in "fiu":
         raise TypeError(

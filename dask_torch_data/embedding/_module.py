@@ -80,7 +80,7 @@ class ShardedEmbedding(torch.nn.Module):
     def extra_repr(self) -> str:
         return repr(self._table)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_weight": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,7 +121,7 @@ class _Lookup(torch.autograd.Function):
         stand_in: torch.Tensor,
         ids: torch.Tensor,
         table: ShardedTable,
-    ) -> Any:
+    ) -> torch.Tensor:
         rows = table.pull(ids)
         ctx.ids = ids.to("cpu", torch.int64, copy=True).reshape(1, -1)
         ctx.shape, ctx.device = weight.shape, stand_in.device
@@ -129,7 +129,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         values = gradient.cpu().reshape(-1, ctx.shape[1]).contiguous()
         if scaler := running_scaler():
             values = values / scaler.get_scale()

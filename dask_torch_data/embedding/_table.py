@@ -7,7 +7,7 @@ import os
 import secrets
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from typing import Any
 
@@ -15,10 +15,11 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import Task
 from distributed import Client
+from numpy.typing import ArrayLike
 
 from dask_torch_data import _config, _shipping
 from dask_torch_data._arguments import one_of, positive_number, whole_number
-from dask_torch_data._cluster.client import require_client, require_cluster
+from dask_torch_data._cluster.client import ClientLike, check_name, require_client, require_cluster
 from dask_torch_data._errors import DataUnavailableError, NameNotFoundError, hiding_secrets
 from dask_torch_data._shipped.server.shards import read_chunk
 from dask_torch_data.embedding import _actors, _checkpoint, _layout
@@ -51,7 +52,7 @@ class ShardedTable:
         lr: float = 0.01,
         init: str = "normal",
         seed: int = 0,
-        client: Any = None,
+        client: ClientLike = None,
         overwrite: bool = False,
     ) -> ShardedTable:
         """Make a table. Call this on one rank, and `open` on the others.
@@ -94,7 +95,7 @@ class ShardedTable:
             return cls(build.publish(settings), build.actors.client)
 
     @classmethod
-    def open(cls, name: str, *, client: Any = None) -> ShardedTable:
+    def open(cls, name: str, *, client: ClientLike = None) -> ShardedTable:
         """Return the table called ``name``."""
         client = _client_for(name, client)
         return cls(_actors.require(client, name), client)
@@ -106,9 +107,9 @@ class ShardedTable:
         name: str,
         *,
         shards: int | None = None,
-        client: Any = None,
+        client: ClientLike = None,
         overwrite: bool = False,
-        storage_options: dict[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
     ) -> ShardedTable:
         """Restore what `save` wrote, bit for bit, onto any number of shards.
 
@@ -149,7 +150,7 @@ class ShardedTable:
         """The number of ranges of rows that the workers hold."""
         return len(self._entry.keys)
 
-    def pull(self, ids: Any) -> Any:
+    def pull(self, ids: ArrayLike) -> Any:
         """Return a copy of the rows, shaped ``(*ids.shape, dim)``.
 
         A tensor of ids gives a tensor on the same device, and anything else a NumPy array.
@@ -168,7 +169,7 @@ class ShardedTable:
             return sys.modules["torch"].from_numpy(result).to(ids.device)
         return result
 
-    def push(self, ids: Any, gradients: Any) -> None:
+    def push(self, ids: ArrayLike, gradients: ArrayLike) -> None:
         """Take one optimiser step on the rows, and return when every shard has taken it.
 
         ``gradients`` is shaped ``(*ids.shape, dim)``, and those of a repeated id are summed first.
@@ -176,30 +177,27 @@ class ShardedTable:
         which shards took the step.
         """
         rows, dim = self.shape
-        ids = _layout.as_ids(ids, rows)
-        gradients = _layout.as_gradients(gradients, (*ids.shape, dim))
-        ids, gradients = _layout.sum_repeats(ids.reshape(-1), gradients)
+        given = _layout.as_ids(ids, rows)
+        flat = _layout.as_gradients(gradients, (*given.shape, dim))
+        distinct, totals = _layout.sum_repeats(given.reshape(-1), flat)
         push = {"method": "push", "token": secrets.randbits(63)}
         requests = {
-            shard: {**push, "ids": ids[at], "gradients": gradients[at]}
-            for shard, at in _layout.split(ids, self._bounds)
+            shard: {**push, "ids": distinct[at], "gradients": totals[at]}
+            for shard, at in _layout.split(distinct, self._bounds)
         }
         with self._connected() as actors:
             outcomes = actors.attempt(requests, repeatable=False)
             if error := _actors.worst_error(outcomes.values()):
                 done = sorted(shard for shard, outcome in outcomes.items() if outcome is None)
-                kind = (
-                    _actors.ShardLost
-                    if isinstance(error, _actors.ShardLost)
-                    else DataUnavailableError
-                )
+                is_lost = isinstance(error, _actors.ShardLost)
+                kind = _actors.ShardLost if is_lost else DataUnavailableError
                 raise kind(
                     f"This push was applied on shards {done}, and may or may not have been on "
                     f"shards {sorted(outcomes.keys() - done)}, so do not repeat it. {error}"
                 ) from None
 
     def save(
-        self, path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
+        self, path: str | os.PathLike[str], *, storage_options: Mapping[str, object] | None = None
     ) -> None:
         """Have the workers write the rows and the optimiser's state to a folder or fsspec URL.
 
@@ -216,8 +214,7 @@ class ShardedTable:
         name, timeout = f"table-rows-{uuid.uuid4().hex}", _config.seconds("timeout")
         read, graph, sizes = _shipping.ByValue(read_chunk), {}, []
         with self._connected() as actors:
-            empty = {"method": "read", "start": 0, "stop": 0}
-            actors.call(dict.fromkeys(range(self.shards), empty))  # report a loss now
+            actors.call(actors.to_all(method="read", start=0, stop=0))  # report a loss now
         for index, (shard, start, stop) in enumerate(self._entry.settings.pieces(self.shards)):
             where = self._scheduler, actors.keys[shard]
             failure = actors.failure_message(shard, "its chunk of to_dask_array failed")
@@ -239,7 +236,7 @@ class ShardedTable:
             f"shards={self.shards}, optimizer={settings.optimizer!r}, lr={settings.lr})"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_actors": None}
 
     def _stamp(self) -> int:
@@ -267,11 +264,8 @@ class ShardedTable:
             ) from None
 
 
-def _client_for(name: str, client: Any) -> Client:
-    if not isinstance(name, str):
-        raise TypeError(f"A table's name must be a str, but it is {name!r}. Pass one like 'items'.")
-    if not name:
-        raise ValueError("A table's name must not be empty. Pass one like 'items'.")
+def _client_for(name: str, client: ClientLike) -> Client:
+    check_name(name)
     client = require_client(client, f"Table {name!r}")
     require_cluster(client)
     return client

@@ -75,7 +75,7 @@ def test_a_frozen_scheduler_stops_neither_pulls_nor_the_clock(client, bare_clust
     with frozen(bare_cluster, bare_cluster.scheduler_address):
         with dask.config.set({"torch-data.timeout": 30}):
             assert not weights(table).any()
-        with pytest.raises(dtd.DataUnavailableError, match="scheduler failed to answer"):
+        with pytest.raises(dtd.DataUnavailableError, match=r"scheduler .* does not answer"):
             table.drop()
         with pytest.raises(dtd.DataUnavailableError, match=r"scheduler .* does not answer"):
             ShardedTable.open("t")
@@ -113,10 +113,11 @@ def test_creating_on_busy_workers_times_out(client):
     def occupy():
         Event("go").wait(30)
 
-    busy = client.submit(occupy, workers=[next(iter(client.nthreads()))])
-    wait_until(
-        lambda: any(client.run(lambda dask_worker: dask_worker.state.executing_count).values())
-    )
+    def is_occupied(dask_worker):  # and not still busy with an earlier test's task
+        return any(task.key == "occupy" for task in dask_worker.state.executing)
+
+    busy = client.submit(occupy, key="occupy", workers=[next(iter(client.nthreads()))])
+    wait_until(lambda: any(client.run(is_occupied).values()))
     try:
         with (
             dask.config.set({"torch-data.timeout": 1}),

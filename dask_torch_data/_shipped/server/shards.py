@@ -1,4 +1,4 @@
-"""All that runs on a Dask worker. It is sent there as source."""
+"""A shard of an embedding table on its Dask worker, and the files that it is saved to."""
 
 from __future__ import annotations
 
@@ -13,22 +13,38 @@ import secrets
 import types
 import uuid
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypedDict, TypeVar
 
 import distributed
 import fsspec
 import numpy as np
+from distributed import Client, Worker
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data._errors import hiding_secrets
 from dask_torch_data._shipped.server import CALL
+
+T = TypeVar("T")
 
 ADAGRAD_EPSILON = 1e-10  # torch.optim.Adagrad's default
 INIT_BLOCK_VALUES = 1 << 16  # decides the initial values, so it never changes
 _PUSHES_REMEMBERED = 1000
 _WATCH_SECONDS = 0.5
 
-Store = tuple[str, dict[str, Any]]  # an fsspec URL and its options
+Store = tuple[str, dict[str, object]]  # an fsspec URL and its options
+Place = tuple[str, str]  # the key of a shard's actor, and its worker
+
+
+class Piece(TypedDict):
+    """A saved range of rows."""
+
+    start: int
+    stop: int
+    file: str
+    bytes: int
+    sha256: str
 
 
 class Shard:
@@ -50,7 +66,7 @@ class Shard:
         self._running = 0
         self._is_leaving = False
 
-    async def __call__(self, method: str, **arguments: Any) -> Any:
+    async def __call__(self, method: str, **arguments: object) -> object:
         if method in ("hand_over", "stay", "ping"):
             return await getattr(self, method)(**arguments)
         if self._is_leaving:
@@ -64,7 +80,7 @@ class Shard:
     async def nbytes(self) -> int:
         return 0 if self._state is None else self._state.nbytes
 
-    async def hand_over(self) -> tuple[np.ndarray | None, dict[str, Any]]:
+    async def hand_over(self) -> tuple[np.ndarray | None, dict[str, object]]:
         """Take no more requests unless told to `stay`, and return all that this shard has."""
         self._is_leaving = True
         while self._running:
@@ -123,23 +139,27 @@ class Shard:
     async def draw(self, start: int, stop: int, seed: int) -> None:
         await asyncio.to_thread(_draw_normal, self._rows(start, stop)[0], start, seed)
 
-    async def save(self, start: int, stop: int, store: Store, file: str) -> tuple[int, str]:
-        """Write rows as they are at this moment, and return the file's size and SHA-256."""
-        with hiding_secrets(*store):
-            return await asyncio.to_thread(_save, self._rows(start, stop).copy(), store, file)
+    async def save(self, start: int, stop: int, store: Store, file: str) -> Piece:
+        """Write rows as they are at this moment."""
+        size, digest = await _in_store(_save, store, self._rows(start, stop).copy(), file)
+        return Piece(start=start, stop=stop, file=file, bytes=size, sha256=digest)
 
-    async def load(self, start: int, stop: int, store: Store, piece: dict[str, Any]) -> None:
+    async def load(self, start: int, stop: int, store: Store, piece: Piece) -> None:
         """Read rows that lie within one saved piece."""
         rows = self._rows(start, stop)
-        with hiding_secrets(*store):
-            saved = await asyncio.to_thread(_load, store, piece)
+        saved = await _in_store(_load, store, piece)
         rows[...] = saved[:, start - piece["start"] : stop - piece["start"]]
 
-    async def storage(self, action: str, store: Store, **arguments: Any) -> Any:
-        """Act on storage for the trainer, which may have no access of its own."""
-        function: Any = {"read": _read, "commit": _commit, "remove": _remove}[action]
-        with hiding_secrets(*store):
-            return await asyncio.to_thread(function, store, **arguments)
+    # These act on storage for the trainer, which may have no access of its own.
+
+    async def read_file(self, store: Store, file: str) -> bytes:
+        return await _in_store(_read, store, file)
+
+    async def commit(self, store: Store, file: str, content: bytes, sizes: dict[str, int]) -> None:
+        await _in_store(_commit, store, file, content, sizes)
+
+    async def remove(self, store: Store, folder: str) -> None:
+        await _in_store(_remove, store, folder)
 
     def _planes(self) -> np.ndarray:
         if self._state is None:
@@ -155,15 +175,15 @@ def new_actor() -> types.SimpleNamespace:
     return types.SimpleNamespace(__call__=Shard().__call__)
 
 
-async def _call(host: Any, key: str, worker: str, /, **request: Any) -> Any:
+async def _call(host: Client | Worker, key: str, worker: str, /, **request: object) -> Any:
     reply = await host.rpc(worker).actor_execute(actor=key, function="__call__", kwargs=request)
     if reply["status"] != "OK":
         raise reply["exception"]
     return reply["result"]
 
 
-async def find_shards(host: Any, shards: list[str]) -> list[tuple[str, str] | None]:
-    """Return the key and the worker of each shard's actor. ``host`` is a client or a worker."""
+async def find_shards(host: Client | Worker, shards: list[str]) -> list[Place | None]:
+    """Return the key and the worker of each shard's actor."""
     reply = await getattr(host.scheduler, CALL)(method="find_shards", arguments={"keys": shards})
     found = reply["result"] if reply else [None] * len(shards)  # the scheduler is a new one
     return [place and tuple(place) for place in found]
@@ -210,7 +230,12 @@ def _draw_normal(out: np.ndarray, start: int, seed: int) -> None:
         out[low - start : high - start] = values[low - first : high - first]
 
 
-def _locate(store: Store, file: str) -> tuple[Any, str]:
+async def _in_store(function: Callable[..., T], store: Store, *arguments: object) -> T:
+    with hiding_secrets(*store):
+        return await asyncio.to_thread(function, store, *arguments)
+
+
+def _locate(store: Store, file: str) -> tuple[AbstractFileSystem, str]:
     url, options = store
     fs, root = fsspec.core.url_to_fs(url, **options)
     fs.invalidate_cache()  # other workers write here too
@@ -243,7 +268,7 @@ def _remove(store: Store, folder: str) -> None:
             fs.rmdir(path)
 
 
-def _rename(fs: Any, old: str, new: str) -> None:
+def _rename(fs: AbstractFileSystem, old: str, new: str) -> None:
     if _is_pattern(fs, old):
         # What cannot copy, such as SFTP, has an `mv` of its own that takes paths as they are.
         with contextlib.suppress(NotImplementedError):
@@ -252,12 +277,12 @@ def _rename(fs: Any, old: str, new: str) -> None:
     fs.mv(old, new)
 
 
-def _is_pattern(fs: Any, path: str) -> bool:
+def _is_pattern(fs: AbstractFileSystem, path: str) -> bool:
     """Tell whether fsspec's ``mv`` and ``rm`` would expand this path, as they do ``run[1]``."""
     return not isinstance(fs, LocalFileSystem) and glob.escape(path) != path
 
 
-def _save(rows: np.ndarray, store: Store, file: str) -> tuple[int, str]:
+def _save(store: Store, rows: np.ndarray, file: str) -> tuple[int, str]:
     buffer = io.BytesIO()
     np.save(buffer, rows, allow_pickle=False)
     content = buffer.getbuffer()
@@ -265,7 +290,7 @@ def _save(rows: np.ndarray, store: Store, file: str) -> tuple[int, str]:
     return len(content), hashlib.sha256(content).hexdigest()
 
 
-def _load(store: Store, piece: dict[str, Any]) -> np.ndarray:
+def _load(store: Store, piece: Piece) -> np.ndarray:
     content = _read(store, piece["file"])
     if hashlib.sha256(content).hexdigest() != piece["sha256"]:
         raise OSError(f"{piece['file']} does not match its checksum")
