@@ -9,16 +9,17 @@ import time
 from collections.abc import Mapping
 from typing import Any, Self
 
+from numpy.typing import ArrayLike
+
 from dask_torch_data._arguments import whole_number
-from dask_torch_data._cluster.client import check_name, find_client, require_client
+from dask_torch_data._cluster.client import ClientLike, check_name, find_client, require_client
 from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._templates import brief, described, render
-from dask_torch_data._writer import layout
 from dask_torch_data._writer.cluster import ClusterDestination
 from dask_torch_data._writer.destination import Destination, LocalDestination
-from dask_torch_data._writer.layout import Layout, facts_of, numbered_rows, without_rows
+from dask_torch_data._writer.layout import Layout, Like, facts_of, numbering, without_rows
 from dask_torch_data._writer.store import StoreDestination
-from dask_torch_data._writer.values import Staging, Values, as_batch, describe, form_of, row_like
+from dask_torch_data._writer.values import Staging, Values, as_batch, describe, row_like
 
 _LEAST_WAIT, _MOST_WAIT = 0.25, 30.0  # seconds between a store's blocks that are not full
 
@@ -86,20 +87,20 @@ class Writer:
         self,
         name: str | None = None,
         *,
-        like: Any,
+        like: Like,
         store: str | os.PathLike[str] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
         run_id: str | None = None,
-        client: Any = None,
+        client: ClientLike = None,
         overwrite: bool = False,
-        fill: Any = None,
+        fill: Values | None = None,
         ranks: int | None = None,
     ) -> None:
         if name is not None:
             check_name(name)
         if overwrite not in (True, False):
             raise TypeError(f"overwrite must be True or False, but it is {overwrite!r}.")
-        numbered_rows(like)
+        numbering(like)
         if not isinstance(run_id, str | None):
             raise TypeError(
                 f"run_id must be a string, but it is a {type(run_id).__name__}. Pass one that "
@@ -107,34 +108,35 @@ class Writer:
             )
         self._store = _checked_store(store, name, storage_options=storage_options, run_id=run_id)
         self._options, self._run_id = storage_options, run_id
-        self._name, self._like, self._client = name, like, client
+        self._name, self._client = name, client
+        self._like: Like | None = like  # until the block ends
         self._overwrite, self._fill = bool(overwrite), fill
         self._ranks = None if ranks is None else whole_number("ranks", ranks, 1)
         self._lock = threading.Lock()
         self._pid: int | None = None  # of the process that entered the block
         self._destination: Destination | None = None  # while the block runs
         self._staging: Staging | None = None  # from the first row on
-        self._result: Any = None
+        self._result: object = None
         self._rows = 0  # that this process has written
-        self._remaining: Any = None
+        self._remaining: Like | None = None
         self._left = threading.Event()
 
     def __enter__(self) -> Self:
-        if self._pid is not None:
+        if self._pid is not None or (like := self._like) is None:
             raise ValueError(
                 "A Writer makes one result, but this one was used before. Make another."
             )
         self._pid = os.getpid()
-        layout = Layout(self._like, self._name)
+        layout = Layout(like, self._name)
         try:
-            self._destination = self._open(layout)
+            self._open(like, layout)
         except BaseException as error:
             layout.close()
             self._close(error)
             raise
         return self
 
-    def write(self, index: Any, values: Any) -> None:
+    def write(self, index: ArrayLike, values: Values) -> None:
         """Copy the values of some rows, and send them on in the background.
 
         A call that is refused writes nothing, and the writer stays usable. A row that is written
@@ -167,11 +169,18 @@ class Writer:
             destination.check()
             numbers, batch = as_batch(index, values)
             destination.layout.check_rows(numbers)
-            if len(numbers):
-                self._staging_for(batch, destination).add(numbers, batch)
-                self._rows += len(numbers)
+            if not len(numbers):
+                return
+            if self._staging is None:
+                destination.begin(row := row_like(batch))
+                self._described = describe(row)
+                self._staging = Staging(
+                    row, destination.put, at_once=bool(self._store), group=destination.group
+                )
+            self._staging.add(numbers, batch)
+            self._rows += len(numbers)
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._pid != os.getpid() or (destination := self._destination) is None:
             return
         try:
@@ -179,10 +188,7 @@ class Writer:
                 if error is None:
                     if self._staging:
                         self._staging.flush()
-                    whole = destination.finish()
-                    if not isinstance(whole, dict):  # as a Zarr group is already
-                        whole = layout.for_the_user(whole, destination.layout)
-                    self._result = whole
+                    self._result = destination.layout.for_the_user(destination.finish())
                 elif self._store and self._staging:
                     with contextlib.suppress(Exception):  # which is no worse than a kill
                         self._staging.flush()
@@ -193,7 +199,7 @@ class Writer:
             self._close(error)
 
     @property
-    def remaining(self) -> Any:
+    def remaining(self) -> Like:
         """The subset of ``like`` that no earlier run has written to the store. Predict these rows.
 
         It is the same on every rank, and does not change while the block runs. If fewer rows are
@@ -223,7 +229,7 @@ class Writer:
 
     def _repr_html_(self) -> str:
         state = "not begun" if self._pid is None else "writing" if self._destination else "failed"
-        facts: dict[str, Any] = {"to": brief(self._store or self._name or "its result", 240)}
+        facts: dict[str, object] = {"to": brief(self._store or self._name or "its result", 240)}
         if self._like is not None:
             facts["like"] = described(self._like)
         if (remaining := self._remaining) is not None:
@@ -233,40 +239,38 @@ class Writer:
             facts["values"] = self._described
         return render("card", self, state if self._result is None else "finished", facts=facts)
 
-    def _open(self, layout: Layout) -> Destination:
+    def _open(self, like: Like, layout: Layout) -> None:
+        """Set the destination before joining it, so that `_close` tells the others of an error."""
         rank, size = rank_and_size()
         ranks = self._ranks or size
         if ranks > size > 1:
             raise ValueError(f"ranks must be at most the job's {size}, but it is {ranks}.")
+        if self._store and ((1 < ranks < size and rank >= ranks) or ranks > size):
+            raise ValueError(
+                f"The ranks that write a store are the job's first, but ranks={ranks}, and "
+                f"this is rank {rank} of {size}. Leave ranks out, or set RANK and WORLD_SIZE."
+            )
         client = find_client(self._client) or find_client(layout.scheduler_address)
+        if client is None and self._name is not None:
+            require_client(None, f"Writing {self._name!r}")
+        if client is None and ranks > 1 and not self._store:
+            require_client(None, f"Writing from {ranks} ranks, rather than with ranks=1,")
+        layout.split_joined_files(client)
         if self._store:
-            if (1 < ranks < size and rank >= ranks) or ranks > size:
-                raise ValueError(
-                    f"The ranks that write a store are the job's first, but ranks={ranks}, and "
-                    f"this is rank {rank} of {size}. Leave ranks out, or set RANK and WORLD_SIZE."
-                )
-            layout.split_joined_files(client)
             self._destination = StoreDestination(
                 layout, self._fill, self._store, self._options, self._overwrite
             )
-            facts = {"run_id": self._run_id, **facts_of(self._like)}
-            written = self._destination.join(rank % ranks, ranks, facts)
-            self._remaining = without_rows(self._like, written, ranks)
+            facts = {"run_id": self._run_id, **facts_of(like)}
+            like = without_rows(like, self._destination.join(rank % ranks, ranks, facts), ranks)
             threading.Thread(target=self._send_early, name="torch-data-writer", daemon=True).start()
-            return self._destination
-        self._remaining = self._like
-        if client is None and self._name is not None:
-            require_client(None, f"Writing {self._name!r}")
-        if client is None and ranks > 1:
-            require_client(None, f"Writing from {ranks} ranks, rather than with ranks=1,")
-        layout.split_joined_files(client)
-        if client is None:
-            return LocalDestination(layout, self._fill)
-        self._destination = ClusterDestination(
-            layout, self._fill, client, self._name, self._overwrite
-        )
-        self._destination.join(ranks)
-        return self._destination
+        elif client is None:
+            self._destination = LocalDestination(layout, self._fill)
+        else:
+            self._destination = ClusterDestination(
+                layout, self._fill, client, self._name, self._overwrite
+            )
+            self._destination.join(ranks)
+        self._remaining = like
 
     def _send_early(self) -> None:
         """A slow model may take hours to fill a block. Risk a hundredth of the time so far."""
@@ -275,21 +279,6 @@ class Writer:
             with self._lock, contextlib.suppress(Exception):  # which the next write raises
                 if self._staging:
                     self._staging.send_early()
-
-    def _staging_for(self, batch: Values, destination: Destination) -> Staging:
-        if self._staging is None:
-            row = row_like(batch)
-            destination.begin(row)
-            self._form, self._described = form_of(batch), describe(batch)
-            self._staging = Staging(
-                row, destination.put, at_once=bool(self._store), group=destination.group
-            )
-        elif form_of(batch) != self._form:
-            raise ValueError(
-                f"All rows need the same keys, dtypes and shape, but earlier ones were "
-                f"{self._described}, and these are {describe(batch)}. Convert or pad them alike."
-            )
-        return self._staging
 
     def _close(self, error: BaseException | None) -> None:
         destination, staging = self._destination, self._staging
@@ -303,7 +292,7 @@ class Writer:
                 destination.close(error)
 
 
-def _checked_store(store: Any, name: str | None, **options: Any) -> str | None:
+def _checked_store(store: object, name: str | None, **options: object) -> str | None:
     if store is None:
         for option, value in options.items():
             if value is not None:

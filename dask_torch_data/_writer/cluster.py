@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 import os
 import pickle
 import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 from dask.tokenize import tokenize
 from distributed import Client, Future
+from distributed.protocol import Serialized
+from toolz import groupby
 
 from dask_torch_data import _config
 from dask_torch_data._catalog import put_name, refuse_if_taken
@@ -32,16 +36,17 @@ from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._order.ranks import rank_and_size
 from dask_torch_data._process import DaemonExecutor, Deadline
 from dask_torch_data._shipped.chunks.buffers import BufferPool
-from dask_torch_data._shipped.chunks.results import index_of, labelled
+from dask_torch_data._shipped.chunks.results import Missing, Needed, index_of, labelled
 from dask_torch_data._shipped.chunks.sockets import TICK
 from dask_torch_data._shipped.server import worker as worker_service
-from dask_torch_data._shipped.server.parts import take_part
-from dask_torch_data._shipped.server.writes import UNAVAILABLE, Failure
+from dask_torch_data._shipped.server.parts import Piece, take_part
+from dask_torch_data._shipped.server.writes import UNAVAILABLE, Failure, Plan, Status
 from dask_torch_data._shipping import ByValue, dumps
+from dask_torch_data._stores.exchange import Peer, send_and_receive
 from dask_torch_data._stores.held import ClusterOnDemandBackend, PersistedBackend, wait_for_copies
-from dask_torch_data._writer import layout, values
 from dask_torch_data._writer.destination import Destination
-from dask_torch_data._writer.layout import Layout
+from dask_torch_data._writer.layout import Layout, Whole
+from dask_torch_data._writer.values import Block, Values, describe
 
 _ERRORS: dict[str, type[Exception]] = {
     error.__name__: error for error in (ValueError, NameExistsError, DataUnavailableError)
@@ -51,19 +56,20 @@ _FORGOTTEN = (
     "The write ended without this rank, which had been silent for longer than torch-data.timeout. "
     "If it was only busy, raise that.",
 )
-
 _MOST_RELOADS = 3  # of each chunk from disk, before a warning
+
+Requests = Mapping[str, Mapping[str, object]]  # the arguments of a step, for each worker
 
 
 class Routes(NamedTuple):
     """For each chunk, the workers that have all of its rows so far, and those that soon will."""
 
     version: int
-    holders: list[list[str]]
-    receivers: list[list[str]]
+    holders: Sequence[tuple[str, ...]]
+    receivers: Sequence[tuple[str, ...]]
 
-    def workers(self, chunk: int) -> list[str]:
-        return [*self.holders[chunk], *self.receivers[chunk]]
+    def workers(self, chunk: int) -> frozenset[str]:
+        return frozenset((*self.holders[chunk], *self.receivers[chunk]))
 
 
 class Membership:
@@ -78,45 +84,51 @@ class Membership:
     """
 
     def __init__(
-        self, session: SchedulerSession, name: str | None, ranks: int, **layout: Any
+        self, session: SchedulerSession, name: str | None, ranks: int, layout: Layout
     ) -> None:
         self._session, self._id = session, uuid.uuid4().hex
         self._failure: Failure | None = None
         self._left = threading.Event()
         self.timeout = _config.seconds("timeout")
+        self.routes = Routes(-1, [], [])
         rank, size = rank_and_size()
         self._who = f"rank {rank}" if size > 1 else "another process"
-        joined = self._join(
+        plan = Plan(
             meeting=self._id if ranks == 1 else f"{_job_id(name, self.timeout)}/{name or ''}",
-            rank=rank if size > 1 else None,
             ranks=ranks,
-            **layout,
+            sizes=layout.axis.sizes.tolist(),
+            suffix=layout.suffix(),
+            copies=_config.count("copies"),
+            install=dumps(worker_service.install),
+            timeout=self.timeout,
         )
-        self.write = joined["write"]
-        self.routes = Routes(*map(joined.__getitem__, Routes._fields))
+        subset = None if layout.subset is None else np.packbits(layout.subset).tobytes()
+        self.write = self._join(plan=tuple(plan), rank=rank if size > 1 else None, subset=subset)
         threading.Thread(target=self._stay_in_touch, name="torch-data-writer", daemon=True).start()
 
-    def ask(self, method: str, **arguments: Any) -> dict[str, Any]:
-        """Call a method that returns the write's status, and raise if the write has failed."""
-        status = self._call(method, member=self._id, **arguments)
-        self._failure = self._failure or (status["failure"] if status else _FORGOTTEN)
+    def ask(self, method: str, **arguments: object) -> Status:
+        """Call a method of the `WriteService`, and raise if the write has failed."""
+        status = self._tell(method, **arguments)
         self.check()
-        if status["version"] != self.routes.version:
-            routes = status if method == "routes" else self.ask("routes")
-            self.routes = Routes(*map(routes.__getitem__, Routes._fields))
+        assert status
         return status
 
     def check(self) -> None:
         if self._failure:
             raise _ERRORS[self._failure[0]](self._failure[1])
 
-    def submit(self, recipe: Any, pool: str | None) -> None:
+    def subsets(self) -> Sequence[bytes] | None:
+        """Return the ranks' subsets as bits, unless one of them may have all rows."""
+        subsets = self._call("subsets")
+        return None if subsets is None or None in subsets else subsets
+
+    def submit(self, recipe: Serialized, pool: str | None) -> None:
         arguments = {"write": self.write, "recipe": recipe, "pool": pool}
         self._session.call_while_alive("write", step="submit", arguments=arguments)
 
     def end(self) -> None:
         """As the leader, tell the other ranks that the result is whole."""
-        self._call("end", member=self._id, failure=None)
+        self._tell("end", failure=None)
 
     def leave(self, error: BaseException | None, *, is_everyones: bool) -> None:
         """Leave, and pass an ``error`` on to the other ranks, as it is if it ``is_everyones``."""
@@ -131,10 +143,22 @@ class Membership:
         within = min(self.timeout, _config.seconds("connect-timeout"))
         with contextlib.suppress(SchedulerLost):  # it then ends the write when it misses this rank
             if failure:
-                self._call("end", within, member=self._id, failure=failure)
-            self._call("leave", within, member=self._id)
+                self._tell("end", within, failure=failure)
+            self._tell("leave", within)
 
-    def _call(self, method: str, within: float | None = None, **arguments: Any) -> Any:
+    def _tell(
+        self, method: str, within: float | None = None, /, **arguments: object
+    ) -> Status | None:
+        """Call a method as a member, and note what the answer says."""
+        status = self._call(
+            method, within, member=self._id, version=self.routes.version, **arguments
+        )
+        self._failure = self._failure or (status["failure"] if status else _FORGOTTEN)
+        if status and status["routes"]:
+            self.routes = Routes(status["version"], *status["routes"])
+        return status
+
+    def _call(self, method: str, within: float | None = None, /, **arguments: object) -> Any:
         arguments["write"] = self.write
         deadline = Deadline(within or self.timeout)
         while True:
@@ -146,9 +170,9 @@ class Membership:
                 if self._session.broken or not deadline.pause():
                     raise
 
-    def _join(self, **arguments: Any) -> dict[str, Any]:
+    def _join(self, **arguments: object) -> str:
         deadline = Deadline(self.timeout)
-        arguments.update(member=self._id, session=self._session.id, timeout=self.timeout)
+        arguments.update(member=self._id, session=self._session.id)
         while deadline.pause(longest=TICK / 2):
             arguments["age"] = process_age()
             if joined := self._session.call("write", step="join", arguments=arguments):
@@ -162,11 +186,9 @@ class Membership:
     def _stay_in_touch(self) -> None:
         while not self._left.wait(min(TICK, self.timeout / 4)) and not self._failure:
             try:
-                status = self._call("status", member=self._id)
+                self._tell("status")
             except SchedulerLost as error:
-                status = {"failure": (UNAVAILABLE, str(error))}
-            if not self._left.is_set():
-                self._failure = self._failure or (status["failure"] if status else _FORGOTTEN)
+                self._failure = self._failure or (UNAVAILABLE, str(error))
 
 
 def process_age() -> float:
@@ -204,14 +226,14 @@ def _job_id(name: str | None, timeout: float) -> str:
 class ClusterDestination(Destination):
     """Each chunk of the result is filled on ``torch-data.copies`` workers, by every rank."""
 
+    _member: Membership  # from `join` on
+
     def __init__(
-        self, layout: Layout, fill: Any, client: Client, name: str | None, overwrite: bool
+        self, layout: Layout, fill: Values | None, client: Client, name: str | None, overwrite: bool
     ) -> None:
         super().__init__(layout, fill)
         self._client, self._name, self._overwrite = client, name, overwrite
         self._endpoint, self._owner = Endpoint.of(client), uuid.uuid4().hex
-        self._copies = _config.count("copies")
-        self._member: Membership
         self._leads = self._has_warned = False
         self._buffers = BufferPool()
         self._futures: list[Future] = []
@@ -219,25 +241,11 @@ class ClusterDestination(Destination):
     def join(self, ranks: int) -> None:
         """Meet the other ranks, without waiting for them."""
         self._connections = self._endpoint.join(self._owner)
-        sizes, subset = self.layout.axis.sizes.tolist(), self.layout.subset
-        self._member = Membership(
-            self._connections.session,
-            self._name,
-            ranks,
-            sizes=sizes,
-            copies=self._copies,
-            install=dumps(worker_service.install),
-            subset=None if subset is None else np.packbits(subset).tobytes(),
-            suffix=layout.suffix(self.layout),
-        )
+        self._member = Membership(self._connections.session, self._name, ranks, self.layout)
+        sizes = self.layout.axis.sizes.tolist()
         chunks = f"{sum(sizes):,} rows in {len(sizes):,} chunks ({tokenize(sizes)[:8]})"
-        terms = {
-            "like": chunks + " of a table" * bool(self.layout.table),
-            "fill": repr(self.fill),
-            "overwrite": str(self._overwrite),
-            "ranks": str(ranks),
-        }
-        self._member.ask("agree", terms=terms)
+        like = chunks + " of a table" * bool(self.layout.table)
+        self._member.ask("agree", terms={"like": like, **self._terms(self._overwrite, ranks)})
         self._leads = True  # so that every rank reports what follows in the same words
         if self._name is not None and not self._overwrite:
             refuse_if_taken(self._name, self._client)
@@ -247,32 +255,24 @@ class ClusterDestination(Destination):
 
     def begin(self, row: np.ndarray) -> None:
         super().begin(row)
-        terms = {"their values": values.describe(values.fields_of(row))}
-        self._member.ask("agree", terms=terms, row=pickle.dumps(row))
+        self._member.ask("agree", terms={"their values": describe(row)}, row=pickle.dumps(row))
 
-    def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
-        chunks, offsets = self.layout.axis.locate(numbers)
-        order = chunks.astype(np.min_scalar_type(len(self.layout.axis.sizes))).argsort(
-            kind="stable"
-        )
-        counts = np.bincount(chunks)
-        used = counts.nonzero()[0]
-        places = dict(zip(used.tolist(), np.split(order, counts[used].cumsum()[:-1]), strict=True))
+    def put(self, block: Block) -> None:
+        places, offsets = self.layout.by_chunk(block.numbers)
 
-        def requests(routes: Routes) -> dict[str, dict[str, Any]]:
-            by_worker: dict[str, list[int]] = {}
-            for chunk in places:
-                for worker in routes.workers(chunk):
-                    by_worker.setdefault(worker, []).append(chunk)
-            picked = np.concatenate([places[chunk] for own in by_worker.values() for chunk in own])
-            out = self._buffers.empty((len(picked), *rows.shape[1:]), rows.dtype)
-            where, what = offsets.take(picked), rows.take(picked, 0, out, "clip")
-            made, start = {}, 0
-            for worker, own in by_worker.items():
-                runs = [(chunk, len(places[chunk])) for chunk in own]
-                run = slice(start, start := start + sum(count for _, count in runs))
-                made[worker] = {"runs": runs, "offsets": where[run], "values": what[run]}
-            return made
+        def requests(routes: Routes) -> Requests:
+            """Gather the rows once for all of their copies, by the workers that they go to."""
+            free = self._buffers.empty(block.rows.shape, block.rows.dtype)
+            pieces: dict[str, list[Piece]] = {}
+            for workers, chunks in groupby(routes.workers, places).items():
+                picked = np.concatenate([places[chunk] for chunk in chunks])
+                stops = itertools.accumulate(len(places[chunk]) for chunk in chunks)
+                rows, free = free[: len(picked)], free[len(picked) :]
+                block.rows.take(picked, 0, rows, "clip")
+                piece = list(zip(chunks, stops, strict=True)), offsets.take(picked), rows
+                for worker in workers:
+                    pieces.setdefault(worker, []).append(piece)
+            return {worker: {"pieces": own} for worker, own in pieces.items()}
 
         if max(self._send("put", requests)) > _MOST_RELOADS and not self._has_warned:
             self._has_warned = True
@@ -286,7 +286,7 @@ class ClusterDestination(Destination):
     def check(self) -> None:
         self._member.check()
 
-    def finish(self) -> Any:
+    def finish(self) -> Whole:
         with seceded():
             while not ((status := self._member.ask("finish"))["done"] or status["leads"]):
                 pass  # the scheduler has waited a moment before it answered
@@ -294,8 +294,7 @@ class ClusterDestination(Destination):
             if status["done"]:
                 return self._claim()
             self._leads = True
-            self._complete()
-            self._compute()
+            self._compute(self._complete())
             whole = self._claim()
             self._member.ask("examine")
             if self._name is not None:
@@ -322,28 +321,26 @@ class ClusterDestination(Destination):
             )
 
     def _subset(self) -> np.ndarray | None:
-        subsets = self._member.ask("subsets")["subsets"]
-        if subsets is None or None in subsets:
+        if not (subsets := self._member.subsets()):
             return None
         bits = functools.reduce(np.bitwise_or, (np.frombuffer(one, np.uint8) for one in subsets))
         union = np.unpackbits(bits, count=self.layout.axis.length).view(bool)
         return None if union.all() else union
 
-    def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> dict[int, Any]:
-        def requests(routes: Routes) -> dict[str, dict[str, Any]]:
-            made: dict[str, dict[str, Any]] = {}
+    def _missing(self, needed: Sequence[Needed]) -> Mapping[int, Missing]:
+        def requests(routes: Routes) -> Requests:
+            own: dict[str, dict[int, Needed]] = {}
             for chunk, holders in enumerate(routes.holders):
                 for worker in holders:
-                    made.setdefault(worker, {"needed": {}})["needed"][chunk] = needed[chunk]
-            return made
+                    own.setdefault(worker, {})[chunk] = needed[chunk]
+            return {worker: {"needed": chunks} for worker, chunks in own.items()}
 
-        self._fill_row = fill  # for the tasks, since a chunk may yet be copied to another worker
         answers = self._send("count", requests)
-        return {chunk: missing for answer in answers for chunk, missing in answer.items()}
+        return {chunk: Missing(*own) for answer in answers for chunk, own in answer.items()}
 
-    def _compute(self) -> None:
+    def _compute(self, filler: np.ndarray | None) -> None:
         """Run one task for each chunk, on a worker that has its rows, and wait for its copies."""
-        recipe, table = self._recipe(), self.layout.table and self.layout.table.backend
+        recipe, table = self._recipe(filler), self.layout.table and self.layout.table.backend
         pool = table.pool if isinstance(table, ClusterOnDemandBackend) else None
         self._member.submit(recipe.packed(), pool)
         labels = ["the result"] * len(recipe.keys)
@@ -355,28 +352,27 @@ class ClusterDestination(Destination):
                 self._member.ask("examine")  # which knows the cause, if a worker was lost
                 raise
 
-    def _recipe(self) -> Recipe:
-        assert self.row is not None
+    def _recipe(self, filler: np.ndarray | None) -> Recipe:
         name, take = self._member.write, ByValue(take_part)
-        keys = layout.keys_of(name, self.layout, self.row)
+        keys = self.layout.keys(name, self.row)
         row = pickle.dumps(self.row)
-        graph: Graph = {key: Task(key, take, name, row, key[1], self._fill_row) for key in keys}
+        graph: Graph = {key: Task(key, take, name, row, key[1], filler) for key in keys}
         label, read_index, column = ByValue(labelled), ByValue(index_of), self.layout.column
         if (table := self.layout.table and self.layout.table.backend) and table.cluster:
             for key, (chunk, start, stop) in zip(keys, self.layout.spans, strict=True):
                 index, partition = (f"{name}-index", chunk), TaskRef(table.keys[chunk])
                 graph[index] = Task(index, read_index, partition, table.fingerprints[chunk])
-                graph[key] = Task(key, label, graph[key], TaskRef(index), start, stop, column)
+                part = Task(None, operator.getitem, TaskRef(index), slice(start, stop))
+                graph[key] = Task(key, label, graph[key], part, column)
         elif self.layout.table:
-            for key, own in zip(keys, layout.local_indexes(self.layout), strict=True):
-                graph[key] = Task(key, label, graph[key], own, 0, len(own), column)
+            for key, own in zip(keys, self.layout.indexes(self.layout.spans), strict=True):
+                graph[key] = Task(key, label, graph[key], own, column)
         return Recipe(graph, {}, [keys])
 
-    def _claim(self) -> Any:
-        assert self.row is not None
+    def _claim(self) -> Whole:
         name = self._member.write
         with reaching(self._client):
-            futures = client.claim(self._client, layout.keys_of(name, self.layout, self.row))
+            futures = client.claim(self._client, self.layout.keys(name, self.row))
         if futures is None:
             self._member.ask("examine")
             raise DataUnavailableError(
@@ -384,11 +380,9 @@ class ClusterDestination(Destination):
                 "Write it again."
             )
         self._futures = futures
-        return layout.collection(name, self.layout, self.row, futures)
+        return self.layout.collection(name, self.row, futures)
 
-    def _send(
-        self, step: str, requests: Callable[[Routes], dict[str, dict[str, Any]]]
-    ) -> list[Any]:
+    def _send(self, step: str, requests: Callable[[Routes], Requests]) -> list[Any]:
         """Return each worker's answer, from a round during which no chunk changed its workers.
 
         A request that is repeated does no harm.
@@ -408,29 +402,19 @@ class ClusterDestination(Destination):
                 break
             elif not deadline.pause(self.check):
                 raise self._worker_error(failed.worker, failed.cause) from failed
-        for worker, (status, answer) in replies.items():
+        for worker, (status, answer) in zip(messages, replies, strict=True):
             if status != "ok":
                 raise self._worker_error(worker, answer)
-        return [answer for _, answer in replies.values()]
+        return [answer for _, answer in replies]
 
-    def _exchange(self, messages: dict[str, Any]) -> dict[str, tuple[str, Any]]:
-        """Send all messages before receiving any reply, so that the workers work together."""
-        watch = {worker: functools.partial(self._on_silence, worker) for worker in messages}
+    def _exchange(self, messages: Requests) -> list[tuple[str, Any]]:
+        def peer(worker: str) -> Peer:
+            on_silence = functools.partial(self._on_silence, worker)
+            connection = self._connections.wait(worker, opening[worker], on_silence)
+            return Peer(worker, connection, [], lambda _: messages[worker], on_silence)
+
         with self._connections.borrowed(messages) as opening:
-            opened, replies = {}, {}
-            try:
-                for worker, message in messages.items():
-                    opened[worker] = self._connections.wait(worker, opening[worker], watch[worker])
-                    opened[worker].send(message, watch[worker])
-                for worker, connection in opened.items():
-                    replies[worker] = connection.receive(watch[worker])
-                    if replies[worker][0] == "missing":
-                        raise ConnectionError("the scheduler was too slow to pass on its answer")
-                    if replies[worker][0] == "gone":
-                        raise ConnectionError(replies[worker][1])
-            except OSError as error:
-                raise ConnectionFailed(worker, error) from error
-        return replies
+            return send_and_receive(list(map(peer, messages)), _reply_of)
 
     def _on_silence(self, worker: str, silence: float) -> None:
         if silence:
@@ -447,3 +431,12 @@ class ClusterDestination(Destination):
             f"The result was discarded, because the Dask worker at {worker} could not take its "
             f"rows: {cause}. Check that it is not frozen, and has memory to spare."
         )
+
+
+def _reply_of(peer: Peer) -> tuple[str, Any]:
+    status, answer = peer.connection.receive(peer.on_silence)
+    if status == "missing":
+        raise ConnectionError("the scheduler was too slow to pass on its answer")
+    if status == "gone":
+        raise ConnectionError(answer)
+    return status, answer

@@ -4,55 +4,57 @@ from __future__ import annotations
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dask_torch_data._shipped.chunks import results
-from dask_torch_data._shipped.chunks.results import labelled
-from dask_torch_data._writer import layout, values
-from dask_torch_data._writer.layout import Layout
+from dask_torch_data._shipped.chunks.results import Missing, Needed, Parts, labelled
+from dask_torch_data._writer import values
+from dask_torch_data._writer.layout import Layout, Whole
+from dask_torch_data._writer.values import Block, Values
 
 
 class Destination(ABC):
-    group = 0  # the rows of a block that is quicker to put, if they are in order
+    """It is told the form of a row, is given blocks, and then makes the result."""
 
-    def __init__(self, layout: Layout, fill: Any) -> None:
+    group = 0  # the rows of a block that is quicker to put, if they are in order
+    has_begun = False
+    row: np.ndarray  # from then on: an array of no rows like those of the result
+
+    def __init__(self, layout: Layout, fill: Values | None) -> None:
         self.layout, self.fill = layout, fill
-        self.row: np.ndarray | None = None
 
     def begin(self, row: np.ndarray) -> None:
-        """Learn the dtype and the trailing shape of the rows, before any is put."""
+        """Learn the dtype and the trailing shape of the rows, and refuse them now if at all."""
         if self.fill is not None or self.layout.subset is not None:
-            self._filler(row)  # to refuse it now, not after the last row
-        layout.check(row, self.layout)
-        self.row = row
+            self._filler(row)
+        if self.layout.table:
+            self.layout.meta(row)
+        self.row, self.has_begun = row, True
 
     @abstractmethod
-    def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
+    def put(self, block: Block) -> None:
         """Store rows. This runs in the background, and keeps no reference to the arrays."""
 
-    @abstractmethod
-    def check(self) -> None:
+    def check(self) -> None:  # noqa: B027
         """Raise if the write is known to have failed."""
 
     @abstractmethod
-    def finish(self) -> Any:
+    def finish(self) -> Whole:
         """Return the whole result."""
 
     @abstractmethod
     def close(self, error: BaseException | None) -> None:
         """Free all that is not part of a finished result."""
 
-    def _row_if_none_came(self) -> np.ndarray:
-        """With no values to go by, the rows are like ``fill``."""
-        fill = np.nan if self.fill is None else self.fill
-        return values.row_like(values.as_batch(0, fill)[1])
+    def _terms(self, overwrite: bool, ranks: int) -> dict[str, str]:
+        """Return those of the arguments in which the ranks of any write must agree."""
+        return {"fill": repr(self.fill), "overwrite": str(overwrite), "ranks": str(ranks)}
 
     @abstractmethod
-    def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> Mapping[int, Any]:
-        """Return what `parts.Parts.complete` gives for each chunk."""
+    def _missing(self, needed: Sequence[Needed]) -> Mapping[int, Missing]:
+        """Count the ``needed`` rows of each chunk that nobody wrote."""
 
     def _subset(self) -> np.ndarray | None:
         """Return a mask of the rows that any rank's dataset has, unless they may have all."""
@@ -60,27 +62,31 @@ class Destination(ABC):
 
     def _filler(self, row: np.ndarray) -> np.ndarray | None:
         """Return the row for those that need not be written, if there are any."""
-        if self.fill is not None:
-            return values.filler(self.fill, row)
-        return None if self._subset() is None else values.missing_row(row)
+        if self.fill is None and self._subset() is None:
+            return None
+        return values.filler(self.fill, row)
 
-    def _complete(self) -> None:
-        """Fill or refuse the rows that nobody wrote."""
-        assert self.row is not None
-        axis = self.layout.axis
-        needed: list[Any] = [self.fill is None] * len(axis.sizes)
+    def _row_if_none_came(self) -> np.ndarray:
+        """With no values to go by, the rows are like ``fill``."""
+        fill = np.nan if self.fill is None else self.fill
+        return values.row_like(values.as_batch(0, fill)[1])
+
+    def _complete(self) -> np.ndarray | None:
+        """Refuse a result that lacks rows. Return the `_filler` for those that it may lack."""
+        axis, filler = self.layout.axis, self._filler(self.row)
+        needed: Sequence[Needed] = [self.fill is None] * len(axis.sizes)
         subset = self._subset() if self.fill is None else None
         if subset is not None:
             needed = np.split(subset, axis.stops[:-1])
-        found = self._complete_chunks(self._filler(self.row), needed)
-        if missing := {chunk: own for chunk, own in found.items() if own[0]}:
-            count = sum(rows for rows, _ in missing.values())
+        if missing := {chunk: own for chunk, own in self._missing(needed).items() if own.rows}:
+            count = sum(own.rows for own in missing.values())
             total = axis.length if subset is None else subset.sum()
             raise ValueError(
                 f"Every row needs a value, but {count:,} of {total:,} rows were not written, "
-                f"starting with row {axis.starts[min(missing)] + missing[min(missing)][1]:,}. "
+                f"starting with row {axis.starts[min(missing)] + missing[min(missing)].first:,}. "
                 "Write every row, with no drop_last in the loader or its sampler, or pass fill=."
             )
+        return filler
 
 
 class LocalDestination(Destination):
@@ -88,36 +94,27 @@ class LocalDestination(Destination):
 
     def begin(self, row: np.ndarray) -> None:
         super().begin(row)
-        self._store: dict[str, np.ndarray] = {}
-        sizes = dict(enumerate(self.layout.axis.sizes.tolist()))
-        self._parts = results.Parts(f"written-{uuid.uuid4().hex}", sizes, row, self._store)
+        self._name = f"written-{uuid.uuid4().hex}"
+        self._parts = Parts(self._name, self.layout.axis.sizes.tolist(), row, {})
 
-    def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
-        chunks, offsets = self.layout.axis.locate(numbers)
-        order = chunks.argsort(kind="stable")
-        for places in np.split(order, np.diff(chunks[order]).nonzero()[0] + 1):
-            self._parts.put(int(chunks[places[0]]), offsets[places], rows.take(places, 0))
+    def put(self, block: Block) -> None:
+        by_chunk, offsets = self.layout.by_chunk(block.numbers)
+        for chunk, places in by_chunk.items():
+            self._parts.put(chunk, offsets[places], block.rows.take(places, 0))
 
-    def check(self) -> None:
-        """Nothing but `put` can fail."""
-
-    def finish(self) -> Any:
-        if self.row is None:
+    def finish(self) -> Whole:
+        if not self.has_begun:
             self.begin(self._row_if_none_came())
-        assert self.row is not None
-        name, numbers = self._parts.name, self._parts.sizes
-        self._complete()
-        chunks = [self._store.pop(results.key(name, chunk)) for chunk in numbers]
-        if self.layout.table:
-            pairs = zip(chunks, layout.local_indexes(self.layout), strict=True)
-            chunks = [
-                labelled(rows, index, 0, len(rows), self.layout.column) for rows, index in pairs
-            ]
-        return layout.collection(name, self.layout, self.row, chunks)
+        layout, filler = self.layout, self._complete()
+        chunks: list[Any] = [self._parts.take(n, filler) for n in range(len(layout.axis.sizes))]
+        if layout.table:
+            pairs = zip(chunks, layout.indexes(layout.spans), strict=True)
+            chunks = [labelled(rows, index, layout.column) for rows, index in pairs]
+        return layout.collection(self._name, self.row, chunks)
 
     def close(self, error: BaseException | None) -> None:
-        if self.row is not None:
+        if self.has_begun:
             self._parts.clear()
 
-    def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> Mapping[int, Any]:
-        return {chunk: self._parts.complete(chunk, fill, own) for chunk, own in enumerate(needed)}
+    def _missing(self, needed: Sequence[Needed]) -> Mapping[int, Missing]:
+        return {chunk: self._parts.missing(chunk, own) for chunk, own in enumerate(needed)}

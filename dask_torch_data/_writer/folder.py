@@ -1,9 +1,4 @@
-"""A folder whose files are each written at once, and in which ranks wait for one another.
-
-Each rank keeps rewriting one file with its status, which shows that it is alive. Rank 0 reads all
-of them, and the others read only that of rank 0. A killed job leaves such files behind, so every
-rank has a random id, and believes only a status that names it.
-"""
+"""A store's folder, whose files are each written at once, and the ranks that meet in it."""
 
 from __future__ import annotations
 
@@ -17,7 +12,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
@@ -27,17 +22,23 @@ from dask_torch_data._cluster.client import seceded
 from dask_torch_data._errors import DataUnavailableError, redacted
 from dask_torch_data._process import DaemonExecutor, Deadline
 from dask_torch_data._shipped.chunks.trouble import Patience
+from dask_torch_data._shipped.server.writes import disagreement
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 WORK = "_unfinished"  # the folder, in a store, of all that is not part of its result
+RUN = f"{WORK}/run"  # the folder of all that only the running job needs
 _REQUESTS = 16  # at once, to a remote store
+_KEPT = "The rows that were written are kept, so run the job again to go on"
 
 
 class Folder:
     """Names are relative, and are never taken for patterns."""
 
-    def __init__(self, store: str, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, store: str, options: Mapping[str, object] | None) -> None:
         self.options = dict(options or {})
         self._fs, self._root = url_to_fs(store, **self.options)
         self._is_local = isinstance(self._fs, LocalFileSystem)
@@ -85,7 +86,7 @@ class Folder:
             os.makedirs(self._root, exist_ok=True)
             open(self._path(first), "ab").close()
 
-    def write(self, name: str, *parts: Any) -> None:
+    def write(self, name: str, *parts: bytes | memoryview) -> None:
         """Make or replace a file. Nobody sees a part of it."""
         path = self._path(name)
         if not self._is_local:
@@ -101,7 +102,7 @@ class Folder:
             file.writelines(parts)
         os.replace(partial, path)
 
-    def write_json(self, name: str, value: Any) -> None:
+    def write_json(self, name: str, value: object) -> None:
         self.write(name, json.dumps(value).encode())
 
     def remove(self, name: str) -> None:
@@ -121,7 +122,7 @@ class Folder:
         for one in self.entries(name).keys() - but:
             self.remove(posixpath.join(name, one))
 
-    def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    def map(self, function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
         """Make a request for each item, several at once where they take a while."""
         if self._is_local:
             return list(map(function, items))
@@ -131,27 +132,38 @@ class Folder:
         return posixpath.join(self._root, name).rstrip("/")
 
 
-logger = logging.getLogger(__name__)
+class Status(TypedDict):
+    """What a rank keeps in its file."""
 
-RUN = f"{WORK}/run"  # the folder of all that only the running job needs
-_KEPT = "The rows that were written are kept, so run the job again to go on"
+    id: str
+    step: int  # the last that it has come to
+    beat: int  # which changes for as long as it is alive
+    terms: dict[str, str]
+    knows: dict[str, str]  # the ids of the ranks that it has met
+    failure: tuple[str, bool] | None  # a message, and whether it is for a ValueError
 
 
 class Meeting:
-    """One rank's part. All ranks must give the same ``terms``."""
+    """One rank's part in waiting for the others, which must all give the same ``terms``.
 
-    def __init__(self, folder: Folder, rank: int, ranks: int, terms: dict[str, Any]) -> None:
+    Each rank keeps rewriting one file with its status, which shows that it is alive. Rank 0 reads
+    all of them, and the others read only that of rank 0. A killed job leaves such files behind, so
+    every rank has a random id, and believes only a status that names it.
+    """
+
+    def __init__(self, folder: Folder, rank: int, ranks: int, terms: dict[str, str]) -> None:
         self._folder, self._rank, self._ranks = folder, rank, ranks
-        self._status: dict[str, Any] = {"id": uuid.uuid4().hex, "step": 0, "beat": 0}
-        self._status |= {"terms": {**terms, "ranks": ranks}, "knows": {}, "failure": None}
+        self._status = Status(
+            id=uuid.uuid4().hex, step=0, beat=0, terms=terms, knows={}, failure=None
+        )
         self._others = range(1, ranks) if rank == 0 else [0]
-        self._heard: dict[int, tuple[float, dict[str, Any]]] = {}
+        self._heard: dict[int, tuple[float, Status]] = {}  # the last news of each, and when
         self._timeout, self._lock = _config.seconds("timeout"), threading.Lock()
         self._over = threading.Event()
         self._is_begun = False
-        self._unanswered: Any = None
+        self._unanswered: Status | None = None
 
-    def begin(self, while_waiting: Callable[[], Any]) -> None:
+    def begin(self, while_waiting: Callable[[], object]) -> None:
         """Rank 0 calls this once the store is ready, and the others wait here for that."""
         self._is_begun = True
         self._exchange()
@@ -204,11 +216,12 @@ class Meeting:
     def _fail(self, message: str, *, is_misuse: bool = False) -> None:
         self._status["failure"] = self._status["failure"] or (message, is_misuse)
 
-    def _wait_for(self, step: int, meanwhile: Callable[[], Any] = lambda: None) -> None:
+    def _wait_for(self, step: int, meanwhile: Callable[[], object] = lambda: None) -> None:
         deadline = Deadline(self._timeout)
         with seceded():
             while True:
-                steps = [self._heard.get(one, (0, {"step": -1}))[1]["step"] for one in self._others]
+                heard = map(self._heard.get, self._others)
+                steps = [news[1]["step"] if news else -1 for news in heard]
                 if min(steps, default=step) >= step:
                     return
                 if min(steps) < 0 and deadline.expired:
@@ -248,7 +261,7 @@ class Meeting:
             if self._rank == 0 or self._status["knows"]:
                 self._folder.write_json(self._file_of(self._rank), self._status)
 
-    def _hear(self, rank: int, status: Any, now: float) -> None:
+    def _hear(self, rank: int, status: Status | None, now: float) -> None:
         own, knows = self._status, self._status["knows"]
         names_this = status and status["knows"].get(str(self._rank)) == own["id"]
         if status and rank not in self._heard:
@@ -257,17 +270,13 @@ class Meeting:
                 knows[str(rank)] = status["id"]
             self._unanswered = status
         since, last = self._heard.get(rank, (now, None))
-        if names_this and status["id"] == knows[str(rank)] and status != last:
+        if status and names_this and status["id"] == knows[str(rank)] and status != last:
             self._heard[rank] = now, status
             own["failure"] = own["failure"] or status["failure"]
             for subject, mine in own["terms"].items():
                 if (theirs := status["terms"][subject]) != mine:
-                    self._fail(
-                        f"All ranks must write one result, but they differ in {subject}: rank "
-                        f"{rank} has {theirs}, and rank {self._rank} has {mine}. Use the Writer "
-                        "alike on all of them.",
-                        is_misuse=True,
-                    )
+                    who, this = f"rank {rank}", f"rank {self._rank}"
+                    self._fail(disagreement(subject, who, theirs, this, mine), is_misuse=True)
         elif now - since > self._timeout:
             self._fail(
                 f"The write stopped, because rank {rank} has been silent for {self._timeout:g} s, "
@@ -275,9 +284,10 @@ class Meeting:
                 f"{_KEPT}."
             )
 
-    def _status_of(self, rank: int) -> Any:
+    def _status_of(self, rank: int) -> Status | None:
         with contextlib.suppress(OSError):  # as on NFS, for a file that has just been replaced
             return self._folder.read_json(self._file_of(rank))
+        return None
 
     def _file_of(self, rank: int) -> str:
         return f"{RUN}/rank-{rank}.json"

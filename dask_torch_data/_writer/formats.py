@@ -17,7 +17,7 @@ import operator
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask.array as da
 import msgpack
@@ -27,16 +27,19 @@ from toolz import partition_all
 from dask_torch_data._compat.graph import Task
 from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool, raw
 from dask_torch_data._shipped.chunks.results import labelled, text_type
-from dask_torch_data._writer import values
 from dask_torch_data._writer.folder import RUN, WORK, Folder
-from dask_torch_data._writer.layout import Layout, collection, keys_of, meta_for
+from dask_torch_data._writer.layout import Layout, Whole
+from dask_torch_data._writer.values import Block, describe, fields_of, row_bytes
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import zarr
+    from zarr.abc.buffer import Buffer
 
 GROUP_BYTES = 1 << 24  # of rows that are put in order together
 _FAN_OUT = 32  # the most pieces in which an average segment is read
 
 _buffers = ExpiringBufferPool()
-
-Block = tuple[np.ndarray, np.ndarray]  # the rows' numbers, and the rows
 
 MARKER = "zarr.json"
 TABLE_MARKER = "0-unfinished.parquet"  # the first, which is where readers look for the columns
@@ -60,22 +63,22 @@ class Segment(NamedTuple):
         if not row.dtype.hasobject:
             size = row.itemsize * math.prod(shape[1:])
             content = folder.read(self.name, body + size * start, body + size * stop)
-            return numbers, np.ndarray(shape, row.dtype, content)
+            return Block(numbers, np.ndarray(shape, row.dtype, content))
         offsets = np.frombuffer(
             folder.read(self.name, body + 8 * start, body + 8 * stop + 8), "<i8"
         )
         content = folder.read(self.name, *(2 * body + 8 + offsets[[0, -1]]).tolist())
         rows, records = np.empty(shape, row.dtype), msgpack.Unpacker(io.BytesIO(content))
-        for field, cells in zip(_fields(rows), zip(*records, strict=True), strict=True):
+        for field, cells in zip(fields_of(rows).values(), zip(*records, strict=True), strict=True):
             is_text = field.dtype.hasobject
             flat = (
                 np.array(cells, object) if is_text else np.frombuffer(b"".join(cells), field.dtype)
             )
             field[...] = flat.reshape(field.shape)
-        return numbers, rows
+        return Block(numbers, rows)
 
 
-def listed(folder: Folder, place: str, tag: str) -> list[Segment]:
+def segments_in(folder: Folder, place: str, tag: str) -> list[Segment]:
     """Return those with this tag, but none that was cut short, as when its machine lost power."""
     found = []
     for name, nbytes in sorted(folder.entries(place).items()):
@@ -85,21 +88,20 @@ def listed(folder: Folder, place: str, tag: str) -> list[Segment]:
     return found
 
 
-def write(
-    folder: Folder, place: str, numbers: np.ndarray, rows: np.ndarray, tag: str = ""
-) -> Segment:
+def write_segment(folder: Folder, place: str, block: Block, tag: str = "") -> Segment:
+    numbers, rows = block
     if (numbers[1:] < numbers[:-1]).any():
         order = numbers.argsort()
         numbers, rows = numbers.take(order), rows.take(order, 0, empty(len(rows), rows), "clip")
-    parts = [raw(numbers.astype("<i8", copy=False))]
+    parts: list[bytes | memoryview] = [raw(numbers.astype("<i8", copy=False))]
     if rows.dtype.hasobject:
         columns = [
             [one.tolist() if field.dtype.hasobject else one.tobytes() for one in flat]
-            for field in _fields(rows)
+            for field in fields_of(rows).values()
             for flat in [field.reshape(len(rows), -1)]
         ]
         records = list(map(msgpack.packb, zip(*columns, strict=True)))
-        parts += [raw(np.cumsum([0, *map(len, records)], dtype="<i8")), b"".join(records)]  # type: ignore[list-item]
+        parts += [raw(np.cumsum([0, *map(len, records)], dtype="<i8")), b"".join(records)]
     else:
         parts.append(raw(rows))
     facts = int(numbers[0]), int(numbers[-1]), len(numbers)
@@ -128,7 +130,7 @@ def in_groups(
     readers = _readers(folder, segments, row, borders[cuts])
     for read, (first, last) in zip(readers, itertools.pairwise(cuts), strict=True):
         place = f"{RUN}/sorted-{uuid.uuid4().hex}"
-        own = [write(folder, place, *block) for block in _joined(read)]
+        own = [write_segment(folder, place, block) for block in _joined(read)]
         yield from in_groups(folder, own, row, borders[first : last + 1])
         folder.remove(place)
 
@@ -160,26 +162,17 @@ def _joined(blocks: Iterable[Block]) -> Iterator[Block]:
     for block in itertools.chain(blocks, [None]):
         if block:
             held.append(block)
-            nbytes += len(block[0]) * row_bytes(block[1])
+            nbytes += len(block.rows) * row_bytes(block.rows)
         if held and (not block or nbytes >= GROUP_BYTES // 2):
             numbers = np.concatenate([own for own, _ in held])
-            rows = np.concatenate([own for _, own in held], out=empty(len(numbers), held[0][1]))
+            rows = np.concatenate([own for _, own in held], out=empty(len(numbers), held[0].rows))
             held, nbytes = [], 0
-            yield numbers, rows
+            yield Block(numbers, rows)
 
 
 def empty(count: int, like: np.ndarray) -> np.ndarray:
     """Return rows in memory that sorting and saving share. Malloc keeps some for each thread."""
     return _buffers.empty((count, *like.shape[1:]), like.dtype)
-
-
-def row_bytes(rows: np.ndarray) -> int:
-    """Return the memory for one row and its number, with a guess for text."""
-    return 8 + rows.itemsize * math.prod(rows.shape[1:]) + 1024 * rows.dtype.hasobject
-
-
-def _fields(rows: np.ndarray) -> list[np.ndarray]:
-    return [rows[key] for key in rows.dtype.names] if rows.dtype.names else [rows]
 
 
 class Zarr:
@@ -215,10 +208,12 @@ class Zarr:
         """Return the size of each file, by its name."""
         files, arrays = self._create()
         start, described = int(self.borders[group]), set(files)
-        for key, array in arrays.items():
-            array[start : start + len(rows)] = rows[key] if key else rows
+        for key, field in fields_of(rows).items():
+            arrays[key][start : start + len(rows)] = field
         chunks = files.keys() - described
-        self._folder.map(lambda one: self._folder.write(one, files[one].as_numpy_array()), chunks)
+        self._folder.map(
+            lambda one: self._folder.write(one, raw(files[one].as_numpy_array())), chunks
+        )
         return {name: len(files[name]) for name in chunks}
 
     def load(self, grid: list[int], names: Iterable[str], span: slice) -> np.ndarray:
@@ -227,8 +222,8 @@ class Zarr:
         buffer = type(files[MARKER])
         files |= {name: buffer.from_bytes(self._folder.read(name)) for name in names}
         rows = np.empty((span.stop - span.start, *self._row.shape[1:]), self._row.dtype)
-        for key, array in arrays.items():
-            (rows[key] if key else rows)[...] = array[span]
+        for key, field in fields_of(rows).items():
+            field[...] = arrays[key][span]
         return rows
 
     def commit(self) -> None:
@@ -236,26 +231,25 @@ class Zarr:
         for name in sorted(files, key=MARKER.__eq__):
             self._folder.write(name, files[name].to_bytes())
 
-    def open(self) -> Any:
-        def opened(key: str | None, field: np.ndarray) -> Any:
+    def open(self) -> da.Array | dict[str, da.Array]:
+        url, options, arrays = self._folder.url, self._folder.options or None, {}
+        for key, field in fields_of(self._row).items():
             chunks = tuple(self._layout.axis.sizes.tolist()), *field.shape[1:]
             name = f"written-{uuid.uuid4().hex}"  # Dask's own would be that of what it replaced
-            return da.from_zarr(self._folder.url, key, self._folder.options or None, chunks, name)
+            arrays[key] = da.from_zarr(url, key or None, options, chunks, name)
+        return arrays.get("", arrays)
 
-        if isinstance(fields := values.fields_of(self._row), dict):
-            return {key: opened(key, field) for key, field in fields.items()}
-        return opened(None, fields)
-
-    def _create(self, grid: list[int] | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _create(
+        self, grid: list[int] | None = None
+    ) -> tuple[dict[str, Buffer], dict[str, zarr.Array[Any]]]:
         """Return the files of the result with no rows in it, in memory, and its arrays by key."""
         import zarr
 
-        files: dict[str, Any] = {}
-        store, fields = zarr.storage.MemoryStore(files), values.fields_of(self._row)
-        if isinstance(fields, dict):
+        files: dict[str, Buffer] = {}
+        store, arrays = zarr.storage.MemoryStore(files), {}
+        if self._row.dtype.names:
             zarr.create_group(store)
-        arrays = {}
-        for key, field in (fields if isinstance(fields, dict) else {"": fields}).items():
+        for key, field in fields_of(self._row).items():
             text: Any = text_type(field)
             arrays[key] = zarr.create_array(
                 store,
@@ -279,23 +273,21 @@ class Parquet:
 
         self._folder, self._layout, self._row = folder, layout, row
         self.borders = np.append(0, layout.axis.stops)
-        fields = values.fields_of(row)
-        for field in fields.values() if isinstance(fields, dict) else [fields]:
+        for field in fields_of(row).values():
             if field.ndim > 2 or field.dtype.kind == "c":
                 raise ValueError(
                     f"A cell of Parquet holds a real number, a time, text or a list of those, but "
-                    f"a value is {values.describe(field)}. Flatten it, or split it into a dict."
+                    f"a value is {describe(field)}. Flatten it, or split it into a dict."
                 )
-        self._types = pa.Schema.from_pandas(_as_frame(meta_for(row, layout)), False)
+        self._types = pa.Schema.from_pandas(_as_frame(layout.meta(row)), False)
 
     def save(self, group: int, rows: np.ndarray) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         if name := self._file_of(group):
-            chunk, start, stop = self._layout.spans[group]
-            index = self._layout.index_of(chunk)
-            frame = _as_frame(labelled(rows, index, start, stop, self._layout.column))
+            [index] = self._layout.indexes([self._layout.spans[group]])
+            frame = _as_frame(labelled(rows, index, self._layout.column))
             table = pa.Table.from_pandas(frame, preserve_index=True)
             for place, field in enumerate(self._types):  # or missing values would have no type
                 table = table.set_column(place, field, table[place].cast(field.type))
@@ -305,19 +297,19 @@ class Parquet:
     def commit(self) -> None:
         self._folder.remove(MARKER)
 
-    def open(self) -> Any:
+    def open(self) -> Whole:
         import pandas as pd
 
         layout, options = self._layout, self._folder.options or None
         name, parts = f"written-{uuid.uuid4().hex}", []
-        for key in keys_of(name, layout, self._row):
-            if not (file := self._file_of(key[1])):
-                parts.append(meta_for(self._row, layout))
+        for group, key in enumerate(layout.keys(name, self._row)):
+            if not (file := self._file_of(group)):
+                parts.append(layout.meta(self._row))
                 continue
             part = Task(key, pd.read_parquet, f"{self._folder.url}/{file}", storage_options=options)
             is_frame = self._row.dtype.names
             parts.append(part if is_frame else Task(key, operator.getitem, part, layout.column))
-        return collection(name, layout, self._row, parts)
+        return layout.collection(name, self._row, parts)
 
     def _file_of(self, group: int) -> str | None:
         """The numbers have one width, since pandas reads the files in the order of their names."""
@@ -339,5 +331,5 @@ def is_part(name: str) -> bool:
     return bool(re.fullmatch(r"part\.\d+\.parquet", name))
 
 
-def _as_frame(values: Any) -> Any:
+def _as_frame(values: pd.DataFrame | pd.Series) -> pd.DataFrame:
     return values.to_frame() if values.ndim == 1 else values

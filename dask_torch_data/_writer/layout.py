@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence, Sized
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import dask.array as da
 import numpy as np
+from dask.typing import Key
 from distributed import Client
 from torch.utils.data import ConcatDataset, Subset
 
 from dask_torch_data._cluster import bounded
 from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._context import FetchContext
-from dask_torch_data._dataset import BatchedConcatDataset
-from dask_torch_data._indexing import Selection, as_array, as_indices, compose
+from dask_torch_data._dataset import BatchedConcatDataset, DaskDataset
+from dask_torch_data._indexing import Selection, as_array, compose
 from dask_torch_data._read.view import View, reader_of, walk
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.meta import Fingerprint
@@ -28,6 +30,13 @@ from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
 from dask_torch_data._sources.table import Table
 from dask_torch_data._sources.windowed import Windowed
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import pandas as pd
+
+Like: TypeAlias = "DaskDataset | BatchedConcatDataset | Subset[object]"
+Whole: TypeAlias = "da.Array | dd.DataFrame | dd.Series"
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 1024, 1 << 24
 
@@ -59,7 +68,7 @@ class Layout:
         Those from which the dataset loads chunks on demand.
     """
 
-    def __init__(self, like: Any, name: str | None) -> None:
+    def __init__(self, like: Like, name: str | None) -> None:
         self.column = name or "result"
         whole, rows = numbered_rows(like)
         self.table: Table | None = None
@@ -86,11 +95,6 @@ class Layout:
             filter(None, (one.rows.scheduler_address for one in readers)), None
         )
 
-    def index_of(self, chunk: int) -> Any:
-        """Return the index of one of the table's chunks."""
-        assert self.table
-        return self.table.backend.index_of(chunk)
-
     def check_rows(self, numbers: np.ndarray) -> None:
         """Refuse the numbers of rows that the dataset does not have."""
         if len(numbers) and numbers.view(np.uint64).max() >= self.axis.length:  # or is negative
@@ -105,6 +109,16 @@ class Layout:
                 f"{numbers[inside.argmin()]:,}. A subset keeps the numbers of its source, so open "
                 "that with with_index=True, and pass each batch's index."
             )
+
+    def by_chunk(self, numbers: np.ndarray) -> tuple[dict[int, np.ndarray], np.ndarray]:
+        """Return the places of each chunk's rows in ``numbers``, and all their offsets there."""
+        chunks, offsets = self.axis.locate(numbers)
+        # With keys of 8 or 16 bits, NumPy's stable sort is a radix sort.
+        order = chunks.astype(np.min_scalar_type(len(self.axis.sizes))).argsort(kind="stable")
+        counts = np.bincount(chunks)
+        used = counts.nonzero()[0]
+        places = np.split(order, counts[used].cumsum()[:-1])
+        return dict(zip(used.tolist(), places, strict=True)), offsets
 
     def split_joined_files(self, client: Client | None) -> None:
         """Give the result the table's own partitions, where Dask joined them to read it."""
@@ -123,32 +137,103 @@ class Layout:
         self.spans = [Span(self.table.chunks[i], start, start + size) for i, start, size in places]
         self.axis = parts
 
+    def keys(self, name: str, row: np.ndarray) -> list[Key]:
+        trailing = () if self.table else (0,) * (row.ndim - 1)
+        return [(name, chunk, *trailing) for chunk in range(len(self.axis.sizes))]
+
+    def collection(self, name: str, row: np.ndarray, chunks: Sequence[object]) -> Whole:
+        """Return an array or a frame over ``chunks``, which are futures, tasks or values."""
+        graph = dict(zip(self.keys(name, row), chunks, strict=True))
+        if not self.table:
+            sizes = tuple(self.axis.sizes.tolist()), *((size,) for size in row.shape[1:])
+            return da.Array(graph, name, sizes, meta=np.empty((0,) * row.ndim, row.dtype))
+        divisions = self.table.origin.divisions if self._is_lined_up() else None
+        return graph_compat.frame_of(
+            graph, self.meta(row), divisions or (None,) * (len(chunks) + 1)
+        )
+
+    def suffix(self) -> str:
+        """Return the end of the chunks' name, which lines a published result up with its table."""
+        if not (self.table and (origin := self.table.origin).root_name and self._is_lined_up()):
+            return ""
+        from dask_torch_data._compat.alignment import LIKE  # which imports dask.dataframe
+
+        return LIKE + origin.root_name if origin.declared == (None,) * (len(self.spans) + 1) else ""
+
+    def for_the_user(self, whole: Whole) -> Whole | dict[str, da.Array]:
+        """Return a dict for an array with fields, and a frame that lines up with its table."""
+        if isinstance(whole, da.Array) and whole.dtype.names:
+            return {key: whole[key] for key in whole.dtype.names}
+        origin = self.table.origin if self.table and self._is_lined_up() else None
+        if origin is None or origin.root_name is None or origin.declared is None:
+            return whole
+        from dask_torch_data._compat.alignment import aligned  # which imports dask.dataframe
+
+        return aligned(whole, origin.root_name, origin.declared)
+
+    def indexes(self, spans: Sequence[Span]) -> Iterator[pd.Index]:
+        """Yield the table's index for each span, which is fetched to this process."""
+        assert self.table
+        for chunk, own in itertools.groupby(spans, lambda span: span.chunk):
+            index = self.table.backend.index_of(chunk)
+            yield from (index[span.start : span.stop] for span in own)
+
+    def meta(self, row: np.ndarray) -> pd.DataFrame | pd.Series:
+        """Return an empty frame from which ``to_parquet`` infers the right schema.
+
+        It takes any column of objects for text, so bytes and vectors are declared with their Arrow
+        types. The partitions keep objects, since pandas cannot read a file made from Arrow's lists.
+        """
+        assert self.table
+        meta = labelled(row, self.table.origin.index[:0], self.column)
+        if names := row.dtype.names:
+            return meta.astype({key: _declared(row[key], meta[key].dtype) for key in names})
+        return meta.astype(_declared(row, meta.dtype))
+
     def close(self) -> None:
         if self._hold is not None:
             self._hold.close()
             self._hold = None
 
+    def _is_lined_up(self) -> bool:
+        divisions = self.table and self.table.origin.divisions
+        return len(divisions or ()) == len(self.spans) + 1
 
-def numbered_rows(like: Any) -> tuple[Any, Selection]:
-    """Return the dataset or concatenation that numbers the rows of ``like``, and their numbers."""
-    if isinstance(like, Subset):
-        whole, rows = numbered_rows(like.dataset)
-        chosen = list(like.indices) if isinstance(like.indices, tuple) else like.indices
-        return whole, compose(rows, as_indices(chosen, len(rows)))
-    if isinstance(like, BatchedConcatDataset):
-        return (like, range(len(like))) if like._counts_rows else numbered_rows(like.datasets[0])
-    if reader := reader_of(like):
-        return like, reader.rows.selection
+
+def numbered_rows(like: Like) -> tuple[Sized, Selection]:
+    """Return the dataset or concatenation that numbers the rows of ``like``, and their numbers.
+
+    They are those that ``with_index=True`` gives.
+    """
+    whole = numbering(like)
+    reader = reader_of(whole)
+    if whole is like:
+        return whole, reader.rows.selection if reader else range(len(like))
+    view, indices = View(like), np.arange(len(like))
+    if reader:
+        return whole, compose(reader.rows.selection, view.flatten(indices))
+    return whole, view.numbers(indices)
+
+
+def numbering(like: object) -> Sized:
+    """Return the dataset or concatenation that numbers the rows of ``like``, or refuse it."""
+
+    def of_concat(concat: ConcatDataset[object], members: list[Sized]) -> Sized:
+        return concat if getattr(concat, "_counts_rows", True) else members[0]
+
+    whole = walk(like, lambda member: member, lambda _, inner: inner, of_concat)
+    if isinstance(whole, BatchedConcatDataset) or reader_of(whole):
+        return whole
     remedy = "Pass the dataset that the loader reads."
-    if isinstance(like, ConcatDataset):
+    if isinstance(whole, ConcatDataset):
         remedy = "Join its members with dask_torch_data.concat, which numbers their rows."
     raise TypeError(
         "like must be a DaskDataset, or a subset or a concatenation of some, but it is a "
-        f"{type(like).__name__}. {remedy}"
+        f"{type(whole).__name__}. {remedy}"
     )
 
 
-def without_rows(like: Any, written: np.ndarray, ranks: int) -> Any:
+def without_rows(like: Like, written: np.ndarray, ranks: int) -> Like:
     """Return the subset of ``like`` whose numbers are not in a mask.
 
     If that is fewer rows than ranks, some are repeated, so that every rank has a step to make.
@@ -161,18 +246,19 @@ def without_rows(like: Any, written: np.ndarray, ranks: int) -> Any:
     return Subset(like, places) if isinstance(like, Subset) else like.subset(places)
 
 
-def facts_of(like: Any) -> dict[str, Any]:
+def facts_of(like: Like) -> dict[str, object]:
     """Return what tells the data that numbers these rows from other data, in any later process.
 
     Dask's keys do not last that long, so this is made of values: those of three rows, of more if
     they are in memory, and of all if the cluster has their checksums. So that data may be held in
     another way next time, a fact's name says all that it depends on.
     """
-    whole = numbered_rows(like)[0]
+    whole = numbering(like)
     view, reader = View(whole), reader_of(whole)
     length = reader.rows.source_rows if reader else len(whole)
     is_table = reader and isinstance(reader.rows.sources[0], Table)
-    facts: dict[str, Any] = {"kind": "table" if is_table else "array", "number of rows": length}
+    kind = "table" if is_table else "array"
+    facts: dict[str, object] = {"kind": kind, "number of rows": length}
     most = min(_SAMPLED_BYTES // max(view.row_bytes, 1), _SAMPLED_ROWS)
     for count in (3, 3 if view.on_demand else int(most)):
         numbers = np.unique(np.linspace(0, length - 1, min(count, length), dtype=np.int64))
@@ -228,11 +314,11 @@ def _sizes(source: Source) -> list[int]:
     return sizes.tolist()
 
 
-def _joined(_: Any, members: list[list[int]]) -> list[int]:
+def _joined(_: object, members: list[list[int]]) -> list[int]:
     return [size for sizes in members for size in sizes]
 
 
-def _member_sizes(member: Any) -> list[int]:
+def _member_sizes(member: Sized) -> list[int]:
     rows, reader = len(member), reader_of(member)
     if reader and rows == reader.rows.source_rows:
         return _sizes(reader.rows.sources[0])
@@ -240,75 +326,7 @@ def _member_sizes(member: Any) -> list[int]:
     return np.diff([*range(0, rows, step), rows]).tolist()
 
 
-def keys_of(name: str, layout: Layout, row: np.ndarray) -> list[Any]:
-    trailing = () if layout.table else (0,) * (row.ndim - 1)
-    return [(name, chunk, *trailing) for chunk in range(len(layout.axis.sizes))]
-
-
-def collection(name: str, layout: Layout, row: np.ndarray, chunks: list[Any]) -> Any:
-    """Return an array or a frame over ``chunks``, which are futures or the values themselves."""
-    graph = dict(zip(keys_of(name, layout, row), chunks, strict=True))
-    if not layout.table:
-        sizes = tuple(layout.axis.sizes.tolist()), *((size,) for size in row.shape[1:])
-        return da.Array(graph, name, sizes, meta=np.empty((0,) * row.ndim, row.dtype))
-    meta = meta_for(row, layout)
-    divisions = layout.table.origin.divisions if _is_lined_up(layout) else None
-    return graph_compat.frame_of(graph, meta, divisions or (None,) * (len(chunks) + 1))
-
-
-def check(row: np.ndarray, layout: Layout) -> None:
-    """Raise now if no collection could be made of such rows."""
-    if layout.table:
-        meta_for(row, layout)
-
-
-def suffix(layout: Layout) -> str:
-    """Return the end of the chunks' name, by which a published result lines up with its table."""
-    origin = layout.table.origin if layout.table else None
-    if not (origin and origin.root_name and origin.declared == (None,) * (len(layout.spans) + 1)):
-        return ""
-    from dask_torch_data._compat.alignment import LIKE  # which imports dask.dataframe
-
-    return LIKE + origin.root_name if _is_lined_up(layout) else ""
-
-
-def for_the_user(whole: Any, layout: Layout) -> Any:
-    """Return a dict for an array of a dict's values, and a frame that lines up with its table."""
-    if not layout.table:
-        return {key: whole[key] for key in whole.dtype.names} if whole.dtype.names else whole
-    origin = layout.table.origin
-    if origin.root_name is None or origin.declared is None or not _is_lined_up(layout):
-        return whole
-    from dask_torch_data._compat.alignment import aligned  # which imports dask.dataframe
-
-    return aligned(whole, origin.root_name, origin.declared)
-
-
-def local_indexes(layout: Layout) -> Iterator[Any]:
-    """Yield the index of each chunk of the result, for a table that is not on a cluster."""
-    assert layout.table
-    last = index = None
-    for chunk, start, stop in layout.spans:
-        if chunk != last:
-            last, index = chunk, layout.table.backend.index_of(chunk)
-        assert index is not None
-        yield index[start:stop]
-
-
-def meta_for(row: np.ndarray, layout: Layout) -> Any:
-    """Return an empty frame from which ``to_parquet`` infers the right schema.
-
-    It takes any column of objects for text, so bytes and vectors are declared with their Arrow
-    types. The partitions keep objects, since pandas cannot read a file made from Arrow's lists.
-    """
-    assert layout.table
-    meta = labelled(row, layout.table.origin.index, 0, 0, layout.column)
-    if row.dtype.names:
-        return meta.astype({key: _declared(row[key], meta[key].dtype) for key in row.dtype.names})
-    return meta.astype(_declared(row, meta.dtype))
-
-
-def _declared(values: np.ndarray, dtype: Any) -> Any:
+def _declared(values: np.ndarray, dtype: object) -> object:
     import pandas as pd
     import pyarrow as pa
 
@@ -319,8 +337,3 @@ def _declared(values: np.ndarray, dtype: Any) -> Any:
     except pa.ArrowNotImplementedError:  # as for complex numbers
         return dtype
     return pd.ArrowDtype(pa.list_(item) if values.ndim == 2 else item)
-
-
-def _is_lined_up(layout: Layout) -> bool:
-    divisions = layout.table and layout.table.origin.divisions
-    return len(divisions or ()) == len(layout.spans) + 1

@@ -21,21 +21,21 @@ import json
 import logging
 import uuid
 import zlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypedDict
 
 import numpy as np
 from dask.system import CPU_COUNT
 
 from dask_torch_data._errors import DataUnavailableError, hiding_secrets
 from dask_torch_data._process import DaemonExecutor
-from dask_torch_data._shipped.chunks.results import Missing, text_dtype, text_type
+from dask_torch_data._shipped.chunks.results import Missing, Needed, text_dtype, text_type
 from dask_torch_data._writer import formats, values
 from dask_torch_data._writer.destination import Destination
 from dask_torch_data._writer.folder import RUN, WORK, Folder, Meeting
 from dask_torch_data._writer.formats import MARKER, NOTE, TABLE_MARKER
-from dask_torch_data._writer.layout import Layout
-from dask_torch_data._writer.values import is_a_range
+from dask_torch_data._writer.layout import Layout, Whole
+from dask_torch_data._writer.values import Block, Values, is_a_range
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,28 @@ _SAVED, _OWNER = f"{WORK}/saved", f"{RUN}/owner.json"
 _SAVED_AT_ONCE = min(max(CPU_COUNT, 2), 4)  # groups of rows
 
 
+Form = list[tuple[str | None, str, tuple[int, ...]]]  # each field's key if any, dtype and shape
+
+
+class Manifest(TypedDict):
+    version: int
+    id: str
+    facts: Mapping[str, object]
+    whole: bool
+
+
 class StoreDestination(Destination):
+    """Rank 0 prepares the store and commits it. In between, all ranks are alike."""
+
+    _meeting: Meeting  # from `join` on
+
     def __init__(
-        self, layout: Layout, fill: Any, store: str, options: Any, overwrite: bool
+        self,
+        layout: Layout,
+        fill: Values | None,
+        store: str,
+        options: Mapping[str, object] | None,
+        overwrite: bool,
     ) -> None:
         super().__init__(layout, fill)
         self._hiding = functools.partial(hiding_secrets, store, options)
@@ -60,19 +79,17 @@ class StoreDestination(Destination):
             )
         self._kind = formats.Parquet if layout.table else formats.Zarr
         self._overwrite, self._id = overwrite, uuid.uuid4().hex
-        self._meeting: Meeting | None = None
         self._failure: Exception | None = None
         self._tag = ""  # the store's id, which a job that still runs after it was begun anew lacks
 
-    def join(self, rank: int, ranks: int, facts: dict[str, Any]) -> np.ndarray:
+    def join(self, rank: int, ranks: int, facts: Mapping[str, object]) -> np.ndarray:
         """Open the store. Return a mask of the rows that it has, which is the same on all ranks."""
         self._rank, self._ranks, self._facts = rank, ranks, facts
         layout, folder = self.layout, self._folder
         terms = {
             "run_id": repr(facts["run_id"]),
             "like": _digest(json.dumps([facts, layout.axis.sizes.tolist()]).encode()),
-            "fill": repr(self.fill),
-            "overwrite": self._overwrite,
+            **self._terms(self._overwrite, ranks),
         }
         self._meeting = meeting = Meeting(folder, rank, ranks, terms)
         with self._hiding():
@@ -81,7 +98,7 @@ class StoreDestination(Destination):
                 self._prepare(manifest)
             meeting.begin(while_waiting=self._inspect)
             meeting.check()
-            self._manifest = folder.read_json(_MANIFEST)
+            self._manifest: Manifest = folder.read_json(_MANIFEST)
             self._tag = self._manifest["id"]
             subset = _packed(layout.subset)
             folder.write(f"{RUN}/subsets/{_digest(subset)}", subset)
@@ -96,11 +113,11 @@ class StoreDestination(Destination):
             form = json.dumps(_form_of(row)).encode()
             self._folder.write(f"{_FORMS}/{_digest(form)}", form)
 
-    def put(self, numbers: np.ndarray, rows: np.ndarray) -> None:
+    def put(self, block: Block) -> None:
         try:
             with self._hiding():
-                if not self._save_if_whole(numbers, rows):
-                    formats.write(self._folder, _ROWS, numbers, rows, self._tag)
+                if not self._save_if_whole(*block):
+                    formats.write_segment(self._folder, _ROWS, block, self._tag)
         except Exception as error:
             self._failure = error
             raise
@@ -108,11 +125,9 @@ class StoreDestination(Destination):
     def check(self) -> None:
         if self._failure:
             raise self._failure
-        assert self._meeting
         self._meeting.check()
 
-    def finish(self) -> Any:
-        assert self._meeting
+    def finish(self) -> Whole:
         folder, meeting = self._folder, self._meeting
         with self._hiding():
             meeting.meet(self._require_all_rows)
@@ -130,7 +145,7 @@ class StoreDestination(Destination):
         return whole
 
     def close(self, error: BaseException | None) -> None:
-        if error and self._meeting:
+        if error and hasattr(self, "_meeting"):
             self._meeting.leave(error)
 
     def _save_if_whole(self, numbers: np.ndarray, rows: np.ndarray) -> bool:
@@ -145,7 +160,7 @@ class StoreDestination(Destination):
         self._folder.write_json(f"{_SAVED}/{start}-{stop}-{self._tag}", note)
         return True
 
-    def _inspect(self) -> dict[str, Any] | None:
+    def _inspect(self) -> Manifest | None:
         """Return the manifest of a write to go on with. Raise unless this may begin one."""
         folder = self._folder
         entries, manifest = folder.entries(), folder.read_json(_MANIFEST)
@@ -183,7 +198,7 @@ class StoreDestination(Destination):
             )
         return None
 
-    def _prepare(self, manifest: dict[str, Any] | None) -> None:
+    def _prepare(self, manifest: Manifest | None) -> None:
         """Delete what is of no use, in an order that is safe to stop at any point."""
         folder = self._folder
         folder.remove(RUN)
@@ -201,7 +216,7 @@ class StoreDestination(Destination):
                 folder.remove(WORK)
                 folder.clear("", but=[WORK, MARKER, TABLE_MARKER])
                 self._tag = self._id[:12]
-                begun = {"version": VERSION, "id": self._tag, "facts": self._facts, "whole": False}
+                begun = Manifest(version=VERSION, id=self._tag, facts=self._facts, whole=False)
                 folder.write_json(_MANIFEST, begun)
             written = self._written()
             if not written.any():
@@ -239,11 +254,12 @@ class StoreDestination(Destination):
                 if note["grid"] == files.grid and self.layout.subset is None:
                     return True
                 rows = files.load(note["grid"], note["files"], span)
-                formats.write(folder, _ROWS, np.arange(span.start, span.stop), rows, self._tag)
+                block = Block(np.arange(span.start, span.stop), rows)
+                formats.write_segment(folder, _ROWS, block, self._tag)
         folder.remove(name)
         return False
 
-    def _forms(self) -> list[Any]:
+    def _forms(self) -> list[Form]:
         return [self._folder.read_json(f"{_FORMS}/{one}") for one in self._folder.entries(_FORMS)]
 
     def _saved(self) -> dict[str, slice]:
@@ -257,7 +273,7 @@ class StoreDestination(Destination):
         def mark(segment: formats.Segment) -> None:
             written[segment.numbers(self._folder)] = True
 
-        self._folder.map(mark, formats.listed(self._folder, _ROWS, self._tag))
+        self._folder.map(mark, formats.segments_in(self._folder, _ROWS, self._tag))
         for rows in self._saved().values():
             written[rows] = True
         return written
@@ -265,7 +281,7 @@ class StoreDestination(Destination):
     def _stored_row(self, row: np.ndarray | None = None) -> np.ndarray | None:
         """Return an array of no rows like those in the store, which ``row`` must be like too."""
         rows = [*map(_row_of, self._forms()), *([] if row is None else [row])]
-        described = list(dict.fromkeys(values.describe(values.fields_of(one)) for one in rows))
+        described = list(dict.fromkeys(map(values.describe, rows)))
         if len(described) > 1:
             raise ValueError(
                 f"All rows need the same keys, dtypes and shape, but {self._folder} has been given "
@@ -274,12 +290,11 @@ class StoreDestination(Destination):
         return rows[0] if rows else None
 
     def _use_the_stored_row(self) -> None:
-        if self.row is None:
+        if not self.has_begun:
             row = self._stored_row()
             self.begin(self._row_if_none_came() if row is None else row)
 
     def _require_all_rows(self) -> None:
-        assert self._meeting
         self._require_to_be_alone()
         with self._meeting.for_everyone():
             self._stored_row()
@@ -293,18 +308,16 @@ class StoreDestination(Destination):
         union = functools.reduce(np.logical_or, masks)
         return None if union.all() else union
 
-    def _complete_chunks(self, fill: np.ndarray | None, needed: list[Any]) -> Mapping[int, Any]:
+    def _missing(self, needed: Sequence[Needed]) -> Mapping[int, Missing]:
         chunks = np.split(self._written(), self.layout.axis.stops[:-1])
-        missing = enumerate(own & ~written for written, own in zip(chunks, needed, strict=True))
-        return {n: Missing(int(one.sum()), int(one.argmax())) for n, one in missing if one.any()}
+        return {n: Missing.of(needed[n] & ~written) for n, written in enumerate(chunks)}
 
     def _save_own_share(self) -> None:
         row, files = self.row, self._files
-        assert row is not None
         filler, subset = self._filler(row), self._subset()
         saved = {rows.start for rows in self._saved().values()}
 
-        def save(group: int, blocks: Iterable[formats.Block]) -> None:
+        def save(group: int, blocks: Iterable[Block]) -> None:
             self.check()
             start, stop = files.borders[group : group + 2]
             if start in saved:
@@ -323,7 +336,7 @@ class StoreDestination(Destination):
 
         groups, ranks = len(files.borders) - 1, self._ranks
         first, last = (groups * rank // ranks for rank in (self._rank, self._rank + 1))
-        found = formats.listed(self._folder, _ROWS, self._tag)
+        found = formats.segments_in(self._folder, _ROWS, self._tag)
         with DaemonExecutor(_SAVED_AT_ONCE, "save") as threads:
             for some in formats.in_groups(
                 self._folder, found, row, files.borders[first : last + 1]
@@ -361,16 +374,15 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _form_of(row: np.ndarray) -> list[Any]:
-    """Return the key, the dtype and the shape of each field. A lone array has no key."""
-    fields = values.fields_of(row)
+def _form_of(row: np.ndarray) -> Form:
     return [
-        [key, kind.__name__ if (kind := text_type(one)) else one.dtype.str, one.shape[1:]]
-        for key, one in (fields.items() if isinstance(fields, dict) else [(None, fields)])
+        (key or None, kind.__name__ if (kind := text_type(one)) else one.dtype.str, one.shape[1:])
+        for key, one in values.fields_of(row).items()
     ]
 
 
-def _row_of(form: list[Any]) -> np.ndarray:
+def _row_of(form: Form) -> np.ndarray:
     texts = {"str": text_dtype(str), "bytes": text_dtype(bytes)}
-    fields = {key: np.empty((0, *shape), texts.get(kind, kind)) for key, kind, shape in form}
-    return values.row_like(fields.get(None, fields))
+    return values.row_like(
+        {key or "": np.empty((0, *shape), texts.get(kind, kind)) for key, kind, shape in form}
+    )

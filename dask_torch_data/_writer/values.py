@@ -6,10 +6,11 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from dask_torch_data._process import DaemonExecutor
 from dask_torch_data._shipped.chunks.buffers import BufferPool
@@ -17,50 +18,55 @@ from dask_torch_data._shipped.chunks.dtypes import exactly_as
 from dask_torch_data._shipped.chunks.results import text_dtype, text_type
 from dask_torch_data._sources.inputs import is_pandas, is_sparse
 
-Values = np.ndarray | dict[str, np.ndarray]
-
-_IN_NUMPY = (torch.float16, torch.float32, torch.float64)
+Fields = dict[str, np.ndarray]  # a value for each row, by key. A lone array has the key "".
+Values = ArrayLike | Mapping[str, ArrayLike]  # as they are given
 
 BLOCK_BYTES = 1 << 23
 _IN_FLIGHT = 2  # blocks that may wait or be on their way while the next is filled
-_BOOKKEEPING = 40  # bytes for each row: its number, and sorting by it
+_SORTING_BYTES = 32  # for each row, while a block is put in order
 _EVIDENCE = 16  # rows on each side of a block's first, which show whether they come in order
 _STRING_BYTES = 1 << 10  # a guess for a row that holds strings
+_IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
-Block = tuple[np.ndarray, np.ndarray]  # the rows' numbers, and the rows
+
+class Block(NamedTuple):
+    """Some rows. Those of a dict have a structured dtype."""
+
+    numbers: np.ndarray
+    rows: np.ndarray
 
 
-def as_batch(index: Any, values: Any) -> tuple[np.ndarray, Values]:
-    """Return the rows' numbers as int64, and their values as an array or a dict of arrays."""
+def as_batch(index: object, values: object) -> tuple[np.ndarray, Fields]:
+    """Return the rows' numbers as int64, and their values as arrays."""
     numbers = _as_array(index, "index")
     if numbers.ndim > 1 or (numbers.dtype.kind not in "iu" and numbers.size):
         raise TypeError(
             f"index must be the rows' numbers, but it has dtype {numbers.dtype} and shape "
             f"{numbers.shape}. Open the dataset with with_index=True, and pass the batch's index."
         )
-    is_single = numbers.ndim == 0
-    numbers = numbers.astype(np.int64, copy=False).reshape(-1)
-
-    def checked(value: Any, subject: str) -> np.ndarray:
-        array = _as_array(value, subject)[np.newaxis if is_single else ...]
-        if array.shape[:1] != numbers.shape:
-            raise ValueError(
-                f"Each row of the index needs a value, but index has {len(numbers)} rows, and "
-                f"{subject} has shape {array.shape}. Keep the batch along axis 0."
-            )
-        return array
-
     if not isinstance(values, Mapping):
-        return numbers, checked(values, "values")
-    if not values or not all(isinstance(key, str) and key for key in values):
+        values = {"": values}
+    elif not values or not all(isinstance(key, str) and key for key in values):
         raise TypeError(
             f"A dict of values needs one or more names as its keys, but it has {list(values)}. "
             "Pass one such as {'score': scores}."
         )
-    return numbers, {key: checked(value, f"values[{key!r}]") for key, value in values.items()}
+    fields = {}
+    for key, value in values.items():
+        subject = f"values[{key!r}]" if key else "values"
+        array = _as_array(value, subject)
+        if not numbers.ndim:  # it is a single row
+            array = array[np.newaxis]
+        if array.shape[:1] != (numbers.size,):
+            raise ValueError(
+                f"Each row of the index needs a value, but index has {numbers.size} rows, and "
+                f"{subject} has shape {array.shape}. Keep the batch along axis 0."
+            )
+        fields[key] = array
+    return numbers.astype(np.int64, copy=False).reshape(-1), fields
 
 
-def _as_array(value: Any, subject: str) -> np.ndarray:
+def _as_array(value: object, subject: str) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         if value.is_floating_point() and value.dtype not in _IN_NUMPY:
             value = value.float()  # which holds every bfloat16 and float8
@@ -111,62 +117,53 @@ def _refuse_if_changed(value: Any, array: np.ndarray, subject: str) -> None:
             )
 
 
-def row_like(values: Values) -> np.ndarray:
+def row_like(fields: Fields) -> np.ndarray:
     """Return an array of no rows that could hold these. A dict becomes a structured dtype."""
-    if isinstance(values, dict):
-        return np.empty(0, [(key, one.dtype, one.shape[1:]) for key, one in values.items()])
-    return np.empty((0, *values.shape[1:]), values.dtype)
+    if (lone := fields.get("")) is not None:
+        return np.empty((0, *lone.shape[1:]), lone.dtype)
+    return np.empty(0, [(key, one.dtype, one.shape[1:]) for key, one in fields.items()])
 
 
-def fields_of(rows: np.ndarray) -> Values:
+def fields_of(rows: np.ndarray) -> Fields:
     """Undo `row_like`, with views."""
-    return {key: rows[key] for key in rows.dtype.names} if rows.dtype.names else rows
+    return {key: rows[key] for key in rows.dtype.names} if rows.dtype.names else {"": rows}
 
 
-def form_of(values: Values) -> Any:
-    """Return what must stay the same from one batch to the next."""
-    if isinstance(values, dict):
-        return {key: form_of(one) for key, one in values.items()}
-    return values.dtype, text_type(values), values.shape[1:]
+def row_bytes(rows: np.ndarray) -> int:
+    """Return the memory for one row and its number, with a guess for text."""
+    return 8 + rows.itemsize * math.prod(rows.shape[1:]) + _STRING_BYTES * rows.dtype.hasobject
 
 
-def describe(values: Values) -> str:
-    if isinstance(values, dict):
-        fields = (f"{key!r}: {describe(one)}" for key, one in values.items())
+def describe(rows: np.ndarray) -> str:
+    """Return the keys, dtypes and shape of a row, as in ``{'score': float32[2]}``."""
+    if rows.dtype.names:
+        fields = (f"{key!r}: {describe(one)}" for key, one in fields_of(rows).items())
         return f"{{{', '.join(fields)}}}"
-    kind = text_type(values)
-    return f"{kind.__name__ if kind else values.dtype}{list(values.shape[1:]) or ''}"
+    kind = text_type(rows)
+    return f"{kind.__name__ if kind else rows.dtype}{list(rows.shape[1:]) or ''}"
 
 
-def filler(fill: Any, row: np.ndarray) -> np.ndarray:
-    """Return an array of one row like ``row`` that holds ``fill``, or raise if it cannot."""
+def filler(fill: Values | None, row: np.ndarray) -> np.ndarray:
+    """Return one row like ``row`` that holds ``fill``, or else NaN, NaT or ``None``."""
     result = np.empty((1, *row.shape[1:]), row.dtype)
-    fields = fields_of(result)
-    if isinstance(fill, Mapping) and not (isinstance(fields, dict) and set(fill) == set(fields)):
+    if isinstance(fill, Mapping) and not (row.dtype.names and set(fill) == set(row.dtype.names)):
         raise ValueError(
             f"A dict as fill needs the keys of the values, but it has {list(fill)}, and the values "
-            f"are {describe(fields)}. Give it a value for each key, or pass one value for all."
+            f"are {describe(row)}. Give it a value for each key, or pass one value for all."
         )
-    for key, field in fields.items() if isinstance(fields, dict) else [(None, fields)]:
+    for key, field in fields_of(result).items():
         value = fill[key] if isinstance(fill, Mapping) else fill
-        if not _assign_unchanged(field, value):
+        if _assign_unchanged(field, value):
+            continue
+        if fill is None:
             raise ValueError(
-                f"fill must fit in a row, but it is {value!r:.80}, and a row is {describe(field)}. "
-                "Pass a fill of that type, such as -1 for integers, or convert the values."
-            )
-    return result
-
-
-def missing_row(row: np.ndarray) -> np.ndarray:
-    """Return an array of one row like ``row`` that holds NaN, NaT or ``None``."""
-    result = np.empty((1, *row.shape[1:]), row.dtype)
-    fields = fields_of(result)
-    for field in fields.values() if isinstance(fields, dict) else [fields]:
-        if not _assign_unchanged(field, None):
-            raise ValueError(
-                f"A subset's result has all the rows of its source, but {describe(fields)} has no "
+                f"A subset's result has all the rows of its source, but {describe(row)} has no "
                 "NaN for the others. Pass fill=, such as -1 for integers."
             )
+        raise ValueError(
+            f"fill must fit in a row, but it is {value!r:.80}, and a row is {describe(field)}. "
+            "Pass a fill of that type, such as -1 for integers, or convert the values."
+        )
     return result
 
 
@@ -202,18 +199,24 @@ class Staging:
     """
 
     def __init__(
-        self, row: np.ndarray, put: Callable[..., None], *, at_once: bool, group: int = 0
+        self, row: np.ndarray, put: Callable[[Block], None], *, at_once: bool, group: int = 0
     ) -> None:
         self._row, self._put, self._group = row, put, group
-        nbytes = row.itemsize * math.prod(row.shape[1:]) + _STRING_BYTES * row.dtype.hasobject
-        self._capacity = self._limit = max(BLOCK_BYTES // (nbytes + _BOOKKEEPING), 1)
+        self._form = _form_of(fields_of(row))
+        self._capacity = self._limit = max(BLOCK_BYTES // (row_bytes(row) + _SORTING_BYTES), 1)
         self._executor = DaemonExecutor(_IN_FLIGHT if at_once else 1, "write")
         self._sending: deque[tuple[Future[None], Block]] = deque()
         self._used = 0  # rows of the block that is being filled
         self._use(self._new_block())
 
-    def add(self, numbers: np.ndarray, values: Values) -> None:
+    def add(self, numbers: np.ndarray, fields: Fields) -> None:
         """Copy some rows. This waits only when earlier blocks are still on their way."""
+        if _form_of(fields) != self._form:
+            raise ValueError(
+                f"All rows need the same keys, dtypes and shape, but earlier ones were "
+                f"{describe(self._row)}, and these are {describe(row_like(fields))}. Convert or "
+                "pad them alike."
+            )
         start = 0
         while start < len(numbers):
             if self._used == self._limit:
@@ -225,12 +228,9 @@ class Staging:
                 self._limit = to_border if is_in_order else self._capacity
             count = min(len(numbers) - start, self._limit - self._used)
             given, place = slice(start, start + count), slice(self._used, self._used + count)
-            self._block[0][place] = numbers[given]
-            if isinstance(values, dict):
-                for key, field in values.items():
-                    self._fields[key][place] = field[given]
-            else:
-                self._block[1][place] = values[given]
+            self._block.numbers[place] = numbers[given]
+            for key, field in fields.items():
+                self._fields[key][place] = field[given]
             start, self._used = start + count, self._used + count
 
     def send_early(self) -> None:
@@ -257,7 +257,7 @@ class Staging:
             self._sending[0][0].result()  # one that failed stays first, and so is raised again
             spare = self._sending.popleft()[1]
         numbers, rows = self._block
-        future = self._executor.submit(self._put, numbers[: self._used], rows[: self._used])
+        future = self._executor.submit(self._put, Block(numbers[: self._used], rows[: self._used]))
         self._sending.append((future, self._block))
         self._use(spare or self._new_block())
 
@@ -265,10 +265,15 @@ class Staging:
         count = max(self._capacity, self._group)
         empty = BufferPool().empty  # once malloc has freed a block, it keeps all that is smaller
         rows = empty((count, *self._row.shape[1:]), self._row.dtype)
-        return empty((count,), np.dtype(np.int64)), rows
+        return Block(empty((count,), np.dtype(np.int64)), rows)
 
     def _use(self, block: Block) -> None:
-        self._block, self._fields, self._used = block, fields_of(block[1]), 0
+        self._block, self._fields, self._used = block, fields_of(block.rows), 0
+
+
+def _form_of(fields: Fields) -> object:
+    """Return what must stay the same from one batch to the next."""
+    return {key: (one.dtype, text_type(one), one.shape[1:]) for key, one in fields.items()}
 
 
 def is_a_range(numbers: np.ndarray) -> bool:

@@ -16,6 +16,7 @@ from dask_torch_data._samplers.distributed import DaskDistributedSampler
 from dask_torch_data._samplers.prefetch import PrefetchSampler
 from dask_torch_data._writer import Writer
 from dask_torch_data._writer.layout import numbered_rows
+from dask_torch_data._writer.values import Values
 
 __all__ = ["Trainer"]
 
@@ -27,7 +28,7 @@ class Trainer(transformers.Trainer):
     Evaluation is not grouped, so predictions come in the order of the rows.
     """
 
-    _write: Callable[[object], None] | None = None
+    _write: Callable[[Any], None] | None = None
 
     @functools.cached_property
     def lengths(self) -> list[int]:
@@ -38,7 +39,7 @@ class Trainer(transformers.Trainer):
         return [len(row[name]) for rows in batches for row in rows]
 
     def write_predictions(
-        self, dataset: Any, writer: Writer, convert: Callable[[Any], object] | None = None
+        self, dataset: Any, writer: Writer, convert: Callable[[Any], Values] | None = None
     ) -> None:
         """Predict every row, and let each rank write its own. Unlike ``predict``, it keeps none.
 

@@ -299,13 +299,11 @@ def test_misuse_is_named():
 
 def test_writing_waits_for_a_slow_destination_rather_than_keep_its_rows():
     taken, release = [], threading.Event()
-    staging = Staging(
-        np.empty((0, 500), "uint8"), lambda numbers, rows: release.wait(30), at_once=True
-    )
+    staging = Staging(np.empty((0, 500), "uint8"), lambda block: release.wait(30), at_once=True)
 
     def write():
         for row in range(20):
-            staging.add(np.array([row]), np.zeros((1, 500), "uint8"))
+            staging.add(np.array([row]), {"": np.zeros((1, 500), "uint8")})
             taken.append(row)
 
     with ThreadPoolExecutor(1) as thread:

@@ -48,7 +48,7 @@ def kill_before(step, cluster, monkeypatch):
     return worker
 
 
-@pytest.mark.parametrize("step", ["put", "_complete_chunks", "_compute", "_claim"])
+@pytest.mark.parametrize("step", ["put", "_missing", "_compute", "_claim"])
 def test_a_write_survives_a_worker_that_is_killed_at_any_step(harmed, monkeypatch, step):
     worker = kill_before(step, harmed, monkeypatch)
     with writer_on(harmed, fill=-1) as writer:

@@ -489,7 +489,7 @@ def test_a_full_disk_stops_the_loop(store, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(formats, "write", full)
+    monkeypatch.setattr(formats, "write_segment", full)
     with (
         pytest.raises(OSError, match="No space"),
         dtd.Writer(like=numbers(), store=store) as writer,

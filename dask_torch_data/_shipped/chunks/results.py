@@ -2,98 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
-from typing import Any, NamedTuple
+from collections.abc import MutableMapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from dask_torch_data._shipped.chunks.meta import describe_chunk
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+Needed = np.ndarray | bool  # a mask of the rows of a chunk that must be written, or all or none
+
 
 class Parts:
-    """Some chunks of one result, kept in ``store`` under their `key`.
+    """The chunks of one result, each kept in ``store`` from its first row until it is taken.
 
     Parameters
     ----------
-    sizes : dict
-        The number of rows in each of these chunks.
+    sizes : sequence of int
+        The number of rows in each chunk.
     row : array
         An array of no rows, with the dtype and the trailing shape of the result.
-
-    Attributes
-    ----------
-    reloads : int
-        How often a chunk had to be read back from disk to take more rows.
     """
 
     def __init__(
-        self, name: str, sizes: dict[int, int], row: np.ndarray, store: MutableMapping[Any, Any]
+        self,
+        name: str,
+        sizes: Sequence[int],
+        row: np.ndarray,
+        store: MutableMapping[str, np.ndarray],
     ) -> None:
-        self.name, self.sizes, self._row, self._store = name, sizes, row, store
-        self._in_memory = getattr(store, "fast", ())  # as Dask calls it in a store that spills
-        self._spills = hasattr(store, "fast")
-        self.reloads = 0
-        self._written: dict[int, np.ndarray] = {}
+        self._name, self._sizes, self._row, self._store = name, sizes, row, store
+        self._in_memory = getattr(store, "fast", store)  # as Dask calls it in a store that spills
+        self._written: dict[int, np.ndarray] = {}  # a mask for each chunk that has had rows
+        self._reloads = 0
+        self.taken: set[int] = set()
 
     def put(self, chunk: int, offsets: np.ndarray, values: np.ndarray) -> None:
-        name = key(self.name, chunk)
-        is_stored = name in self._in_memory
-        self.reloads += self._spills and not is_stored and chunk in self._written
+        if chunk in self.taken:  # so these rows were sent twice, and are late
+            return
+        is_in_memory = self._key(chunk) in self._in_memory
+        self._reloads += chunk in self._written and not is_in_memory
         array = self._array(chunk)
         array[offsets] = values
-        self._written[chunk][offsets] = True
-        if not is_stored:  # it is new, or may be a copy of what is on disk
-            self._store[name] = array
-
-    def complete(self, chunk: int, fill: np.ndarray | None, needed: np.ndarray | bool) -> Missing:
-        """Count the ``needed`` rows that nobody wrote. If none is missing, fill the others."""
-        unwritten = ~self._written.get(chunk, np.zeros(self.sizes[chunk], bool))
-        if (missing := unwritten & needed).any():
-            return Missing(int(missing.sum()), int(missing.argmax()))
-        if chunk not in self._written:
-            self._store[key(self.name, chunk)] = self._array(chunk)
-        if fill is not None and unwritten.any():
-            self.put(chunk, unwritten.nonzero()[0], fill)
-        return Missing(0, 0)
-
-    def rows(self, chunk: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the offsets of the rows that were written, and a copy of those."""
-        if chunk not in self._written:
-            return np.empty(0, np.intp), self._row
-        offsets = self._written[chunk].nonzero()[0]
-        return offsets, self._array(chunk)[offsets]
+        self._written[chunk] = written = self._mask(chunk)
+        written[offsets] = True
+        if not is_in_memory:  # it is new, or may be a copy of what is on disk
+            self._store[self._key(chunk)] = array
 
     def put_earlier(self, chunk: int, offsets: np.ndarray, values: np.ndarray) -> None:
         """Like `put`, but leave the rows that have been written here."""
-        if chunk in self._written:
-            is_new = ~self._written[chunk][offsets]
-            offsets, values = offsets[is_new], values[is_new]
-        if len(offsets):
-            self.put(chunk, offsets, values)
+        if (is_new := ~self._mask(chunk)[offsets]).any():
+            self.put(chunk, offsets[is_new], values[is_new])
+
+    def rows(self, chunk: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the offsets of the rows that were written, and a copy of those."""
+        offsets = self._mask(chunk).nonzero()[0]
+        return offsets, self._array(chunk)[offsets]
+
+    def missing(self, chunk: int, needed: Needed) -> Missing:
+        return Missing.of(needed & ~self._mask(chunk))
 
     def take(self, chunk: int, fill: np.ndarray | None) -> np.ndarray | None:
-        """Remove and return a chunk, unless it lacks rows and there is no ``fill``."""
-        if self.complete(chunk, fill, fill is None).rows:
+        """Remove and return a chunk, unless it is gone, or lacks rows and there is no ``fill``."""
+        unwritten = ~self._mask(chunk)
+        if chunk in self.taken or (fill is None and unwritten.any()):
             return None
+        self.taken.add(chunk)
         array = self._array(chunk)
-        del self._store[key(self.name, chunk)]
+        self._remove(chunk)
+        if fill is not None:
+            array[unwritten] = fill
         return array
 
     def reloads_each(self) -> float:
-        return self.reloads / max(len(self._written), 1)
+        """Return how often a chunk had to be read back from disk to take more rows, on average."""
+        return self._reloads / max(len(self._written), 1)
 
     def clear(self) -> None:
         for chunk in self._written:
-            if key(self.name, chunk) in self._store:
-                del self._store[key(self.name, chunk)]  # pop would read it back from disk
-        self._written.clear()
+            self._remove(chunk)
+
+    def _key(self, chunk: int) -> str:
+        return f"{self._name}-part-{chunk}"
+
+    def _mask(self, chunk: int) -> np.ndarray:
+        if chunk in self._written:
+            return self._written[chunk]
+        return np.zeros(self._sizes[chunk], bool)
 
     def _array(self, chunk: int) -> np.ndarray:
         if chunk in self._written:
-            return self._store[key(self.name, chunk)]
-        array = np.empty((self.sizes[chunk], *self._row.shape[1:]), self._row.dtype)
-        self._written[chunk] = np.zeros(len(array), bool)
-        return array
+            return self._store[self._key(chunk)]
+        return np.empty((self._sizes[chunk], *self._row.shape[1:]), self._row.dtype)
+
+    def _remove(self, chunk: int) -> None:
+        if self._key(chunk) in self._store:
+            del self._store[self._key(chunk)]  # pop would read it back from disk
 
 
 class Missing(NamedTuple):
@@ -102,12 +108,12 @@ class Missing(NamedTuple):
     rows: int
     first: int
 
+    @staticmethod
+    def of(mask: np.ndarray) -> Missing:
+        return Missing(int(mask.sum()), int(mask.argmax())) if mask.any() else Missing(0, 0)
 
-def key(name: str, chunk: int) -> str:
-    return f"{name}-part-{chunk}"
 
-
-def index_of(partition: Any, fingerprint: int | None) -> Any:
+def index_of(partition: pd.DataFrame | pd.Series, fingerprint: int | None) -> pd.Index:
     """Return a partition's index, unless it no longer has the rows that were read."""
     if fingerprint is not None and describe_chunk(partition)["fingerprint"] != fingerprint:
         raise RuntimeError(
@@ -126,11 +132,11 @@ def text_type(values: np.ndarray) -> type | None:
     return values.dtype.metadata.get("vlen") if values.dtype.metadata else None
 
 
-def labelled(rows: np.ndarray, index: Any, start: int, stop: int, name: str) -> Any:
-    """Return a named Series, or a DataFrame for structured rows, with ``index[start:stop]``."""
+def labelled(rows: np.ndarray, index: pd.Index, name: str) -> pd.DataFrame | pd.Series:
+    """Return a named Series, or a DataFrame for structured rows, with this index."""
     import pandas as pd
 
-    def column(values: np.ndarray) -> Any:
+    def column(values: np.ndarray) -> pd.Series:
         if values.ndim == 1:
             dtype = pd.StringDtype("python") if text_type(values) is str else values.dtype
             if dtype.kind in "mM":  # pandas has no unit above seconds
@@ -144,5 +150,5 @@ def labelled(rows: np.ndarray, index: Any, start: int, stop: int, name: str) -> 
     else:
         result = column(rows)
         result.name = name
-    result.index = index[start:stop]
+    result.index = index
     return result

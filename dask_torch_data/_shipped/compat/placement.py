@@ -9,12 +9,14 @@ from __future__ import annotations
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from distributed import SchedulerPlugin
-from distributed.active_memory_manager import ReduceReplicas
+from dask.typing import Key
+from distributed import Scheduler, SchedulerPlugin
+from distributed.active_memory_manager import ReduceReplicas, Suggestion
 from distributed.protocol import Serialized
+from distributed.scheduler import WorkerState
 
 from dask_torch_data._shipped.compat.scheduler import Tasks, is_alive, is_running, unpacked
 
@@ -30,7 +32,7 @@ class Capacity(NamedTuple):
 
 
 class Placement:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
     def capacities(self) -> dict[str, Capacity]:
@@ -71,10 +73,9 @@ class Placement:
         worker = self._scheduler.workers[address]
         return _PAUSED * (worker.memory_limit or float("inf")) - worker.memory.unmanaged
 
-    async def send(self, worker: str, message: dict[str, Any]) -> Any:
+    async def send(self, worker: str, /, op: str, **arguments: object) -> object:
         """Call one of a worker's handlers. The scheduler leaves its replies serialized."""
-        arguments = dict(message)
-        handler = getattr(self._scheduler.rpc(worker), arguments.pop("op"))
+        handler = getattr(self._scheduler.rpc(worker), op)
         if not isinstance(reply := await handler(**arguments), dict):
             return reply
         return {
@@ -94,15 +95,15 @@ class Placement:
         if getattr(self._scheduler.tasks.get(key), "state", None) == "memory":
             self._scheduler.transitions({key: "released"}, _stimulus())
 
-    def is_restricted(self, key: Any) -> bool:
+    def is_restricted(self, key: Key) -> bool:
         task = self._scheduler.tasks[key]
         return any((task.worker_restrictions, task.host_restrictions, task.resource_restrictions))
 
-    def copy(self, keys: list[Any], worker: str) -> None:
+    def copy(self, keys: list[Key], worker: str) -> None:
         """Ask a worker to get copies. Asking again does no harm."""
         self._scheduler.request_acquire_replicas(worker, keys, stimulus_id=_stimulus())
 
-    def drop(self, key: Any, worker: str) -> None:
+    def drop(self, key: Key, worker: str) -> None:
         """Ask a worker to drop one of several copies. It keeps one that a task is using."""
         self._scheduler.request_remove_replicas(worker, [key], stimulus_id=_stimulus())
 
@@ -112,7 +113,7 @@ def _stimulus() -> str:
 
 
 class Listener(Protocol):
-    def copies_of(self, key: Any) -> int:
+    def copies_of(self, key: Key) -> int:
         """Return how many copies of a result Dask's memory manager must leave."""
 
     def spared(self) -> set[str]:
@@ -137,15 +138,17 @@ class _Plugin(SchedulerPlugin):
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
 
-    def valid_workers_downscaling(self, scheduler: Any, workers: list[Any]) -> list[Any]:
+    def valid_workers_downscaling(
+        self, scheduler: Scheduler, workers: list[WorkerState]
+    ) -> list[WorkerState]:
         spared = self._listener.spared()
         return [worker for worker in workers if worker.address not in spared]
 
-    def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:
         self._listener.after_leaving(worker)
 
 
-def listen(scheduler: Any, name: str, listener: Listener) -> None:
+def listen(scheduler: Scheduler, name: str, listener: Listener) -> None:
     """Consult ``listener`` from now on. Nothing of this runs on a worker."""
     if name in scheduler.plugins:
         return
@@ -153,7 +156,7 @@ def listen(scheduler: Any, name: str, listener: Listener) -> None:
     retire, target = scheduler.retire_workers, scheduler.adaptive_target
     to_close = scheduler.workers_to_close
 
-    async def retire_workers(workers: Any = None, **options: Any) -> Any:
+    async def retire_workers(workers: list[str] | None = None, **options: Any) -> object:
         can_wait = (options.get("stimulus_id") or "").startswith(_OF_ITS_OWN_ACCORD)
         if workers is None and options.get("names") is None:  # choose now, and only once
             how = {"close_workers", "remove", "stimulus_id", "names"}
@@ -163,11 +166,13 @@ def listen(scheduler: Any, name: str, listener: Listener) -> None:
         may_go = await listener.before_leaving(leaving, can_wait=can_wait)
         return await retire(workers, **options) if may_go else {}
 
-    def adaptive_target(*arguments: Any, **options: Any) -> int:
+    def adaptive_target(*arguments: object, **options: object) -> int:
         least = len(scheduler.workers) + 1 if listener.needs_worker() else 0
         return max(target(*arguments, **options), least)
 
-    def workers_to_close(*arguments: Any, minimum: int | None = None, **options: Any) -> Any:
+    def workers_to_close(
+        *arguments: object, minimum: int | None = None, **options: object
+    ) -> object:
         return to_close(*arguments, minimum=minimum or int(listener.has_anything()), **options)
 
     for method in (retire_workers, adaptive_target, workers_to_close):
@@ -178,7 +183,7 @@ def listen(scheduler: Any, name: str, listener: Listener) -> None:
             vars(policy)["run"] = functools.partial(_leaving_copies, policy.run, listener)
 
 
-def _addresses(scheduler: Any, workers: Any) -> set[str]:
+def _addresses(scheduler: Scheduler, workers: Iterable[object]) -> set[str]:
     """``cluster.scale`` gives names, and the workers of one job have its name and a suffix."""
     given = set(map(str, workers))
     names = {address: str(worker.name) for address, worker in scheduler.workers.items()}
@@ -190,9 +195,11 @@ def _addresses(scheduler: Any, workers: Any) -> set[str]:
     }
 
 
-def _leaving_copies(run: Callable[[], Iterator[Any]], listener: Listener) -> Iterator[Any]:
-    drops: Counter[Any] = Counter()
+def _leaving_copies(
+    run: Callable[[], Iterator[Suggestion]], listener: Listener
+) -> Iterator[Suggestion]:
+    drops: Counter[Key] = Counter()
     for drop in run():
-        drops[drop.ts] += 1
-        if len(drop.ts.who_has) - drops[drop.ts] >= listener.copies_of(drop.ts.key):
+        drops[drop.ts.key] += 1
+        if len(drop.ts.who_has) - drops[drop.ts.key] >= listener.copies_of(drop.ts.key):
             yield drop

@@ -1,13 +1,8 @@
-"""Keeps results and tables' shards on workers that stay, and spreads the chunks under `map_rows`.
+"""Moves data between workers: to keep what Dask cannot compute again, and to spread `map_rows`.
 
-One loop compares where things are with where they should be, and starts the missing copies.
-A worker that is about to leave no longer counts as a place, and waits until it has no only copy.
-Dask's memory manager is kept from dropping the copies.
-
-A shard is known by the key of its first actor, which its table holds. Each move makes a new actor.
-
-A row's function runs where the row is, so the worker with the most rows sets an epoch's pace. Dask
-leaves more chunks on the workers that start first, and none on those that join later.
+The `Keeper` has one loop, which compares where things are with where they should be, and starts
+the missing copies. A worker that is about to leave no longer counts as a place, and waits until it
+has no only copy. Dask's memory manager is kept from dropping the copies.
 """
 
 from __future__ import annotations
@@ -23,6 +18,7 @@ from collections import Counter, defaultdict
 from collections.abc import Coroutine, Iterable
 from typing import Any, NamedTuple
 
+from dask.typing import Key
 from dask.utils import format_bytes
 
 from dask_torch_data._process import Deadline
@@ -34,12 +30,9 @@ from dask_torch_data._shipped.server import PROTOCOL
 
 logger = logging.getLogger("distributed.scheduler.torch_data")
 
-STALLED_SECONDS = 30.0  # after which a copy that does not even begin is given up
+STALLED_SECONDS = 30.0  # with no progress, after which copying is given up
 _CLOSING_SECONDS = 10.0  # for a worker to go once it may. If it is still there, it stays.
-
 _OWNER = f"table-shards-{uuid.uuid4().hex}"
-
-_STALLED_SECONDS = 30.0  # with no chunk arriving, after which the rest stay where they are
 
 
 class Places(NamedTuple):
@@ -102,13 +95,13 @@ class Keeper:
         self._needed_until = time.monotonic() + 4 * TICK
         self.start()
 
-    def in_background(self, copy: Coroutine[Any, Any, None]) -> None:
+    def in_background(self, copy: Coroutine[object, object, None]) -> None:
         self._copying.add(task := asyncio.create_task(copy))
         task.add_done_callback(self._copying.discard)
 
-    async def call(self, worker: str, *others: str, **message: Any) -> Any:
+    async def call(self, worker: str, *others: str, op: str, **arguments: object) -> Any:
         """Send a worker a message, and wait for as long as it and the ``others`` are alive."""
-        reply = asyncio.ensure_future(self.placement.send(worker, message))
+        reply = asyncio.ensure_future(self.placement.send(worker, op, **arguments))
         try:
             while not (await asyncio.wait([reply], timeout=TICK))[0]:
                 if silent := {worker, *others} - self.placement.alive():
@@ -117,7 +110,7 @@ class Keeper:
         finally:
             reply.cancel()
 
-    def copies_of(self, key: Any) -> int:
+    def copies_of(self, key: Key) -> int:
         return self.results.copies.get(key, 0)
 
     def spared(self) -> set[str]:
@@ -201,15 +194,15 @@ class Results(Kept):
 
     def __init__(self, keeper: Keeper) -> None:
         super().__init__(keeper)
-        self.copies: dict[Any, int] = {}
-        self.asked: dict[Any, list[str]] = {}  # the workers that are getting a copy
+        self.copies: dict[Key, int] = {}
+        self.asked: dict[Key, list[str]] = {}  # the workers that are getting a copy
 
-    def add(self, keys: Iterable[Any], copies: int) -> None:
+    def add(self, keys: Iterable[Key], copies: int) -> None:
         if new := {key: max(copies, self.copies.get(key, 0)) for key in keys}:
             self.copies |= new
             self.keeper.start()
 
-    async def wait(self, keys: list[Any], seconds: float) -> int:
+    async def wait(self, keys: list[Key], seconds: float) -> int:
         """Wait a moment for the copies of ``keys``, and return how many are still missing."""
         deadline = Deadline(seconds)
         pause = 0.01 + len(keys) / 20_000  # since each round asks again for all that are missing
@@ -229,7 +222,7 @@ class Results(Kept):
     def spared(self) -> set[str]:
         return set()
 
-    def _copy(self, keys: list[Any], places: Places) -> int:
+    def _copy(self, keys: list[Key], places: Places) -> int:
         """Ask for the copies that results lack, and return how many are on their way."""
         missing, requests = 0, defaultdict(list)
         for key in filter(self.copies.__contains__, keys):
@@ -251,6 +244,8 @@ class Results(Kept):
 
 
 class Shards(Kept):
+    """Each is known by the key of its first actor, which its table holds. A move makes another."""
+
     def __init__(self, keeper: Keeper) -> None:
         super().__init__(keeper)
         self._actors: dict[str, str] = {}  # the key of each shard's present actor
@@ -316,7 +311,9 @@ class Shards(Kept):
                 raise TimeoutError(f"{worker} had no free thread for it")
             await asyncio.sleep(TICK / 25)
 
-    async def _call(self, at: str, actor: str, method: str, *others: str, **arguments: Any) -> Any:
+    async def _call(
+        self, at: str, actor: str, method: str, *others: str, **arguments: object
+    ) -> Any:
         request = {
             "actor": actor,
             "function": "__call__",
@@ -329,7 +326,7 @@ class Shards(Kept):
 
 
 class Chunk(NamedTuple):
-    key: Any
+    key: Key
     nbytes: int
     worker: str
     may_move: bool
@@ -341,31 +338,37 @@ class Move(NamedTuple):
 
 
 class Spreader:
+    """A row's function runs where the row is, so the worker with the most rows sets the pace.
+
+    Dask leaves more chunks on the workers that start first, and none on those that join later.
+    """
+
     def __init__(self, tasks: Tasks) -> None:
         self._tasks, self._placement = tasks, Placement(tasks.scheduler)
-        self._running: dict[tuple[Any, ...], asyncio.Task[None]] = {}  # which all ranks wait for
+        self._running: dict[tuple[Key, ...], asyncio.Task[None]] = {}  # which all ranks wait for
 
-    async def spread(self, keys: tuple[Any, ...], wait: float) -> None:
+    async def spread(self, keys: tuple[Key, ...], wait: float) -> None:
         """Move chunks, and go on in the background if that takes more than ``wait`` seconds."""
         if (task := self._running.get(keys)) is None:
             task = self._running[keys] = asyncio.create_task(self._spread(keys))
             task.add_done_callback(lambda _: self._running.pop(keys))
         await asyncio.wait([task], timeout=wait)
 
-    async def _spread(self, keys: tuple[Any, ...]) -> None:
+    async def _spread(self, keys: tuple[Key, ...]) -> None:
         chunks = [
             Chunk(key, self._tasks.nbytes(key), workers[0], not self._placement.is_restricted(key))
             for key in keys
             if len(workers := self._tasks.workers_with(key)) == 1  # readers share several copies
         ]
         moves = await asyncio.to_thread(plan_moves, chunks, self._placement.capacities())
-        progress, pause = time.monotonic(), 0.005
-        while time.monotonic() - progress < _STALLED_SECONDS:
+        deadline, pause = Deadline(STALLED_SECONDS), 0.005
+        while not deadline.expired:
             running, count = self._placement.capacities(), len(moves)
             moves = [move for move in moves if move.to in running and not self._advance(move)]
             if not moves:
                 return
-            progress = time.monotonic() if len(moves) < count else progress
+            if len(moves) < count:
+                deadline.renew()
             await asyncio.sleep(pause := min(pause * 1.5, 1))
 
     def _advance(self, move: Move) -> bool:

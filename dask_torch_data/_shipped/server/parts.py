@@ -9,34 +9,39 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import itertools
 import pickle
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from distributed import get_worker
-from distributed.protocol import to_serialize
+from distributed import Worker, get_worker
+from distributed.protocol import Serialize, to_serialize
 
 from dask_torch_data._shipped.chunks.protocol import Heartbeat
-from dask_torch_data._shipped.chunks.results import Parts
+from dask_torch_data._shipped.chunks.results import Needed, Parts
 from dask_torch_data._shipped.chunks.sockets import TICK
 from dask_torch_data._shipped.compat.comm import add_handlers, has_stopped
 from dask_torch_data._shipped.server import CALL, PARTS
+
+T = TypeVar("T")
+
+# Rows that are sorted by chunk: each chunk and the end of its rows, their offsets, and the rows.
+Piece = tuple[list[tuple[int, int]], np.ndarray, np.ndarray]
+
+_DISMISSED = "it no longer has a part in the write"
 
 
 class PartService:
     """Keeps the parts of each write until the scheduler says that it has ended."""
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.writes: dict[str, Parts] = {}
-        self.taken: dict[str, set[int]] = {}  # the chunks that have been handed over to Dask
         self.enlisting = asyncio.Lock()
         self.watching: set[asyncio.Task[None]] = set()
         add_handlers(worker, {PARTS: self.handle})
 
-    def respond(self, request: dict[str, Any], heartbeat: Heartbeat) -> tuple[str, Any]:
+    def respond(self, request: dict[str, Any], heartbeat: Heartbeat) -> tuple[str, object]:
         """Answer a rank with ``"ok"`` and the result, or ``"gone"`` or ``"failed"`` and why."""
         try:
             return "ok", _on_loop(self.worker, self.handle(**request), heartbeat)
@@ -45,38 +50,31 @@ class PartService:
         except Exception as error:
             return "failed", f"{type(error).__name__}: {error}"
 
-    async def handle(self, write: str, row: bytes | None, step: str, **arguments: Any) -> Any:
+    async def handle(self, write: str, row: bytes | None, step: str, **arguments: object) -> object:
         if row is None:  # so no rank has sent any yet, and there is nothing to copy
             return arguments["chunks"]
         async with self.enlisting:
             if write not in self.writes:
-                if (
-                    sizes := await self._ask("enlist", write=write, worker=self.worker.address)
-                ) is None:
-                    raise ConnectionError("it no longer has a part in the write")
-                like = pickle.loads(row)
-                self.writes[write] = Parts(write, dict(enumerate(sizes)), like, self.worker.data)
-                self.taken[write] = set()
-                self.watching.add(task := asyncio.create_task(self._clear_when_ended(write)))
-                task.add_done_callback(self.watching.discard)
+                await self._enlist(write, pickle.loads(row))
         if step == "copy":
             arguments["row"] = row
         return await getattr(self, f"_{step}")(write, **arguments)
 
-    async def _put(
-        self, write: str, runs: list[tuple[int, int]], offsets: np.ndarray, values: np.ndarray
-    ) -> float:
+    async def _put(self, write: str, pieces: list[Piece]) -> float:
         """Return how often each chunk has been read back from disk, on average."""
-        stops, parts = itertools.accumulate(count for _, count in runs), self._parts(write)
-        for (chunk, count), stop in zip(runs, stops, strict=True):
-            if chunk not in self.taken[write]:  # or these rows were sent twice, and are late
-                parts.put(chunk, offsets[stop - count : stop], values[stop - count : stop])
+        parts = self._parts(write)
+        for runs, offsets, rows in pieces:
+            start = 0
+            for chunk, stop in runs:
+                parts.put(chunk, offsets[start:stop], rows[start:stop])
+                start = stop
         return parts.reloads_each()
 
-    async def _count(self, write: str, needed: dict[int, Any]) -> dict[int, Any]:
+    async def _count(self, write: str, needed: dict[int, Needed]) -> dict[int, tuple[int, ...]]:
+        """Return each chunk's `Missing`."""
         missing = {}
         for chunk, own in needed.items():
-            missing[chunk] = tuple(self._parts(write).complete(chunk, None, own))
+            missing[chunk] = tuple(self._parts(write).missing(chunk, own))
             await asyncio.sleep(0)
         return missing
 
@@ -86,36 +84,40 @@ class PartService:
         for chunk in chunks:
             rows = await ask(write=write, row=row, step="rows", chunk=chunk)
             parts = self._parts(write)
-            if rows is not None and chunk not in self.taken[write]:
+            if rows is not None and chunk not in parts.taken:
                 parts.put_earlier(chunk, *pickle.loads(rows))
                 copied.append(chunk)
         return copied
 
-    async def _rows(self, write: str, chunk: int) -> Any:
-        if chunk in self.taken[write]:
+    async def _rows(self, write: str, chunk: int) -> Serialize | None:
+        if chunk in (parts := self._parts(write)).taken:
             return None
-        return to_serialize(pickle.dumps(self._parts(write).rows(chunk), protocol=5))
+        return to_serialize(pickle.dumps(parts.rows(chunk), protocol=5))
 
     async def _take(self, write: str, chunk: int, fill: np.ndarray | None) -> np.ndarray | None:
-        if chunk in self.taken[write]:
-            return None
-        self.taken[write].add(chunk)
         return self._parts(write).take(chunk, fill)
 
     def _parts(self, write: str) -> Parts:
+        """Call this again after each ``await``, since the write may have ended meanwhile."""
         if write not in self.writes:
-            raise ConnectionError("it no longer has a part in the write")
+            raise ConnectionError(_DISMISSED)
         return self.writes[write]
+
+    async def _enlist(self, write: str, row: np.ndarray) -> None:
+        if (sizes := await self._ask("enlist", write=write, worker=self.worker.address)) is None:
+            raise ConnectionError(_DISMISSED)
+        self.writes[write] = Parts(write, sizes, row, self.worker.data)
+        self.watching.add(task := asyncio.create_task(self._clear_when_ended(write)))
+        task.add_done_callback(self.watching.discard)
 
     async def _clear_when_ended(self, write: str) -> None:
         try:
             with contextlib.suppress(ConnectionError):
                 await self._ask("wait_for_end", write=write)
         finally:
-            del self.taken[write]
             self.writes.pop(write).clear()
 
-    async def _ask(self, step: str, **arguments: Any) -> Any:
+    async def _ask(self, step: str, **arguments: str) -> list[int] | None:
         call = getattr(self.worker.scheduler, CALL)
         try:
             reply = await call(method="write", arguments={"step": step, "arguments": arguments})
@@ -140,7 +142,7 @@ def take_part(write: str, row: bytes, chunk: int, fill: np.ndarray | None) -> np
     return rows
 
 
-def _on_loop(worker: Any, coroutine: Coroutine[Any, Any, Any], heartbeat: Heartbeat) -> Any:
+def _on_loop(worker: Worker, coroutine: Coroutine[object, object, T], heartbeat: Heartbeat) -> T:
     running = asyncio.run_coroutine_threadsafe(coroutine, worker.loop.asyncio_loop)
     while not concurrent.futures.wait([running], TICK).done:
         if has_stopped(worker):

@@ -17,8 +17,11 @@ import heapq
 import math
 import time
 import uuid
-from collections.abc import Container, Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from dask.typing import Key
+from distributed.protocol import Serialized
 
 from dask_torch_data._shipped.chunks.sockets import TICK
 from dask_torch_data._shipped.compat.comm import RUN_ON_WORKER
@@ -29,6 +32,36 @@ from dask_torch_data._shipped.server.copies import STALLED_SECONDS, Keeper, Kept
 Failure = tuple[str, str]  # the name of an error's class, and its message
 
 UNAVAILABLE = "DataUnavailableError"
+
+
+class Plan(NamedTuple):
+    """What the first rank of a write decides. It travels as a plain tuple."""
+
+    meeting: str  # by which the other ranks find the write
+    ranks: int
+    sizes: Sequence[int]  # of the chunks
+    suffix: str  # of their name
+    copies: int
+    install: bytes  # the code that a worker needs
+    timeout: float
+
+
+class Status(TypedDict):
+    """The answer to every call of a rank."""
+
+    failure: Failure | None
+    done: bool
+    leads: bool
+    row: bytes | None  # pickled, once a rank has told
+    version: int
+    routes: list[list[tuple[str, ...]]] | None  # holders and receivers, unless the rank knows them
+
+
+def disagreement(subject: str, one: str, ones: object, other: str, others: object) -> str:
+    return (
+        f"All ranks must write one result, but they differ in {subject}: {one} has {ones}, and "
+        f"{other} has {others}. Use the Writer alike on all of them."
+    )
 
 
 @dataclasses.dataclass
@@ -46,56 +79,63 @@ class Member:
         return "another process" if self.rank is None else f"rank {self.rank}"
 
 
-@dataclasses.dataclass
 class Write:
     """One result. Its ``id`` owns its tasks.
 
     For each chunk, ``holders`` have all of its rows so far, and ``receivers`` are getting them.
-    ``version`` counts the changes to both. ``install`` is the code that a worker needs for that.
+    ``version`` counts the changes to both.
     """
 
-    id: str
-    meeting: str
-    ranks: int
-    sizes: list[int]
-    holders: list[list[str]]
-    receivers: list[list[str]]
-    copies: int
-    install: bytes
-    timeout: float
-    version: int = 0
-    keys: list[Any] = dataclasses.field(default_factory=list)  # of its tasks, once they exist
-    shunned_until: dict[str, float] = dataclasses.field(default_factory=dict)
-    members: dict[str, Member] = dataclasses.field(default_factory=dict)
-    terms: dict[str, tuple[Any, Member]] = dataclasses.field(default_factory=dict)
-    enlisted: set[str] = dataclasses.field(default_factory=set)
-    leader: Member | None = None
-    failure: Failure | None = None
-    row: bytes | None = None
-    ended: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
-    ended_at: float = float("inf")
+    def __init__(self, plan: Plan, loads: dict[str, int]) -> None:
+        self.plan, self.id = plan, f"written-{uuid.uuid4().hex}{plan.suffix}"
+        self.holders = _dealt(plan.sizes, loads, plan.copies)
+        self.receivers: list[list[str]] = [[] for _ in plan.sizes]
+        self.version = 0
+        self.keys: list[Key] = []  # of its tasks, once they exist
+        self.enlisted: set[str] = set()
+        self.shunned_until: dict[str, float] = {}
+        self.members: dict[str, Member] = {}
+        self.terms: dict[str, tuple[str, Member]] = {}
+        self.leader: Member | None = None
+        self.row: bytes | None = None
+        self.failure: Failure | None = None
+        self.ended, self.ended_at = asyncio.Event(), math.inf
+
+    def status(self, member: Member, version: int) -> Status:
+        """Tell a rank how things stand. It knows the routes of ``version``."""
+        routes = None
+        if version != self.version:
+            routes = [list(map(tuple, self.holders)), list(map(tuple, self.receivers))]
+        return Status(
+            failure=self.failure,
+            done=self.ended.is_set(),
+            leads=self.leader is member,
+            row=self.row,
+            version=self.version,
+            routes=routes,
+        )
 
     def admits(self, rank: int | None, started: float) -> bool:
         """A failed write waits for its late ranks, but not for a job that started after it."""
         has_rank = rank is not None and any(one.rank == rank for one in self.members.values())
-        return len(self.members) < self.ranks and not has_rank and started < self.ended_at
+        return len(self.members) < self.plan.ranks and not has_rank and started < self.ended_at
 
     def trouble(self, sessions: Container[str]) -> str | None:
         """Say why this write cannot end well, if it cannot."""
-        now = time.monotonic()
+        now, ranks, timeout = time.monotonic(), self.plan.ranks, self.plan.timeout
         for member in [self.leader] if self.leader else self.members.values():
             if member.session not in sessions:
                 return f"{member} was killed, or lost its connection. See its log"
-            if now - member.heard > self.timeout:
+            if now - member.heard > timeout:
                 return (
-                    f"{member} has been silent for {self.timeout:g} s, and may be frozen. If it "
+                    f"{member} has been silent for {timeout:g} s, and may be frozen. If it "
                     "was only busy, raise torch-data.timeout"
                 )
             waited = now - (member.finished or now)
-            if len(self.members) < self.ranks and waited > self.timeout:
+            if len(self.members) < ranks and waited > timeout:
                 return (
-                    f"only {len(self.members)} of {self.ranks} ranks entered the Writer's block "
-                    f"within {self.timeout:g} s. Enter it on every rank, or pass ranks=1 where one "
+                    f"only {len(self.members)} of {ranks} ranks entered the Writer's block "
+                    f"within {timeout:g} s. Enter it on every rank, or pass ranks=1 where one "
                     "rank predicts alone"
                 )
         return None
@@ -108,7 +148,7 @@ class Write:
                     self.version += 1
 
 
-def _dealt(sizes: list[int], loads: dict[str, int], copies: int) -> list[list[str]]:
+def _dealt(sizes: Sequence[int], loads: dict[str, int], copies: int) -> list[list[str]]:
     """Give each chunk to the workers with the fewest rows so far, the emptiest ones first."""
     heap, holders = sorted((0, load, worker) for worker, load in loads.items()), []
     for size in sizes:
@@ -120,122 +160,92 @@ def _dealt(sizes: list[int], loads: dict[str, int], copies: int) -> list[list[st
 
 
 class WriteService(Kept):
+    """Ranks and workers `call` each coroutine by its name."""
+
     def __init__(self, keeper: Keeper, sessions: Container[str], pools: Mapping[str, Any]) -> None:
         super().__init__(keeper)
         self.sessions, self.pools = sessions, pools
         self.writes: dict[str, Write] = {}
         self.watching: set[asyncio.Task[None]] = set()
 
-    async def call(self, method: str, arguments: dict[str, Any]) -> Any:
-        """Call a method, with the `Write` for its id. For one that is gone, return ``None``."""
-        if "write" in arguments:
-            if arguments["write"] not in self.writes:
-                return None
-            arguments = {**arguments, "write": self.writes[arguments["write"]]}
-        return await getattr(self, method)(**arguments)
+    async def call(self, method: str, arguments: dict[str, Any]) -> object:
+        """Call a method, with the `Write` and the `Member` for their ids.
 
-    async def join(
+        A member is answered with the `Status`. For a write that is gone, return ``None``.
+        """
+        if method == "join":
+            return self.join(**arguments)
+        arguments = dict(arguments)  # which may be the caller's own, in a cluster of threads
+        if (write := self.writes.get(arguments.pop("write"))) is None:
+            return None
+        if "member" not in arguments:
+            return await getattr(self, method)(write, **arguments)
+        member, version = write.members[arguments.pop("member")], arguments.pop("version")
+        member.heard = time.monotonic()
+        await getattr(self, method)(write, member, **arguments)
+        return write.status(member, version)
+
+    def join(
         self,
+        plan: Plan,
         member: str,
         session: str,
-        meeting: str,
         rank: int | None,
-        ranks: int,
         age: float,
-        sizes: list[int],
-        copies: int,
-        install: bytes,
         subset: bytes | None,
-        suffix: str,
-        timeout: float,
-    ) -> dict[str, Any] | None:
-        """Join the oldest write of this ``meeting`` that waits for this rank, or begin one.
+    ) -> str | None:
+        """Join the oldest write that waits for this rank, or begin one, and return its id.
 
-        ``age`` is that of the rank's process. A new write's id ends with ``suffix``. With no
-        worker to go to, this asks for one and returns ``None``.
+        ``age`` is that of the rank's process. With no worker to go to, this asks for one and
+        returns ``None``.
         """
-        now = time.monotonic()
-        waiting = (one for one in self.writes.values() if one.meeting == meeting)
+        plan, now = Plan(*plan), time.monotonic()
+        waiting = (one for one in self.writes.values() if one.plan.meeting == plan.meeting)
         if not (write := next((one for one in waiting if one.admits(rank, now - age)), None)):
             if not (loads := self.keeper.places().open):
                 self.keeper.ask_for_worker()
                 return None
-            name = f"written-{uuid.uuid4().hex}{suffix}"
-            holders = _dealt(sizes, loads, copies)
-            write = Write(
-                name,
-                meeting,
-                ranks,
-                list(sizes),
-                holders,
-                [[] for _ in sizes],
-                copies,
-                install,
-                timeout,
-            )
+            write = Write(plan, loads)
             self.writes[write.id] = write
             self.keeper.start()
             self.watching.add(task := asyncio.create_task(self._watch(write)))
             task.add_done_callback(self.watching.discard)
         write.members[member] = Member(session, rank, now, subset)
-        return {"write": write.id, **await self.routes(write, member)}
+        return write.id
 
     async def agree(
-        self, write: Write, member: str, terms: dict[str, str], row: bytes | None = None
-    ) -> dict[str, Any]:
+        self, write: Write, member: Member, terms: dict[str, str], row: bytes | None = None
+    ) -> None:
         """Fail unless other ranks gave the same ``terms``. Keep ``row`` for ranks with none."""
-        this = write.members[member]
         for subject, mine in terms.items():
-            theirs, other = write.terms.setdefault(subject, (mine, this))
+            theirs, other = write.terms.setdefault(subject, (mine, member))
             if theirs != mine:
-                message = (
-                    f"All ranks must write one result, but they differ in {subject}: {other} has "
-                    f"{theirs}, and {this} has {mine}. Use the Writer alike on all of them."
-                )
+                message = disagreement(subject, str(other), theirs, str(member), mine)
                 self._end(write, ("ValueError", message))
         write.row = write.row or row
-        return await self.status(write, member)
 
-    async def status(self, write: Write, member: str) -> dict[str, Any]:
-        write.members[member].heard = time.monotonic()
-        return {
-            "failure": write.failure,
-            "done": write.ended.is_set(),
-            "leads": write.leader is write.members[member],
-            "row": write.row,
-            "version": write.version,
-        }
+    async def status(self, write: Write, member: Member) -> None:
+        """Only be heard, and answered."""
 
-    async def routes(self, write: Write, member: str) -> dict[str, Any]:
-        """Return the status with the workers of each chunk."""
-        routes = {"holders": write.holders, "receivers": write.receivers}
-        copied = {name: list(map(tuple, workers)) for name, workers in routes.items()}
-        return {**await self.status(write, member), **copied}
-
-    async def subsets(self, write: Write, member: str) -> dict[str, Any]:
-        """Return the status with the different subsets of the ranks, once they have all joined."""
-        subsets = {one.subset for one in write.members.values()}
-        is_full = len(write.members) == write.ranks
-        return {**await self.status(write, member), "subsets": list(subsets) if is_full else None}
-
-    async def examine(self, write: Write, member: str) -> dict[str, Any]:
-        """Return the status as of now, rather than as of the last regular check."""
-        write.members[member].heard = time.monotonic()
+    async def examine(self, write: Write, member: Member) -> None:
+        """Look for trouble now, rather than at the next regular check."""
         self._stop_if_in_trouble(write)
-        return await self.status(write, member)
 
-    async def finish(self, write: Write, member: str) -> dict[str, Any]:
+    async def finish(self, write: Write, member: Member) -> None:
         """Note that a rank's rows have all arrived. Unless it is the last, wait a moment."""
-        this = write.members[member]
-        this.finished = this.finished or time.monotonic()
+        member.finished = member.finished or time.monotonic()
         finished = sum(bool(one.finished) for one in write.members.values())
-        if finished == write.ranks and not write.leader:
-            write.leader = this
+        if finished == write.plan.ranks and not write.leader:
+            write.leader = member
         else:
             await _wait(write.ended, TICK)
-        return await self.status(write, member)
 
-    async def submit(self, write: Write, recipe: Any, pool: str | None) -> None:
+    async def subsets(self, write: Write) -> list[bytes | None] | None:
+        """Return the different subsets of the ranks, once they have all joined."""
+        is_full = len(write.members) == write.plan.ranks
+        return list({one.subset for one in write.members.values()}) if is_full else None
+
+    async def submit(self, write: Write, recipe: Serialized, pool: str | None) -> None:
         """Start the tasks that make the result's chunks. They may use the chunks of a ``pool``."""
         keys, graph, annotations = await asyncio.to_thread(unpacked, recipe)
         if pool and pool in self.pools:
@@ -243,27 +253,27 @@ class WriteService(Kept):
         annotations["workers"] = dict(zip(keys, map(list, write.holders), strict=True))
         await self.tasks.submit(write.id, keys, graph, annotations)
         write.keys = keys
-        self.keeper.results.add(keys, write.copies)
+        self.keeper.results.add(keys, write.plan.copies)
         if write.failure:  # meanwhile
             self.tasks.release(write.id)
 
-    async def end(self, write: Write, member: str, failure: Failure | None) -> None:
+    async def end(self, write: Write, member: Member, failure: Failure | None) -> None:
         """End the write. Once it has a leader, the name may exist, so only the leader can."""
-        if write.leader is None or write.leader is write.members[member]:
+        if write.leader is None or write.leader is member:
             self._end(write, failure)
 
-    async def leave(self, write: Write, member: str) -> None:
-        write.members[member].has_left = True
+    async def leave(self, write: Write, member: Member) -> None:
+        member.has_left = True
         self._forget_if_over(write)
 
-    async def enlist(self, write: Write, worker: str) -> list[int] | None:
+    async def enlist(self, write: Write, worker: str) -> Sequence[int] | None:
         """Give a worker the sizes of the chunks. If it asks again, it has lost what it had."""
         if worker in write.enlisted:
             write.shunned_until[worker] = math.inf
             self._lose(write, worker)
             return None
         write.enlisted.add(worker)
-        return None if write.ended.is_set() else write.sizes
+        return None if write.ended.is_set() else write.plan.sizes
 
     async def wait_for_end(self, write: Write) -> None:
         await write.ended.wait()
@@ -288,11 +298,11 @@ class WriteService(Kept):
     def _waiting(self, write: Write) -> Iterable[int]:
         """Return the chunks that Dask does not hold yet."""
         if not write.keys:
-            return range(len(write.sizes))
+            return range(len(write.plan.sizes))
         return [chunk for chunk, key in enumerate(write.keys) if not self.tasks.workers_with(key)]
 
     def _lose(self, write: Write, worker: str) -> None:
-        write.drop(worker, range(len(write.sizes)))
+        write.drop(worker, range(len(write.plan.sizes)))
         if not all(write.holders[chunk] for chunk in self._waiting(write)):
             self._stop(
                 write,
@@ -304,7 +314,7 @@ class WriteService(Kept):
         now, alive = time.monotonic(), self.placement.alive()
         rows = {one: 0 for one in places.open if write.shunned_until.get(one, 0) < now}
         for size, holders, receivers in zip(
-            write.sizes, write.holders, write.receivers, strict=True
+            write.plan.sizes, write.holders, write.receivers, strict=True
         ):
             for worker in rows.keys() & (holders + receivers):
                 rows[worker] += size
@@ -317,9 +327,9 @@ class WriteService(Kept):
             if write.keys:
                 self.tasks.restrict(write.keys[chunk], sources)
             workers = sources + write.receivers[chunk]
-            if (lacking := write.copies - len(places.staying.intersection(workers))) > 0:
+            if (lacking := write.plan.copies - len(places.staying.intersection(workers))) > 0:
                 for to in sorted(rows.keys() - workers, key=rows.__getitem__)[:lacking]:
-                    rows[to] += write.sizes[chunk]
+                    rows[to] += write.plan.sizes[chunk]
                     write.receivers[chunk].append(to)
                     copies.setdefault((sources[0], to), []).append(chunk)
         for (source, to), chunks in copies.items():
@@ -329,7 +339,7 @@ class WriteService(Kept):
     async def _copy(self, write: Write, chunks: list[int], source: str, to: str) -> None:
         try:
             for worker in (source, to):
-                await self.keeper.call(worker, op=RUN_ON_WORKER, function=write.install)
+                await self.keeper.call(worker, op=RUN_ON_WORKER, function=write.plan.install)
             request = {"write": write.id, "row": write.row, "chunks": chunks, "source": source}
             copied = await self.keeper.call(to, source, op=PARTS, step="copy", **request)
         except Exception as error:
@@ -373,7 +383,9 @@ class WriteService(Kept):
 
     def _forget_if_over(self, write: Write) -> bool:
         gone = [one.has_left or one.session not in self.sessions for one in write.members.values()]
-        is_over = sum(gone) == write.ranks or time.monotonic() - write.ended_at > write.timeout
+        is_over = (
+            sum(gone) == write.plan.ranks or time.monotonic() - write.ended_at > write.plan.timeout
+        )
         if is_over := is_over and write.ended.is_set():
             self.writes.pop(write.id, None)
             self.tasks.release(write.id)
