@@ -66,7 +66,7 @@ def publish(
     client: ClientLike = None,
     overwrite: bool = False,
     persist: bool = True,
-) -> DaskCollection | dict[str, DaskCollection]:
+) -> Any:
     """Put data in the cluster's memory under names that outlive this process.
 
     Names that are published in one call are computed together, and appear or change together. If
@@ -162,7 +162,7 @@ def named_dataframe(name: str, *, client: ClientLike = None, wait: float = 0) ->
     return as_written(_named(name, client, wait, "dataframe"))
 
 
-def named_xarray(name: str, *, client: ClientLike = None, wait: float = 0) -> labelled.Labelled:
+def named_xarray(name: str, *, client: ClientLike = None, wait: float = 0) -> Any:
     """Return a published ``xarray.Dataset`` or ``DataArray``, backed by the cluster's chunks.
 
     It has the dimensions, coordinates and attributes that were published.

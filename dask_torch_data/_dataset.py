@@ -57,11 +57,11 @@ class Indexed(Dataset[Any]):
         return _read(self._view(), index, form)
 
     @plain
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Return a list of rows, fetched together."""
         fetcher = torch.fetcher_that_collates()
         if fetcher and (ready := self._ready(indices)):
-            return ready
+            return ready  # type: ignore[return-value]  # only default_collate sees this tuple
         view, given = self._view(), list(indices) if type(indices) is tuple else indices
         if not is_plain(self, ["__getitem__"]):
             rows = as_rows([given], view.length) if reader_of(self) else None
@@ -328,7 +328,9 @@ class DaskDataset(Indexed):
         return None
 
 
-def concat(datasets: Iterable[Sized] | Mapping[str, Sized]) -> BatchedConcatDataset:
+def concat(
+    datasets: Iterable[Sized | Dataset[object]] | Mapping[str, Sized | Dataset[object]],
+) -> BatchedConcatDataset:
     """Join datasets end to end, as ``a + b`` does. Nothing is copied.
 
     The result is a ``ConcatDataset`` that reads by batches, and has the indexing, ``subset``,

@@ -1,5 +1,9 @@
 import pickle
 import re
+import subprocess
+import sys
+import textwrap
+import typing
 
 import dask
 import pytest
@@ -84,3 +88,36 @@ def test_torchs_loader_worker_still_shows_that_it_fetches():
 def test_default_collate_still_dispatches_through_its_table(monkeypatch):
     monkeypatch.setitem(default_collate_fn_map, complex, lambda rows, collate_fn_map: "ours")
     assert torch.utils.data.default_collate([1j]) == "ours"
+
+
+@pytest.mark.parametrize(
+    "name", ["DaskDataLoader", "DaskDataset", "DaskDistributedSampler", "PrefetchSampler"]
+)
+def test_a_constructors_annotations_resolve_as_configuration_tools_need(name):
+    constructor = getattr(dtd, name).__init__
+    assert typing.get_type_hints(constructor).keys() > {"return"}
+
+
+@pytest.mark.slow
+def test_a_users_type_checker_accepts_ordinary_use_of_results(tmp_path):
+    pytest.importorskip("mypy")
+    (program := tmp_path / "program.py").write_text(
+        textwrap.dedent("""
+            import dask_torch_data as dtd
+            from torch.distributed.checkpoint.stateful import Stateful
+            from torch.utils.data import Subset, default_collate
+
+            dtd.publish("a", [1]).mean()
+            dtd.windows("a", 2).stitch([1]).compute()
+            dtd.windows("a", 2).source.shape
+            dataset = dtd.DaskDataset("a")
+            default_collate(dataset.__getitems__([0]))
+            members = [dataset, Subset(dataset, [0])]
+            sampler: Stateful = dtd.DaskDistributedSampler(dtd.concat(members))
+            dtd.DaskDistributedSampler(dataset).state_dict()["step"] = 1
+            dtd.training.reduce_dict({"loss": 1})["loss"]
+        """)
+    )
+    command = [sys.executable, "-m", "mypy", program]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -22,10 +22,11 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias, TypedDict, TypeVar
+from typing import NamedTuple, TypedDict, TypeVar
 
 import psutil
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._compat.torch import (
@@ -43,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-Mesh: TypeAlias = "dist.device_mesh.DeviceMesh | dist.ProcessGroup"
+Mesh = DeviceMesh | dist.ProcessGroup
 
 _STORE_TIMEOUT = 2.0  # seconds; the process that hosts the store may be frozen
 _WARNING_SECONDS = 5.0
@@ -118,7 +119,7 @@ def find_ranks(rank: int | None, size: int | None) -> Ranks:
 
 def ranks_of(mesh: Mesh) -> Ranks:
     """Return the ranks of a ``DeviceMesh`` or a process group."""
-    if isinstance(mesh, dist.device_mesh.DeviceMesh):
+    if isinstance(mesh, DeviceMesh):
         members = mesh.mesh.flatten().tolist()
     elif isinstance(mesh, dist.ProcessGroup):
         members = dist.get_process_group_ranks(mesh)

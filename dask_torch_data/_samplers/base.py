@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from dask_torch_data._compat import frameworks
-from dask_torch_data._order.position import Iteration, Place, Position, Saved, State, check_consumed
+from dask_torch_data._order.position import Iteration, Place, Position, Saved, check_consumed
 from dask_torch_data._order.replay import layers
 from dask_torch_data._order.steps import LARGEST_BLOCK, block_sizes
 from dask_torch_data._read.index_buffer import IndexWriter
@@ -55,7 +55,7 @@ class ResumableSampler(Generic[Place]):
         else:
             self.epoch = epoch
 
-    def state_dict(self, consumed: int | None = None) -> State:
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return the epoch and the position in it, as a small dict.
 
         Parameters
@@ -66,11 +66,11 @@ class ResumableSampler(Generic[Place]):
             workers draw ahead.
         """
         if (iteration := self.position.current) is None:
-            return self._next_state(consumed).as_state()
+            return dict(self._next_state(consumed).as_state())
         count = iteration.count
         if consumed is not None:
             count = check_consumed(consumed, count, complete=iteration.is_complete)
-        return iteration.state_after(count).as_state()
+        return dict(iteration.state_after(count).as_state())
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Restore the epoch, and make the next iteration resume at the saved position.

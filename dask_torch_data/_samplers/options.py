@@ -39,7 +39,7 @@ from dask_torch_data._sources.source import Source
 
 Shuffle = bool | Literal["stateless", "block"]
 Proportions = Sequence[float] | Mapping[str, float]
-Vector: TypeAlias = "ArrayLike | DaskCollection | str"  # a value for each row, or a published name
+Vector: TypeAlias = ArrayLike | DaskCollection | str  # a value for each row, or a published name
 LayoutOf = Callable[[Sized, int], Layout]  # gives a dataset's blocks for a pool of so many bytes
 
 # It decides the order, so it is not configurable and never changes.

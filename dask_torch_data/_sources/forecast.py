@@ -28,8 +28,6 @@ from dask_torch_data._sources.windows import SOURCE, Windows
 from dask_torch_data._templates import brief
 
 if TYPE_CHECKING:
-    import dask.dataframe as dd
-    import xarray as xr
     from numpy.typing import ArrayLike
 
 
@@ -169,7 +167,7 @@ class Forecast(Windows):
 
     def stitch(
         self, values: stitch.Values, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
-    ) -> xr.DataArray | xr.Dataset | dd.DataFrame:
+    ) -> Any:
         """Give predictions their labels, lazily, and keep their lead times apart.
 
         Parameters

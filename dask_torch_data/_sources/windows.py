@@ -101,7 +101,7 @@ class Windows:
     these windows, and before that what the current client finds under the name.
     """
 
-    def __init__(self, source: object, rule: WindowRule) -> None:
+    def __init__(self, source: Any, rule: WindowRule) -> None:
         self.source, self._rule = source, rule
 
     @property
@@ -209,7 +209,7 @@ class Windows:
 
     def stitch(
         self, values: stitch.Values, *, blend: str = "mean", dims: Sequence[Hashable] | None = None
-    ) -> da.Array | dict[str, da.Array] | xr.DataArray | xr.Dataset:
+    ) -> Any:
         """Put a value for each window back on the source's grid, lazily.
 
         The result is an ordinary Dask graph, so it may be larger than memory. Its chunks are

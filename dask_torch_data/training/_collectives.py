@@ -9,7 +9,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
@@ -27,6 +27,24 @@ _LOW_BITS = 32
 _BUCKET_VALUES = 1 << 22
 
 
+@overload
+def reduce_dict(
+    values: Mapping[K, object],
+    *,
+    average: bool = ...,
+    dst: None = ...,
+    weight: float = ...,
+    group: dist.ProcessGroup | None = ...,
+) -> dict[K, Any]: ...
+@overload
+def reduce_dict(
+    values: Mapping[K, object],
+    *,
+    average: bool = ...,
+    dst: int | None,
+    weight: float = ...,
+    group: dist.ProcessGroup | None = ...,
+) -> dict[K, Any] | None: ...
 def reduce_dict(
     values: Mapping[K, object],
     *,
