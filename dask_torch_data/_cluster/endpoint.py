@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 
 import cloudpickle
@@ -158,7 +159,8 @@ class ClusterLink:
     """One backend's use of an endpoint. The scheduler holds the backend's chunks under ``name``.
 
     A pickled copy holds them under a name of its own. A child process relies on its parent's hold,
-    which is named ``holder``. ``hold`` is called with each new session that must keep them.
+    which is named ``holder``. The backend's method ``hold`` is called with each new session that
+    must keep them.
     """
 
     connections: ConnectionPool | None  # those of the last `connect`, which may have broken
@@ -172,7 +174,8 @@ class ClusterLink:
         parent: str | None = None,
         is_copy: bool = False,
     ) -> None:
-        self.endpoint, self._hold = endpoint, hold
+        self.endpoint = endpoint
+        self._hold = weakref.WeakMethod(hold)  # a cycle would keep the backend's recipe in memory
         self._reset(parent, is_copy)
         _process.watch(self)
 
@@ -192,8 +195,9 @@ class ClusterLink:
         try:
             connections = self.endpoint.join(self.name)
             with self._lock:
-                if connections is not self.connections and self.holder == self.name:
-                    self._hold(connections.session)
+                is_new = connections is not self.connections and self.holder == self.name
+                if is_new and (hold := self._hold()):
+                    hold(connections.session)
                 self.connections = connections
         finally:
             if self._closed:  # meanwhile, when there was not yet anything to free
@@ -209,12 +213,8 @@ class ClusterLink:
 
     def __reduce__(self) -> tuple[object, ...]:
         is_child = _process.spawning()
-        return ClusterLink, (
-            self.endpoint,
-            self._hold,
-            self.holder if is_child else None,
-            not is_child,
-        )
+        parent = self.holder if is_child else None
+        return ClusterLink, (self.endpoint, self._hold(), parent, not is_child)
 
     def _reset(self, parent: str | None, is_copy: bool) -> None:
         self.name, self.connections = f"torch-data-{uuid.uuid4().hex}", None

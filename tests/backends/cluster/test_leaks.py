@@ -4,6 +4,7 @@ import contextlib
 import gc
 import pickle
 import threading
+import weakref
 
 import dask.array as da
 import psutil
@@ -83,3 +84,18 @@ def test_a_thousand_datasets(shell):
         wait_until(lambda: census(client) == before)
     assert census(client) == before
     assert max(now - then for now, then in zip(usage(shell), used, strict=True)) <= 8
+
+
+@pytest.mark.parametrize("persist", [True, False])
+def test_a_dataset_and_its_copy_free_their_backends_with_no_garbage_collection(client, persist):
+    gc.disable()
+    try:
+        datasets = [dtd.DaskDataset(da.arange(100, chunks=50), persist=persist)]
+        datasets.append(pickle.loads(pickle.dumps(datasets[0])))
+        assert [one[[99, 0]][0].tolist() for one in datasets] == [[99, 0]] * 2
+        backends = weakref.WeakSet(one._reader.rows.backends[0] for one in datasets)
+        assert len(backends) == 2
+        datasets.clear()
+        wait_until(lambda: not backends)
+    finally:
+        gc.enable()
