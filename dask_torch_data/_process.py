@@ -262,10 +262,10 @@ if (3, 11) <= sys.version_info < (3, 11, 9) and inspect.isbuiltin(sys._current_f
 
 def memory_file(name: str) -> int:
     """Like ``os.memfd_create``, which conda-forge's builds of Python lack. It needs Linux."""
-    if not hasattr(os, "O_PATH"):
+    library = ctypes.CDLL(None, use_errno=True) if hasattr(os, "O_PATH") else None
+    if library is None or not hasattr(library, "memfd_create"):  # which came with glibc 2.27
         raise OSError("this system has no anonymous files")
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
-    if descriptor < 0:
+    if (descriptor := library.memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     return int(descriptor)
 
