@@ -116,6 +116,7 @@ def test_a_users_type_checker_accepts_ordinary_use_of_results(tmp_path):
             sampler: Stateful = dtd.DaskDistributedSampler(dtd.concat(members))
             dtd.DaskDistributedSampler(dataset).state_dict()["step"] = 1
             dtd.training.reduce_dict({"loss": 1})["loss"]
+            dtd.Writer("a", like=dataset).remaining.stats()
         """)
     )
     command = [sys.executable, "-m", "mypy", program]

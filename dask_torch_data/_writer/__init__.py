@@ -199,7 +199,7 @@ class Writer:
             self._close(error)
 
     @property
-    def remaining(self) -> Like:
+    def remaining(self) -> Any:
         """The subset of ``like`` that no earlier run has written to the store. Predict these rows.
 
         It is the same on every rank, and does not change while the block runs. If fewer rows are
