@@ -45,6 +45,14 @@ def test_links_lead_somewhere(page):
             assert anchor in anchors_of(target)
 
 
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]*)([\w{},]+)\.py`", (ROOT / "docs/architecture.md").read_text())
+    paths = [f"{start}{end}.py" for start, ends in named for end in ends.strip("{}").split(",")]
+    assert len(paths) > 50
+    roots = ROOT, ROOT / "dask_torch_data"
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
 def test_every_example_is_run_by_a_test():
     """Only a string that is the file's path counts, and no comment, docstring or other word."""
     files = [*(ROOT / "tests").rglob("*.py"), ROOT / "examples/demo.py"]
