@@ -35,7 +35,7 @@ if _typing.TYPE_CHECKING:
     from dask_torch_data._sources.windows import windows
     from dask_torch_data._writer import Writer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DaskDataLoader",
