@@ -39,6 +39,7 @@ Like: TypeAlias = "DaskDataset | BatchedConcatDataset | Subset[object]"
 Whole: TypeAlias = "da.Array | dd.DataFrame | dd.Series"
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 1024, 1 << 24
+_NUMBERED_AT_ONCE = 1 << 16  # rows, since looking one up takes several times its number's memory
 
 
 class Span(NamedTuple):
@@ -209,10 +210,12 @@ def numbered_rows(like: Like) -> tuple[Sized, Selection]:
     reader = reader_of(whole)
     if whole is like:
         return whole, reader.rows.selection if reader else range(len(like))
-    view, indices = View(like), np.arange(len(like))
-    if reader:
-        return whole, compose(reader.rows.selection, view.flatten(indices))
-    return whole, view.numbers(indices)
+    view, numbers = View(like), np.empty(len(like), np.int64)
+    for start in range(0, len(like), _NUMBERED_AT_ONCE):
+        own = np.arange(start, min(start + _NUMBERED_AT_ONCE, len(like)))
+        found = compose(reader.rows.selection, view.flatten(own)) if reader else view.numbers(own)
+        numbers[own] = found
+    return whole, numbers
 
 
 def numbering(like: object) -> Sized:

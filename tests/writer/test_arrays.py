@@ -1,4 +1,5 @@
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
@@ -331,3 +332,17 @@ def test_chunks_that_spill_to_disk_keep_their_rows_and_give_a_warning():
             write_all(writer)
             wait_until(lambda: any("written-" in str(key) for key in list(worker.data.slow)))
         assert_whole(writer.result)
+
+
+def test_a_large_subset_is_numbered_in_a_few_words_for_each_row():
+    rows, kept = 1_000_000, range(1_999_999, 0, -2)
+    with dtd.DaskDataset(np.zeros(rows, np.uint8)) as dataset:
+        like = dtd.concat([dataset, dataset]).subset(kept)
+        tracemalloc.start()
+        try:
+            with dtd.Writer(like=like, fill=False) as writer:
+                assert tracemalloc.get_traced_memory()[1] < 4 * 8 * len(kept)
+                writer.write(np.array(kept), np.ones(len(kept), bool))
+        finally:
+            tracemalloc.stop()
+    assert np.array_equal(writer.result.compute().nonzero()[0], kept[::-1])
