@@ -22,7 +22,7 @@ def rows_of(loader):
 
 
 def make(sampler=unsplit, **options):
-    dataset = dtd.DaskDataset("rows")
+    dataset = dtd.DaskDataset("rows", cache=False)  # whose filling would count as traffic
     return DataLoader(dataset, BATCH, sampler=sampler(dataset), **options)
 
 

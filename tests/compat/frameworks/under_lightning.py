@@ -72,7 +72,7 @@ def resumed(source, file, folder, **options):
 
 
 def prefetched(inner, folder, **options):
-    dataset = dtd.DaskDataset("rows")
+    dataset = dtd.DaskDataset("rows", cache=False)  # whose filling would count as requests
     sampler = dtd.PrefetchSampler(inner(dataset), dataset)
     seen = fit(DataLoader(dataset, BATCH, sampler=sampler), epochs=2, **options)
     return {"seen": seen, "requests": dataset.stats().requests}

@@ -26,7 +26,7 @@ accelerator.wait_for_everyone()
 
 def watched_trainer(folder, **options):
     """Return a trainer as the example makes it, and a list of the rows that its model gets."""
-    datasets = [dtd.DaskDataset.from_table("table") for _ in range(2)]
+    datasets = [dtd.DaskDataset.from_table("table", cache=False) for _ in range(2)]
     options |= {"num_train_epochs": 2, "save_steps": 20, "seed": 7}
     trainer, seen = recipe["make_trainer"](*datasets, folder, **options), []
 
