@@ -44,35 +44,38 @@ class HeadStart:
     """Passes fetches from one iteration to the next, which uses those that are what it needs.
 
     Only an epoch that came right after another gives one, since it is wasted after the last.
+    A trainer that is too quick to leave time for that still passes on the size of its fetches.
     """
 
     def __init__(self) -> None:
         self._coming: ReadAhead | None = None
-        self._ended = -math.inf
+        self._ended, self._quick_rows = -math.inf, 0.0
 
     def __reduce__(self) -> tuple[object, ...]:
         return HeadStart, ()
 
     def begin(self, ahead: ReadAhead) -> bool:
         """Give ``ahead`` what has been fetched. Tell whether it should give a head start too."""
-        coming, self._coming = self._coming, None
+        coming, self._coming, view = self._coming, None, ahead.view
+        is_remote = view.on_demand or any(one.rows.scheduler_address for one in view.readers)
+        is_repeated = time.monotonic() - self._ended < IDLE_SECONDS
+        goes_on = is_remote and is_repeated and not view.has_functions
         if coming:
             cancel_call(coming.close)
             ahead.take_over(coming)
-        view = ahead.view
-        is_remote = view.on_demand or any(one.rows.scheduler_address for one in view.readers)
-        is_repeated = time.monotonic() - self._ended < IDLE_SECONDS
-        return is_remote and is_repeated and not view.has_functions
+        elif goes_on and not view.on_demand:  # whose first chunks must be loaded first
+            ahead.start_with(self._quick_rows)
+        return goes_on
 
     def consider(self, ahead: ReadAhead, following: Callable[[], Iterator[Steps]]) -> None:
         """Start on the ``following`` steps, if all rows of this epoch have come a while ago."""
         if not self._coming and ahead.idle_seconds() > _SPARE_SECONDS:
             self._coming = ahead.successor(following())
 
-    def end(self, iteration: Iteration) -> None:
+    def end(self, iteration: Iteration, ahead: ReadAhead) -> None:
         """This waits for no lock, so a finalizer may call it."""
         if iteration.batches > 1:  # so it was no peek
-            self._ended = time.monotonic()
+            self._ended, self._quick_rows = time.monotonic(), ahead.quick_rows
         if self._coming:
             call_when_idle(self._coming.close, IDLE_SECONDS)
 
@@ -181,7 +184,7 @@ class Run:
             else:
                 threads = Threads(self.maker, self.threads, *self._begin())
                 self._source = self._closing.enter_context(contextlib.closing(threads))
-                self._closing.callback(self.head_start.end, self.iteration)
+                self._closing.callback(self.head_start.end, self.iteration, threads.ahead)
                 if self.head_start.begin(threads.ahead):
                     self._think_ahead = functools.partial(
                         self.head_start.consider, threads.ahead, self._following

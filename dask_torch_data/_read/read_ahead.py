@@ -211,6 +211,15 @@ class ReadAhead:
             return 0
         return time.monotonic() - self._pace.last_came if self._pace.rows else 0
 
+    @property
+    def quick_rows(self) -> float:
+        """How many rows a quick fetch has, but so few that all fetches cover half of this epoch."""
+        return min(self._pace.rows, self.taken / 2 / _FETCHES)
+
+    def start_with(self, quick_rows: float) -> None:
+        """Begin with fetches as large as an earlier epoch's, and not with two batches."""
+        self._pace.rows, self._least_rows = quick_rows, _FETCHES * quick_rows
+
     def successor(self, steps: Iterator[Steps]) -> ReadAhead:
         """Once idle, return one that has begun on the next epoch's steps, for `take_over`."""
         chunks, self._chunks = self._chunks, None

@@ -407,6 +407,7 @@ class Split(Iteration):
         self.loaded_per_row = part.mode.loaded_per_row
         self._batching = Batching()
         self._order: Order | None = None
+        self._is_early = False  # drawn for a head start, before its epoch
 
     def open(self) -> Self:
         """Make the order, which may be a whole permutation."""
@@ -434,6 +435,7 @@ class Split(Iteration):
 
     def following(self, batching: Batching, length: int, seed: int) -> Iterator[Steps]:
         split = self._successor().open()
+        split._is_early = True
         self.part.mode.prepare(self.part.seed, split.epoch)  # since that used up what was prepared
         return split.steps(batching, length, seed)
 
@@ -460,7 +462,7 @@ class Split(Iteration):
         rows = self._shard.take(self._order, self.drawn, count)
         self.drawn += len(rows)
         self.is_drawn = self.drawn == len(self._shard)
-        if self.is_drawn and self.count:
+        if self.is_drawn and not self._is_early:
             self.part.mode.prepare(self.part.seed, self.epoch + 1)
         if self.agreement:
             self.agreement.check()

@@ -36,7 +36,8 @@ OURS = {
 
 @pytest.fixture
 def dataset(client):
-    with dtd.DaskDataset(da.arange(ROWS, chunks=1000, dtype="int64")) as dataset:
+    """It has no cache, so every epoch fetches its rows and nothing else."""
+    with dtd.DaskDataset(da.arange(ROWS, chunks=1000, dtype="int64"), cache=False) as dataset:
         yield dataset
 
 
@@ -53,6 +54,18 @@ def test_every_mode_reads_ahead_epoch_after_epoch(dataset, mode):
         sampler.set_epoch(epoch)
         assert rows_of(loader) == sampler.generate_indices().tolist()
         assert dataset.stats().requests < count * FEW_REQUESTS
+
+
+def test_a_later_epoch_begins_with_large_fetches(dataset, asked_for, monkeypatch):
+    monkeypatch.setattr("dask_torch_data._read.read_ahead._QUICK_SECONDS", 1000)
+    monkeypatch.setattr("dask_torch_data._loader.iterator.IDLE_SECONDS", 1000)
+    monkeypatch.setattr("dask_torch_data._loader.iterator._SPARE_SECONDS", 1000)
+    loader = dtd.DaskDataLoader(dataset, BATCH)
+    assert rows_of(loader) == list(range(ROWS))
+    assert min(asked_for) == list(range(2 * BATCH))
+    asked_for.clear()
+    assert rows_of(loader) == list(range(ROWS))
+    assert len(min(asked_for)) >= ROWS // 8
 
 
 def test_the_next_epochs_permutation_is_drawn_before_it_is_needed(dataset, monkeypatch):
