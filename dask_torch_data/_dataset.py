@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import operator
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
@@ -436,12 +435,7 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
     def _view(self) -> View:
         """It is that of a copy, so that no reference cycle keeps the members open."""
         view = self._known_view
-        known = view.dataset.datasets if view else ()
-        if not (
-            view
-            and len(known) == len(self.datasets)
-            and all(map(operator.is_, known, self.datasets))
-        ):
+        if not (view and view.is_of(self)):
             view = View(_copy_with(self, datasets=list(self.datasets)), inside=True)
         self._known_view = view
         return view

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sized
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -28,6 +29,7 @@ from dask_torch_data._sources.packed import lengths_of
 
 T = TypeVar("T")
 Lookup = Callable[[np.ndarray], np.ndarray]
+Wrapper = Subset[object] | ConcatDataset[object]
 
 _MANY = 16  # members, from which going through them one by one takes most of the time
 
@@ -83,12 +85,13 @@ class View:
     def __init__(self, dataset: Any, *, inside: bool = False) -> None:
         self.dataset, self.is_plain, self._inside = dataset, True, inside
         self.flatten: Lookup
+        self._wrappers: list[tuple[Wrapper, list[object]]] = []  # each with what was in it
         if inside and (reader := vars(dataset).get("_reader")):  # once for each read, so be quick
             self.members, self.readers, self.others = [dataset], [reader], []
             self.starts, self.flatten = [0, len(reader)], np.asarray
         else:
             found: dict[int, Any] = {}
-            walk(dataset, lambda one: found.setdefault(id(one), one), self._check, self._check)
+            walk(dataset, lambda one: found.setdefault(id(one), one), self._note, self._note)
             readers = {key: reader for key, one in found.items() if (reader := reader_of(one))}
             innermost = sorted(found.values(), key=lambda one: id(one) not in readers)
             self.members, self.others = innermost[: len(readers)], innermost[len(readers) :]
@@ -117,6 +120,14 @@ class View:
     def common_types(self) -> CommonTypes:
         self._common_types = self._common_types or CommonTypes(self.members)
         return self._common_types
+
+    def is_of(self, concat: ConcatDataset[object]) -> bool:
+        """Tell whether ``concat`` still has, at any depth, the members that this was made from."""
+        *nested, (_, members) = self._wrappers
+        return all(
+            len(known) == len(now := _inside_of(one)) and all(map(operator.is_, known, now))
+            for one, known in [*nested, (concat, members)]
+        )
 
     def numbers(self, indices: np.ndarray) -> np.ndarray:
         """Return the rows' places in the outermost concatenation that counts rows, or else -1.
@@ -199,7 +210,11 @@ class View:
     def fetch_now(self, flat: np.ndarray, step: Steps) -> Rows:
         return Rows.of(self.fetch(flat, [step]), 0, len(flat), "fetch")
 
-    def _check(self, dataset: object, inner: object = None) -> None:
+    def _note(self, wrapper: Wrapper, inner: object) -> None:
+        self._wrappers.append((wrapper, list(_inside_of(wrapper))))
+        self._check(wrapper)
+
+    def _check(self, dataset: object) -> None:
         is_exempt = isinstance(dataset, DatasetReader) or (self._inside and dataset is self.dataset)
         self.is_plain &= is_exempt or is_plain(dataset)
 
@@ -235,6 +250,10 @@ def walk(
     if isinstance(dataset, ConcatDataset):
         return concat(dataset, [walk(one, member, subset, concat) for one in dataset.datasets])
     return member(dataset)
+
+
+def _inside_of(wrapper: Wrapper) -> Sequence[object]:
+    return [wrapper.dataset] if isinstance(wrapper, Subset) else wrapper.datasets
 
 
 def plain(method: T) -> T:

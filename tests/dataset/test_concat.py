@@ -174,3 +174,14 @@ def test_a_member_that_is_taken_out_gives_no_more_rows():
     joined.datasets.pop()
     joined.cumulative_sizes = joined.cumsum(joined.datasets)
     assert joined[-1] == (3,) and joined[:][0].tolist() == [0, 1, 2, 3]
+
+
+def test_a_wrapper_inside_may_be_given_other_datasets():
+    first, other = dtd.DaskDataset(Y), dtd.DaskDataset(Y + 4)
+    subset, inner = Subset(first, [3, 0]), ConcatDataset([first])
+    joined = dtd.concat([subset, inner])
+    assert joined[:][0].tolist() == [3, 0, 0, 1, 2, 3]
+    subset.dataset = other
+    assert joined[:][0].tolist() == [7, 4, 0, 1, 2, 3]
+    inner.datasets[0] = other
+    assert joined[:][0].tolist() == [7, 4, 4, 5, 6, 7]
