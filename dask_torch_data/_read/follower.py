@@ -281,7 +281,9 @@ class Follower:
             )
             flat = self.buffer.read(positions)
             size = min(cursor.batch, len(flat))
-            if not size or not 0 <= flat.min() <= flat.max() < self._view.length:
+            # After a part of a batch, the later ones would each be joined from two fetches.
+            is_early = size < cursor.batch and self.buffer.can_wait(int(positions[0]))
+            if is_early or not size or not 0 <= flat.min() <= flat.max() < self._view.length:
                 yield None
             else:
                 flat = flat[: len(flat) // size * size]
@@ -377,6 +379,9 @@ class _InOrder(IndexBuffer):
 
     def is_exhausted_at(self, position: int) -> bool:
         return position >= len(self.rows)
+
+    def can_wait(self, position: int) -> bool:
+        return False
 
     def read(self, positions: Positions) -> np.ndarray:
         if isinstance(positions, range):

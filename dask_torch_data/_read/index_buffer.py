@@ -89,6 +89,11 @@ class IndexBuffer:
         header = self._header()
         return not header.generation or (bool(header.is_written) and position >= header.end)
 
+    def can_wait(self, position: int) -> bool:
+        """Tell whether more indices may be written before the one at ``position`` is read."""
+        header = self._header()
+        return not header.is_written and position >= header.handed_out
+
     def read(self, positions: Positions) -> np.ndarray:
         """Return the indices at as many of the first ``positions`` as are in the ring."""
         end = self.end

@@ -1,13 +1,18 @@
 """Whatever is read beside a running sampler, the rows are right, and regular reads are ahead."""
 
 from itertools import islice
+from unittest import mock
 
 import dask
+import dask.array as da
 import numpy as np
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 import dask_torch_data as dtd
+from dask_torch_data._read.rows import Rows
 from tests.support.processes import wait_for_fetches
 
 ROWS = 3000
@@ -40,3 +45,14 @@ def test_of_batches_that_ranks_take_in_turns_only_this_ranks_are_fetched():
     wait_for_fetches()
     stats = dataset.stats()
     assert stats.requests < len(own) / 5 and stats.bytes_fetched < 1.05 * 8 * stats.rows
+
+
+def test_no_batch_is_joined_from_two_fetches(monkeypatch):
+    """With so small a pool, the sampler writes few indices at a time, and ends within batches."""
+    joins = mock.Mock(wraps=Rows.joined)
+    monkeypatch.setattr(Rows, "joined", joins)
+    with dtd.DaskDataset(da.arange(ROWS, chunks=20), persist=False) as dataset:
+        sampler = dtd.DaskDistributedSampler(dataset, shuffle="block", pool_bytes=4000)
+        rows = torch.cat([batch for (batch,) in DataLoader(dataset, 16, sampler=sampler)])
+        assert sorted(rows.tolist()) == list(range(ROWS))
+        assert not joins.called and not dataset.stats().slow_batches
