@@ -29,6 +29,7 @@ from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore
 
 from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool, chunk_buffers, move, raw
+from dask_torch_data._shipped.compat.comm import is_short_of_memory
 
 Box = tuple[slice, ...]
 Metadata = dict[str, Any]  # as it is stored, in JSON
@@ -131,6 +132,9 @@ class DirectArray(CheckedArray):
         out = chunk_buffers.get().empty(
             tuple(max(part.stop - part.start, 0) for part in box), self.dtype
         )
+        if is_short_of_memory():
+            chunk_buffers.get().clear()
+            _scratch.clear()
         if not out.size:
             return out
         if self.files:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from dask.typing import Key
-from distributed import Scheduler, Worker
+from distributed import Scheduler, Worker, get_worker
 from distributed.comm import Comm, connect
 from distributed.comm.core import FatalCommClosedError
 from distributed.core import Status, send_recv
@@ -24,6 +24,8 @@ NO_REPLY = Status.dont_reply  # returned by a handler that has written to its co
 RUN_ON_WORKER, RUN_ON_SCHEDULER, VERSIONS, PROXY = "run", "run_function", "versions", "proxy"
 
 GATEWAY_SCHEME = "gateway://"
+
+_MOST_MEMORY = 0.5  # of a worker's limit. By default, Dask spills chunks to disk at 0.7
 
 
 async def open_comm(address: str, timeout: float, connection_args: Mapping[str, object]) -> Comm:
@@ -65,10 +67,17 @@ def threads_of(worker: Worker) -> int:
     return worker.state.nthreads
 
 
-def memory_share(worker: Worker) -> float:
-    """The share of its memory limit that the worker's process takes, or 0 if it has no limit."""
+def is_short_of_memory(worker: Worker | None = None) -> bool:
+    """Whether a worker, by default that of this task, should give back the memory that is idle.
+
+    Dask counts that against the worker's limit, and would spill chunks to make room for it.
+    """
+    try:
+        worker = worker or get_worker()
+    except ValueError:
+        return False
     limit = worker.memory_manager.memory_limit
-    return worker.monitor.get_process_memory() / limit if limit else 0
+    return bool(limit) and worker.monitor.get_process_memory() > _MOST_MEMORY * limit
 
 
 def is_spilled(worker: Worker, key: Key) -> bool:

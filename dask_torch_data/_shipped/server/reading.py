@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -11,17 +10,14 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
-from distributed import get_worker
 
-from dask_torch_data._shipped.compat.comm import memory_share
+from dask_torch_data._shipped.compat.comm import is_short_of_memory
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
 UNNAMED_INDEXES = ("__null_dask_index__", *(f"__index_level_{level}__" for level in range(32)))
-
-_MOST_MEMORY = 0.5  # of a worker's limit. By default, Dask spills chunks to disk at 0.7
 
 
 def read_npy(path: str, region: tuple[slice, ...]) -> np.ndarray:
@@ -96,13 +92,9 @@ def files_in(path: str) -> Iterator[str]:
 
 
 def open_file(path: str) -> pa.OSFile:
-    """Open the file with Arrow, which reads each file into the memory that the last one used.
-
-    Dask counts that idle memory against the worker, so it is given back when there is little left.
-    """
+    """Open the file with Arrow, which reads each file into the memory that the last one used."""
     import pyarrow as pa
 
-    with contextlib.suppress(ValueError):  # this is not a Dask worker
-        if memory_share(get_worker()) > _MOST_MEMORY:
-            pa.default_memory_pool().release_unused()
+    if is_short_of_memory():
+        pa.default_memory_pool().release_unused()
     return pa.OSFile(path)

@@ -42,6 +42,7 @@ from dask_torch_data._shipped.compat.comm import (
     add_handlers,
     detach,
     has_stopped,
+    is_short_of_memory,
     is_spilled,
 )
 from dask_torch_data._shipped.server import PROTOCOL
@@ -117,6 +118,8 @@ class RowService:
         if isinstance(request, dict):
             return self.parts.respond(request, heartbeat), []
         operations, specs = request
+        if is_short_of_memory(self.worker):
+            self.buffers.clear()
 
         def find(operation: str, ids: np.ndarray) -> Iterable[object]:
             if operation == "describe":

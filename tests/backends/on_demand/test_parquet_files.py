@@ -9,6 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import dask_torch_data as dtd
 from dask_torch_data._graph.recipe import Recipe
+from dask_torch_data._shipped.server.worker import FETCH
 
 
 @pytest.fixture
@@ -24,19 +25,22 @@ def test_no_python_file_is_opened_for_a_chunk(file, monkeypatch):
 
 
 @pytest.mark.parametrize(("gigabytes", "is_released"), [(18, True), (22, False), (0, False)])
-def test_a_worker_over_half_its_limit_frees_what_arrow_keeps(client, file, gigabytes, is_released):
+def test_a_worker_over_half_its_limit_frees_idle_memory(client, file, gigabytes, is_released):
     def begin(dask_worker):
+        service = dask_worker.handlers[FETCH].__self__
         dask_worker.patches = [
             mock.patch("pyarrow.default_memory_pool"),
+            mock.patch.object(service.buffers, "clear"),
             mock.patch.object(dask_worker.memory_manager, "memory_limit", gigabytes * 10**9),
             mock.patch.object(dask_worker.monitor, "get_process_memory", lambda: 10**10),
         ]
-        dask_worker.arrow_pool, *_ = [patch.start() for patch in dask_worker.patches]
+        dask_worker.mocks = [patch.start() for patch in dask_worker.patches]
 
     def end(dask_worker):
         for patch in reversed(dask_worker.patches):
             patch.stop()
-        return dask_worker.arrow_pool().release_unused.called
+        arrow_pool, clear, *_ = dask_worker.mocks
+        return arrow_pool().release_unused.called, clear.called
 
     with dtd.DaskDataset(dd.read_parquet(file)["a"], client=client, persist=False) as dataset:
         client.run(begin)
@@ -44,7 +48,7 @@ def test_a_worker_over_half_its_limit_frees_what_arrow_keeps(client, file, gigab
             assert dataset[[4, 0]][0].tolist() == [4, 0]
         finally:
             released = client.run(end)
-    assert any(released.values()) == is_released
+    assert max(released.values()) == (is_released, is_released)
 
 
 def test_the_users_own_way_is_kept(file):

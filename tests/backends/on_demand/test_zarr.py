@@ -1,5 +1,6 @@
 """Zarr arrays are decoded straight into reused memory, with zarr's values and zarr's errors."""
 
+import contextvars
 import functools
 import logging
 import pickle
@@ -22,6 +23,7 @@ pytest.importorskip("zarr", "3.1", reason="zarr decodes everything before 3.1")
 import dask_torch_data as dtd
 from dask_torch_data._graph.recipe import Recipe
 from dask_torch_data._graph.stores import with_direct_reads
+from dask_torch_data._shipped.chunks.buffers import BufferPool, chunk_buffers
 from dask_torch_data._shipped.chunks.zarr import DirectArray, unpickled
 from dask_torch_data._shipping import ByValue
 
@@ -202,6 +204,16 @@ def test_however_a_store_is_opened(anywhere, tmp_path, forbid_zarr, name):
         (rows,) = dataset[list(range(len(expected)))]
     np.testing.assert_array_equal(rows.toarray() if name == "anndata" else rows, expected)
     assert zarr.config.to_dict() == settings
+
+
+@pytest.mark.parametrize("is_short", [False, True])
+def test_a_worker_that_is_short_of_memory_keeps_none_idle(tmp_path, monkeypatch, is_short):
+    monkeypatch.setattr(f"{DirectArray.__module__}.is_short_of_memory", lambda: is_short)
+    array = DirectArray.of(zarr.create_array(tmp_path, data=np.ones(2**18)), ByValue(unpickled))
+    pool, context = BufferPool(), contextvars.copy_context()
+    context.run(chunk_buffers.set, pool)
+    assert context.run(array.__getitem__, slice(None)).all()
+    assert len(pool._free) == (0 if is_short else 1)
 
 
 def test_the_log_says_what_zarr_decodes(tmp_path, caplog):
