@@ -14,6 +14,7 @@ import shutil
 import socket
 import tempfile
 import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +40,7 @@ from dask_torch_data._shipped.chunks.meta import (
     same_schema,
 )
 from dask_torch_data._shipped.chunks.protocol import Heartbeat, answer, serve
-from dask_torch_data._shipped.chunks.sockets import MessageSocket
+from dask_torch_data._shipped.chunks.sockets import TICK, MessageSocket
 from dask_torch_data._shipped.chunks.take import Result
 from dask_torch_data._shipped.chunks.trouble import passing_cause
 from dask_torch_data._stats import Counters
@@ -286,11 +287,13 @@ class LocalServer:
 
     def _accept(self, listener: socket.socket) -> None:
         with listener:
-            while True:
-                connection = MessageSocket(listener.accept()[0], ticking=False)
-                if listener is not self._listener:
-                    return connection.close()
-                _start_thread(serve, connection, self._respond)
+            while listener is self._listener:
+                try:
+                    connection = MessageSocket(listener.accept()[0], ticking=False)
+                except OSError:  # no descriptor is free, perhaps only for a moment
+                    time.sleep(TICK)
+                else:
+                    _start_thread(serve, connection, self._respond)
 
     def _respond(self, message: Any, heartbeat: Heartbeat) -> Result:
         if (backend := self._backends.get(message[0])) is None:

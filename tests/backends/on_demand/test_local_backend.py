@@ -71,6 +71,23 @@ print(counts)
     assert run_python("-c", code).stdout.strip() == "[0, 2, 1, 1, 0]"
 
 
+def test_the_server_outlasts_a_moment_with_no_free_descriptor():
+    code = """
+import errno, os, socket, dask.array as da, dask_torch_data as dtd
+accept = socket.socket.accept
+def refuse_once(listener):
+    socket.socket.accept = accept
+    print("refused", flush=True)
+    raise OSError(errno.EMFILE, "Too many open files")
+socket.socket.accept = refuse_once
+dataset = dtd.DaskDataset(da.arange(9), persist=False)
+if not os.fork():
+    os._exit(int(dataset[7][0]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python("-c", code).stdout.split() == ["refused", "7"]
+
+
 def test_spare_chunks_are_dropped_after_the_last_read():
     loaded = []
 
