@@ -145,9 +145,7 @@ class ReadAhead:
         self._underestimate = 1.0  # by which factor the last fetch was larger than expected
         self._is_in_place = False  # whether it only referred to rows that are on this host
         self._pace, self._least_rows = _Pace(), 0.0
-        self._early: deque[Fetch[FetchedRows]] = (
-            deque()
-        )  # that were started before these steps were known
+        self._early: deque[Fetch[FetchedRows]] = deque()  # begun before the steps were known
         self._executor = DaemonExecutor(_FETCHES, "fetch")
         for reader in view.readers:
             reader.reading_ahead[self] = limits.pool_bytes

@@ -135,9 +135,8 @@ class _Cut(Split):
         if position == size or window == Window(position):
             return Saved(self.epoch, position, self.part.facts)
         done = Progress(position)
-        if (
-            isinstance(mode := self.part.mode, Mixture) and mode.members
-        ):  # which may change from here
+        # A mixture's members may change from here on.
+        if isinstance(mode := self.part.mode, Mixture) and mode.members:
             draws = Draws(self._key, self.part.is_shuffled)
             positions = self._budget.positions(self.part.order(), size, window, draws)
             done = Progress.of(window.first + len(positions), positions[position - window.first :])

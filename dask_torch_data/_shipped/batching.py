@@ -227,9 +227,7 @@ class _Fields:
     """
 
     ragged: Mapping[Hashable, object] = {}  # those values, by field
-    fills: Mapping[
-        Hashable, np.generic
-    ] = {}  # for the fields that are padded when rows are collated
+    fills: Mapping[Hashable, np.generic] = {}  # for the fields that collating pads
 
     def is_ragged(self, field: Any) -> bool:
         return field in self.ragged and self.ragged[field] is self[field]  # type: ignore[index]

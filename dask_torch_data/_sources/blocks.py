@@ -142,9 +142,7 @@ class Tiles:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.shape = _grid_of(sources[0])
         self._others = [one for one in sources if _grid_of(one) != self.shape]
-        self._arrays: dict[
-            Hashable, list[Windowed]
-        ] = {}  # several windows may slide over one array
+        self._arrays: dict[Hashable, list[Windowed]] = {}  # the windows over each array
         for source in sources:
             if isinstance(source, Windowed) and source not in self._others:
                 steps = (slide.steps for slide in source.slides)
