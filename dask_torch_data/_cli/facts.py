@@ -266,17 +266,29 @@ def watch(client: Client) -> Iterator[list[Report]]:
     with Endpoint.of(client).joined() as connections:
         while True:
             # A process reports once for each of its connections.
-            ranks = {(one["host"], one["pid"]): one for one in connections.session.call("readers")}
-            jobs = groupby(itemgetter("job", "program"), map(ranks.get, sorted(ranks)))
+            reports = connections.session.call("readers")
+            processes = {(one["host"], one["process"]): one for one in reports}
+            ranks = groupby(itemgetter("host", "pid"), processes.values())
+            jobs = groupby(
+                itemgetter("job", "program"), (_rank(ranks[key]) for key in sorted(ranks))
+            )
             yield [_job(job, program, jobs[job, program]) for job, program in sorted(jobs)]
             time.sleep(_REFRESH_SECONDS)
 
 
-def _job(job: str, program: str, ranks: list[Report]) -> Report:
-    """Ranks wait for each other, so the one that is held up most sets a job's pace."""
-    for one in ranks:
+def _rank(processes: list[Report]) -> Report:
+    """Add up a rank and those of its loader workers that have opened datasets themselves."""
+    for one in processes:
         if one["age"] > _SILENT_SECONDS:
             one.update(rows_per_second=0.0, share_waiting=None, bottleneck="silent", advice=[])
+    return max(processes, key=_how_held_up) | {
+        "names": [name for one in processes for name in one["names"]],
+        "rows_per_second": sum(one["rows_per_second"] for one in processes),
+    }
+
+
+def _job(job: str, program: str, ranks: list[Report]) -> Report:
+    """Ranks wait for each other, so the one that is held up most sets a job's pace."""
     shares = [one["share_waiting"] for one in ranks if one["share_waiting"] is not None]
     slowest = max(ranks, key=_how_held_up)
     own = ("host", "pid", "rows_per_second", "share_waiting", "bottleneck", "age")

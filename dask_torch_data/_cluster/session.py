@@ -10,6 +10,7 @@ import concurrent.futures
 import contextlib
 import logging
 import math
+import multiprocessing
 import os
 import pickle
 import socket
@@ -241,11 +242,14 @@ class SchedulerSession:
 def _identity() -> dict[str, object]:
     """Say who this is. The ranks of a job have the same rendezvous, where torch is told of one."""
     host, pid = socket.gethostname(), os.getpid()
+    if (data := sys.modules.get("torch.utils.data")) and data.get_worker_info():
+        parent = multiprocessing.parent_process()  # for which it has opened a dataset of its own
+        pid = (parent and parent.pid) or pid
     master, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     master = host if master in ("localhost", "127.0.0.1", "::1") else master
     job = f"{master}:{port}" if master and port else f"{host}/{pid}"
     program = ascii(os.path.basename(sys.argv[0]))[1:-1]
-    return {"job": job, "program": program, "host": host, "pid": pid}
+    return {"job": job, "program": program, "host": host, "pid": pid, "process": os.getpid()}
 
 
 async def install(

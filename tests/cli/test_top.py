@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 import dask_torch_data as dtd
 from dask_torch_data._cli import facts
 from dask_torch_data._cluster import session
-from tests.support import torchrun, wait_until
+from tests.support import run_python, torchrun, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +50,44 @@ def test_a_job_is_shown_while_it_is_open(shell, monkeypatch, workers, cause):
         monkeypatch.setattr(facts, "_SILENT_SECONDS", 0)
         assert shell.json("top")[0]["bottleneck"] == "silent"
     wait_until(lambda: shell("top").stdout == "No job is reading.\n")
+
+
+LAZY = """
+import functools, os, time, torch
+from click.testing import CliRunner
+import dask_torch_data as dtd
+from dask_torch_data._cli import main
+from dask_torch_data._cluster import session
+
+session.FIRST_REPORT = 0.1
+opened = functools.cache(lambda name: dtd.DaskDataset(name))
+
+class Lazy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return opened("xy"[index])[0]
+
+loader = torch.utils.data.DataLoader(
+    Lazy(), num_workers=2, persistent_workers=True, multiprocessing_context="fork"
+)
+list(loader)
+out = ""
+while not ('"x"' in out and '"y"' in out):
+    time.sleep(0.1)
+    out = CliRunner().invoke(main, "top --json").stdout
+print(os.getpid(), out)
+"""
+
+
+@pytest.mark.slow
+def test_loader_workers_that_open_datasets_themselves_are_one_rank(shell):
+    dtd.publish({"x": np.arange(10), "y": np.arange(10)})
+    ran = run_python("-c", LAZY, env={"DASK_SCHEDULER_ADDRESS": shell.client.scheduler.address})
+    pid, _, out = ran.stdout.partition(" ")
+    (job,) = json.loads(out)
+    assert [rank["pid"] for rank in job["ranks"]] == [int(pid)]
 
 
 RANK = """
