@@ -478,6 +478,8 @@ def _rows(view: View, indices: np.ndarray, flat: np.ndarray, by_loader: bool) ->
     rows.origin = "ahead" if is_cached else rows.origin
     for reader, _, own in wanted:
         reader.counters.count_batch(len(own))
+        if rows.origin == "fetch" and len(flat) == 1 and not by_loader:
+            reader.note_single_row()
     return rows
 
 

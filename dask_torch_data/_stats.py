@@ -20,10 +20,14 @@ from dask_torch_data._templates import render
 
 _NOTABLE = 0.1  # the share of the time, or of the batches, from which advice is given
 _BUSY = 0.6  # the share for loader workers, which are ahead of the training unless they are busy
+_LONGEST_STEP = 1.0  # seconds between two epochs that count as training
+_MANY_SINGLE_ROWS = 1000
 
 # What to do about each bottleneck.
-_ADVICE = {
+ADVICE = {
     "no read-ahead": "",  # which is counted, and so has been said
+    "single rows": "Rows are fetched one by one. Read many at once, as in dataset[indices]. In "
+    "place of a Dataset that wraps this one, use a transform or a subclass.",
     "fetching": "Fetching is the limit. Add workers, or store the data in a smaller dtype.",
     "scheduler": "Rows come through the scheduler, which is the limit. Open the workers' ports to "
     "this machine, and do not pass direct_to_workers=False.",
@@ -37,8 +41,8 @@ _ADVICE = {
     "reloading": "This order loads each chunk many times. Use shuffle='block'.",
     "transforms": "Training waited for transforms. Use DaskDataLoader with more threads, or with "
     "num_workers if they hold the GIL.",
-    "loader workers": "The loader workers are busy with transforms. Make those quicker, or raise "
-    "num_workers.",
+    "loader workers": "The loader workers are busy with transforms. If training waits for them, "
+    "make the transforms quicker, or raise num_workers.",
 }
 # The time of fetches, in the background too, is counted under the bottleneck that it would be.
 _STAGES = ("fetching", "scheduler", "recovering", "map_rows", "local map_rows", "loading")
@@ -142,14 +146,15 @@ class Stats:
         if self._is_common(not_ahead):
             advice.append(
                 f"{not_ahead:,} batches were read with no read-ahead. Use DaskDataLoader, or give "
-                "the loader a DaskDistributedSampler or a PrefetchSampler."
+                "the loader a DaskDistributedSampler or a PrefetchSampler. Neither sees through a "
+                "Dataset of your own that wraps this one."
             )
         if self._is_common(by_row := self.slow_batches - not_ahead):
             advice.append(
                 f"{by_row:,} batches were collated row by row. Use batch_transform in place of "
                 "transform, and after_collate in place of collate_fn."
             )
-        advice += filter(None, map(_ADVICE.get, self._bottlenecks()))
+        advice += filter(None, map(ADVICE.get, self._bottlenecks()))
         return advice or ["Reading is not the bottleneck."]
 
     def _bottlenecks(self) -> list[str]:
@@ -173,24 +178,32 @@ class Stats:
         )
         if sum(map(details.__getitem__, _STAGES)) <= enough:
             cause = "local loading" if self.chunk_loads else "copying"
-        if cause.endswith("loading") and details["reloads"]:
+        if (
+            cause.endswith("loading")
+            and 0 < 2 * details["loads_per_row"] * self.rows < self.chunk_loads
+        ):
             return "reloading"
+        if cause in ("fetching", "copying", "scheduler") and self._is_common(
+            details["single_rows"]
+        ):
+            return "single rows"
         if cause in ("fetching", "copying") and self._is_common(details["not_read_ahead"]):
             return "no read-ahead"
         return cause
 
 
 # What the advice needs beyond the public fields. The spans run from the first read to the last, in
-# this process and in each loader worker. `reloads` is 1 if the order loads each chunk many times.
+# this process and in each loader worker, without pauses. For `loads_per_row`, see `note_order`.
 _SPANS = ("seconds", "worker_seconds")
 _DETAILS = (
     *_SPANS,
     *_STAGES,
     "batches",
     "not_read_ahead",
+    "single_rows",
     "held_up_seconds",
     "warnings",
-    "reloads",
+    "loads_per_row",
 )
 _FIELDS: dict[str, type] = {field.name: type(field.default) for field in dataclasses.fields(Stats)}
 _RECORD = np.dtype([("reader", np.int64), ("values", np.float64, len(_FIELDS) + len(_DETAILS))])
@@ -242,9 +255,21 @@ class Counters:
         finally:
             self.add(**{stage: time.monotonic() - began})
 
-    def note_order(self, *, reloads: bool) -> None:
-        """Say whether the order loads on-demand chunks many times, as the block order does not."""
-        self.totals._details["reloads"] = reloads
+    def note_order(self, loads_per_row: float) -> None:
+        """Say how few loads the block order would need, if this one may need more. Else say 0."""
+        self.totals._details["loads_per_row"] = loads_per_row
+
+    def begin_epoch(self) -> None:
+        """Leave a pause since the last batch out of the time, but for what may be its step."""
+        with self._lock:
+            if self._began:
+                counted = sum(map(self.totals._details.__getitem__, _SPANS))
+                self._began = max(self._began, time.monotonic() - counted - _LONGEST_STEP)
+
+    def count_single_row(self) -> bool:
+        """Count a fetch of one row outside a batch, and tell whether it is time to warn."""
+        self.add(single_rows=1)
+        return self.totals._details["single_rows"] == _MANY_SINGLE_ROWS
 
     @property
     def is_in_a_worker(self) -> bool:
@@ -338,7 +363,7 @@ class Recent:
         if not own:
             return None
         stats = Stats.total(_from_values(values[key] - before.get(key, 0)) for key in values)
-        stats._details["reloads"] = any(one.totals._details["reloads"] for one in own)
+        stats._details["loads_per_row"] = max(one.totals._details["loads_per_row"] for one in own)
         by_row = stats._is_common(stats.slow_batches - stats._details["not_read_ahead"])
         others = "training or collating" if by_row else "training"
         return {

@@ -195,6 +195,11 @@ class DatasetReader:
         if not (worker and worker.id) and self.counters.is_first_warning():
             warnings.warn(message, stacklevel=2)
 
+    def note_single_row(self) -> None:
+        """Note that one row was fetched for ``dataset[index]``, and warn if that goes on."""
+        if self.counters.count_single_row() and self.rows.scheduler_address:
+            self.warn_once(_stats.ADVICE["single rows"])
+
     def close(self) -> None:
         if not self.closed:
             self.closed = True
@@ -411,8 +416,9 @@ def warn_if_rereading(
             problem = _in_blocks(reader, pool_bytes)
         else:
             problem = _AT_RANDOM if is_shuffled else _in_order(reader)
-        is_large = reader.rows.on_demand.nbytes.sum() > reader.pool_bytes
-        reader.counters.note_order(reloads=bool(problem and is_large and not pool_bytes))
+        nbytes = reader.rows.on_demand.nbytes
+        may_reload = bool(problem and not pool_bytes and nbytes.sum() > reader.pool_bytes)
+        reader.counters.note_order(may_reload * len(nbytes) / max(len(reader), 1))
         if problem:
             reader.warn_once(problem)
 

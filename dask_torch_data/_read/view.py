@@ -155,6 +155,7 @@ class View:
 
     def begin_epoch(self) -> None:
         for reader in self.readers:
+            reader.counters.begin_epoch()
             reader.begin_epoch()
 
     def split(self, flat: np.ndarray) -> list[Part]:

@@ -3,6 +3,7 @@
 import os
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
@@ -116,6 +117,28 @@ def slow_to_load(seconds=0.1, rows=400):
     return da.arange(rows, chunks=40).map_blocks(load, meta=np.empty(0, int))
 
 
+def test_a_pause_between_epochs_does_not_dilute_the_time(monkeypatch):
+    dataset, clock = dtd.DaskDataset(X, Y, batch_transform=slowly), time.monotonic
+    advice(dataset)
+    monkeypatch.setattr(_stats, "time", SimpleNamespace(monotonic=lambda: clock() + 3600))
+    assert "Training waited for transforms" in advice(dataset)
+
+
+def test_rows_that_a_wrapper_fetches_one_by_one_are_named(client, monkeypatch):
+    class Wrapper(Dataset):
+        def __len__(self):
+            return len(dataset)
+
+        def __getitem__(self, index):
+            return dataset[index]
+
+    monkeypatch.setattr(_stats, "_MANY_SINGLE_ROWS", 100)
+    with dtd.DaskDataset(da.arange(200, chunks=50), cache=False) as dataset:
+        with pytest.warns(UserWarning, match="fetched one by one"):
+            list(DataLoader(Wrapper(), 50, shuffle=True))
+        assert str(dataset.stats()).endswith(_stats.ADVICE["single rows"])
+
+
 def test_each_member_of_a_concatenation_does_not_dilute_the_time():
     members = [dtd.DaskDataset(X[:100], Y[:100]) for _ in range(20)]
     said = advice(dtd.concat(members), shuffle=True, after_collate=slowly)
@@ -146,8 +169,8 @@ def test_a_slow_function_of_map_rows_is_named(client):
 
     there, here = (dtd.map_rows(one, function) for one in (da.arange(200, chunks=50), Y[:100]))
     with dtd.DaskDataset(there) as dataset:
-        assert advice(dataset) == _stats._ADVICE["map_rows"]
-    assert advice(dtd.DaskDataset(here)) == _stats._ADVICE["local map_rows"]
+        assert advice(dataset) == _stats.ADVICE["map_rows"]
+    assert advice(dtd.DaskDataset(here)) == _stats.ADVICE["local map_rows"]
 
 
 @pytest.mark.parametrize("shuffle", [False, "block"])
@@ -156,7 +179,7 @@ def test_slow_loading_is_not_blamed_on_an_order_that_loads_each_chunk_once(
 ):
     cause = "loading" if request.node.callspec.params["anywhere"] == "cluster" else "local loading"
     with dtd.DaskDataset(slow_to_load(), persist=False) as dataset:
-        assert advice(dataset, shuffle=shuffle) == _stats._ADVICE[cause]
+        assert advice(dataset, shuffle=shuffle) == _stats.ADVICE[cause]
 
 
 @pytest.mark.filterwarnings("ignore:This order takes rows")
@@ -165,23 +188,30 @@ def test_an_order_that_loads_chunks_again_is_named_and_the_advice_helps(monkeypa
     at_random, in_blocks = (
         dtd.DaskDataset(slow_to_load(0.01, 1600), persist=False) for _ in range(2)
     )
-    assert advice(at_random, 10, shuffle=True) == _stats._ADVICE["reloading"]
+    assert advice(at_random, 10, shuffle=True) == _stats.ADVICE["reloading"]
     assert "block" not in advice(in_blocks, 10, shuffle="block")
     assert in_blocks.stats().chunk_loads == 40 < at_random.stats().chunk_loads / 2
+
+
+@pytest.mark.filterwarnings("ignore:This order takes rows")
+def test_a_shuffled_subset_that_fits_in_the_pool_is_not_said_to_reload(monkeypatch):
+    monkeypatch.setattr(blocks, "_MODEST_POOL", 4 * 40 * 8)
+    subset = dtd.DaskDataset(slow_to_load(0.2, 1600), persist=False).subset(slice(80))
+    assert advice(subset, 10, shuffle=True) == _stats.ADVICE["local loading"]
 
 
 def test_large_rows_are_blamed_on_the_way_that_they_come(client):
     wide = da.ones((400, 1 << 17), chunks=(100, -1), dtype="uint8")
     dtd.publish("wide", wide)
     with dtd.DaskDataset("wide") as dataset:
-        assert advice(dataset, 200) == _stats._ADVICE["fetching"]
+        assert advice(dataset, 200) == _stats.ADVICE["fetching"]
     with (
         Client(client.scheduler.address, direct_to_workers=False) as relayed,
         dtd.DaskDataset("wide", client=relayed) as dataset,
     ):
-        assert advice(dataset, 200) == _stats._ADVICE["scheduler"]
+        assert advice(dataset, 200) == _stats.ADVICE["scheduler"]
     here = dtd.DaskDataset(np.ones((1600, 1 << 17), "uint8"))  # for enough batches to tell
-    assert advice(here, shuffle=True) == _stats._ADVICE["copying"]
+    assert advice(here, shuffle=True) == _stats.ADVICE["copying"]
 
 
 @pytest.mark.slow
@@ -190,4 +220,4 @@ def test_waiting_for_a_lost_worker_is_named():
         dataset = dtd.DaskDataset(slow_to_load())
         client.restart_workers(list(client.nthreads()))
         with dataset:
-            assert advice(dataset) == _stats._ADVICE["recovering"]
+            assert advice(dataset) == _stats.ADVICE["recovering"]
