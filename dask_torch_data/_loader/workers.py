@@ -9,7 +9,7 @@ import pickle
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -71,15 +71,16 @@ class WorkerPool:
         return Made(Claim(self._asked.popleft(), None), [batch])
 
     def close(self) -> None:
-        self._batches = self._requests.current = iter(())  # which ends workers that do not persist
-        self._asked = deque()
+        if self._requests.current:  # it refers to this pool, and persistent workers keep it
+            self._requests.current.close()
+        self._batches, self._asked = iter(()), deque()  # which ends workers that do not persist
         if self._loader.persistent_workers and (idle := self._idle()) is not None and not idle:
             idle.append(self)
 
 
 def _dealt(
     begin: Callable[[], tuple[Iterator[Steps], Limits]], workers: int, asked: deque[Steps]
-) -> Iterator[_Request]:
+) -> Generator[_Request, None, None]:
     steps, limits = begin()
     coming: deque[Iterator[Steps]] = deque()
     untold: list[list[Steps]] = [[] for _ in range(workers)]
@@ -108,10 +109,10 @@ def _dealt(
 class _Requests:
     """The sampler of a `WorkerPool`, which lasts for many iterations."""
 
-    current: Iterator[_Request] = iter(())
+    current: Generator[_Request, None, None] | None = None
 
     def __iter__(self) -> Iterator[_Request]:
-        return self.current
+        return self.current or iter(())
 
 
 class _Batches(Dataset[object]):

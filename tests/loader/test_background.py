@@ -222,12 +222,13 @@ def test_worker_init_fn_sees_the_users_dataset(method):
 @pytest.mark.parametrize(
     "options", [{"sampler": range(ROWS)}, {"num_workers": 1, "persistent_workers": True}]
 )
-def test_a_loader_that_is_dropped_frees_its_dataset_and_its_workers_at_once(options):
+@pytest.mark.parametrize("read", [labels_of, lambda loader: next(iter(loader))])
+def test_a_loader_that_is_dropped_frees_its_dataset_and_its_workers_at_once(options, read):
     before, dataset = set(multiprocessing.active_children()), dtd.DaskDataset(X, Y)
     reader = dataset._reader
     gc.disable()
     try:
-        labels_of(dtd.DaskDataLoader(dataset + dataset, 100, **options))
+        read(dtd.DaskDataLoader(dataset + dataset, 10, **options))
         del dataset
         wait_until(lambda: reader.closed and set(multiprocessing.active_children()) <= before)
     finally:
