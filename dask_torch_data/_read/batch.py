@@ -27,13 +27,11 @@ from dask_torch_data._read.reader import DatasetReader
 from dask_torch_data._read.rows import Member, Part, Rows, has_transform
 from dask_torch_data._read.view import View, is_plain
 from dask_torch_data._shipped import batching
-from dask_torch_data._shipped.batching import Batch
+from dask_torch_data._shipped.batching import Array, Batch
 from dask_torch_data._shipped.chunks.ragged import Ragged
 
 T = TypeVar("T")
 Ask = Callable[[slice], list[object]]
-
-_JOINABLE = {np.ndarray, Ragged}
 
 # What a generator is for. The fourth is `map_rows`.
 _FOR_ROW, _FOR_BATCH, _FOR_GLOBALS, _, _FOR_READS = range(5)
@@ -266,13 +264,23 @@ def _joined(batches: list[object], parts: list[Part]) -> object:
     """Return the members' batches as one, or ``None`` unless they differ only in length."""
     if len(batches) == 1:
         return batches[0]
-    if not {type(one) for batch in batches for one in batching.columns(batch)} <= _JOINABLE:
+    if not all(_is_joinable(one) for batch in batches for one in batching.columns(batch)):
         return None
-    forms = [batching.apply(lambda one: [one.dtype, one.shape[1:]], batch) for batch in batches]
+    forms = [batching.apply(_form_of, batch) for batch in batches]
     if any(form != forms[0] for form in forms):
         return None
     where = _indexing.inverse(np.concatenate([part.places for part in parts]))
     return batching.take(batching.join(batches), where)
+
+
+def _is_joinable(column: Any) -> bool:
+    if batching.is_sparse(column):
+        return column.format == "csr" and column.ndim == 2
+    return type(column) in (np.ndarray, Ragged)
+
+
+def _form_of(column: Array) -> list[object]:
+    return [column.dtype, column.shape[1:], batching.is_sparse(column)]
 
 
 def _asked(ask: Ask, size: int, parts: list[Part], rows: Rows) -> list[object]:

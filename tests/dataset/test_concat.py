@@ -6,6 +6,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
@@ -185,3 +186,14 @@ def test_a_wrapper_inside_may_be_given_other_datasets():
     assert joined[:][0].tolist() == [7, 4, 0, 1, 2, 3]
     inner.datasets[0] = other
     assert joined[:][0].tolist() == [7, 4, 4, 5, 6, 7]
+
+
+def test_sparse_members_are_collated_as_whole_batches():
+    whole = scipy.sparse.random(60, 9, 0.3, "csr", "float32", random_state=0)
+    dataset = dtd.concat(
+        [dtd.DaskDataset(part, with_index=True) for part in (whole[:25], whole[25:])]
+    )
+    for batch, index in dtd.DaskDataLoader(dataset, 16, shuffle=True):
+        assert batch.layout == torch.sparse_csr
+        np.testing.assert_array_equal(batch.to_dense(), whole[index.numpy()].toarray())
+    assert (dataset.stats().rows, dataset.stats().slow_batches) == (60, 0)
