@@ -35,6 +35,7 @@ _MOST_AHEAD, _MOST_WASTED = 0.33, 0.36
 # Ready batches should stay in the processor's cache, and be too few to set off garbage collection.
 _READY_BYTES, _READY_BATCHES = 1 << 21, 64
 _MOST_MISSES = 4  # batches in a row with no sampler, after which the user is warned
+_MOST_OUT_OF_TURN = 16  # and with one, which takes a few batches to follow
 _ABANDONED_SECONDS = 4.0  # after which reads that have no sampler are taken to have stopped
 _IN_ORDER = "in order"  # the id of a dataset's one buffer for reads that have no sampler
 
@@ -66,6 +67,14 @@ def follow(view: View, flat: np.ndarray, by_loader: bool) -> Rows | None:
                 "so each batch waits for a fetch of its own. Use DaskDataLoader(dataset, "
                 "shuffle=True), or pass the loader sampler=DaskDistributedSampler(dataset), or "
                 "wrap its sampler as PrefetchSampler(sampler, dataset)."
+            )
+    elif by_loader and (worker := get_worker_info()) and worker.num_workers > 1:
+        first.misses = 0 if rows else first.misses + 1
+        if first.misses == _MOST_OUT_OF_TURN:
+            first.warn_once(
+                "This loader's workers get batches of varying size, or not in turn, so none can "
+                "tell which rows to read ahead. Use DaskDataLoader, which tells them, or pass "
+                "num_workers=0."
             )
     return rows
 

@@ -116,6 +116,20 @@ def test_persistent_workers_after_an_epoch_left_early(dataset):
     assert rows_of(loader) == sampler.generate_indices().tolist()
 
 
+@pytest.mark.parametrize("is_even", [True, False])
+def test_workers_that_cannot_tell_their_turns_warn(is_even):
+    code = f"""
+import numpy as np, dask_torch_data as dtd
+from torch.utils.data import DataLoader
+dataset = dtd.DaskDataset(np.arange(4000))
+cuts = np.arange(40, 4000, 40) + {not is_even} * np.random.default_rng(0).integers(0, 30, 99)
+batches = [one.tolist() for one in np.split(np.arange(4000)[::-1], cuts)]
+sampler = dtd.PrefetchSampler(batches, dataset)
+list(DataLoader(dataset, batch_sampler=sampler, num_workers=2, multiprocessing_context="fork"))
+"""
+    assert run_python("-c", code).stderr.count("batches of varying size") == (not is_even)
+
+
 def test_workers_forked_while_the_parent_is_reading(dataset):
     with dask.config.set({"torch-data.read-ahead": 500 * ROW_BYTES}):
         sampler = dtd.DaskDistributedSampler(dataset)
