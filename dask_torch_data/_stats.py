@@ -223,15 +223,20 @@ class Counters:
     """The `Stats` of one dataset in one process, which several threads add to.
 
     While it is open, it is reported to the ``scheduler`` at this address, as a reader of ``names``.
+    It ``is_inherited`` if the dataset was opened by a parent process.
     """
 
     def __init__(
-        self, reader_id: int = 0, names: Sequence[str] = (), scheduler: str | None = None
+        self,
+        reader_id: int = 0,
+        names: Sequence[str] = (),
+        scheduler: str | None = None,
+        is_inherited: bool = False,
     ) -> None:
         self.totals, self.names, self.scheduler = Stats(), names, scheduler
         if reader_id:
             _open[reader_id] = self
-        self._reader_id = reader_id
+        self._reader_id, self._is_inherited = reader_id, is_inherited
         self._lock = threading.RLock()
         self._began = 0.0
         self._record: int | None = None  # its offset in the parent's file
@@ -288,8 +293,8 @@ class Counters:
                 self._write_record()
 
     def report_to_parent(self) -> None:
-        """From now on, let the parent of this loader worker see these counters."""
-        if self._record is None and (file := shared_file.parent) is not None:
+        """From now on, let the parent of this loader worker see these counters, if inherited."""
+        if self._record is None and self._is_inherited and (file := shared_file.parent) is not None:
             with self._lock, _choosing:
                 for offset in itertools.count(0, _RECORD.itemsize):
                     if self._record is not None or self._take_record(file, offset):

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import os
 import secrets
 import threading
 import warnings
@@ -94,7 +95,7 @@ class DatasetReader:
     def __init__(self, rows: RowReader, id: int | None = None, *inherited: SharedFile) -> None:
         self.rows, self.id = rows, id or secrets.randbits(63)
         self.pool_bytes = blocks.default_pool_bytes(rows)
-        self.closed = False
+        self.closed, self._opened_by = False, None if id else os.getpid()
         self.joined: JoinedReader | None = None
         self.after_fork()
         _process.watch(self)
@@ -115,7 +116,8 @@ class DatasetReader:
 
     def after_fork(self) -> None:
         names = [source.name for source in self.rows.sources if source.name]
-        self.counters = Counters(self.id, names, self.rows.scheduler_address)
+        is_inherited = self._opened_by != os.getpid()
+        self.counters = Counters(self.id, names, self.rows.scheduler_address, is_inherited)
         self.cache = RowCache()
         self.reading_ahead: dict[_Running, int] = {}
         self.followers: dict[Hashable, Any] = {}
