@@ -302,7 +302,7 @@ def _from_sparse(csr: csr_array, name: Hashable) -> torch.Tensor:
     if not csr.has_canonical_format:
         csr = csr.copy()
         csr.sum_duplicates()
-    _use_up_the_beta_warning()
+    _ignore_the_beta_warning()
     wide = private_buffers.empty(csr.indices.shape, np.dtype(np.int64))
     wide[:] = csr.indices
     starts, columns = map(torch.from_numpy, (csr.indptr.astype(np.int64), wide))
@@ -311,9 +311,9 @@ def _from_sparse(csr: csr_array, name: Hashable) -> torch.Tensor:
 
 
 @functools.cache
-def _use_up_the_beta_warning() -> None:
-    with warnings.catch_warnings(action="ignore"):
-        torch.zeros(1, 1).to_sparse_csr()
+def _ignore_the_beta_warning() -> None:
+    # Not `catch_warnings`: two threads in it at once can leave its filter in place for good.
+    warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
 
 
 def _called(name: Hashable) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
 import dask_torch_data as dtd
+from tests.support import run_python
 
 X, Y = np.arange(8, dtype="float32").reshape(4, 2), np.arange(4)
 MEMBERS = {
@@ -186,6 +187,19 @@ def test_a_wrapper_inside_may_be_given_other_datasets():
     assert joined[:][0].tolist() == [7, 4, 0, 1, 2, 3]
     inner.datasets[0] = other
     assert joined[:][0].tolist() == [7, 4, 4, 5, 6, 7]
+
+
+def test_sparse_batches_silence_torchs_beta_warning_and_no_other():
+    code = """
+import warnings, scipy.sparse, dask_torch_data as dtd
+dataset = dtd.DaskDataset(scipy.sparse.eye(60, format="csr"))
+loader = dtd.DaskDataLoader(dataset, 4)
+warnings.catch_warnings = None  # which threads cannot share
+list(loader)
+warnings.warn("the user's own")
+"""
+    said = run_python("-c", code).stderr
+    assert "the user's own" in said and "beta" not in said
 
 
 def test_sparse_members_are_collated_as_whole_batches():
