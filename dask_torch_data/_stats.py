@@ -32,7 +32,8 @@ ADVICE = {
     "scheduler": "Rows come through the scheduler, which is the limit. Open the workers' ports to "
     "this machine, and do not pass direct_to_workers=False.",
     "recovering": "Reads waited for workers or chunks that were lost. See the workers' logs.",
-    "copying": "Copying rows on this machine is the limit. Use larger batches, or a smaller dtype.",
+    "copying": "Copying rows on this machine is the limit. Use larger batches, a smaller dtype, "
+    "or fewer members in a concatenation.",
     "map_rows": "The function of map_rows is the limit. Make it quicker, or add workers.",
     "local map_rows": "The function of map_rows is the limit. Make it quicker, or publish the data "
     "so that it runs on a cluster.",
