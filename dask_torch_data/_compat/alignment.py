@@ -10,7 +10,13 @@ from collections.abc import Iterator
 from typing import Self
 
 from dask.dataframe.dask_expr import new_collection
-from dask.dataframe.dask_expr._expr import Blockwise, Expr, Projection, are_co_aligned
+from dask.dataframe.dask_expr._expr import (
+    Blockwise,
+    Expr,
+    MaybeAlignPartitions,
+    Projection,
+    are_co_aligned,
+)
 from dask.dataframe.dask_expr._util import _tokenize_partial
 from dask.dataframe.dask_expr.io import IO, FromGraph, FromMap
 from dask.dataframe.dask_expr.io.parquet import ReadParquet
@@ -49,6 +55,11 @@ def untuned(frame: Frame) -> Frame:
 def aligned(frame: Frame, root_name: str, divisions: Divisions) -> Frame:
     """Return ``frame`` as if it descended from that root, with these divisions until optimised."""
     return new_collection(Aligned(frame.expr, root_name, divisions))
+
+
+def by_label(frame: Frame) -> Frame:
+    """Return ``frame`` such that Dask does not align it with another if its labels repeat."""
+    return new_collection(ByLabel(frame.expr))
 
 
 def as_written(frame: Frame) -> Frame:
@@ -105,6 +116,42 @@ class Aligned(Blockwise):
     def _simplify_down(self) -> Expr:
         reads_files = any(isinstance(step, ReadParquet) for step in self.dependencies()[0].walk())
         return Untuned(self.frame) if reads_files else self.frame
+
+    def _lower(self) -> Expr:
+        return self.frame
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self.frame.__reduce__()
+
+
+class ByLabel(Blockwise):
+    """Moves up to where its ``frame`` is aligned by the index, and there checks the labels.
+
+    pandas pairs equal labels in their order, which a shuffle does not keep.
+    """
+
+    _parameters = ["frame"]  # noqa: RUF012
+
+    @property
+    def _meta(self) -> Partition:
+        return self.frame._meta
+
+    def _simplify_up(self, parent: Expr, dependents: object) -> Expr | None:
+        if isinstance(parent, ByLabel):
+            return self
+        if isinstance(parent, Blockwise):
+            return ByLabel(parent.substitute(self, self.frame))
+        if not isinstance(parent, MaybeAlignPartitions):
+            return None
+        index = new_collection(self.frame).index
+        if (labels := index.nunique().compute()) < (rows := len(index)):
+            raise ValueError(
+                "A Writer's result is joined by its index to a table that Dask merges, shuffles or "
+                f"concatenates, but its {rows:,} rows have only {labels:,} labels, so values could "
+                "go to the wrong rows. Call table = table.persist() before making the dataset, or "
+                "write a key column with the values, and merge on that."
+            )
+        return parent.substitute(self, self.frame)
 
     def _lower(self) -> Expr:
         return self.frame

@@ -59,7 +59,7 @@ class Writer:
     fill : scalar, array or dict, optional
         The value of rows that nobody wrote, or a dict with one for each key of the values.
         Without it, each row of ``like`` must be written, and those outside a subset are NaN, NaT
-        or ``None``. Integers and booleans have no such value, so a subset of them needs ``fill``.
+        or ``None``. Integers, booleans and Zarr's text have no such value, and so need ``fill``.
     ranks : int, optional
         How many ranks write. By default all of the job's. Pass 1 where one rank predicts alone.
 
@@ -169,6 +169,7 @@ class Writer:
             destination.check()
             numbers, batch = as_batch(index, values)
             destination.layout.check_rows(numbers)
+            destination.check_values(batch)
             if not len(numbers):
                 return
             if self._staging is None:

@@ -12,7 +12,7 @@ import numpy as np
 from dask_torch_data._shipped.chunks.results import Missing, Needed, Parts, labelled
 from dask_torch_data._writer import values
 from dask_torch_data._writer.layout import Layout, Whole
-from dask_torch_data._writer.values import Block, Values
+from dask_torch_data._writer.values import Block, Fields, Values
 
 
 class Destination(ABC):
@@ -32,6 +32,9 @@ class Destination(ABC):
         if self.layout.table:
             self.layout.meta(row)
         self.row, self.has_begun = row, True
+
+    def check_values(self, fields: Fields) -> None:  # noqa: B027
+        """Refuse values that could not be put, which would fail all the rows of their block."""
 
     @abstractmethod
     def put(self, block: Block) -> None:

@@ -26,7 +26,8 @@ from toolz import partition_all
 
 from dask_torch_data._compat.graph import Task
 from dask_torch_data._shipped.chunks.buffers import ExpiringBufferPool, raw
-from dask_torch_data._shipped.chunks.results import labelled, text_type
+from dask_torch_data._shipped.chunks.results import labelled, read_part, text_type
+from dask_torch_data._shipping import ByValue
 from dask_torch_data._writer.folder import RUN, WORK, Folder
 from dask_torch_data._writer.layout import Layout, Whole
 from dask_torch_data._writer.values import Block, describe, fields_of, row_bytes
@@ -298,15 +299,13 @@ class Parquet:
         self._folder.remove(MARKER)
 
     def open(self) -> Whole:
-        import pandas as pd
-
         layout, options = self._layout, self._folder.options or None
-        name, parts = f"written-{uuid.uuid4().hex}", []
+        name, parts, meta = f"written-{uuid.uuid4().hex}", [], layout.meta(self._row)
         for group, key in enumerate(layout.keys(name, self._row)):
             if not (file := self._file_of(group)):
-                parts.append(layout.meta(self._row))
+                parts.append(meta)
                 continue
-            part = Task(key, pd.read_parquet, f"{self._folder.url}/{file}", storage_options=options)
+            part = Task(key, ByValue(read_part), f"{self._folder.url}/{file}", options, meta.index)
             is_frame = self._row.dtype.names
             parts.append(part if is_frame else Task(key, operator.getitem, part, layout.column))
         return layout.collection(name, self._row, parts)

@@ -165,12 +165,14 @@ class Layout:
         """Return a dict for an array with fields, and a frame that lines up with its table."""
         if isinstance(whole, da.Array) and whole.dtype.names:
             return {key: whole[key] for key in whole.dtype.names}
-        origin = self.table.origin if self.table and self._is_lined_up() else None
-        if origin is None or origin.root_name is None or origin.declared is None:
+        if not self.table:
             return whole
-        from dask_torch_data._compat.alignment import aligned  # which imports dask.dataframe
+        from dask_torch_data._compat import alignment  # which imports dask.dataframe
 
-        return aligned(whole, origin.root_name, origin.declared)
+        origin = self.table.origin
+        if origin.root_name is None or origin.declared is None or not self._is_lined_up():
+            return alignment.by_label(whole)
+        return alignment.aligned(whole, origin.root_name, origin.declared)
 
     def indexes(self, spans: Sequence[Span]) -> Iterator[pd.Index]:
         """Yield the table's index for each span, which is fetched to this process."""

@@ -113,6 +113,16 @@ class StoreDestination(Destination):
             form = json.dumps(_form_of(row)).encode()
             self._folder.write(f"{_FORMS}/{_digest(form)}", form)
 
+    def check_values(self, fields: values.Fields) -> None:
+        for field in fields.values():
+            try:
+                "".join(field.flat if text_type(field) is str else ()).encode()
+            except UnicodeEncodeError as error:
+                raise ValueError(
+                    f"A store keeps text as UTF-8, but a value has {error.object[error.start]!r}. "
+                    "Write bytes in its place, as os.fsencode gives for the name of a file."
+                ) from None
+
     def put(self, block: Block) -> None:
         try:
             with self._hiding():
@@ -277,6 +287,16 @@ class StoreDestination(Destination):
         for rows in self._saved().values():
             written[rows] = True
         return written
+
+    def _filler(self, row: np.ndarray) -> np.ndarray | None:
+        filler = super()._filler(row)
+        fields = values.fields_of(filler).values() if filler is not None else ()
+        if not self.layout.table and any(text_type(one) and None in one for one in fields):
+            raise ValueError(
+                f"Rows that nobody writes need a value, but Zarr has no missing text, and a row is "
+                f"{values.describe(row)}. Pass fill=, with a text such as '' for that."
+            )
+        return filler
 
     def _stored_row(self, row: np.ndarray | None = None) -> np.ndarray | None:
         """Return an array of no rows like those in the store, which ``row`` must be like too."""

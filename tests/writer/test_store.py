@@ -569,3 +569,24 @@ def test_the_store_that_the_dataset_reads_is_never_overwritten(anywhere, tmp_pat
     assert dataset[:][0].tolist() == ALL.tolist()
     with dtd.Writer(like=dataset, store=f"{path}-scores") as writer:
         writer.write(ALL, ALL)
+
+
+def test_missing_text_in_zarr_needs_a_fill(store):
+    some = dtd.DaskDataset(np.arange(3)).subset([1])
+    with (
+        pytest.raises(ValueError, match="no missing text"),
+        dtd.Writer(like=some, store=store) as writer,
+    ):
+        writer.write([1], ["a"])
+    with dtd.Writer(like=some, store=store, fill="") as writer:
+        writer.write([1], ["a"])
+    assert writer.result.compute().tolist() == ["", "a", ""]
+
+
+def test_text_that_is_not_utf_8_is_refused_alone(store):
+    with dtd.Writer(like=dtd.DaskDataset(np.arange(2)), store=store) as writer:
+        writer.write([0], ["a"])
+        with pytest.raises(ValueError, match="UTF-8"):
+            writer.write([1], ["\udcff.jpg"])
+        writer.write([1], ["b"])
+    assert writer.result.compute().tolist() == ["a", "b"]

@@ -189,6 +189,37 @@ def test_a_table_that_was_shuffled_gives_the_index_of_the_rows_as_they_were_read
     assert scored["score"].tolist() == (2 * scored["x"]).tolist()
 
 
+MOVED = {
+    "merge": lambda table: table.merge(table[["x"]].repartition(npartitions=2), on="x"),
+    "concat": lambda table: dd.concat([table, table]),
+    "set_index": lambda table: table.assign(b=table["b"] % 5).set_index("b"),
+}
+
+
+@pytest.mark.parametrize("how", MOVED)
+def test_labels_that_repeat_are_not_joined_unless_the_table_is_persisted(anywhere, how):
+    table = MOVED[how](dd.from_pandas(frame().reset_index(drop=True), 3))
+    result = doubled(dtd.DaskDataset.from_table(table, with_index=True))
+    assert (result + result).sum().compute() == 4 * table["x"].sum().compute()
+    for joined in (table.assign(score=result), table["x"] * (result.to_frame()["result"] > 1)):
+        with pytest.raises(ValueError, match=r"have only \d+ labels.*table\.persist"):
+            joined.compute()
+    table = table.persist()
+    assert_lines_up(table, doubled(dtd.DaskDataset.from_table(table, with_index=True)))
+
+
+def test_an_index_of_seconds_comes_back_from_parquet_in_seconds(anywhere, tmp_path):
+    times = pd.date_range("2020", periods=ROWS, unit="s")
+    table = dd.from_pandas(frame().reset_index(drop=True).assign(t=times), 3).set_index("t")
+    with (
+        dtd.DaskDataset.from_table(table) as dataset,
+        dtd.Writer(like=dataset, store=tmp_path) as writer,
+    ):
+        writer.write(np.arange(ROWS), dataset[:]["x"] * 2)
+    scored = table.assign(score=writer.result).compute()
+    assert scored["score"].tolist() == (2 * scored["x"]).tolist()
+
+
 def test_the_dataset_may_close_before_the_block_ends(client):
     dataset = dtd.DaskDataset(dd.from_pandas(frame(), 3, sort=False) + 1)
     with dtd.Writer(like=dataset, fill=0) as writer:

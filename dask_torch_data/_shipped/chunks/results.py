@@ -123,6 +123,14 @@ def index_of(partition: pd.DataFrame | pd.Series, fingerprint: int | None) -> pd
     return partition.index
 
 
+def read_part(url: str, options: dict[str, object] | None, index: pd.Index) -> pd.DataFrame:
+    """Read a result's file, with times in the unit of this ``index``. Parquet has no seconds."""
+    import pandas as pd
+
+    frame = pd.read_parquet(url, storage_options=options)
+    return frame.set_axis(frame.index.astype(index.dtype)) if index.dtype.kind in "mM" else frame
+
+
 def text_dtype(kind: type) -> np.dtype:
     """Return a dtype of objects that remembers whether they are ``str`` or ``bytes``, as h5py's."""
     return np.dtype(object, metadata={"vlen": kind})
