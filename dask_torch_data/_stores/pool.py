@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -32,6 +33,8 @@ from dask_torch_data._shipped.chunks.sockets import TICK
 _KEEP = 16  # idle slots, since chunks leave the pool several at a time
 _MOST_SIZES = 8  # of slots
 _MOST_IN_SLOTS = 1 << 33  # bytes of address space for each size of chunk
+# Linux merges neighbouring mappings, and refuses to fork if one reserves more than the host has.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 class Loaded(NamedTuple):
@@ -186,7 +189,7 @@ class _EqualSlots(ExpiringBufferPool):
     def __init__(self, size: int, count: int) -> None:
         super().__init__(_KEEP)
         self._size, self._unused = size, list(reversed(range(count)))
-        self._memory = mmap.mmap(-1, size * count, mmap.MAP_PRIVATE)
+        self._memory = mmap.mmap(-1, size * count, mmap.MAP_PRIVATE | _NO_RESERVE)
         with contextlib.suppress(AttributeError, OSError):  # only some Linux kernels have them
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         self.bytes = np.frombuffer(self._memory, np.uint8)

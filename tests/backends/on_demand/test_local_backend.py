@@ -71,6 +71,20 @@ print(counts)
     assert run_python("-c", code).stdout.strip() == "[0, 2, 1, 1, 0]"
 
 
+def test_a_process_can_fork_with_more_room_for_chunks_than_the_host_has_memory():
+    code = """
+import os, numpy as np, psutil
+from dask_torch_data._stores.pool import Slots
+size = (psutil.virtual_memory().total + psutil.swap_memory().total) // 4
+pools = [Slots(size) for _ in range(12)]
+chunks = [pool.empty((1024, 1024), np.dtype("u1")) for pool in pools]
+if not os.fork():
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert run_python("-c", code).stdout.strip() == "0"
+
+
 def test_the_server_outlasts_a_moment_with_no_free_descriptor():
     code = """
 import errno, os, socket, dask.array as da, dask_torch_data as dtd
