@@ -193,6 +193,7 @@ class Run:
             self._closing = self._closing.pop_all()
 
     def close(self) -> None:
+        self._ready = iter(())  # which may hold an error, whose frames refer to this
         self._closing.close()
 
     def next(self) -> Item | None:
@@ -210,7 +211,10 @@ class Run:
                 self._hand_out(rest, self._pinned(batches))
             raise
         self._used += 1
-        return item
+        try:
+            return item
+        finally:
+            del item  # or a `Failure` and this frame would keep each other alive
 
     def next_on_the_device(self) -> Item | None:
         """Start the following batch's copy too, unless that would run the user's code early."""

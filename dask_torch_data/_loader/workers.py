@@ -176,6 +176,11 @@ def _received(pickled: bytes, shown: str, about: dict[str, object], trace: str) 
         error = pickle.loads(pickled)
     except Exception:
         error = RuntimeError(shown)
+    # Dask makes tracebacks picklable. Their new frames would refer to ours, and so to the workers.
+    causes: list[BaseException | None] = [error]
+    while causes:
+        if (cause := causes.pop()) and cause.__traceback__:
+            causes += [cause.with_traceback(None).__cause__, cause.__context__]
     vars(error).update(about)
     error.add_note(f"It was raised in a loader worker:\n{trace}")
     return error

@@ -235,6 +235,21 @@ def test_a_loader_that_is_dropped_frees_its_dataset_and_its_workers_at_once(opti
         gc.enable()
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_that_has_raised_frees_its_dataset_and_its_workers_at_once(workers):
+    before = set(multiprocessing.active_children())
+    dataset = dtd.DaskDataset(X, Y, batch_transform=fail_at_40)
+    reader = dataset._reader
+    gc.disable()
+    try:
+        with pytest.raises(KeyError):
+            labels_of(dtd.DaskDataLoader(dataset, 10, num_workers=workers))
+        del dataset
+        wait_until(lambda: reader.closed and set(multiprocessing.active_children()) <= before)
+    finally:
+        gc.enable()
+
+
 def test_an_endless_generators_items_are_not_kept_after_an_earlier_iteration():
     class Batch(list):
         pass
