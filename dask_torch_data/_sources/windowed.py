@@ -141,6 +141,11 @@ class Windowed(Source):
         return self._base.stored
 
     @property
+    def places(self) -> list[object]:
+        """Plain values that are equal for windows that lie in the same places of their arrays."""
+        return [self.axes, *([np.asarray(field).tolist() for field in one] for one in self._along)]
+
+    @property
     def item_bytes(self) -> int:
         """The size of an average element, rounded up."""
         return -(-int(self._nbytes().sum()) // math.prod(one.axis.length for one in self.slides))

@@ -19,6 +19,7 @@ from dask_torch_data._compat import graph as graph_compat
 from dask_torch_data._context import FetchContext
 from dask_torch_data._dataset import BatchedConcatDataset, DaskDataset
 from dask_torch_data._indexing import Selection, as_array, compose
+from dask_torch_data._order.hashing import derive_key
 from dask_torch_data._read.view import View, reader_of, walk
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.meta import Fingerprint
@@ -39,6 +40,7 @@ Like: TypeAlias = "DaskDataset | BatchedConcatDataset | Subset[object]"
 Whole: TypeAlias = "da.Array | dd.DataFrame | dd.Series"
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 1024, 1 << 24
+_SAMPLED_PATCHES = 16
 _NUMBERED_AT_ONCE = 1 << 16  # rows, since looking one up takes several times its number's memory
 
 
@@ -265,8 +267,18 @@ def facts_of(like: Like) -> dict[str, object]:
     kind = "table" if is_table else "array"
     facts: dict[str, object] = {"kind": kind, "number of rows": length}
     most = min(_SAMPLED_BYTES // max(view.row_bytes, 1), _SAMPLED_ROWS)
+    samples = {}
     for count in (3, 3 if view.on_demand else int(most)):
         numbers = np.unique(np.linspace(0, length - 1, min(count, length), dtype=np.int64))
+        samples[f"checksum of {len(numbers)} rows"] = numbers
+    sources = [one for own in view.readers for one in own.rows.sources]
+    if windows := [one for one in sources if isinstance(one, Windowed)]:
+        facts["places of the windows"] = zlib.crc32(repr([one.places for one in windows]).encode())
+        if length and any(math.prod(one.grid[1:]) > 1 for one in windows):
+            # Evenly spaced patches may all lie where a map has no values.
+            drawn = [int(derive_key("patch", n, 0)) % length for n in range(_SAMPLED_PATCHES)]
+            samples["checksum of some patches"] = np.unique(drawn)
+    for name, numbers in samples.items():
         parts = (
             [(reader.rows, numbers)]
             if reader
@@ -276,8 +288,7 @@ def facts_of(like: Like) -> dict[str, object]:
             ]
         )
         if len(numbers):
-            facts[f"checksum of {len(numbers)} rows"] = [_checksum(*part) for part in parts]
-    sources = [one for own in view.readers for one in own.rows.sources]
+            facts[name] = [_checksum(*part) for part in parts]
     checksums = [one.backend.fingerprints[chunk] for one in sources for chunk in one.chunks]
     if None not in checksums:
         axes = [one.axes if isinstance(one, Chunked) else () for one in sources]

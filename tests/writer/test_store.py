@@ -21,6 +21,7 @@ from torch.utils.data import Subset
 
 import dask_torch_data as dtd
 from dask_torch_data._writer import folder, formats
+from dask_torch_data._writer.layout import facts_of
 from tests.support import local_cluster, wait_until
 from tests.writer.support import ROWS, assert_whole, numbers, value_of, write_all
 
@@ -590,3 +591,35 @@ def test_text_that_is_not_utf_8_is_refused_alone(store):
             writer.write([1], ["\udcff.jpg"])
         writer.write([1], ["b"])
     assert writer.result.compute().tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize(("year", "start"), [(1, 0), (0, 1)])
+def test_other_patches_are_refused_though_the_first_middle_and_last_are_empty(store, year, start):
+    def patches(year, start):
+        field = np.arange(year, year + 9 * 16.0).reshape(9, 16)
+        field[:, :4] = field[:, -4:] = np.nan
+        cut = dtd.windows(
+            da.from_array(field, (3, 16)),
+            (1, 4),
+            stride=(1, 4),
+            start=start,
+            stop=start + 8,
+        )
+        return dtd.DaskDataset(cut, persist=False, with_index=True)
+
+    begin(store, [1], patches(0, 0))
+    with pytest.raises(ValueError, match="places of the windows" if start else "some patches"):
+        finish(store, patches(year, start))
+    assert len(finish(store, patches(0, 0))[1]) == 31
+
+
+def test_what_a_store_knows_of_windows_never_changes():
+    cut = dtd.windows(np.arange(144, dtype="<f8").reshape(9, 16), (2, 4), stride=(1, 4))
+    assert facts_of(dtd.DaskDataset(cut)) == {
+        "kind": "array",
+        "number of rows": 32,
+        "places of the windows": 3638737703,
+        "checksum of 3 rows": [3537757323],
+        "checksum of 32 rows": [2548889411],
+        "checksum of some patches": [3158362206],
+    }
