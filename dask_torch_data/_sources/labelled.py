@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import dask
 import dask.array as da
 import numpy as np
+import toolz
 from dask.highlevelgraph import HighLevelGraph
 from dask.typing import DaskCollection
 
@@ -94,6 +95,8 @@ def loaded_coords(data: Labelled) -> xr.Dataset:
     """Return a ``Dataset`` of the coordinates alone, in this process's memory."""
     coords = data.coords.to_dataset().compute()
     coords.attrs = {}
+    for one in coords.variables.values():  # or they could not be saved in another format of Zarr
+        one.encoding = toolz.dissoc(one.encoding, "compressor", "compressors", "filters")
     return coords
 
 

@@ -155,3 +155,13 @@ VALUES = np.ones((72, 1, 3, 4))
 def test_misuse(source, values, keywords, error, message):
     with pytest.raises(error, match=message):
         dtd.windows(source, (1, 3, 4)).stitch(values, **keywords)
+
+
+def test_what_is_stitched_from_a_store_of_format_2_can_be_saved(tmp_path):
+    field = xr.DataArray(np.ones((6, 4)), {"x": range(4)}, ("time", "x"), "a")
+    field.to_dataset().to_zarr(tmp_path / "old", zarr_format=2, consolidated=False)
+    source = xr.open_zarr(tmp_path / "old", consolidated=False)["a"]
+    stitched = dtd.windows(source, {"time": 2}, stride=2).stitch(np.ones((3, 2, 4)))
+    stitched.to_dataset(name="a").to_zarr(tmp_path / "new", consolidated=False)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "new", consolidated=False)["a"], field)
+    assert source["x"].encoding["compressors"]
