@@ -35,6 +35,18 @@ def root_of(frame: Frame) -> IO | None:
     return first if first is not None and are_co_aligned(frame.expr, first) else None
 
 
+def rows_from(frame: Frame) -> Frame:
+    """Return the step that gives a frame its rows, and not one that it only looks values up in."""
+    step = frame.expr
+    while True:
+        if isinstance(step, MaybeAlignPartitions):  # which may turn out to be a shuffle
+            step = step._lower()
+        below = [one for one in step.dependencies() if one.ndim]
+        if not (isinstance(step, Blockwise) and below):
+            return new_collection(step)
+        step = below[0]
+
+
 def files_beside(frame: Frame) -> Frame | None:
     """Return the table of files that a frame is some columns of, if it is."""
     root = root_of(frame) if isinstance(frame.expr, Projection) else None

@@ -33,6 +33,7 @@ from dask_torch_data._read import index_buffer
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.batching import Batch
 from dask_torch_data._sources import blocks
+from dask_torch_data._sources.alike import check_row_values
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Fetched, InSlab
 from dask_torch_data._stats import Counters
@@ -294,6 +295,8 @@ def selection_of(index: Any, length: int) -> _indexing.Selection:
     if dask.is_dask_collection(index):
         if is_array(index):
             _indexing.refuse_if_too_large(index.size, index.nbytes)
+        if getattr(getattr(index, "dtype", None), "kind", "") == "b":
+            check_row_values(index, "the mask")
         with bounded.computing(current_client()):
             index = index.compute()
     return _indexing.as_indices(index, length)

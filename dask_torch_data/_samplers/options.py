@@ -33,6 +33,7 @@ from dask_torch_data._read.view import View, indices_of, reader_of, walk
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.meta import describe_chunk
 from dask_torch_data._sources import blocks as source_blocks
+from dask_torch_data._sources.alike import check_row_values
 from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
@@ -251,6 +252,7 @@ def load_vector(source: Any, dataset: Sized, name: str) -> np.ndarray:
         values = source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
     else:
         addresses = (reader.rows.scheduler_address for reader in View(dataset).readers)
+        check_row_values(source, name)
         with DaskDataset(source, client=next(filter(None, addresses), None), persist=True) as one:
             values = np.asarray(one[:][0])
     _check_shape(values.shape, len(dataset), name)

@@ -11,16 +11,20 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import dask.array as da
 import numpy as np
 import toolz
 
+from dask_torch_data._cluster import bounded
+from dask_torch_data._cluster.client import current_client
 from dask_torch_data._graph.recipe import Lineage, Recipe, shuffles_of, starts_of
 from dask_torch_data._shipped.chunks import meta
 from dask_torch_data._shipped.chunks.slide import Placement
-from dask_torch_data._shipped.compat.tasks import mixes_rows
+from dask_torch_data._shipped.compat.tasks import mixes_rows, shuffles_behind
 from dask_torch_data._sources import labelled
+from dask_torch_data._sources.inputs import is_dask_frame
 from dask_torch_data._sources.labelled import Labelled
 from dask_torch_data._sources.opener import Input
 from dask_torch_data._sources.source import Source
@@ -115,18 +119,54 @@ def check_shuffles(
         return any(map(mixes_rows, shuffles_of(recipe(one), recipe(one).ends, lineage)))
 
     for frame, one in itertools.product([one for one in lazy if one in tables], lazy):
-        if one is frame or _have_one_index(tables.get(one), tables[frame]):
+        if one is frame:
             continue
-        if not is_shuffled(one) or is_shuffled(frame):
-            continue
-        shows_its_origin = one in tables and not (recipe(one).inputs or recipe(frame).inputs)
-        if not shows_its_origin or starts_of(one.data) & starts_of(frame.data):
+        if (labels := tables.get(one)) and _have_one_index(labels, tables[frame]):
+            # Rows with equal labels may be in any order, as after two runs of `set_index`.
+            is_sorted = labels.name is not None and is_shuffled(one) and not is_shuffled(frame)
+            is_unsafe = is_sorted and _will_be_shuffled(one.data) and _repeats(labels.values)
+        elif is_unsafe := is_shuffled(one) and not is_shuffled(frame):
+            shows_its_origin = one in tables and not (recipe(one).inputs or recipe(frame).inputs)
+            is_unsafe = not shows_its_origin or bool(starts_of(one.data) & starts_of(frame.data))
+        if is_unsafe:
             raise ValueError(
                 f"Sources pair by position, but {one.label} comes from a shuffle, merge or sort, "
                 f"and {frame.label} does not. Take both from the frame that comes out of that step "
                 "(if there are two frames, merge them on a key). If the rows are in one order all "
                 f"the same, pass the .to_dask_array() of {frame.label}."
             )
+
+
+def check_row_values(values: Any, name: str) -> None:
+    """Refuse a Dask collection with a value for each row, if it may have them in another order."""
+    if not _will_be_shuffled(values):
+        return
+    if is_dask_frame(values):
+        with bounded.computing(current_client()):
+            index = values.index.compute()
+        if index.is_unique and index.is_monotonic_increasing:
+            return
+    raise ValueError(
+        f"Rows get their values by position, but {name} would run a shuffle, merge or sort again, "
+        "which can give another order. Call table = table.persist() after that step, and take "
+        f"both the dataset and {name} from the result."
+    )
+
+
+def _will_be_shuffled(data: Any) -> bool:
+    """Tell whether computing a Dask collection runs a shuffle that decides its rows' order."""
+    if is_dask_frame(data):
+        from dask_torch_data._compat.alignment import rows_from  # which imports dask.dataframe
+
+        data = rows_from(data)
+    elif not isinstance(data, da.Array):
+        return False
+    recipe = Recipe.of([data])
+    return any(map(mixes_rows, shuffles_behind(recipe.ends, recipe.dependencies)))
+
+
+def _repeats(labels: np.ndarray | None) -> bool:
+    return labels is not None and bool((labels[1:] == labels[:-1]).any())
 
 
 def check_grids(grids: Sequence[tuple[str, Sequence[int]]]) -> None:

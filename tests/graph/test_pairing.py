@@ -146,3 +146,41 @@ def test_an_array_and_a_frame_on_demand_are_refused(path):
     frame = OTHERS["lookup"](dd.read_parquet(path))
     with pytest.raises(ValueError, match=REFUSAL):
         dtd.DaskDataset(frame[FEATURES], frame.y.to_dask_array(), persist=False)
+
+
+REORDERED = {
+    "set_index": lambda table: table.set_index("key"),
+    "sort_values": lambda table: table.sort_values("key"),
+    "merge": lambda table: table.merge(lookup(3), on="key", broadcast=False),
+}
+
+
+@pytest.mark.parametrize("how", REORDERED)
+def test_a_mask_weights_and_lengths_do_not_run_a_shuffle_again(anywhere, path, how):
+    table = REORDERED[how](dd.read_parquet(path))
+    with dtd.DaskDataset(table["y"]) as dataset:
+        for use in (
+            lambda: dataset.subset(table["y"] % 2 == 1),
+            lambda: dataset.subset((table["y"] % 2 == 1).to_dask_array()),
+            lambda: dtd.DaskDistributedSampler(dataset, weights=table["y"]),
+            lambda: len(dtd.DaskDataLoader(dataset, max_tokens=800, lengths=table["y"] + 1)),
+        ):
+            with pytest.raises(ValueError, match=r"would run a shuffle.*table\.persist"):
+                use()
+    table = table.persist()
+    with dtd.DaskDataset(table["y"]) as dataset, dataset.subset(table["y"] % 2 == 1) as odd:
+        assert sorted(odd[:][0]) == list(range(1, ROWS, 2))
+
+
+def test_a_mask_may_look_values_up_in_a_shuffle_or_follow_a_unique_index(path):
+    table = dd.read_parquet(path)
+    is_early = table["y"] < table["key"].nunique(split_out=2)
+    assert dtd.DaskDataset(table["y"]).subset(is_early)[:][0].tolist() == list(range(10))
+    table = table.assign(id=-table["y"]).set_index("id")
+    assert (dtd.DaskDataset(table["y"]).subset(table["y"] % 2 == 1)[:][0] % 2).all()
+
+
+def test_repeated_labels_do_not_pair_a_run_of_set_index_with_one_that_was_kept_here(path):
+    table = dd.read_parquet(path).set_index("key")
+    with pytest.raises(ValueError, match="comes from a shuffle"):
+        dtd.DaskDataset(table[FEATURES].persist(scheduler="sync"), table["y"])
