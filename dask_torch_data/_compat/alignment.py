@@ -151,10 +151,15 @@ class ByLabel(Blockwise):
     def _simplify_up(self, parent: Expr, dependents: object) -> Expr | None:
         if isinstance(parent, ByLabel):
             return self
-        if isinstance(parent, Blockwise):
-            return ByLabel(parent.substitute(self, self.frame))
-        if not isinstance(parent, MaybeAlignPartitions):
+        if not isinstance(parent, Expr):
             return None
+        plain = parent.substitute(self, self.frame)
+        if not isinstance(parent, MaybeAlignPartitions):
+            return ByLabel(plain) if isinstance(parent, Blockwise) else plain
+        if all(isinstance(one, ByLabel) for one in parent._lower().dependencies()):
+            for one in parent.args:  # which are all results, and none of whose rows move
+                plain = plain.substitute(one, one.frame)
+            return ByLabel(plain)
         index = new_collection(self.frame).index
         if (labels := index.nunique().compute()) < (rows := len(index)):
             raise ValueError(
@@ -163,7 +168,7 @@ class ByLabel(Blockwise):
                 "go to the wrong rows. Call table = table.persist() before making the dataset, or "
                 "write a key column with the values, and merge on that."
             )
-        return parent.substitute(self, self.frame)
+        return plain
 
     def _lower(self) -> Expr:
         return self.frame

@@ -149,7 +149,8 @@ def check_row_values(values: Any, name: str) -> None:
     raise ValueError(
         f"Rows get their values by position, but {name} would run a shuffle, merge or sort again, "
         "which can give another order. Call table = table.persist() after that step, and take "
-        f"both the dataset and {name} from the result."
+        f"both the dataset and {name} from the result. If that step cannot change the order, pass "
+        "the values' .compute()."
     )
 
 

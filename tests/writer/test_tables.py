@@ -201,6 +201,10 @@ def test_labels_that_repeat_are_not_joined_unless_the_table_is_persisted(anywher
     table = MOVED[how](dd.from_pandas(frame().reset_index(drop=True), 3))
     result = doubled(dtd.DaskDataset.from_table(table, with_index=True))
     assert (result + result).sum().compute() == 4 * table["x"].sum().compute()
+    assert (result + 1).tail(2).tolist() == (result.compute() + 1).tail(2).tolist()
+    if how == "concat":
+        other = doubled(dtd.DaskDataset.from_table(table, with_index=True))
+        assert not (result - other).compute().any()
     for joined in (table.assign(score=result), table["x"] * (result.to_frame()["result"] > 1)):
         with pytest.raises(ValueError, match=r"have only \d+ labels.*table\.persist"):
             joined.compute()
