@@ -209,9 +209,8 @@ class DaskDataLoader(DataLoader[Any]):
         self._id = uuid.uuid4().int  # since loaders may share a sampler
         self._pools: deque[WorkerPool] = deque()  # those of persistent workers that are idle
         self._head_start = HeadStart()
-        self._deferred: Mapping[str, object] | None = (
-            None  # a state to load at the next first batch
-        )
+        self._deferred: Mapping[str, object] | None = None  # to load at the next first batch
+        self._steps_are_counted = False  # by a trainer, which acts when it has had them all
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. A loaded position in that epoch is kept."""
@@ -345,6 +344,8 @@ class DaskDataLoader(DataLoader[Any]):
         )
 
     def _may_skip_a_step(self) -> bool:
+        if self._steps_are_counted:
+            return False
         if not isinstance(self._order, DaskDistributedSampler):
             return rank_and_size()[1] == 1
         shard = self._order.shard()

@@ -160,7 +160,7 @@ class Run:
     pool: WorkerPool | None
     head_start: HeadStart
     errors: list[DaskTorchDataError]
-    may_skip: bool  # a step, since no other rank counts on it
+    may_skip: bool  # a step, since no trainer or other rank counts on it
     iteration: Iteration = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -243,9 +243,9 @@ class Run:
             self.errors.append(listed)
         if mended.is_empty and not self.may_skip:
             error.add_note(
-                "No row is left of its batch, and a rank that skips a step makes the others wait. "
-                "Leave it out with subset, or pass pad=False if the ranks do not communicate "
-                "inside the loop."
+                "No row is left of its batch, and a rank that skips a step makes the others wait, "
+                "as Lightning does for an epoch's last step. Leave it out with subset, or in a "
+                "loop of your own pass pad=False if the ranks do not communicate inside it."
             )
             return Failure(error)
         return _LEFT_OUT if mended.is_empty else mended.batch

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -102,6 +103,7 @@ class _Hooks:
 
     def on_train_start(self, trainer: Trainer, pl_module: object) -> None:
         loaders, epoch = self._loaders(trainer), trainer.current_epoch
+        self._count_steps(trainer)
         # Their workers have drawn indices already, and Lightning sets the epoch only later.
         stock = [
             one for loader in loaders if not _is_our_loader(loader) for one in _samplers(loader)
@@ -116,6 +118,7 @@ class _Hooks:
         frameworks.start_loaders(trainer, self._moment)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: object) -> None:
+        self._count_steps(trainer)
         if any(map(_has_a_budget, self._loaders(trainer))):
             frameworks.count_again(trainer)
 
@@ -130,6 +133,14 @@ class _Hooks:
     def on_train_epoch_end(self, trainer: Trainer, pl_module: object) -> None:
         for loader in filter(_is_our_loader, self._loaders(trainer)):
             loader._end_the_iteration()
+
+    def on_train_end(self, trainer: Trainer, pl_module: object) -> None:
+        self._count_steps(trainer, is_training=False)
+
+    def _count_steps(self, trainer: Trainer, is_training: bool = True) -> None:
+        """After a step too few, Lightning would neither validate nor apply the last gradients."""
+        for loader in filter(_is_our_loader, self._loaders(trainer)):
+            loader._steps_are_counted = is_training and trainer.num_training_batches < math.inf
 
     def _loaders(self, trainer: Trainer) -> list[object]:
         if (loaders := trainer.train_dataloader) is None:

@@ -221,3 +221,15 @@ def test_a_resume_without_the_callback_is_refused(tmp_path, options):
     assert resumed.seen == {}
     trainer(max_steps=30).fit(resumed, loader(1, **options), ckpt_path=tmp_path / "saved")
     assert resumed.seen[0] == list(DistributedSampler(range(ROWS), 1, 0))[2 * BATCH :]
+
+
+def test_no_step_is_skipped_while_lightning_counts_them():
+    def parse(row):
+        if row[0] == 2:
+            raise KeyError("bad")
+        return row
+
+    loader = dtd.DaskDataLoader(dtd.DaskDataset(np.arange(8), transform=parse), 1, max_errors=5)
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", **dict.fromkeys(QUIET, False))
+    with pytest.raises(KeyError, match="as Lightning does"):
+        trainer.fit(Recorder(), loader)
