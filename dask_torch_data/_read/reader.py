@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import logging
@@ -181,14 +182,19 @@ class DatasetReader:
         That includes a time-out that passed unseen. A thread that holds nobody up passes the event
         that stops it.
         """
-        with contextlib.suppress(CancelledError, FetchFailed):
+        with contextlib.suppress(CancelledError):
             if future.done():
                 return None if future.exception() else future.result()
             while stopping and not wait([future], _BRIEFLY).done:
                 if stopping.is_set() or future.cancelled():
                     return None
             with self._waiting(stopping):
-                return wait_for(future)
+                error = _error_of(future)
+            if error is None:
+                return future.result()
+            if not isinstance(error, FetchFailed):
+                # A copy, or the fetch would hold the caller's frames, and so its own dataset.
+                raise copy.copy(error) from error.__cause__
         return None
 
     def warn_once(self, message: str) -> None:
@@ -316,10 +322,15 @@ def readable(index: object, length: int, row_bytes: float) -> np.ndarray:
 
 def wait_for(future: Future[T]) -> T:
     """Return a future's result. In a Dask task, let other tasks use the thread meanwhile."""
+    _error_of(future)
+    return future.result()
+
+
+def _error_of(future: Future[T]) -> BaseException | None:
     if not future.done() and not wait([future], _BRIEFLY).done:
         with seceded():
-            return future.result()
-    return future.result()
+            return future.exception()
+    return future.exception()
 
 
 class _Level(NamedTuple):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import sys
+import threading
 import tracemalloc
 import weakref
 
@@ -13,6 +14,7 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader
 
 import dask_torch_data as dtd
+from dask_torch_data._read import reader
 from dask_torch_data._shipped.chunks.buffers import BufferPool
 from tests.support import wait_until
 from tests.support.processes import (
@@ -61,6 +63,29 @@ def test_a_sampler_costs_nothing_before_it_is_read(memory):
     samplers += [dtd.PrefetchSampler(range(len(one)), one) for one in datasets]
     assert descriptors() <= files
     assert memory() - held < 10_000 * len(samplers)
+
+
+def test_an_iterator_whose_fetch_failed_while_it_waited_is_freed(monkeypatch):
+    def fail(*arguments):
+        assert is_waiting.wait(30)
+        raise KeyError("the cause")
+
+    def noting(future):
+        is_waiting.set()
+        return error_of(future)
+
+    def read():
+        dataset = dtd.DaskDataset(np.arange(400))
+        dataset._reader.rows.read = fail
+        batches = iter(loader_of(dataset, 2))
+        with pytest.raises(KeyError, match="the cause"):
+            next(batches)
+        return weakref.ref(dataset)
+
+    is_waiting, error_of = threading.Event(), reader._error_of
+    monkeypatch.setattr(reader, "_error_of", noting)
+    dataset = read()
+    wait_until(lambda: gc.collect() >= 0 and dataset() is None, 10)
 
 
 @pytest.mark.slow
