@@ -396,8 +396,8 @@ class Cluster:
 
 
 def stop(process):
-    if process.is_alive():
-        for member in family(process):
+    with contextlib.suppress(psutil.NoSuchProcess):  # a worker that was retired ends by itself
+        for member in family(process) if process.is_alive() else ():
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
     process.join()
