@@ -156,7 +156,7 @@ class Endpoint:
 
 
 class ClusterLink:
-    """One backend's use of an endpoint. The scheduler holds the backend's chunks under ``name``.
+    """A backend's or a table's use of an endpoint. The scheduler holds chunks under ``name``.
 
     A pickled copy holds them under a name of its own. A child process relies on its parent's hold,
     which is named ``holder``. The backend's method ``hold`` is called with each new session that
@@ -170,12 +170,13 @@ class ClusterLink:
     def __init__(
         self,
         endpoint: Endpoint,
-        hold: Callable[[SchedulerSession], None],
+        hold: Callable[[SchedulerSession], None] | None = None,
         parent: str | None = None,
         is_copy: bool = False,
     ) -> None:
         self.endpoint = endpoint
-        self._hold = weakref.WeakMethod(hold)  # a cycle would keep the backend's recipe in memory
+        # A cycle would keep the backend's recipe in memory.
+        self._hold = weakref.WeakMethod(hold) if hold else lambda: None
         self._reset(parent, is_copy)
         _process.watch(self)
 

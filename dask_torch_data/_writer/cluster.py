@@ -391,7 +391,10 @@ class ClusterDestination(Destination):
         deadline = Deadline(self._member.timeout)
         while True:
             routes, failed = self._member.routes, None
-            messages = {worker: {**common, **own} for worker, own in requests(routes).items()}
+            messages = {
+                worker: {"service": "parts", **common, **own}
+                for worker, own in requests(routes).items()
+            }
             try:
                 replies = self._exchange(messages)
             except ConnectionFailed as error:

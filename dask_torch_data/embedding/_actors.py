@@ -1,7 +1,7 @@
 """Starts a table's actors, finds them by name and calls them, always under a deadline.
 
 Dask's ``Actor`` handle has no time-out, and by default sends every call through the scheduler. So
-this module and `_shipped.server.shards` speak the workers' ``actor_execute`` request themselves.
+requests take the same connections as rows do, and `_shipped.server.shards` answers them.
 
 A table is a published dataset, which keeps its actors alive without any client. Its name there is
 a tuple, so it cannot clash with the names of data, and ``list_published`` leaves it out.
@@ -9,34 +9,37 @@ a tuple, so it cannot clash with the names of data, and ``list_published`` leave
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import difflib
+import threading
 import uuid
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import cycle, islice, pairwise, zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask.utils import format_bytes
 from distributed import Client, Future
-from distributed.protocol import to_serialize
 
-from dask_torch_data import _config, _shipping
+from dask_torch_data import _config, _process, _shipping
 from dask_torch_data._arguments import whole_number
 from dask_torch_data._cluster.bounded import worker_info
 from dask_torch_data._cluster.client import ask, seceded
-from dask_torch_data._cluster.endpoint import Endpoint
+from dask_torch_data._cluster.connections import ConnectionFailed
+from dask_torch_data._cluster.endpoint import ClusterLink, Endpoint
+from dask_torch_data._cluster.session import SchedulerLost
 from dask_torch_data._compat.client import delete, put
+from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameNotFoundError
-from dask_torch_data._process import Deadline
+from dask_torch_data._process import DaemonExecutor, Deadline
+from dask_torch_data._shipped.chunks.sockets import TICK, OnSilence
 from dask_torch_data._shipped.server import PROTOCOL
-from dask_torch_data._shipped.server.shards import Place, find_shards, new_actor
+from dask_torch_data._shipped.server.shards import Place, new_actor
 from dask_torch_data.embedding._layout import PLANES, Settings
 
-_WATCH_SECONDS = 0.5  # how long a call runs before the scheduler is asked whether it can succeed
-_RETRY_SECONDS = 0.1
+_MOST_THREADS = 1024  # one waits for each request, so that no worker holds up those to others
 CLEANUP_SECONDS = 2  # how long to wait for a request that only frees space
 
 Request = Mapping[str, object]  # the ``method`` of a `Shard`, and its arguments
@@ -49,20 +52,30 @@ class ShardLost(DataUnavailableError):
     """A shard's rows no longer exist."""
 
 
-class _Failed(NamedTuple):
-    """A request that a shard did not answer, perhaps because it is elsewhere now."""
-
-    cause: str = ""
-    is_lost: bool = False
+class _Moved(Exception):
+    """A shard is now on another worker than the one that was asked."""
 
 
 class Actors:
-    """The shards of one table, as seen from one client."""
+    """The shards of one table. A copy or a forked child makes connections of its own."""
 
-    def __init__(self, client: Client, name: str, keys: Sequence[str], workers: Sequence[str]):
-        self.client, self.name, self.keys = client, name, keys
-        self._places: list[Place] = list(zip(keys, workers, strict=True))  # as last heard
-        self._direct: dict[str, bool] = {}  # the route to each worker that last answered
+    def __init__(self, link: ClusterLink, name: str, keys: Sequence[str], places: Iterable[Place]):
+        self.link, self.name, self.keys = link, name, keys
+        self.last_to_answer = 0
+        self._places = list(places)  # as last heard
+        self.after_fork()
+        _process.watch(self)
+        weakref.finalize(self, link.close)
+
+    @classmethod
+    def of(cls, client: Client, name: str, keys: Sequence[str], workers: Sequence[str]) -> Actors:
+        return cls(ClusterLink(Endpoint.of(client)), name, keys, zip(keys, workers, strict=True))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Actors, (self.link, self.name, self.keys, self._places)
+
+    def after_fork(self) -> None:
+        self._threads = DaemonExecutor(_MOST_THREADS, "table")
 
     def to_all(self, **request: object) -> dict[int, Request]:
         return dict.fromkeys(range(len(self.keys)), request)
@@ -74,18 +87,16 @@ class Actors:
 
         A request that is not ``repeatable`` is sent again only after its shard has moved.
         """
-        if not requests:
-            return {}
-        timeout = timeout or _config.seconds("timeout")
-        gathering = asyncio.run_coroutine_threadsafe(
-            self._gather(requests, repeatable, timeout), self.client.loop.asyncio_loop
-        )
+        context = FetchContext(cancelled=(cancelled := threading.Event()))
+        context.timeout = timeout or context.timeout
+        running = {
+            shard: self._threads.submit(self._result, shard, request, repeatable, context)
+            for shard, request in requests.items()
+        }
         try:
-            return gathering.result(timeout + 1)
-        except TimeoutError:  # the client was closed meanwhile, and its loop with it
-            return {shard: self._unanswered(shard, "the client stopped") for shard in requests}
+            return {shard: one.exception() or one.result() for shard, one in running.items()}
         finally:
-            gathering.cancel()
+            cancelled.set()
 
     def call(
         self, requests: Mapping[int, Request], *, repeatable: bool = True
@@ -113,10 +124,6 @@ class Actors:
         """Empty the shards now. Dask frees them too, but until then they would accept pushes."""
         self.attempt(self.to_all(method="free"), repeatable=True, timeout=CLEANUP_SECONDS)
 
-    def responsive(self) -> int | None:
-        """Return a shard whose worker answered its last request, if there is one."""
-        return next((i for i, place in enumerate(self._places) if place[1] in self._direct), None)
-
     def failure_message(self, shard: int, cause: str) -> str:
         return (
             f"Cannot reach shard {shard} of table {self.name!r} on worker {self._places[shard][1]} "
@@ -124,105 +131,59 @@ class Actors:
             f"restore the last save with ShardedTable.load(path, {self.name!r}, overwrite=True)."
         )
 
-    async def _gather(
-        self, requests: Mapping[int, Request], repeatable: bool, timeout: float
-    ) -> Mapping[int, object]:
-        def start(shard: int) -> asyncio.Task[object]:
-            place = places[shard] = self._places[shard]
-            return asyncio.create_task(self._outcome(place, requests[shard], repeatable, timeout))
-
-        def cancel(shard: int) -> None:
-            if tasks[shard].cancel():  # not awaited: closing a frozen worker's connection can block
-                self._direct.pop(places[shard][1], None)
-
-        places: dict[int, Place] = {}
-        tasks = {shard: start(shard) for shard in requests}
-        deadline = Deadline(timeout)
-        outcomes: dict[int, object] = {}
-        try:
-            while len(outcomes) < len(tasks) and not deadline.expired:
-                waiting = {shard: task for shard, task in tasks.items() if shard not in outcomes}
-                await asyncio.wait(waiting.values(), timeout=min(deadline.left, _WATCH_SECONDS))
-                ended = {shard: task.result() for shard, task in waiting.items() if task.done()}
-                failed = {shard: one for shard, one in ended.items() if isinstance(one, _Failed)}
-                outcomes |= {shard: one for shard, one in ended.items() if shard not in failed}
-                for shard, place in (await self._find(waiting.keys() - outcomes)).items():
-                    if place and place != places[shard]:
-                        cancel(shard)
-                        self._places[shard] = place
-                        tasks[shard] = start(shard)
-                    elif place is None or (shard in failed and failed[shard].is_lost):
-                        outcomes[shard] = self._lost(shard)
-                    elif shard in failed:
-                        outcomes[shard] = self._unanswered(shard, failed[shard].cause)
-        finally:
-            for shard in tasks:
-                cancel(shard)
-        for shard in tasks.keys() - outcomes.keys():
-            outcomes[shard] = self._unanswered(shard, f"no answer within {timeout:g} s")
-        return outcomes
-
-    async def _find(self, shards: set[int]) -> dict[int, Place | None]:
-        """Return where the scheduler says that ``shards`` are, or nothing if it is silent."""
-        if not shards:
-            return {}
-        if self.client.status == "running":
-            asking = find_shards(self.client, [self.keys[shard] for shard in shards])
-            with contextlib.suppress(OSError):
-                found = await asyncio.wait_for(asking, _WATCH_SECONDS)
-                return dict(zip(shards, found, strict=True))
-        await asyncio.sleep(_RETRY_SECONDS)
-        return {}
-
-    async def _outcome(
-        self, place: Place, request: Request, repeatable: bool, timeout: float
+    def _result(
+        self, shard: int, request: Request, repeatable: bool, context: FetchContext
     ) -> object:
-        worker = place[1]
+        """Follow a shard from worker to worker until it answers, or raise."""
+        deadline = Deadline(context.timeout)
+
+        def check(silence: float = 0.0) -> None:
+            context.check()
+            if deadline.expired:
+                raise self._unanswered(shard, f"no answer within {deadline.seconds:g} s")
+            if self._find(shard) != place:
+                raise _Moved
+
         while True:
-            sent = False
-            try:
-                if (direct := self._direct.get(worker)) is None:
-                    direct = self._direct[worker] = await self._probe(place, timeout)
-                sent = True
-                reply = await self._send(place, request, direct)
-            except Exception as error:
-                self._direct.pop(worker, None)
-                if not isinstance(error, OSError) or (sent and not repeatable):
-                    return _Failed(repr(error), is_lost=isinstance(error, KeyError))
-            else:
-                if reply["status"] == "OK":
-                    return reply["result"]
-                if isinstance(reply["exception"], ReferenceError):
-                    return _Failed(is_lost=True)
-                if not isinstance(reply["exception"], BlockingIOError):  # or it is moving
-                    return reply["exception"]
-            await asyncio.sleep(_RETRY_SECONDS)
+            place = self._places[shard]
+            with contextlib.suppress(_Moved):
+                status, value = self._send(place, request, check)
+                if status == "ok":
+                    self.last_to_answer = shard
+                    return value
+                if status in ("raised", "failed"):  # the second if the error cannot be pickled
+                    raise value if status == "raised" else OSError(value)
+                check()
+                if status == "absent":
+                    raise self._lost(shard)
+                if status == "cut off" and not repeatable:
+                    raise self._unanswered(shard, value)
+                deadline.pause(context.check, TICK / 4)
 
-    async def _probe(self, place: Place, timeout: float) -> bool:
-        """Tell whether a worker answers directly, or only through the scheduler."""
-        within = min(_config.seconds("connect-timeout"), timeout / 2)
-        if await self._answers_directly(place, within):
-            return True
-        await self._send(place, {"method": "ping"}, False)
-        return await self._answers_directly(place, _WATCH_SECONDS)  # it may only have been busy
+    def _send(self, place: Place, request: Request, on_silence: OnSilence) -> tuple[str, Any]:
+        """Return the worker's answer, or else ``"not sent"`` or ``"cut off"`` and the cause."""
+        (actor, worker), failure = place, "not sent"
+        try:
+            pool = self.link.connect()
+            with pool.borrowed([worker]) as opening:
+                connection = pool.wait(worker, opening[worker], on_silence)
+                failure = "cut off"
+                connection.send({"service": "shards", "actor": actor, **request}, on_silence)
+                status, *_, value = connection.receive(on_silence)
+        except (OSError, ConnectionFailed) as error:
+            if self.link.connections:
+                self.link.connections.close_idle(worker)
+            return failure, repr(error)
+        return (failure, "the request has expired") if status == "missing" else (status, value)
 
-    async def _answers_directly(self, place: Place, within: float) -> bool:
-        if self.client.direct_to_workers is not False:
-            with contextlib.suppress(OSError):
-                await asyncio.wait_for(self._send(place, {"method": "ping"}, True), within)
-                return True
-        return False
-
-    async def _send(self, place: Place, request: Request, direct: bool) -> dict[str, Any]:
-        arguments = {
-            name: value if isinstance(value, str) else to_serialize(value)
-            for name, value in request.items()
-        }
-        message = {"actor": place[0], "function": "__call__", "kwargs": arguments}
-        if direct:
-            return await self.client.rpc(place[1]).actor_execute(**message)
-        message["op"] = "actor_execute"
-        return await self.client.scheduler.proxy(worker=place[1], msg=message)
+    def _find(self, shard: int) -> Place:
+        """Return where a shard is. A silent scheduler is no error, since workers answer alone."""
+        with contextlib.suppress(SchedulerLost):
+            found = self.link.session.call("find_shard", key=self.keys[shard], within=TICK)
+            if not found:
+                raise self._lost(shard)
+            self._places[shard] = found[0], found[1]
+        return self._places[shard]
 
     def _unanswered(self, shard: int, cause: str) -> DataUnavailableError:
         return DataUnavailableError(self.failure_message(shard, cause))
@@ -248,7 +209,7 @@ class Entry:
     workers: tuple[str, ...]
 
     def actors(self, client: Client) -> Actors:
-        return Actors(client, self.name, self.keys, self.workers)
+        return Actors.of(client, self.name, self.keys, self.workers)
 
 
 def find(client: Client, name: str) -> Entry | None:
@@ -294,12 +255,14 @@ def building(client: Client, name: str, shards: int | None, overwrite: bool) -> 
     limits = _memory_limits(client)
     workers = list(islice(cycle(limits), shards or len(limits)))
     with _started(client, workers) as futures:
-        actors = Actors(client, name, [future.key for future in futures], workers)
-        yield Build(actors, workers, futures, limits, overwrite)
+        actors = Actors.of(client, name, [future.key for future in futures], workers)
+        actors.link.session.call("keep_shards", keys=actors.keys)
+        yield Build(client, actors, workers, futures, limits, overwrite)
 
 
 @dataclass(frozen=True)
 class Build:
+    client: Client
     actors: Actors
     workers: list[str]  # where the shards began
     futures: list[Future]
@@ -330,7 +293,7 @@ class Build:
         self.actors.call(requests, repeatable=False)
 
     def publish(self, settings: Settings) -> Entry:
-        client, name, workers = self.actors.client, self.actors.name, tuple(self.workers)
+        client, name, workers = self.client, self.actors.name, tuple(self.workers)
         old, _hold = _find_and_hold(client, name)
         value = {"settings": asdict(settings), "workers": workers, "actors": self.futures}
         try:
@@ -368,8 +331,6 @@ def _started(client: Client, workers: Sequence[str]) -> Iterator[list[Future]]:
                     ) from None
                 if error:
                     raise error
-        with Endpoint.of(client).joined() as connections:
-            connections.session.call("keep_shards", keys=[future.key for future in futures])
         yield futures
     finally:
         for future in futures:

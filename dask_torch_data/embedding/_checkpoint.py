@@ -140,5 +140,4 @@ def _refusal(store: Store, cause: object) -> DataUnavailableError:
 def _discard(actors: Actors, store: Store, folder: str, timeout: float | None = None) -> None:
     """Remove a folder that no manifest lists. Failing to do so costs only space."""
     request = {"method": "remove", "store": store, "folder": folder}
-    if (shard := actors.responsive()) is not None:
-        actors.attempt({shard: request}, repeatable=False, timeout=timeout)
+    actors.attempt({actors.last_to_answer: request}, repeatable=False, timeout=timeout)

@@ -36,8 +36,9 @@ class ShardedTable:
 
     def __init__(self, entry: _actors.Entry, client: Client) -> None:
         self._entry = entry
-        self._scheduler: str = client.scheduler.address
-        self._actors: Actors | None = entry.actors(client)
+        self._given_client: Client | None = client
+        self._actors = entry.actors(client)
+        self._actors.link.connect()  # so that no pull or push needs the scheduler
         self._bounds = entry.settings.bounds(self.shards)
 
     @classmethod
@@ -92,7 +93,7 @@ class ShardedTable:
                 pieces = settings.pieces(len(build.actors.keys))
                 jobs = [(i, {**draw, "start": start, "stop": stop}) for i, start, stop in pieces]
                 build.actors.run_jobs(jobs)
-            return cls(build.publish(settings), build.actors.client)
+            return cls(build.publish(settings), build.client)
 
     @classmethod
     def open(cls, name: str, *, client: ClientLike = None) -> ShardedTable:
@@ -133,7 +134,7 @@ class ShardedTable:
             settings, pieces, stamp = _checkpoint.read_manifest(build.actors, store)
             build.allocate(settings, stamp)
             _checkpoint.restore(build.actors, settings, store, pieces)
-            return cls(build.publish(settings), build.actors.client)
+            return cls(build.publish(settings), build.client)
 
     @property
     def name(self) -> str:
@@ -216,7 +217,7 @@ class ShardedTable:
         with self._connected() as actors:
             actors.call(actors.to_all(method="read", start=0, stop=0))  # report a loss now
         for index, (shard, start, stop) in enumerate(self._entry.settings.pieces(self.shards)):
-            where = self._scheduler, actors.keys[shard]
+            where = actors.link.endpoint.address, actors.keys[shard]
             failure = actors.failure_message(shard, "its chunk of to_dask_array failed")
             graph[name, index, 0] = Task(
                 (name, index, 0), read, *where, start, stop, timeout, failure
@@ -226,8 +227,7 @@ class ShardedTable:
 
     def drop(self) -> None:
         """Delete the table for every handle, and free its name. Safe to repeat."""
-        with self._connected() as actors:
-            _actors.remove(actors.client, self._entry)
+        _actors.remove(self._client(), self._entry)
 
     def __repr__(self) -> str:
         settings = self._entry.settings
@@ -237,26 +237,25 @@ class ShardedTable:
         )
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_actors": None}
+        return {**self.__dict__, "_given_client": None}
 
     def _stamp(self) -> int:
         with self._connected() as actors:
             return _checkpoint.stamp(actors)
 
+    def _client(self) -> Client:
+        """Return a client for the table's name. Its rows need none."""
+        given, address = self._given_client, self._actors.link.endpoint.address
+        is_running = given and given.status == "running"
+        return require_client(given if is_running else address, f"Table {self.name!r}")
+
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Actors]:
-        """Give the shards through a working client, and tell a dropped table from a lost one."""
-        actors = self._actors
-        running = actors is not None and actors.client.status == "running"
-        client = require_client(
-            actors.client if actors and running else self._scheduler, f"Table {self.name!r}"
-        )
-        if actors is None or client is not actors.client:
-            actors = self._actors = self._entry.actors(client)
+        """Give the shards, and tell a dropped table from a lost one."""
         try:
-            yield actors
+            yield self._actors
         except _actors.ShardLost as loss:
-            if _actors.find(client, self.name) == self._entry:
+            if _actors.find(self._client(), self.name) == self._entry:
                 raise DataUnavailableError(str(loss)) from None
             raise NameNotFoundError(
                 f"Table {self.name!r} was dropped or replaced after it was opened. "

@@ -9,6 +9,8 @@ from distributed import Client, Event
 from numpy.testing import assert_array_equal
 
 import dask_torch_data as dtd
+from dask_torch_data._cluster import connections, endpoint
+from dask_torch_data._cluster.session import SchedulerSession
 from dask_torch_data.embedding import ShardedTable
 from tests.support import wait_until
 from tests.support.companions import BareCluster, weights
@@ -82,20 +84,24 @@ def test_a_frozen_scheduler_stops_neither_pulls_nor_the_clock(client, bare_clust
 
 
 def test_workers_out_of_reach_are_called_through_the_scheduler(client, monkeypatch):
-    refused = []
+    connect, refused = SchedulerSession.connect, []
 
-    def refuse(address):
+    def firewalled(session, address, timeout):
+        if address == session.address:
+            return connect(session, address, timeout)
         refused.append(address)
         raise ConnectionRefusedError
 
-    with monkeypatch.context() as patch:
-        patch.setattr(client, "rpc", refuse)
+    monkeypatch.setattr(SchedulerSession, "connect", firewalled)
+    monkeypatch.setattr(endpoint, "_known", {})  # which has reached the workers in other tests
+    monkeypatch.setattr(connections, "_FIRST_RETRY", 1000)
+    with pytest.warns(UserWarning, match="through the scheduler"):
         table = ShardedTable.create("t", 2, 1, init="zeros", lr=1)
-        table.push([0, 1], [[-1], [-2]])
-        assert set(refused) == set(client.nthreads())
-        refused.clear()
-        assert weights(table).tolist() == [[1], [2]]
-        assert not refused  # the route is remembered
+    table.push([0, 1], [[-1], [-2]])
+    assert refused and set(refused) <= set(client.nthreads())
+    refused.clear()
+    assert weights(table).tolist() == [[1], [2]]
+    assert not refused  # the route is remembered
 
 
 def test_the_lazy_array_of_a_table_that_is_gone_fails(client):

@@ -201,7 +201,7 @@ def test_calls_can_go_through_the_scheduler(client, tmp_path):
         table.push([0, 3], [[1], [2]])
         table.save(tmp_path)
         assert weights(table).ravel().tolist() == [-1, 0, 0, -2]
-        assert set(distant.rpc.available) == {distant.scheduler.address}
+        assert not table._actors.link.endpoint.reachability.reached
         table.drop()
         with pytest.raises(dtd.NameNotFoundError):
             table.pull([0])

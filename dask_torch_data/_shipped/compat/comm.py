@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
+import contextlib
 import importlib
 import socket
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, TypeVar
 
 from dask.typing import Key
 from distributed import Scheduler, Worker, get_worker
@@ -16,7 +20,11 @@ from distributed.core import Status, send_recv
 from distributed.scheduler import Transition
 from tornado.tcpclient import TCPClient
 
+from dask_torch_data._shipped.chunks.sockets import TICK
+
 __all__ = ["send_recv"]
+
+T = TypeVar("T")
 
 NO_REPLY = Status.dont_reply  # returned by a handler that has written to its comm itself
 
@@ -87,6 +95,23 @@ def is_spilled(worker: Worker, key: Key) -> bool:
 
 def has_stopped(worker: Worker) -> bool:
     return worker.status in (Status.closed, Status.failed)
+
+
+def run_on_loop(
+    worker: Worker, coroutine: Coroutine[object, object, T], each_tick: Callable[[], object] = tuple
+) -> T:
+    """Run a coroutine on a worker's event loop, or raise ``ConnectionError`` if that closes."""
+    running = asyncio.run_coroutine_threadsafe(coroutine, worker.loop.asyncio_loop)
+    with contextlib.suppress(concurrent.futures.CancelledError):
+        while not (concurrent.futures.wait([running], TICK).done or has_stopped(worker)):
+            each_tick()
+        if running.done():
+            return running.result()
+    raise ConnectionError("the worker has closed")
+
+
+def actor_on(worker: Worker, key: Key) -> Any:
+    return worker.state.actors.get(key)
 
 
 def register_gateway_scheme() -> None:

@@ -7,11 +7,9 @@ yet, so it neither moves nor frees them. They are touched only on the event loop
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
 import pickle
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from distributed import Worker, get_worker
@@ -19,11 +17,8 @@ from distributed.protocol import Serialize, to_serialize
 
 from dask_torch_data._shipped.chunks.protocol import Heartbeat
 from dask_torch_data._shipped.chunks.results import Needed, Parts
-from dask_torch_data._shipped.chunks.sockets import TICK
-from dask_torch_data._shipped.compat.comm import add_handlers, has_stopped
+from dask_torch_data._shipped.compat.comm import add_handlers, run_on_loop
 from dask_torch_data._shipped.server import CALL, PARTS
-
-T = TypeVar("T")
 
 # Rows that are sorted by chunk: each chunk and the end of its rows, their offsets, and the rows.
 Piece = tuple[list[tuple[int, int]], np.ndarray, np.ndarray]
@@ -44,8 +39,8 @@ class PartService:
     def respond(self, request: dict[str, Any], heartbeat: Heartbeat) -> tuple[str, object]:
         """Answer a rank with ``"ok"`` and the result, or ``"gone"`` or ``"failed"`` and why."""
         try:
-            return "ok", _on_loop(self.worker, self.handle(**request), heartbeat)
-        except (ConnectionError, concurrent.futures.CancelledError) as error:
+            return "ok", run_on_loop(self.worker, self.handle(**request), heartbeat)
+        except ConnectionError as error:
             return "gone", str(error)
         except Exception as error:
             return "failed", f"{type(error).__name__}: {error}"
@@ -131,21 +126,10 @@ def take_part(write: str, row: bytes, chunk: int, fill: np.ndarray | None) -> np
     worker, rows = get_worker(), None
     if handle := worker.handlers.get(PARTS):
         with contextlib.suppress(ConnectionError):
-            rows = _on_loop(
-                worker, handle(write, row, "take", chunk=chunk, fill=fill), lambda: None
-            )
+            rows = run_on_loop(worker, handle(write, row, "take", chunk=chunk, fill=fill))
     if rows is None:
         raise RuntimeError(
             "These rows came from a Writer, and were lost with every Dask worker that had them. "
             "Write them again, and save the result to files if it must outlive its workers"
         )
     return rows
-
-
-def _on_loop(worker: Worker, coroutine: Coroutine[object, object, T], heartbeat: Heartbeat) -> T:
-    running = asyncio.run_coroutine_threadsafe(coroutine, worker.loop.asyncio_loop)
-    while not concurrent.futures.wait([running], TICK).done:
-        if has_stopped(worker):
-            raise ConnectionError("the worker has closed")
-        heartbeat()
-    return running.result()

@@ -265,8 +265,8 @@ class ChunkService:
     async def keep_shards(self, keys: list[str]) -> None:
         self.shards.add(keys)
 
-    async def find_shards(self, keys: list[str]) -> list[tuple[str, str] | None]:
-        return list(map(self.shards.find, keys))
+    async def find_shard(self, key: str) -> tuple[str, str] | None:
+        return self.shards.find(key)
 
     async def write(self, step: str, arguments: dict[str, object]) -> object:
         return await self.writes.call(step, arguments)

@@ -24,6 +24,9 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_torch_data._errors import hiding_secrets
+from dask_torch_data._shipped.chunks.protocol import Heartbeat
+from dask_torch_data._shipped.chunks.sockets import TICK
+from dask_torch_data._shipped.compat.comm import actor_on, has_stopped, run_on_loop
 from dask_torch_data._shipped.server import CALL
 
 T = TypeVar("T")
@@ -31,7 +34,6 @@ T = TypeVar("T")
 ADAGRAD_EPSILON = 1e-10  # torch.optim.Adagrad's default
 INIT_BLOCK_VALUES = 1 << 16  # decides the initial values, so it never changes
 _PUSHES_REMEMBERED = 1000
-_WATCH_SECONDS = 0.5
 
 Store = tuple[str, dict[str, object]]  # an fsspec URL and its options
 Place = tuple[str, str]  # the key of a shard's actor, and its worker
@@ -67,7 +69,7 @@ class Shard:
         self._is_leaving = False
 
     async def __call__(self, method: str, **arguments: object) -> object:
-        if method in ("hand_over", "stay", "ping"):
+        if method in ("hand_over", "stay"):
             return await getattr(self, method)(**arguments)
         if self._is_leaving:
             raise BlockingIOError("the shard is moving to another worker")
@@ -95,9 +97,6 @@ class Shard:
 
     async def stay(self) -> None:
         self._is_leaving = False
-
-    async def ping(self) -> None:
-        """Show that the actor can be reached."""
 
     async def allocate(
         self, first: int, shape: tuple[int, int, int], lr: float, stamp: int
@@ -175,18 +174,27 @@ def new_actor() -> types.SimpleNamespace:
     return types.SimpleNamespace(__call__=Shard().__call__)
 
 
+def respond(worker: Worker, request: dict[str, Any], heartbeat: Heartbeat) -> tuple[object, ...]:
+    """Answer a trainer with ``"ok"``, ``"absent"``, ``"moving"`` or ``"raised"``, and a value."""
+    if (actor := actor_on(worker, request.pop("actor"))) is None:
+        return "absent", None
+    try:
+        return "ok", run_on_loop(worker, actor.__call__(**request), heartbeat)
+    except ReferenceError:
+        return "absent", None
+    except BlockingIOError:
+        return "moving", None
+    except Exception as error:
+        if has_stopped(worker):
+            raise ConnectionError("the worker has closed") from error
+        return "raised", 0, error  # which has the form that `refusal_to_send` expects
+
+
 async def _call(host: Client | Worker, key: str, worker: str, /, **request: object) -> Any:
     reply = await host.rpc(worker).actor_execute(actor=key, function="__call__", kwargs=request)
     if reply["status"] != "OK":
         raise reply["exception"]
     return reply["result"]
-
-
-async def find_shards(host: Client | Worker, shards: list[str]) -> list[Place | None]:
-    """Return the key and the worker of each shard's actor."""
-    reply = await getattr(host.scheduler, CALL)(method="find_shards", arguments={"keys": shards})
-    found = reply["result"] if reply else [None] * len(shards)  # the scheduler is a new one
-    return [place and tuple(place) for place in found]
 
 
 def read_chunk(
@@ -199,10 +207,13 @@ def read_chunk(
         host = distributed.get_client(scheduler, timeout)
 
     async def read() -> np.ndarray:
-        while place := (await find_shards(host, [shard]))[0]:
+        call = getattr(host.scheduler, CALL)  # which a new scheduler answers with None
+        while (found := await call(method="find_shard", arguments={"key": shard})) and found[
+            "result"
+        ]:
             with contextlib.suppress(OSError, KeyError):  # it is moving, or its worker has gone
-                return await _call(host, *place, method="read", start=start, stop=stop)
-            await asyncio.sleep(_WATCH_SECONDS)
+                return await _call(host, *found["result"], method="read", start=start, stop=stop)
+            await asyncio.sleep(TICK)
         raise KeyError(shard)
 
     reading = asyncio.run_coroutine_threadsafe(read(), host.loop.asyncio_loop)

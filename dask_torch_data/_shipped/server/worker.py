@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import functools
 import pickle
 import threading
@@ -41,11 +40,11 @@ from dask_torch_data._shipped.compat.comm import (
     NO_REPLY,
     add_handlers,
     detach,
-    has_stopped,
     is_short_of_memory,
     is_spilled,
+    run_on_loop,
 )
-from dask_torch_data._shipped.server import PROTOCOL
+from dask_torch_data._shipped.server import PROTOCOL, shards
 from dask_torch_data._shipped.server.mapping import MapService
 from dask_torch_data._shipped.server.parts import PartService
 
@@ -77,9 +76,11 @@ class RowService:
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self.loop = asyncio.get_running_loop()
         self.verified: dict[int, Callable[[], object]] = {}
-        self.parts = PartService(worker)
+        self.services: dict[str, Callable[[dict[str, Any], Heartbeat], object]] = {
+            "parts": PartService(worker).respond,
+            "shards": functools.partial(shards.respond, worker),
+        }
         self.connections: set[MessageSocket] = set()
         self.buffers = ExpiringBufferPool(keep=8)  # for one reader's four fetches of two sources
         self.mapping = MapService(worker)
@@ -114,9 +115,9 @@ class RowService:
         return {"reply": pickled, "bulk": to_serialize(joined)}
 
     def respond(self, request: Any, heartbeat: Heartbeat) -> Result:
-        """Answer a reader's operations and their `ChunkSpecs`, or a writer's dict."""
+        """Answer a reader's operations and their `ChunkSpecs`, or a dict for another service."""
         if isinstance(request, dict):
-            return self.parts.respond(request, heartbeat), []
+            return self.services[request.pop("service")](request, heartbeat), []
         operations, specs = request
         if is_short_of_memory(self.worker):
             self.buffers.clear()
@@ -181,11 +182,7 @@ class RowService:
 
         heartbeat()
         try:
-            lookup = asyncio.run_coroutine_threadsafe(get(), self.loop)
-            while not concurrent.futures.wait([lookup], TICK).done:
-                if has_stopped(self.worker):
-                    raise Refused("missing")
-            return lookup.result()
+            return run_on_loop(self.worker, get())
         except (KeyError, OSError, RuntimeError):
             raise Refused("missing") from None
 
