@@ -103,17 +103,26 @@ def _roots(kind: type[IO] = IO) -> Iterator[IO]:
         yield from _roots(subclass)
 
 
-class Aligned(Blockwise):
-    """Stands for its ``frame``, which replaces it when it is optimised or pickled.
+class _StandIn(Expr):
+    """Its ``frame`` replaces it when it is lowered or pickled, so the cluster never sees it."""
 
-    So the table is never computed on its account, and the cluster needs no copy of this class.
-    """
-
-    _parameters = ["frame", "root_name", "declared"]  # noqa: RUF012
+    _parameters = ["frame"]  # noqa: RUF012
 
     @property
     def _meta(self) -> Partition:
         return self.frame._meta
+
+    def _lower(self) -> Expr:
+        return self.frame
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self.frame.__reduce__()
+
+
+class Aligned(_StandIn, Blockwise):
+    """Seems to descend from a table until it is optimised, so the table is not computed for it."""
+
+    _parameters = ["frame", "root_name", "declared"]  # noqa: RUF012
 
     def _divisions(self) -> Divisions:
         return self.operand("declared")
@@ -129,24 +138,12 @@ class Aligned(Blockwise):
         reads_files = any(isinstance(step, ReadParquet) for step in self.dependencies()[0].walk())
         return Untuned(self.frame) if reads_files else self.frame
 
-    def _lower(self) -> Expr:
-        return self.frame
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return self.frame.__reduce__()
-
-
-class ByLabel(Blockwise):
+class ByLabel(_StandIn, Blockwise):
     """Moves up to where its ``frame`` is aligned by the index, and there checks the labels.
 
     pandas pairs equal labels in their order, which a shuffle does not keep.
     """
-
-    _parameters = ["frame"]  # noqa: RUF012
-
-    @property
-    def _meta(self) -> Partition:
-        return self.frame._meta
 
     def _simplify_up(self, parent: Expr, dependents: object) -> Expr | None:
         if isinstance(parent, ByLabel):
@@ -170,25 +167,13 @@ class ByLabel(Blockwise):
             )
         return plain
 
-    def _lower(self) -> Expr:
-        return self.frame
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return self.frame.__reduce__()
-
-
-class Untuned(Expr):
+class Untuned(_StandIn):
     """Moves to the top of a query, and there keeps Dask from tuning it.
 
     Tuning joins Parquet files of which few columns are needed. The table would then have fewer
     partitions than the result.
     """
-
-    _parameters = ["frame"]  # noqa: RUF012
-
-    @property
-    def _meta(self) -> Partition:
-        return self.frame._meta
 
     def _divisions(self) -> Divisions:
         return self.frame.divisions
@@ -200,9 +185,3 @@ class Untuned(Expr):
 
     def rewrite(self, *arguments: object, **options: object) -> Self:
         return self
-
-    def _lower(self) -> Expr:
-        return self.frame
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return self.frame.__reduce__()

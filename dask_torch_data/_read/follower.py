@@ -39,6 +39,17 @@ _MOST_OUT_OF_TURN = 16  # and with one, which takes a few batches to follow
 _ABANDONED_SECONDS = 4.0  # after which reads that have no sampler are taken to have stopped
 _IN_ORDER = "in order"  # the id of a dataset's one buffer for reads that have no sampler
 
+_AT_RANDOM = (
+    "This loader reads a DaskDataset in a random order that is not known in advance, so each batch "
+    "waits for a fetch of its own. Use DaskDataLoader(dataset, shuffle=True), or pass the loader "
+    "sampler=DaskDistributedSampler(dataset), or wrap its sampler as "
+    "PrefetchSampler(sampler, dataset)."
+)
+_OUT_OF_TURN = (
+    "This loader's workers get batches of varying size, or not in turn, so none can tell which "
+    "rows to read ahead. Use DaskDataLoader, which tells them, or pass num_workers=0."
+)
+
 MakeSeveral = Callable[[np.ndarray, Rows], Iterable[Sequence[Collated]] | None]
 
 
@@ -60,23 +71,16 @@ def follow(view: View, flat: np.ndarray, by_loader: bool) -> Rows | None:
     if by_loader and not is_known:
         if in_order := _InOrder.through(flat, view):
             rows, _ = _seek(view, flat, [in_order])
-        first.misses = 0 if rows or buffers else first.misses + 1
-        if first.misses == _MOST_MISSES:
-            first.warn_once(
-                "This loader reads a DaskDataset in a random order that is not known in advance, "
-                "so each batch waits for a fetch of its own. Use DaskDataLoader(dataset, "
-                "shuffle=True), or pass the loader sampler=DaskDistributedSampler(dataset), or "
-                "wrap its sampler as PrefetchSampler(sampler, dataset)."
-            )
+        _count_misses(first, not (rows or buffers), _MOST_MISSES, _AT_RANDOM)
     elif by_loader and (worker := get_worker_info()) and worker.num_workers > 1:
-        first.misses = 0 if rows else first.misses + 1
-        if first.misses == _MOST_OUT_OF_TURN:
-            first.warn_once(
-                "This loader's workers get batches of varying size, or not in turn, so none can "
-                "tell which rows to read ahead. Use DaskDataLoader, which tells them, or pass "
-                "num_workers=0."
-            )
+        _count_misses(first, not rows, _MOST_OUT_OF_TURN, _OUT_OF_TURN)
     return rows
+
+
+def _count_misses(reader: DatasetReader, is_a_miss: bool, most: int, warning: str) -> None:
+    reader.misses = reader.misses + 1 if is_a_miss else 0
+    if reader.misses == most:
+        reader.warn_once(warning)
 
 
 def _seek(view: View, flat: np.ndarray, buffers: list[IndexBuffer]) -> tuple[Rows | None, bool]:

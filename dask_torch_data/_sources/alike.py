@@ -118,17 +118,20 @@ def check_shuffles(
     def is_shuffled(one: Input) -> bool:
         return any(map(mixes_rows, shuffles_of(recipe(one), recipe(one).ends, lineage)))
 
+    def may_mispair(one: Input, frame: Input) -> bool:
+        labels = tables.get(one)
+        has_its_index = _have_one_index(labels, tables[frame])
+        if labels and has_its_index and labels.name is None:
+            return False
+        if not is_shuffled(one) or is_shuffled(frame):
+            return False
+        if labels and has_its_index:  # but equal labels may be in any order after `set_index`
+            return _will_be_shuffled(one.data) and _repeats(labels.values)
+        shows_its_origin = one in tables and not (recipe(one).inputs or recipe(frame).inputs)
+        return not shows_its_origin or bool(starts_of(one.data) & starts_of(frame.data))
+
     for frame, one in itertools.product([one for one in lazy if one in tables], lazy):
-        if one is frame:
-            continue
-        if (labels := tables.get(one)) and _have_one_index(labels, tables[frame]):
-            # Rows with equal labels may be in any order, as after two runs of `set_index`.
-            is_sorted = labels.name is not None and is_shuffled(one) and not is_shuffled(frame)
-            is_unsafe = is_sorted and _will_be_shuffled(one.data) and _repeats(labels.values)
-        elif is_unsafe := is_shuffled(one) and not is_shuffled(frame):
-            shows_its_origin = one in tables and not (recipe(one).inputs or recipe(frame).inputs)
-            is_unsafe = not shows_its_origin or bool(starts_of(one.data) & starts_of(frame.data))
-        if is_unsafe:
+        if one is not frame and may_mispair(one, frame):
             raise ValueError(
                 f"Sources pair by position, but {one.label} comes from a shuffle, merge or sort, "
                 f"and {frame.label} does not. Take both from the frame that comes out of that step "

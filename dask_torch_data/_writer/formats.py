@@ -205,6 +205,14 @@ class Zarr:
                 )
         self._create()  # to refuse a dtype now
 
+    @staticmethod
+    def check_filler(filler: np.ndarray) -> None:
+        if any(text_type(one) and None in one for one in fields_of(filler).values()):
+            raise ValueError(
+                f"Rows that nobody writes need a value, but Zarr has no missing text, and a row is "
+                f"{describe(filler)}. Pass fill=, with a text such as '' for that."
+            )
+
     def save(self, group: int, rows: np.ndarray) -> dict[str, int]:
         """Return the size of each file, by its name."""
         files, arrays = self._create()
@@ -301,11 +309,12 @@ class Parquet:
     def open(self) -> Whole:
         layout, options = self._layout, self._folder.options or None
         name, parts, meta = f"written-{uuid.uuid4().hex}", [], layout.meta(self._row)
+        read = ByValue(read_part)
         for group, key in enumerate(layout.keys(name, self._row)):
             if not (file := self._file_of(group)):
                 parts.append(meta)
                 continue
-            part = Task(key, ByValue(read_part), f"{self._folder.url}/{file}", options, meta.index)
+            part = Task(key, read, f"{self._folder.url}/{file}", options, meta.index)
             is_frame = self._row.dtype.names
             parts.append(part if is_frame else Task(key, operator.getitem, part, layout.column))
         return layout.collection(name, self._row, parts)

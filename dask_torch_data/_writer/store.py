@@ -290,12 +290,8 @@ class StoreDestination(Destination):
 
     def _filler(self, row: np.ndarray) -> np.ndarray | None:
         filler = super()._filler(row)
-        fields = values.fields_of(filler).values() if filler is not None else ()
-        if not self.layout.table and any(text_type(one) and None in one for one in fields):
-            raise ValueError(
-                f"Rows that nobody writes need a value, but Zarr has no missing text, and a row is "
-                f"{values.describe(row)}. Pass fill=, with a text such as '' for that."
-            )
+        if filler is not None and self._kind is formats.Zarr:
+            formats.Zarr.check_filler(filler)
         return filler
 
     def _stored_row(self, row: np.ndarray | None = None) -> np.ndarray | None:
