@@ -46,7 +46,7 @@ def computing(client: Client | None) -> contextlib.AbstractContextManager[None]:
 
     That includes the calls inside Dask's optimiser, such as for the quantiles of a sort.
     """
-    if client is None:
+    if client is None or isinstance(client, TimedClient):  # which is that of an outer block
         return contextlib.nullcontext()
     use = client_compat.as_workers_client if client_compat.in_task() else client_compat.as_current
     return use(TimedClient(client))

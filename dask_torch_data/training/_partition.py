@@ -12,6 +12,7 @@ from dask_torch_data._arguments import one_of, positive_number, whole_number
 from dask_torch_data._catalog import named_array, named_series
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.client import ClientLike, find_client
+from dask_torch_data._sources.alike import check_row_values
 
 if TYPE_CHECKING:
     from dask_torch_data._samplers.options import Vector
@@ -56,7 +57,7 @@ def partition(
     generator = np.random.default_rng(whole_number("seed", seed, 0))
     alpha = positive_number("alpha", alpha)
     shards_per_part = whole_number("shards_per_part", shards_per_part, 1)
-    labels = _read(labels, client)
+    labels = _read(labels, client, needs_order=scheme != "iid")
     if len(labels) < parts:
         raise ValueError(
             f"Every part needs a row, but parts={parts} and there are {len(labels)} rows. "
@@ -76,15 +77,17 @@ def partition(
     return [np.sort(group).astype(np.int64, copy=False) for group in groups]
 
 
-def _read(labels: Any, client: ClientLike) -> np.ndarray:
+def _read(labels: Any, client: ClientLike, *, needs_order: bool) -> np.ndarray:
     if isinstance(labels, str):
         try:
             labels = named_array(labels, client=client)
         except TypeError:  # not an array
             labels = named_series(labels, client=client)
     if dask.is_dask_collection(labels):
-        client = find_client(client)
-        labels = labels.compute(scheduler=client and bounded.TimedClient(client).get)
+        with bounded.computing(find_client(client)):
+            if needs_order:
+                check_row_values(labels, "labels")
+            labels = labels.compute()
     return labels.numpy(force=True) if isinstance(labels, torch.Tensor) else np.atleast_1d(labels)
 
 

@@ -156,7 +156,7 @@ REORDERED = {
 
 
 @pytest.mark.parametrize("how", REORDERED)
-def test_a_mask_weights_and_lengths_do_not_run_a_shuffle_again(anywhere, path, how):
+def test_values_for_each_row_do_not_run_a_shuffle_again(anywhere, path, how):
     table = REORDERED[how](dd.read_parquet(path))
     with dtd.DaskDataset(table["y"]) as dataset:
         for use in (
@@ -164,12 +164,16 @@ def test_a_mask_weights_and_lengths_do_not_run_a_shuffle_again(anywhere, path, h
             lambda: dataset.subset((table["y"] % 2 == 1).to_dask_array()),
             lambda: dtd.DaskDistributedSampler(dataset, weights=table["y"]),
             lambda: len(dtd.DaskDataLoader(dataset, max_tokens=800, lengths=table["y"] + 1)),
+            lambda: dtd.training.partition(table["y"] % 2, 2, scheme="shards"),
         ):
             with pytest.raises(ValueError, match=r"would run a shuffle.*table\.persist"):
                 use()
+    assert sum(map(len, dtd.training.partition(table["y"], 2))) == ROWS  # which needs no order
     table = table.persist()
     with dtd.DaskDataset(table["y"]) as dataset, dataset.subset(table["y"] % 2 == 1) as odd:
         assert sorted(odd[:][0]) == list(range(1, ROWS, 2))
+        parts = dtd.training.partition(table["y"] % 2, 2, scheme="shards", shards_per_part=1)
+        assert [len(set(dataset[rows][0] % 2)) for rows in parts] == [1, 1]
 
 
 def test_a_mask_may_look_values_up_in_a_shuffle_or_follow_a_unique_index(path):
