@@ -46,6 +46,7 @@ from dask_torch_data._shipped.compat.tasks import (
 if TYPE_CHECKING:
     import dask.dataframe as dd
     import pandas as pd
+    from dask._expr import Expr
 
 __all__ = ["Alias", "DataNode", "Graph", "GraphNode", "Task", "TaskRef"]
 
@@ -87,14 +88,38 @@ def optimise(
     """Optimise arrays together, or frames together. Also return each one's keys.
 
     Tuning is the stage that joins a frame's small files, and that merges the graphs of arrays.
+    It is never left out for a frame that needs it.
     """
     whole = collections_to_expr(list(collections))
+    tuned = tuned or _needs_tuning(whole)
     expression = (
         whole.optimize() if tuned else whole.simplify().lower_completely().simplify().fuse()
     )
     graph = convert_legacy_graph(expression.__dask_graph__())
     keys = [list(flatten(keys)) for keys in expression.__dask_keys__()]
     return graph, expression.__dask_annotations__(), keys
+
+
+def _needs_tuning(frames: Expr) -> bool:
+    """Tell whether frames would have other rows, or lose some, if their files were not joined.
+
+    Some steps draw rows from each partition. Others measure the partitions first, and Dask joins
+    the files for that.
+    """
+    from dask.dataframe.dask_expr._expr import ResolveOverlappingDivisions, Sample, Split
+    from dask.dataframe.dask_expr._merge_asof import MergeAsof
+    from dask.dataframe.dask_expr._repartition import Repartition
+    from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues
+
+    draws, measures = (
+        Sample | Split,
+        ResolveOverlappingDivisions | MergeAsof | BaseSetIndexSortValues,
+    )
+    return any(
+        isinstance(step, draws | measures)
+        or (isinstance(step, Repartition) and getattr(step, "partition_size", None))
+        for step in frames.walk()
+    )
 
 
 def unfused(graph: Graph, must_show: Callable[[Key], bool]) -> Graph:

@@ -82,7 +82,7 @@ class Recipe:
         """Optimise collections together, so that the steps they have in common stay common.
 
         Dask would join small files by a rule that depends on the columns selected. That is left
-        out ``on_demand``.
+        out ``on_demand``, unless the rows depend on it.
         """
         graph: Graph = {}
         annotations: Annotations = {}
