@@ -28,6 +28,11 @@ Divisions = tuple[object, ...]
 
 LIKE = "-like-"  # in the name of a result's chunks, before that of its table's root
 
+_PERSIST_FIRST = (
+    "Call table = table.persist() before making the dataset, or write a key column with the "
+    "values, and merge on that."
+)
+
 
 def root_of(frame: Frame) -> IO | None:
     """Return the step that reads or holds a frame's partitions, unless a later one moves rows."""
@@ -69,9 +74,12 @@ def aligned(frame: Frame, root_name: str, divisions: Divisions) -> Frame:
     return new_collection(Aligned(frame.expr, root_name, divisions))
 
 
-def by_label(frame: Frame) -> Frame:
-    """Return ``frame`` such that Dask does not align it with another if its labels repeat."""
-    return new_collection(ByLabel(frame.expr))
+def by_label(frame: Frame, labels_vary: bool) -> Frame:
+    """Return ``frame`` such that Dask does not align it with another by labels that cannot pair.
+
+    Those are labels that repeat, and those of a table that may have others when it is computed.
+    """
+    return new_collection(ByLabel(frame.expr, labels_vary))
 
 
 def as_written(frame: Frame) -> Frame:
@@ -145,25 +153,32 @@ class ByLabel(_StandIn, Blockwise):
     pandas pairs equal labels in their order, which a shuffle does not keep.
     """
 
+    _parameters = ["frame", "labels_vary"]  # noqa: RUF012
+
     def _simplify_up(self, parent: Expr, dependents: object) -> Expr | None:
         if isinstance(parent, ByLabel):
-            return self
+            return ByLabel(self.frame, self.labels_vary or parent.labels_vary)
         if not isinstance(parent, Expr):
             return None
         plain = parent.substitute(self, self.frame)
         if not isinstance(parent, MaybeAlignPartitions):
-            return ByLabel(plain) if isinstance(parent, Blockwise) else plain
+            return ByLabel(plain, self.labels_vary) if isinstance(parent, Blockwise) else plain
         if all(isinstance(one, ByLabel) for one in parent._lower().dependencies()):
             for one in parent.args:  # which are all results, and none of whose rows move
                 plain = plain.substitute(one, one.frame)
-            return ByLabel(plain)
+            return ByLabel(plain, any(one.labels_vary for one in parent.args))
+        if self.labels_vary:
+            raise ValueError(
+                "A Writer's result is joined by its index to a table whose rows or labels change "
+                "when Dask joins its small files, as after reset_index or sample, so values could "
+                f"go to the wrong rows. {_PERSIST_FIRST}"
+            )
         index = new_collection(self.frame).index
         if (labels := index.nunique().compute()) < (rows := len(index)):
             raise ValueError(
                 "A Writer's result is joined by its index to a table that Dask merges, shuffles or "
                 f"concatenates, but its {rows:,} rows have only {labels:,} labels, so values could "
-                "go to the wrong rows. Call table = table.persist() before making the dataset, or "
-                "write a key column with the values, and merge on that."
+                f"go to the wrong rows. {_PERSIST_FIRST}"
             )
         return plain
 

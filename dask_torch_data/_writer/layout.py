@@ -23,7 +23,13 @@ from dask_torch_data._order.hashing import derive_key
 from dask_torch_data._read.view import View, reader_of, walk
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.meta import Fingerprint
-from dask_torch_data._shipped.chunks.results import labelled, text_type
+from dask_torch_data._shipped.chunks.results import (
+    index_checksum,
+    index_summary,
+    labelled,
+    text_type,
+)
+from dask_torch_data._shipping import ByValue
 from dask_torch_data._sources.chunked import Axis, Chunked
 from dask_torch_data._sources.inputs import rows_per_chunk
 from dask_torch_data._sources.map_rows import Mapped
@@ -76,6 +82,7 @@ class Layout:
         whole, rows = numbered_rows(like)
         self.table: Table | None = None
         self.spans: list[Span] = []
+        self._labels_vary = False
         if reader := reader_of(whole):
             reader.check_open()
             first = reader.rows.sources[0]
@@ -124,21 +131,28 @@ class Layout:
         return dict(zip(used.tolist(), places, strict=True)), offsets
 
     def split_joined_files(self, client: Client | None) -> None:
-        """Give the result the table's own partitions, where Dask joined them to read it."""
+        """Give the result the table's own partitions, where Dask joined them to read it.
+
+        That is done only if they have the labels that were read. A step such as ``reset_index``
+        gives others when the files are not joined.
+        """
         if not self.table or (frame := self.table.origin.unjoined) is None:
             return
         from dask_torch_data._compat.alignment import untuned  # which imports dask.dataframe
 
         with bounded.computing(client):
-            parts = Axis(untuned(frame.map_partitions(len)).compute().tolist())
-        joined = self.table.axes[0]
+            summaries = frame.map_partitions(ByValue(index_summary), meta=(None, object))
+            sizes, checksums = zip(*untuned(summaries).compute(), strict=True)
+        parts, joined = Axis(sizes), self.table.axes[0]
+        self._labels_vary = True
         if parts.length != joined.length or not np.isin(joined.stops, [0, *parts.stops]).all():
-            return  # it has other rows each time that it is computed
+            return
         chunks = joined.stops.searchsorted(parts.stops)
         starts = parts.starts - joined.starts[chunks]
         places = zip(chunks.tolist(), starts.tolist(), parts.sizes.tolist(), strict=True)
-        self.spans = [Span(self.table.chunks[i], start, start + size) for i, start, size in places]
-        self.axis = parts
+        spans = [Span(self.table.chunks[i], start, start + size) for i, start, size in places]
+        if tuple(map(index_checksum, self.indexes(spans))) == checksums:
+            self.spans, self.axis, self._labels_vary = spans, parts, False
 
     def keys(self, name: str, row: np.ndarray) -> list[Key]:
         trailing = () if self.table else (0,) * (row.ndim - 1)
@@ -173,7 +187,7 @@ class Layout:
 
         origin = self.table.origin
         if origin.root_name is None or origin.declared is None or not self._is_lined_up():
-            return alignment.by_label(whole)
+            return alignment.by_label(whole, self._labels_vary)
         return alignment.aligned(whole, origin.root_name, origin.declared)
 
     def indexes(self, spans: Sequence[Span]) -> Iterator[pd.Index]:

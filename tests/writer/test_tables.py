@@ -212,6 +212,37 @@ def test_labels_that_repeat_are_not_joined_unless_the_table_is_persisted(anywher
     assert_lines_up(table, doubled(dtd.DaskDataset.from_table(table, with_index=True)))
 
 
+BY_PARTITION = {
+    "reset_index": lambda table: table.reset_index(drop=True),
+    "sample": lambda table: table[["x"]].sample(frac=1, random_state=0),
+    "sort each": lambda table: table[["x"]].map_partitions(lambda part: part.iloc[::-1]),
+    "first of each": lambda table: table[["x"]].map_partitions(lambda part: part.iloc[:2]),
+}
+
+
+@pytest.mark.parametrize("step", BY_PARTITION)
+@pytest.mark.parametrize("parts", [2, 12])
+def test_a_table_that_changes_when_its_files_are_joined_must_be_persisted(
+    anywhere, tmp_path, step, parts
+):
+    dd.from_pandas(frame().reset_index(drop=True), parts).to_parquet(tmp_path)
+    table = BY_PARTITION[step](dd.read_parquet(tmp_path))
+    dataset = dtd.DaskDataset.from_table(table, ["x"], with_index=True)
+    expected = (2 * dataset[:]["x"]).tolist()
+    result = doubled(dataset)
+    assert result.compute().tolist() == expected
+    with pytest.raises(ValueError, match=r"joins its small files.*table\.persist"):
+        table.assign(score=result).compute()
+    table = table.persist()
+    assert_lines_up(table, doubled(dtd.DaskDataset.from_table(table, ["x"], with_index=True)))
+
+
+def test_a_function_of_each_row_lines_up_though_the_files_are_joined(anywhere, files):
+    table = dd.read_parquet(files)[["x"]].map_partitions(lambda part: part[part["x"] % 4 > 0])
+    assert table.optimize().npartitions < table.npartitions
+    assert_lines_up(table, doubled(dtd.DaskDataset.from_table(table, with_index=True)))
+
+
 def test_an_index_of_seconds_comes_back_from_parquet_in_seconds(anywhere, tmp_path):
     times = pd.date_range("2020", periods=ROWS, unit="s")
     table = dd.from_pandas(frame().reset_index(drop=True).assign(t=times), 3).set_index("t")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import MutableMapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -121,6 +122,17 @@ def index_of(partition: pd.DataFrame | pd.Series, fingerprint: int | None) -> pd
             "with what was written"
         )
     return partition.index
+
+
+def index_checksum(index: pd.Index) -> int:
+    """Return a number that depends on the labels and their order, and not on how they are held."""
+    from pandas.util import hash_pandas_object
+
+    return zlib.crc32(hash_pandas_object(index).to_numpy().tobytes())
+
+
+def index_summary(partition: pd.DataFrame | pd.Series) -> tuple[int, int]:
+    return len(partition), index_checksum(partition.index)
 
 
 def read_part(url: str, options: dict[str, object] | None, index: pd.Index) -> pd.DataFrame:
