@@ -87,6 +87,8 @@ class Actors:
 
         A request that is not ``repeatable`` is sent again only after its shard has moved.
         """
+        if not self.link.connections:  # here, since only a task's own thread finds its worker
+            self.link.connect()
         context = FetchContext(cancelled=(cancelled := threading.Event()))
         context.timeout = timeout or context.timeout
         running = {

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from distributed import Client
+from distributed import Client, Security
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -137,6 +137,20 @@ def test_a_forked_loader_worker_can_pull(client):
     [rows] = torch.utils.data.DataLoader(range(4), 4, collate_fn=table.pull, **options)
     assert_array_equal(rows, expected)
     assert_array_equal(weights(table), expected)
+
+
+@pytest.mark.slow
+def test_a_handle_in_a_task_uses_its_workers_certificate():
+    def step(table):
+        table.push([1], [[-1]])
+        return table.pull([0, 1]).tolist()
+
+    with (
+        local_cluster(1, security=Security.temporary(), protocol="tls") as cluster,
+        Client(cluster) as client,
+    ):
+        table = ShardedTable.create("t", 2, 1, init="zeros", lr=1)
+        assert client.submit(step, table).result(60) == [[0], [1]]
 
 
 def test_a_client_need_not_be_the_default(bare_cluster):
