@@ -34,7 +34,7 @@ from dask_torch_data._compat.client import delete, put
 from dask_torch_data._context import FetchContext
 from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameNotFoundError
 from dask_torch_data._process import DaemonExecutor, Deadline
-from dask_torch_data._shipped.chunks.sockets import TICK, OnSilence
+from dask_torch_data._shipped.chunks.sockets import TICK, MessageSocket, OnSilence
 from dask_torch_data._shipped.server import PROTOCOL
 from dask_torch_data._shipped.server.shards import Place, new_actor
 from dask_torch_data.embedding._layout import PLANES, Settings
@@ -169,6 +169,8 @@ class Actors:
             pool = self.link.connect()
             with pool.borrowed([worker]) as opening:
                 connection = pool.wait(worker, opening[worker], on_silence)
+                if isinstance(connection, MessageSocket) and connection.is_closed_by_peer():
+                    raise ConnectionError("the connection was closed while it was idle")
                 failure = "cut off"
                 connection.send({"service": "shards", "actor": actor, **request}, on_silence)
                 status, *_, value = connection.receive(on_silence)

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import dask_torch_data as dtd
 from dask_torch_data._cluster import connections, endpoint
 from dask_torch_data._cluster.session import SchedulerSession
+from dask_torch_data._shipped.server.worker import UPGRADE
 from dask_torch_data.embedding import ShardedTable
 from tests.support import wait_until
 from tests.support.companions import BareCluster, weights
@@ -81,6 +82,19 @@ def test_a_frozen_scheduler_stops_neither_pulls_nor_the_clock(client, bare_clust
             table.drop()
         with pytest.raises(dtd.DataUnavailableError, match=r"scheduler .* does not answer"):
             ShardedTable.open("t")
+
+
+def test_a_push_does_not_use_a_connection_that_ended_while_idle(client):
+    def end_connections(dask_worker):
+        for connection in list(dask_worker.handlers[UPGRADE].__self__.connections):
+            connection.abort()
+
+    table = ShardedTable.create("t", 2, 1, init="zeros", lr=1)
+    client.run(end_connections)
+    idle = table._actors.link.connections._idle.values()
+    wait_until(lambda: all(one.is_closed_by_peer() for some in idle for one in some))
+    table.push([0, 1], [[-1], [-2]])
+    assert weights(table).tolist() == [[1], [2]]
 
 
 def test_workers_out_of_reach_are_called_through_the_scheduler(client, monkeypatch):
