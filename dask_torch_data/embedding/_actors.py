@@ -143,10 +143,11 @@ class Actors:
             context.check()
             if deadline.expired:
                 raise self._unanswered(shard, f"no answer within {deadline.seconds:g} s")
-            if self._find(shard) != place:
-                raise _Moved
+            with contextlib.suppress(SchedulerLost):  # no error, since workers answer alone
+                self._confirm(shard, place, TICK)
 
         while True:
+            context.check()
             place = self._places[shard]
             with contextlib.suppress(_Moved):
                 status, value = self._send(place, request, check)
@@ -155,11 +156,12 @@ class Actors:
                     return value
                 if status in ("raised", "failed"):  # the second if the error cannot be pickled
                     raise value if status == "raised" else OSError(value)
+                if status == "absent" or (status == "cut off" and not repeatable):
+                    self._confirm(shard, place, deadline.left + TICK)  # it may only have moved
+                    raise (
+                        self._lost(shard) if status == "absent" else self._unanswered(shard, value)
+                    )
                 check()
-                if status == "absent":
-                    raise self._lost(shard)
-                if status == "cut off" and not repeatable:
-                    raise self._unanswered(shard, value)
                 deadline.pause(context.check, TICK / 4)
 
     def _send(self, place: Place, request: Request, on_silence: OnSilence) -> tuple[str, Any]:
@@ -180,14 +182,14 @@ class Actors:
             return failure, repr(error)
         return (failure, "the request has expired") if status == "missing" else (status, value)
 
-    def _find(self, shard: int) -> Place:
-        """Return where a shard is. A silent scheduler is no error, since workers answer alone."""
-        with contextlib.suppress(SchedulerLost):
-            found = self.link.session.call("find_shard", key=self.keys[shard], within=TICK)
-            if not found:
-                raise self._lost(shard)
+    def _confirm(self, shard: int, place: Place, within: float) -> None:
+        """Raise unless the scheduler says that a shard is still at ``place``."""
+        found = self.link.session.call("find_shard", key=self.keys[shard], within=within)
+        if not found:
+            raise self._lost(shard)
+        if tuple(found) != place:
             self._places[shard] = found[0], found[1]
-        return self._places[shard]
+            raise _Moved
 
     def _unanswered(self, shard: int, cause: str) -> DataUnavailableError:
         return DataUnavailableError(self.failure_message(shard, cause))

@@ -1,5 +1,6 @@
 import contextlib
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -11,6 +12,7 @@ from numpy.testing import assert_array_equal
 import dask_torch_data as dtd
 from dask_torch_data._cluster import connections, endpoint
 from dask_torch_data._cluster.session import SchedulerSession
+from dask_torch_data._shipped.chunks.sockets import MessageSocket
 from dask_torch_data._shipped.server.worker import UPGRADE
 from dask_torch_data.embedding import ShardedTable
 from tests.support import wait_until
@@ -18,11 +20,11 @@ from tests.support.companions import BareCluster, weights
 
 
 @contextlib.contextmanager
-def frozen(cluster, address):
-    """Stop one of the cluster's processes, and give calls one second meanwhile."""
+def frozen(cluster, address, timeout=1):
+    """Stop one of the cluster's processes, and give calls ``timeout`` seconds meanwhile."""
     cluster.processes[address].send_signal(signal.SIGSTOP)
     try:
-        with dask.config.set({"torch-data.timeout": 1}):
+        with dask.config.set({"torch-data.timeout": timeout}):
             yield
     finally:
         cluster.processes[address].send_signal(signal.SIGCONT)
@@ -82,6 +84,36 @@ def test_a_frozen_scheduler_stops_neither_pulls_nor_the_clock(client, bare_clust
             table.drop()
         with pytest.raises(dtd.DataUnavailableError, match=r"scheduler .* does not answer"):
             ShardedTable.open("t")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("old_worker", ["stays", "ends during the push"])
+def test_a_shard_that_moved_is_found_once_the_scheduler_answers(
+    client, bare_cluster, spare_worker, monkeypatch, old_worker
+):
+    table = ShardedTable.create("t", 3, 1, init="zeros", lr=1)
+    moved = table._entry.workers.index(spare_worker)
+    assert client.retire_workers([spare_worker], close_workers=False, remove=False)
+    if old_worker == "stays":
+        client.run(lambda dask_worker: dask_worker.state.actors.clear(), workers=[spare_worker])
+    else:
+        bare_cluster.kill(spare_worker)
+        monkeypatch.setattr(MessageSocket, "is_closed_by_peer", lambda _: False)
+    wait, was_silent = SchedulerSession.wait, threading.Event()
+
+    def wake_after_a_silence(session, future, on_silence):
+        def each_tick(silence):
+            was_silent.set()
+            bare_cluster.processes[session.address].send_signal(signal.SIGCONT)
+            on_silence(silence)
+
+        return wait(session, future, each_tick)
+
+    monkeypatch.setattr(SchedulerSession, "wait", wake_after_a_silence)
+    with frozen(bare_cluster, bare_cluster.scheduler_address, timeout=30):
+        table.push([moved], [[-1]])
+    assert was_silent.is_set()
+    assert table.pull([moved]).item() == 1
 
 
 def test_a_push_does_not_use_a_connection_that_ended_while_idle(client):
