@@ -129,6 +129,37 @@ def test_a_push_does_not_use_a_connection_that_ended_while_idle(client):
     assert weights(table).tolist() == [[1], [2]]
 
 
+@pytest.mark.slow
+def test_a_pull_through_the_scheduler_outlasts_a_blocked_worker(client, spare_worker):
+    def block_next_request(dask_worker):
+        """Hold up the event loop for longer than a worker waits to hear from a reader."""
+        module = dask_worker.handlers[UPGRADE].__func__.__globals__
+        [actor], heartbeat = dask_worker.state.actors.values(), module["_Request"].heartbeat
+        call, dask_worker.overdue = actor.__call__, threading.Event()
+
+        def watched(request):
+            try:
+                heartbeat(request)
+            finally:
+                module["_ABANDONED_SECONDS"] = 10
+                dask_worker.overdue.set()
+
+        async def blocked(**request):
+            dask_worker.overdue.wait(30)
+            return await call(**request)
+
+        module["_Request"].heartbeat, module["_ABANDONED_SECONDS"] = watched, 0.1
+        actor.__call__ = blocked
+
+    with Client(client.scheduler.address, direct_to_workers=False) as distant:
+        table = ShardedTable.create("t", 3, 1, client=distant)
+        before = weights(table)
+        client.run(block_next_request, workers=[spare_worker])
+        assert_array_equal(weights(table), before)
+    met = client.run(lambda dask_worker: dask_worker.overdue.is_set(), workers=[spare_worker])
+    assert met[spare_worker]
+
+
 def test_workers_out_of_reach_are_called_through_the_scheduler(client, monkeypatch):
     connect, refused = SchedulerSession.connect, []
 

@@ -193,13 +193,12 @@ def _nothing() -> None:
 
 class _Request:
     answer: asyncio.Future[Result]
-
-    def __init__(self) -> None:
-        self.asked, self.heard = time.monotonic(), 0.0
+    heard = 0.0
+    is_abandoned = False
 
     def heartbeat(self) -> None:
         self.heard = time.monotonic()
-        if self.heard - self.asked > _ABANDONED_SECONDS:
+        if self.is_abandoned:
             raise ConnectionError("the reader has stopped asking")
 
 
@@ -224,10 +223,14 @@ class PolledRequests:
         else:
             return ("missing", 0), []  # it has expired, so the reader should start again
         while True:
-            request.asked = time.monotonic()
+            asked = time.monotonic()
             if (await asyncio.wait([request.answer], timeout=TICK / 2))[0]:
                 return request.answer.result()
-            if request.heard > request.asked:
+            if request.heard > asked:
                 self._tickets[ticket := uuid.uuid4().hex] = request
-                loop.call_later(_ABANDONED_SECONDS, self._tickets.pop, ticket, None)
+                loop.call_later(_ABANDONED_SECONDS, self._expire, ticket)
                 return ticket
+
+    def _expire(self, ticket: str) -> None:
+        if request := self._tickets.pop(ticket, None):
+            request.is_abandoned = True
