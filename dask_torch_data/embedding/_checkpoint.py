@@ -18,11 +18,12 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+import cloudpickle
 from fsspec.core import split_protocol
 
 from dask_torch_data._errors import DataUnavailableError
 from dask_torch_data._shipped.server.shards import Piece, Store
-from dask_torch_data.embedding._actors import CLEANUP_SECONDS, Actors
+from dask_torch_data.embedding._actors import CLEANUP_SECONDS, Actors, Request
 from dask_torch_data.embedding._layout import Settings
 
 _FORMAT = "dask-torch-data table"
@@ -53,7 +54,7 @@ def stamp_from(origin: object) -> int:
 
 def save(actors: Actors, settings: Settings, store: Store) -> None:
     folder = f"rows-{uuid.uuid4().hex}"
-    request = {"method": "save", "store": store}
+    request = _request("save", store)
     jobs = [
         (shard, {**request, "start": start, "stop": stop, "file": f"{folder}/{start:012}.npy"})
         for shard, start, stop in settings.pieces(len(actors.keys))
@@ -76,8 +77,8 @@ def save(actors: Actors, settings: Settings, store: Store) -> None:
     with contextlib.suppress(FileNotFoundError, ValueError):
         superseded = _manifest(actors, store)["folder"]
     sizes = {piece["file"]: piece["bytes"] for piece in pieces}
-    commit = {"store": store, "file": _MANIFEST, "content": content, "sizes": sizes}
-    actors.call({0: {"method": "commit", **commit}}, repeatable=False)
+    commit = _request("commit", store, file=_MANIFEST, content=content, sizes=sizes)
+    actors.call({0: commit}, repeatable=False)
     if _FOLDER.fullmatch(superseded):
         _discard(actors, store, superseded)
 
@@ -101,16 +102,20 @@ def restore(actors: Actors, settings: Settings, store: Store, pieces: list[Piece
         for shard in range(len(actors.keys)):
             start, stop = max(piece["start"], bounds[shard]), min(piece["stop"], bounds[shard + 1])
             if start < stop:
-                request = {"start": start, "stop": stop, "store": store, "piece": piece}
-                jobs.append((shard, {"method": "load", **request}))
+                jobs.append((shard, _request("load", store, start=start, stop=stop, piece=piece)))
     try:
         actors.run_jobs(jobs)
     except OSError as error:
         raise _refusal(store, error) from error
 
 
+def _request(method: str, store: Store, **arguments: object) -> Request:
+    """The store is pickled apart: its options may hold functions, or what a worker cannot load."""
+    return {"method": method, "store": cloudpickle.dumps(store), **arguments}
+
+
 def _manifest(actors: Actors, store: Store) -> dict[str, Any]:
-    content = actors.call({0: {"method": "read_file", "store": store, "file": _MANIFEST}})[0]
+    content = actors.call({0: _request("read_file", store, file=_MANIFEST)})[0]
     try:
         manifest = json.loads(content)
         kind, version, checksum = manifest["format"], manifest["version"], manifest.pop("sha256")
@@ -139,5 +144,5 @@ def _refusal(store: Store, cause: object) -> DataUnavailableError:
 
 def _discard(actors: Actors, store: Store, folder: str, timeout: float | None = None) -> None:
     """Remove a folder that no manifest lists. Failing to do so costs only space."""
-    request = {"method": "remove", "store": store, "folder": folder}
+    request = _request("remove", store, folder=folder)
     actors.attempt({actors.last_to_answer: request}, repeatable=False, timeout=timeout)

@@ -81,6 +81,21 @@ def test_a_remote_path_is_no_pattern(client, tmp_path, name):
     assert files(tmp_path / "run1") == neighbour
 
 
+def test_storage_options_may_hold_functions(client, tmp_path):
+    table, options = ShardedTable.create("t", 6, 2), {"credentials": lambda: "token"}
+    table.save(f"faulty://{tmp_path}", storage_options=options)
+    loaded = ShardedTable.load(f"faulty://{tmp_path}", "loaded", storage_options=options)
+    assert_array_equal(weights(loaded), weights(table))
+
+
+def test_storage_options_that_the_workers_cannot_load_are_named(client, tmp_path):
+    with (
+        dask.config.set({"torch-data.timeout": 5}),
+        pytest.raises(ModuleNotFoundError, match="dask_torch_data"),
+    ):
+        ShardedTable.load(tmp_path, "t", storage_options={"credentials": dtd.list_published})
+
+
 def test_storage_that_the_workers_do_not_share_is_refused(client):
     with pytest.raises(OSError, match="all workers see the same files"):
         ShardedTable.create("t", 6, 2).save("memory://table")

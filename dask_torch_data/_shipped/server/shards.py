@@ -9,6 +9,7 @@ import glob
 import hashlib
 import io
 import os
+import pickle
 import secrets
 import types
 import uuid
@@ -138,12 +139,12 @@ class Shard:
     async def draw(self, start: int, stop: int, seed: int) -> None:
         await asyncio.to_thread(_draw_normal, self._rows(start, stop)[0], start, seed)
 
-    async def save(self, start: int, stop: int, store: Store, file: str) -> Piece:
+    async def save(self, start: int, stop: int, store: bytes, file: str) -> Piece:
         """Write rows as they are at this moment."""
         size, digest = await _in_store(_save, store, self._rows(start, stop).copy(), file)
         return Piece(start=start, stop=stop, file=file, bytes=size, sha256=digest)
 
-    async def load(self, start: int, stop: int, store: Store, piece: Piece) -> None:
+    async def load(self, start: int, stop: int, store: bytes, piece: Piece) -> None:
         """Read rows that lie within one saved piece."""
         rows = self._rows(start, stop)
         saved = await _in_store(_load, store, piece)
@@ -151,13 +152,13 @@ class Shard:
 
     # These act on storage for the trainer, which may have no access of its own.
 
-    async def read_file(self, store: Store, file: str) -> bytes:
+    async def read_file(self, store: bytes, file: str) -> bytes:
         return await _in_store(_read, store, file)
 
-    async def commit(self, store: Store, file: str, content: bytes, sizes: dict[str, int]) -> None:
+    async def commit(self, store: bytes, file: str, content: bytes, sizes: dict[str, int]) -> None:
         await _in_store(_commit, store, file, content, sizes)
 
-    async def remove(self, store: Store, folder: str) -> None:
+    async def remove(self, store: bytes, folder: str) -> None:
         await _in_store(_remove, store, folder)
 
     def _planes(self) -> np.ndarray:
@@ -241,7 +242,8 @@ def _draw_normal(out: np.ndarray, start: int, seed: int) -> None:
         out[low - start : high - start] = values[low - first : high - first]
 
 
-async def _in_store(function: Callable[..., T], store: Store, *arguments: object) -> T:
+async def _in_store(function: Callable[..., T], pickled: bytes, *arguments: object) -> T:
+    store: Store = pickle.loads(pickled)
     with hiding_secrets(*store):
         return await asyncio.to_thread(function, store, *arguments)
 
