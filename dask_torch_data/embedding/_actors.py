@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import pickle
 import threading
 import uuid
 import weakref
@@ -154,8 +155,8 @@ class Actors:
                 if status == "ok":
                     self.last_to_answer = shard
                     return value
-                if status in ("raised", "failed"):  # the second if the error cannot be pickled
-                    raise value if status == "raised" else OSError(value)
+                if status == "raised":
+                    raise _unpickled_error(*value)
                 if status == "absent" or (status == "cut off" and not repeatable):
                     self._confirm(shard, place, deadline.left + TICK)  # it may only have moved
                     raise (
@@ -175,7 +176,7 @@ class Actors:
                     raise ConnectionError("the connection was closed while it was idle")
                 failure = "cut off"
                 connection.send({"service": "shards", "actor": actor, **request}, on_silence)
-                status, *_, value = connection.receive(on_silence)
+                status, value = connection.receive(on_silence)
         except (OSError, ConnectionFailed) as error:
             if self.link.connections:
                 self.link.connections.close_idle(worker)
@@ -199,6 +200,13 @@ class Actors:
             f"Shard {shard} of table {self.name!r} was lost from worker {self._places[shard][1]}. "
             f"Restore the last save with ShardedTable.load(path, {self.name!r}, overwrite=True)."
         )
+
+
+def _unpickled_error(pickled: bytes, text: str) -> Exception:
+    try:
+        return pickle.loads(pickled)
+    except Exception:
+        return OSError(text)
 
 
 def worst_error(outcomes: Iterable[object]) -> Exception | None:

@@ -1,8 +1,11 @@
 import json
 import shutil
+import sys
+import types
 from pathlib import Path
 
 import dask
+import fsspec
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -94,6 +97,26 @@ def test_storage_options_that_the_workers_cannot_load_are_named(client, tmp_path
         pytest.raises(ModuleNotFoundError, match="dask_torch_data"),
     ):
         ShardedTable.load(tmp_path, "t", storage_options={"credentials": dtd.list_published})
+
+
+@pytest.mark.parametrize("flaw", ["is unknown here", "cannot be pickled"])
+def test_a_storage_error_that_cannot_travel_keeps_its_message(client, tmp_path, flaw):
+    def add_storage():
+        class Refusal(Exception):
+            __module__, __qualname__ = "storage", "Refusal"
+
+        def refuse(*args, **options):
+            raise Refusal("access is denied")
+
+        sys.modules["storage"] = types.ModuleType("storage")
+        if flaw == "is unknown here":
+            sys.modules["storage"].Refusal = Refusal
+        storage = type("Refusing", (fsspec.AbstractFileSystem,), {"makedirs": refuse})
+        fsspec.register_implementation("refusing", storage, clobber=True)
+
+    client.run(add_storage)
+    with pytest.raises(OSError, match="Refusal: access is denied"):
+        ShardedTable.create("t", 6, 2).save(f"refusing://{tmp_path}")
 
 
 def test_storage_that_the_workers_do_not_share_is_refused(client):

@@ -175,7 +175,7 @@ def new_actor() -> types.SimpleNamespace:
     return types.SimpleNamespace(__call__=Shard().__call__)
 
 
-def respond(worker: Worker, request: dict[str, Any], heartbeat: Heartbeat) -> tuple[object, ...]:
+def respond(worker: Worker, request: dict[str, Any], heartbeat: Heartbeat) -> tuple[str, object]:
     """Answer a trainer with ``"ok"``, ``"absent"``, ``"moving"`` or ``"raised"``, and a value."""
     if (actor := actor_on(worker, request.pop("actor"))) is None:
         return "absent", None
@@ -188,7 +188,10 @@ def respond(worker: Worker, request: dict[str, Any], heartbeat: Heartbeat) -> tu
     except Exception as error:
         if has_stopped(worker):
             raise ConnectionError("the worker has closed") from error
-        return "raised", 0, error  # which has the form that `refusal_to_send` expects
+        pickled = b""  # apart from its text, since the trainer may lack the storage's library
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        return "raised", (pickled, f"{type(error).__name__}: {error}")
 
 
 async def _call(host: Client | Worker, key: str, worker: str, /, **request: object) -> Any:
