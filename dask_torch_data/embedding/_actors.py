@@ -18,7 +18,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import cycle, islice, pairwise, zip_longest
+from itertools import count, cycle, islice, pairwise, zip_longest
 from typing import Any
 
 from dask.utils import format_bytes
@@ -77,6 +77,11 @@ class Actors:
 
     def after_fork(self) -> None:
         self._threads = DaemonExecutor(_MOST_THREADS, "table")
+        self._id, self._numbers = uuid.uuid4().hex, count()
+
+    def new_token(self) -> tuple[str, int]:
+        """Return what names a push. Each thread is a sender, since it makes one at a time."""
+        return f"{self._id}-{threading.get_ident()}", next(self._numbers)
 
     def to_all(self, **request: object) -> dict[int, Request]:
         return dict.fromkeys(range(len(self.keys)), request)
@@ -286,8 +291,8 @@ class Build:
     def allocate(self, settings: Settings, stamp: int) -> None:
         """Give every shard its rows, as zeros, unless that would get a worker killed."""
         workers = self.workers
-        for worker, count in Counter(workers).items():
-            needed = settings.rows * settings.row_bytes * count // len(workers)
+        for worker, shards in Counter(workers).items():
+            needed = settings.rows * settings.row_bytes * shards // len(workers)
             if (limit := self.limits[worker]) and needed > _USABLE_MEMORY * limit:
                 raise ValueError(
                     f"A table must fit in the workers' memory, but {worker} would hold "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import sys
 import uuid
 from collections.abc import Iterator, Mapping
@@ -181,7 +180,7 @@ class ShardedTable:
         given = _layout.as_ids(ids, rows)
         flat = _layout.as_gradients(gradients, (*given.shape, dim))
         distinct, totals = _layout.sum_repeats(given.reshape(-1), flat)
-        push = {"method": "push", "token": secrets.randbits(63)}
+        push = {"method": "push", "token": self._actors.new_token()}
         requests = {
             shard: {**push, "ids": distinct[at], "gradients": totals[at]}
             for shard, at in _layout.split(distinct, self._bounds)

@@ -233,10 +233,28 @@ def test_a_cluster_without_workers_and_one_that_is_gone():
         client.close(timeout=1)
 
 
-def test_a_push_that_is_sent_again_is_applied_once(client):
-    """As after a move, when the answer of the shard's last worker did not arrive."""
+@pytest.mark.slow
+def test_a_push_that_is_sent_again_is_applied_once(client, spare_worker, monkeypatch):
+    """Its answer is lost, its shard moves, and another trainer takes many steps meanwhile."""
+    table, other = ShardedTable.create("t", 3, 1, init="zeros", lr=1), ShardedTable.open("t")
+    moved, receive = table._entry.workers.index(spare_worker), MessageSocket.receive
+
+    def lose_the_answer(connection, on_silence):
+        monkeypatch.undo()
+        receive(connection, on_silence)
+        assert client.retire_workers([spare_worker])
+        for _ in range(1100):
+            other.push([moved], [[-1]])
+        raise ConnectionResetError
+
+    monkeypatch.setattr(MessageSocket, "receive", lose_the_answer)
+    table.push([moved], [[-1]])
+    assert table.pull([moved]).item() == 1101
+
+
+def test_a_push_that_arrives_late_is_applied_and_hides_no_later_one(client):
     table = ShardedTable.create("t", 1, 1, shards=1, init="zeros", lr=1)
     push = {"method": "push", "ids": np.array([0]), "gradients": -np.ones((1, 1), "float32")}
-    for token in (1, 2, 1):
-        table._actors.call({0: {**push, "token": token}})
+    for number in (2, 1, 2):
+        table._actors.call({0: {**push, "token": ("trainer", number)}})
     assert table.pull([0]).item() == 2

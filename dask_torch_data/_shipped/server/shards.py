@@ -13,7 +13,6 @@ import pickle
 import secrets
 import types
 import uuid
-from collections import deque
 from collections.abc import Callable
 from typing import Any, TypedDict, TypeVar
 
@@ -34,7 +33,7 @@ T = TypeVar("T")
 
 ADAGRAD_EPSILON = 1e-10  # torch.optim.Adagrad's default
 INIT_BLOCK_VALUES = 1 << 16  # decides the initial values, so it never changes
-_PUSHES_REMEMBERED = 1000
+_SENDERS_REMEMBERED = 10_000
 
 Store = tuple[str, dict[str, object]]  # an fsspec URL and its options
 Place = tuple[str, str]  # the key of a shard's actor, and its worker
@@ -65,7 +64,7 @@ class Shard:
     _state: np.ndarray | None = None
 
     def __init__(self) -> None:
-        self._pushes: deque[int] = deque(maxlen=_PUSHES_REMEMBERED)
+        self._pushes: dict[str, int] = {}  # each sender's highest number, the latest sender last
         self._running = 0
         self._is_leaving = False
 
@@ -119,12 +118,18 @@ class Shard:
     async def pull(self, ids: np.ndarray) -> np.ndarray:
         return self._planes()[0].take(ids - self._first, axis=0)
 
-    async def push(self, ids: np.ndarray, gradients: np.ndarray, token: int) -> None:
-        """Take one optimiser step on distinct rows, unless it was taken before the shard moved."""
+    async def push(self, ids: np.ndarray, gradients: np.ndarray, token: tuple[str, int]) -> None:
+        """Take one optimiser step on distinct rows, unless it was taken before the shard moved.
+
+        ``token`` is a sender and a number that grows. A sender repeats only its last push.
+        """
         weights, *squares = self._planes()
-        if token in self._pushes:
+        sender, number = token
+        if self._pushes.get(sender) == number:
             return
-        self._pushes.append(token)
+        self._pushes[sender] = max(number, self._pushes.pop(sender, number))
+        if len(self._pushes) > _SENDERS_REMEMBERED:
+            del self._pushes[next(iter(self._pushes))]
         at = ids - self._first
         step = gradients * np.float32(-self._lr)
         if squares:
