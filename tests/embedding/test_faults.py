@@ -94,7 +94,7 @@ def test_a_shard_that_moved_is_found_once_the_scheduler_answers(
     table = ShardedTable.create("t", 3, 1, init="zeros", lr=1)
     moved = table._entry.workers.index(spare_worker)
     assert client.retire_workers([spare_worker], close_workers=False, remove=False)
-    if old_worker == "stays":
+    if old_worker == "stays":  # without the actor, as after every move but a shard's first
         client.run(lambda dask_worker: dask_worker.state.actors.clear(), workers=[spare_worker])
     else:
         bare_cluster.kill(spare_worker)
