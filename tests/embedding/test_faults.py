@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import signal
 import threading
@@ -13,7 +14,7 @@ import dask_torch_data as dtd
 from dask_torch_data._cluster import connections, endpoint
 from dask_torch_data._cluster.session import SchedulerSession
 from dask_torch_data._shipped.chunks.sockets import MessageSocket
-from dask_torch_data._shipped.server.worker import UPGRADE
+from dask_torch_data._shipped.server.worker import UPGRADE, PolledRequests
 from dask_torch_data.embedding import ShardedTable
 from tests.support import wait_until
 from tests.support.companions import BareCluster, weights
@@ -158,6 +159,23 @@ def test_a_pull_through_the_scheduler_outlasts_a_blocked_worker(client, spare_wo
         assert_array_equal(weights(table), before)
     met = client.run(lambda dask_worker: dask_worker.overdue.is_set(), workers=[spare_worker])
     assert met[spare_worker]
+
+
+def test_a_relayed_request_stops_when_its_ticket_expires(monkeypatch):
+    stopped = threading.Event()
+
+    def respond(message, heartbeat):
+        with contextlib.suppress(ConnectionError):
+            wait_until(heartbeat)
+        stopped.set()
+
+    async def ask_and_leave():
+        ticket = await (polled := PolledRequests(respond)).answer({})
+        assert await asyncio.to_thread(stopped.wait, 30)
+        return await polled.answer(ticket)
+
+    monkeypatch.setattr("dask_torch_data._shipped.server.worker._ABANDONED_SECONDS", 0)
+    assert asyncio.run(ask_and_leave()) == (("missing", 0), [])
 
 
 def test_workers_out_of_reach_are_called_through_the_scheduler(client, monkeypatch):
