@@ -44,7 +44,7 @@ class Position(Generic[Place]):
     current : Iteration or None
         The one that a state describes. Without one, a state is the start of the next.
     completed : Iteration or None
-        The last one, if it handed out all that it had.
+        The last one, if it handed out all that it had, and no peek or loaded state took it back.
     is_numbered : bool
         Whether ``set_epoch`` was ever called.
     """
@@ -115,7 +115,7 @@ class Position(Generic[Place]):
         is_past = is_over and epoch < self.epoch and (self.is_set or epoch + 1 == self.epoch)
         self._next = _Next(self.epoch if is_past else epoch, (epoch, place), self.is_set)
         self._reopenings = 0 if self._is_opening and is_finished and not is_past else None
-        self.current, self._open = None, {}
+        self.current, self.completed, self._open = None, None, {}
 
     def skip_epoch(self) -> None:
         """Go on to the following epoch. ``set_epoch`` can still return to a loaded place."""
@@ -188,7 +188,7 @@ class Position(Generic[Place]):
             if self.current is iteration and (is_undone or is_in_a_loop):
                 self.current = undo.previous
         self._may_peek |= iteration.is_exhausted
-        if iteration.is_complete:
+        if iteration.is_complete and not is_undone:
             self.completed = iteration
         iteration.close(is_undone)
 

@@ -172,6 +172,24 @@ def test_going_back_to_a_last_step_repeats_no_row():
     assert labels_of(loader) == []
 
 
+@pytest.mark.timeout(60)
+@pytest.mark.filterwarnings("error:Epoch .* is starting again")
+def test_a_peek_at_the_only_batch_is_repeated_without_a_warning():
+    loader = dtd.DaskDataLoader(DATASET, ROWS, True)
+    assert labels_of([next(iter(loader))]) == labels_of(loader) == order(0)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.filterwarnings("error:Epoch .* is starting again")
+def test_going_back_to_a_state_repeats_an_epoch_without_a_warning():
+    loader = dtd.DaskDataLoader(DATASET, 100, True)
+    list(loader)
+    state = saved(loader)
+    for _ in range(2):
+        assert labels_of(loader) == order(1)
+        loader.load_state_dict(state)
+
+
 def test_a_peek_is_repeated_for_a_sampler_that_draws_at_random():
     for generator in (None, torch.Generator().manual_seed(1)):
         loader = dtd.DaskDataLoader(DATASET, 10, sampler=data.RandomSampler(Y, generator=generator))
