@@ -30,7 +30,8 @@ from dask_torch_data._samplers.prefetch import PrefetchSampler
 from dask_torch_data._samplers.tokens import TokenBatches, TokenSampler
 from dask_torch_data._templates import described, render
 
-_own_samplers: weakref.WeakSet[object] = weakref.WeakSet()  # those that loaders have made
+# The samplers that loaders have made, and the arguments that were given for each.
+_own_samplers: weakref.WeakKeyDictionary[object, dict[str, object]] = weakref.WeakKeyDictionary()
 
 _MOST_THREADS = 1024
 _WORKER_OPTIONS = (
@@ -155,10 +156,11 @@ class DaskDataLoader(DataLoader[Any]):
             "proportions": proportions,
             "pool_bytes": pool_bytes,
         }
-        given = [name for name, value in options.items() if value is not None]
+        arguments = {**options, "max_tokens": max_tokens, "lengths": lengths}
+        given = {name: value for name, value in arguments.items() if value is not None}
         source: Any = batch_sampler if sampler is None else sampler
-        is_foreign = source is not None and not _is_rebuilt(source)
-        if max_tokens is not None:
+        is_foreign = source is not None and not _is_rebuilt(source, given)
+        if max_tokens is not None or (isinstance(sampler, TokenSampler) and batch_size != 1):
             if is_foreign or batch_size not in (1, None):
                 raise ValueError(
                     "max_tokens decides each batch's rows, but "
@@ -176,9 +178,9 @@ class DaskDataLoader(DataLoader[Any]):
                 sampler = DaskDistributedSampler(dataset, **options)
             else:
                 sampler = TokenSampler(dataset, max_tokens, lengths, drop_last=drop_last, **options)
-            _own_samplers.add(sampler)
+            _own_samplers[sampler] = given
         elif shuffle or (given and is_foreign):
-            option = f"shuffle={shuffle!r}" if shuffle else given[0]
+            option = f"shuffle={shuffle!r}" if shuffle else next(iter(given))
             raise ValueError(
                 f"A sampler decides the order, but {option} was given beside one. Leave "
                 f"{option.partition('=')[0]} out, and pass it to the sampler."
@@ -352,10 +354,12 @@ class DaskDataLoader(DataLoader[Any]):
         return shard.ranks == 1 or (shard.tail == "keep" and not self._is_even)
 
 
-def _is_rebuilt(sampler: object) -> bool:
+def _is_rebuilt(sampler: object, given: Mapping[str, object]) -> bool:
     """Lightning builds a loader again from its arguments, with its sampler among them."""
     return any(
-        isinstance(one, DaskDistributedSampler) and one in _own_samplers for one in layers(sampler)
+        all(_own_samplers[one].get(name) is value for name, value in given.items())
+        for one in layers(sampler)
+        if isinstance(one, DaskDistributedSampler) and one in _own_samplers
     )
 
 

@@ -41,6 +41,28 @@ def test_epochs_count_from_the_last_that_was_set(options):
     assert labels_of(loader) == order(9)
 
 
+BUDGET = {"max_tokens": 10, "lengths": [2] * ROWS}
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({}, {"num_replicas": 2, "rank": 0}, "num_replicas was given beside"),
+        ({}, {"weights": Y}, "weights was given beside"),
+        ({"epoch_size": 9}, {"epoch_size": 5}, "epoch_size was given beside"),
+        ({}, BUDGET, "a sampler was given too"),
+        (BUDGET, {**BUDGET, "max_tokens": 20}, "a sampler was given too"),
+        (BUDGET, {"batch_size": 3}, "batch_size=3 was given too"),
+    ],
+)
+def test_options_beside_another_loaders_sampler_are_not_ignored(first, second, message):
+    sampler = dtd.DaskDataLoader(DATASET, shuffle=True, **first).sampler
+    dtd.DaskDataLoader(DATASET, sampler=sampler, **first)  # as Lightning builds a loader again
+    with pytest.raises(ValueError, match=message):
+        dtd.DaskDataLoader(DATASET, sampler=sampler, **second)
+
+
 @pytest.mark.parametrize("kind", [data.DistributedSampler, dtd.DaskDistributedSampler])
 def test_epochs_count_for_a_sampler_inside_another(kind):
     sampler = kind(DATASET, 1, 0)
