@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import uuid
 import weakref
 from collections import deque
@@ -185,7 +186,10 @@ class DaskDataLoader(DataLoader[Any]):
                 f"A sampler decides the order, but {option} was given beside one. Leave "
                 f"{option.partition('=')[0]} out, and pass it to the sampler."
             )
-        super().__init__(
+        # Lightning wraps the loader classes that exist when a hook begins, to record their
+        # arguments. If this one is imported later, it would be built again from torch's alone.
+        inspect.unwrap(super(DaskDataLoader, type(self)).__init__)(
+            self,
             dataset,
             batch_size,
             sampler=sampler,

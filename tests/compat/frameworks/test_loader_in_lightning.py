@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 import dask_torch_data as dtd
+from tests.support import run_python
 
 lightning = pytest.importorskip("lightning")
 pytestmark = [
@@ -174,6 +175,28 @@ def test_predict_rebuilds_the_loader_with_its_options(options):
     for _ in range(2):
         assert torch.cat(predicting.predict(Recorder(), ours)).tolist() == list(range(0, -5000, -1))
     assert len(written) == 34 and all(values == indices for values, indices in written)
+
+
+FIRST_USED_IN_A_HOOK = """
+import lightning, numpy as np, torch, dask_torch_data as dtd
+
+class Model(lightning.LightningModule):
+    def predict_dataloader(self):
+        dataset = dtd.DaskDataset(np.arange(5))
+        return dtd.DaskDataLoader(dataset, batch_size={}, after_collate=lambda batch: [-batch[0]])
+
+    def predict_step(self, batch):
+        return batch[0].reshape(-1)
+
+trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+print(torch.cat(trainer.predict(Model())).tolist())
+"""
+
+
+@pytest.mark.parametrize("batch_size", [2, None])
+def test_a_loader_that_is_first_imported_in_a_hook_is_rebuilt_with_its_options(batch_size):
+    printed = run_python("-c", FIRST_USED_IN_A_HOOK.format(batch_size), timeout=120).stdout
+    assert printed == "[0, -1, -2, -3, -4]\n"
 
 
 def test_predict_keeps_a_token_budget():
