@@ -6,6 +6,7 @@ descend from one expression by steps that keep partitions.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 from typing import Self
 
@@ -17,6 +18,7 @@ from dask.dataframe.dask_expr._expr import (
     Projection,
     are_co_aligned,
 )
+from dask.dataframe.dask_expr._shuffle import RearrangeByColumn
 from dask.dataframe.dask_expr._util import _tokenize_partial
 from dask.dataframe.dask_expr.io import IO, FromGraph, FromMap
 from dask.dataframe.dask_expr.io.parquet import ReadParquet
@@ -29,9 +31,17 @@ Divisions = tuple[object, ...]
 LIKE = "-like-"  # in the name of a result's chunks, before that of its table's root
 
 _PERSIST_FIRST = (
-    "Call table = table.persist() before making the dataset, or write a key column with the "
-    "values, and merge on that."
+    "Call table = table.persist() before making the dataset, and assign to that same table. Or "
+    "write a key column with the values, and merge on that."
 )
+
+
+class Varies(enum.IntEnum):
+    """What a result's table may have differently when it is computed again."""
+
+    NOTHING = 0
+    ORDER = 1
+    LABELS = 2
 
 
 def root_of(frame: Frame) -> IO | None:
@@ -74,12 +84,9 @@ def aligned(frame: Frame, root_name: str, divisions: Divisions) -> Frame:
     return new_collection(Aligned(frame.expr, root_name, divisions))
 
 
-def by_label(frame: Frame, labels_vary: bool) -> Frame:
-    """Return ``frame`` such that Dask does not align it with another by labels that cannot pair.
-
-    Those are labels that repeat, and those of a table that may have others when it is computed.
-    """
-    return new_collection(ByLabel(frame.expr, labels_vary))
+def by_label(frame: Frame, varies: Varies) -> Frame:
+    """Return ``frame`` such that Dask does not align it with another by labels that cannot pair."""
+    return new_collection(ByLabel(frame.expr, varies))
 
 
 def as_written(frame: Frame) -> Frame:
@@ -109,6 +116,12 @@ def _roots(kind: type[IO] = IO) -> Iterator[IO]:
         yield from (step for ref in kind._instances.valuerefs() if isinstance(step := ref(), IO))
     for subclass in kind.__subclasses__():
         yield from _roots(subclass)
+
+
+def _is_of_results_alone(step: Expr) -> bool:
+    """Tell whether a step's rows come from writers' results, and from no table beside them."""
+    inputs = [one for one in step.dependencies() if one.ndim]
+    return isinstance(step, _StandIn) or (bool(inputs) and all(map(_is_of_results_alone, inputs)))
 
 
 class _StandIn(Expr):
@@ -144,7 +157,8 @@ class Aligned(_StandIn, Blockwise):
 
     def _simplify_down(self) -> Expr:
         reads_files = any(isinstance(step, ReadParquet) for step in self.dependencies()[0].walk())
-        return Untuned(self.frame) if reads_files else self.frame
+        checked = ByLabel(self.frame, Varies.NOTHING)  # in case it is joined to another table
+        return Untuned(checked) if reads_files else checked
 
 
 class ByLabel(_StandIn, Blockwise):
@@ -153,32 +167,37 @@ class ByLabel(_StandIn, Blockwise):
     pandas pairs equal labels in their order, which a shuffle does not keep.
     """
 
-    _parameters = ["frame", "labels_vary"]  # noqa: RUF012
+    _parameters = ["frame", "varies"]  # noqa: RUF012
 
     def _simplify_up(self, parent: Expr, dependents: object) -> Expr | None:
         if isinstance(parent, ByLabel):
-            return ByLabel(self.frame, self.labels_vary or parent.labels_vary)
-        if not isinstance(parent, Expr):
+            return ByLabel(self.frame, max(self.varies, parent.varies))
+        if not isinstance(parent, Expr) or isinstance(parent, Untuned):  # which moves up first
             return None
         plain = parent.substitute(self, self.frame)
         if not isinstance(parent, MaybeAlignPartitions):
-            return ByLabel(plain, self.labels_vary) if isinstance(parent, Blockwise) else plain
-        if all(isinstance(one, ByLabel) for one in parent._lower().dependencies()):
+            is_unpaired = isinstance(parent, Blockwise) and _is_of_results_alone(parent)
+            return ByLabel(plain, self.varies) if is_unpaired else plain
+        moved = parent._lower().dependencies()
+        if all(isinstance(one, ByLabel) for one in moved):
             for one in parent.args:  # which are all results, and none of whose rows move
                 plain = plain.substitute(one, one.frame)
-            return ByLabel(plain, any(one.labels_vary for one in parent.args))
-        if self.labels_vary:
+            return ByLabel(plain, max(one.varies for one in parent.args))
+        if self.varies is Varies.LABELS:
             raise ValueError(
                 "A Writer's result is joined by its index to a table whose rows or labels change "
                 "when Dask joins its small files, as after reset_index or sample, so values could "
                 f"go to the wrong rows. {_PERSIST_FIRST}"
             )
+        is_shuffled = any(isinstance(one, RearrangeByColumn) for one in moved)
+        if self.varies is Varies.NOTHING and not is_shuffled:
+            return plain
         index = new_collection(self.frame).index
         if (labels := index.nunique().compute()) < (rows := len(index)):
             raise ValueError(
                 "A Writer's result is joined by its index to a table that Dask merges, shuffles or "
-                f"concatenates, but its {rows:,} rows have only {labels:,} labels, so values could "
-                f"go to the wrong rows. {_PERSIST_FIRST}"
+                f"concatenates, or that is not its dataset's, but its {rows:,} rows have only "
+                f"{labels:,} labels, so values could go to the wrong rows. {_PERSIST_FIRST}"
             )
         return plain
 

@@ -187,7 +187,8 @@ class Layout:
 
         origin = self.table.origin
         if origin.root_name is None or origin.declared is None or not self._is_lined_up():
-            return alignment.by_label(whole, self._labels_vary)
+            varies = alignment.Varies.LABELS if self._labels_vary else alignment.Varies.ORDER
+            return alignment.by_label(whole, varies)
         return alignment.aligned(whole, origin.root_name, origin.declared)
 
     def indexes(self, spans: Sequence[Span]) -> Iterator[pd.Index]:

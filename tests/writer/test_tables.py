@@ -260,3 +260,45 @@ def test_the_dataset_may_close_before_the_block_ends(client):
     with dtd.Writer(like=dataset, fill=0) as writer:
         dataset.close()
     pd.testing.assert_index_equal(writer.result.compute().index, frame().index)
+
+
+LATER = {
+    "persist": lambda table: table.persist(),
+    "repartition": lambda table: table.repartition(npartitions=2),
+}
+
+
+@pytest.mark.parametrize("step", LATER)
+def test_a_table_that_is_changed_after_the_write_is_not_joined_by_repeated_labels(
+    anywhere, files, step
+):
+    table = dd.read_parquet(files)
+    result = doubled(dtd.DaskDataset.from_table(table, with_index=True))
+    for score in (result, result + result > 1):
+        with pytest.raises(ValueError, match=r"have only 5 labels.*table\.persist"):
+            LATER[step](table).assign(score=score).compute()
+
+
+@pytest.mark.parametrize("step", LATER)
+@pytest.mark.parametrize("labels", ["unique", "sorted"])
+def test_a_table_that_is_changed_after_the_write_is_joined_if_its_labels_can_pair(
+    anywhere, step, labels
+):
+    if labels == "unique":
+        table = dd.from_pandas(frame().reset_index(drop=True), 3).clear_divisions()
+    else:
+        table = dd.from_pandas(frame(), 3)
+    result = doubled(dtd.DaskDataset.from_table(table, with_index=True))
+    scored = LATER[step](table).assign(score=result).compute()
+    assert len(scored) == ROWS
+    assert scored["score"].tolist() == (2 * scored["x"]).tolist()
+
+
+def test_a_table_that_has_its_scores_may_look_values_up_by_repeated_labels(anywhere, files):
+    table = dd.read_parquet(files)
+    scored = table.assign(score=doubled(dtd.DaskDataset.from_table(table, with_index=True)))
+    tenfold = pd.Series(10 * np.arange(5), pd.RangeIndex(5, name="id"), name="tenfold")
+    lookup = dd.from_pandas(tenfold, 2)
+    both = scored.assign(tenfold=lookup.clear_divisions()).compute()
+    assert both["score"].tolist() == (2 * both["x"]).tolist()
+    assert both["tenfold"].tolist() == (10 * both.index).tolist()
