@@ -152,6 +152,7 @@ class Position(Generic[Place]):
         try:
             if loader is not None and loader in before.begun_by:
                 move_on(before.epoch + 1)
+                self._next = self._next._replace(is_set=False)  # the user has not chosen it
             self.current = iteration = start()
         except BaseException:
             self._next, self.current = before, previous

@@ -166,12 +166,13 @@ class Agreement:
         What must be equal: digests of the ``data`` and the ``selection``, and then the options.
     chunks : str
         A digest of the data's chunks, which may differ although the rows do not.
+    is_set : bool
+        Whether ``set_epoch`` chose the epoch, and not a loader's own count.
     """
 
-    def __init__(self, ranks: Ranks, epoch: dict[str, object], chunks: str) -> None:
-        self._ranks, self._epoch = ranks, epoch
-        described = json.dumps([epoch, ranks.size, list(ranks.members or ())]).encode()
-        self._digest = hashlib.sha256(described).hexdigest()[:16]
+    def __init__(self, ranks: Ranks, epoch: dict[str, object], chunks: str, is_set: bool) -> None:
+        self._ranks, self._epoch, self._is_set = ranks, epoch, is_set
+        self._digest = _digest(ranks, epoch)
         self._counts = _counts.setdefault(dist.group.WORLD if has_group() else dist, Counter())
         self._counts[self._digest, "begun"] += 1
         self._began, self._has_warned = time.monotonic(), False
@@ -199,6 +200,8 @@ class Agreement:
         """Wait until all ranks have begun. Raise if one never will."""
         if (put_off := _put_off.get(None)) is not None:
             return put_off.append(self)
+        if "epoch" in self._epoch and self._ranks.members:
+            self._check_the_count()
         if self._missing(awaited := self._next_list()):
             awaits = list(self._ranks.members or ())
             _set_status({"epoch": self._epoch, "awaited": awaited, "awaits": awaits})
@@ -207,6 +210,27 @@ class Agreement:
             finally:
                 _set_status({"epoch": self._epoch})
         self._counts[self._digest, "ended"] += 1
+
+    def _check_the_count(self) -> None:
+        """Compare the number of each rank's first, second or later epoch that ran to its end.
+
+        A loader also counts one that was broken off, so after that a rank may be ahead for good.
+        """
+        series = _digest(self._ranks, {**self._epoch, "epoch": None, "the start": None})
+        self._counts[series, "ended"] += 1
+        key = f"{series}/{_attempt()}/{self._counts[series, 'ended']}"
+        rank, epoch = rank_and_size()[0], self._epoch["epoch"]
+        own = json.dumps([rank, epoch, self._is_set])
+        other, theirs, is_set = json.loads(
+            _ask(lambda store: store.compare_set(key, "", own)) or own
+        )
+        if theirs != epoch and not (is_set and self._is_set):
+            raise ValueError(
+                f"{_RULE}, but rank {rank} ran epoch {epoch} where rank {other} ran epoch "
+                f"{theirs}. A loader counts a look at several batches, or an epoch that was broken "
+                "off, as an epoch. Look through another loader with num_replicas=1, or call "
+                "set_epoch on all ranks before each epoch."
+            )
 
     def _next_list(self) -> str:
         """Each rank must have begun this epoch as often as this one has run it to its end."""
@@ -285,6 +309,11 @@ def put_off(agreements: list[Agreement]) -> Iterator[None]:
         yield
     finally:
         _put_off.reset(token)
+
+
+def _digest(ranks: Ranks, epoch: dict[str, object]) -> str:
+    described = json.dumps([epoch, ranks.size, list(ranks.members or ())]).encode()
+    return hashlib.sha256(described).hexdigest()[:16]
 
 
 def _begun(key: str) -> set[int] | None:

@@ -328,7 +328,8 @@ class DaskDistributedSampler(ResumableSampler[Start], DistributedSampler[int]):
         split.open()
         if needs_agreement(ranks):
             data, chunks = describe(self.dataset)
-            split.agreement = Agreement(ranks, {**data, **self._terms(split.part)}, chunks)
+            terms = {**data, **self._terms(split.part)}
+            split.agreement = Agreement(ranks, terms, chunks, is_set=self.position.is_set)
         return split
 
     def _is_a_repeat(self, part: Part) -> bool:

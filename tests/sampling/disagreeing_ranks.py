@@ -71,6 +71,36 @@ def one_rank_breaks_off():
         list(islice(dtd.DaskDataLoader(numbers(60), 10), [None, 3][RANK]))
 
 
+def one_rank_takes_a_longer_look(seed, first=None):
+    """Only the rank that is second to end an epoch can tell."""
+    loader = dtd.DaskDataLoader(numbers(), 10, shuffle=True, seed=seed)
+    if first is not None:
+        loader.set_epoch(first)
+    if RANK == 0:
+        list(islice(loader, 3))
+    dist.barrier()
+    for turn in (1, 0):
+        if turn == RANK:
+            list(loader)
+        if turn:
+            dist.barrier()
+
+
+def numbered_epochs_after_a_look_or_a_break():
+    loader = dtd.DaskDataLoader(numbers(), 10, shuffle=True, seed=42)
+    if RANK == 0:
+        list(islice(loader, 3))
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        list(islice(loader, 2 if (RANK, epoch) == (1, 1) else None))
+
+
+def all_ranks_break_off():
+    loader = dtd.DaskDataLoader(numbers(), 10, shuffle=True, seed=43)
+    for steps in (3, None, 2, None):
+        list(islice(loader, steps))
+
+
 def a_slow_rank():
     """Rank 1 begins only once rank 0, at the end of the epoch, has warned of it."""
     if RANK == 0:
@@ -117,6 +147,10 @@ CASES = {
     "in order": lambda: run(numbers(), shuffle=False, seed=RANK, epoch=RANK),
     "one rank looks": one_rank_looks,
     "one rank breaks off": one_rank_breaks_off,
+    "all ranks break off": all_ranks_break_off,
+    "numbered epochs": numbered_epochs_after_a_look_or_a_break,
+    "longer look": lambda: one_rank_takes_a_longer_look(seed=40),
+    "longer look after set_epoch": lambda: one_rank_takes_a_longer_look(seed=41, first=0),
 }
 
 

@@ -52,10 +52,17 @@ def test_both_ranks_are_stopped_by_a_difference(told, case, message):
         "in order",
         "one rank looks",
         "one rank breaks off",
+        "all ranks break off",
+        "numbered epochs",
     ],
 )
 def test_a_correct_program_is_left_alone(told, case):
     assert [rank[case] for rank in told] == ["", ""]
+
+
+@pytest.mark.parametrize("case", ["longer look", "longer look after set_epoch"])
+def test_a_rank_that_is_an_epoch_ahead_is_stopped_in_its_first(told, case):
+    assert re.match("error: .*rank 0 ran epoch 1 where rank 1 ran epoch 0.*set_ep", told[0][case])
 
 
 def test_a_rank_that_is_only_slow_is_waited_for(told):
