@@ -31,7 +31,8 @@ def test_importing_starts_nothing_and_publishing_needs_no_torch():
 
 
 def test_only_the_documented_names_are_public():
-    assert [name for name in dir(dtd) if not name.startswith("_")] == sorted(dtd.__all__)
+    public = {name for name in dir(dtd) if not name.startswith("_")}
+    assert public - {"integrations"} == set(dtd.__all__)  # a subpackage is listed once imported
     code = re.findall(r"```.*?```|`[^`]+`", (ROOT / "docs/api.md").read_text(), re.DOTALL)
     reference = re.findall(r"\w+", " ".join(code))
     assert [name for name in dtd.__all__ if name not in reference or not getattr(dtd, name)] == []
