@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import glob
 import hashlib
 import io
@@ -216,10 +217,9 @@ def read_chunk(
         host = distributed.get_client(scheduler, timeout)
 
     async def read() -> np.ndarray:
-        call = getattr(host.scheduler, CALL)  # which a new scheduler answers with None
-        while (found := await call(method="find_shard", arguments={"key": shard})) and found[
-            "result"
-        ]:
+        find = functools.partial(getattr(host.scheduler, CALL), method="find_shard")
+        # A scheduler that was restarted answers None.
+        while (found := await find(arguments={"key": shard})) and found["result"]:
             with contextlib.suppress(OSError, KeyError):  # it is moving, or its worker has gone
                 return await _call(host, *found["result"], method="read", start=start, stop=stop)
             await asyncio.sleep(TICK)
