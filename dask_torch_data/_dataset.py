@@ -256,7 +256,7 @@ class DaskDataset(Indexed):
         _indexing.refuse_single(rows)
         subset = object.__new__(type(self))
         vars(subset).update(vars(self))
-        subset._adopt(DatasetReader(reader.rows.subset(selection_of(rows, len(reader)))))
+        subset._adopt(DatasetReader(reader.rows.subset(selection_of(rows, len(reader), [reader]))))
         subset._set_transforms(
             self.transform if transform is _INHERIT else transform,
             self.batch_transform if batch_transform is _INHERIT else batch_transform,
@@ -387,8 +387,9 @@ class BatchedConcatDataset(Indexed, ConcatDataset[Any]):
         `DaskDataset.subset`. It has its own statistics, and is closed separately.
         """
         _indexing.refuse_single(rows)
-        chosen = _indexing.compose(range(len(self)), selection_of(rows, len(self)))
-        others = [one for one in self._view().others if not isinstance(one, DaskDataset)]
+        view = self._view()
+        chosen = _indexing.compose(range(len(self)), selection_of(rows, len(self), view.readers))
+        others = [one for one in view.others if not isinstance(one, DaskDataset)]
         if transforms and others:
             raise TypeError(
                 f"Only a DaskDataset has transforms, but one member is a "
@@ -452,7 +453,7 @@ def _read(view: View, index: object, form: batch.Form[T], ask: batch.Ask | None 
     if type(index) is int and 0 <= index < length:  # as for each row of a subclass's batch
         indices = np.array([index])
     else:
-        indices = readable(index, length, view.row_bytes)
+        indices = readable(index, length, view.readers, view.row_bytes)
     if not len(indices):
         return _no_rows(view, indices, form)
     flat = view.flatten(indices)

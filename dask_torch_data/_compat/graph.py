@@ -91,7 +91,7 @@ def optimise(
     It is never left out for a frame that needs it.
     """
     whole = collections_to_expr(list(collections))
-    tuned = tuned or _needs_tuning(whole)
+    tuned = tuned or needs_tuning(whole)
     expression = (
         whole.optimize() if tuned else whole.simplify().lower_completely().simplify().fuse()
     )
@@ -100,7 +100,7 @@ def optimise(
     return graph, expression.__dask_annotations__(), keys
 
 
-def _needs_tuning(frames: Expr) -> bool:
+def needs_tuning(frames: Expr) -> bool:
     """Tell whether frames would have other rows, or lose some, if their files were not joined.
 
     Some steps draw rows from each partition. Others measure the partitions first, and Dask joins

@@ -34,7 +34,7 @@ from dask_torch_data._read import index_buffer
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.batching import Batch
 from dask_torch_data._sources import blocks
-from dask_torch_data._sources.alike import check_row_values
+from dask_torch_data._sources.alike import in_order_of
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Fetched, InSlab
 from dask_torch_data._stats import Counters
@@ -133,7 +133,7 @@ class DatasetReader:
 
     def prefetch(self, index: object) -> None:
         self.check_open()
-        indices = np.unique(readable(index, len(self), self.rows.row_bytes))
+        indices = np.unique(readable(index, len(self), [self], self.rows.row_bytes))
         if self.rows.takes_rng:
             warnings.warn(
                 "prefetch does nothing here, since a function of map_rows takes rng, and so each "
@@ -296,21 +296,23 @@ class JoinedReader(DatasetReader):
         pass
 
 
-def selection_of(index: Any, length: int) -> _indexing.Selection:
+def selection_of(index: Any, length: int, readers: list[DatasetReader]) -> _indexing.Selection:
     """Return the rows that ``index`` means. It may be a Dask collection."""
     if dask.is_dask_collection(index):
         if is_array(index):
             _indexing.refuse_if_too_large(index.size, index.nbytes)
         if getattr(getattr(index, "dtype", None), "kind", "") == "b":
-            check_row_values(index, "the mask")
+            index = in_order_of((one.rows for one in readers), index, "the mask")
         with bounded.computing(current_client()):
             index = index.compute()
     return _indexing.as_indices(index, length)
 
 
-def readable(index: object, length: int, row_bytes: float) -> np.ndarray:
+def readable(
+    index: object, length: int, readers: list[DatasetReader], row_bytes: float
+) -> np.ndarray:
     """Return the rows that ``index`` means as an array, if they fit in memory."""
-    selection = selection_of(index, length)
+    selection = selection_of(index, length, readers)
     if (nbytes := int(len(selection) * row_bytes)) > MEMORY_LIMIT // 2:
         raise TooLargeError(
             f"Rows are held twice while they are put in order, but these {len(selection):,} "

@@ -33,7 +33,7 @@ from dask_torch_data._read.view import View, indices_of, reader_of, walk
 from dask_torch_data._shipped import batching
 from dask_torch_data._shipped.chunks.meta import describe_chunk
 from dask_torch_data._sources import blocks as source_blocks
-from dask_torch_data._sources.alike import check_row_values
+from dask_torch_data._sources.alike import in_order_of
 from dask_torch_data._sources.map_rows import Mapped
 from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
@@ -251,9 +251,9 @@ def load_vector(source: Any, dataset: Sized, name: str) -> np.ndarray:
     if not isinstance(source, str) and not dask.is_dask_collection(source):
         values = source.numpy(force=True) if hasattr(source, "is_cuda") else np.asanyarray(source)
     else:
-        addresses = (reader.rows.scheduler_address for reader in View(dataset).readers)
-        check_row_values(source, name)
-        with DaskDataset(source, client=next(filter(None, addresses), None), persist=True) as one:
+        readers = [reader.rows for reader in View(dataset).readers]
+        address = next(filter(None, (one.scheduler_address for one in readers)), None)
+        with DaskDataset(in_order_of(readers, source, name), client=address, persist=True) as one:
             values = np.asarray(one[:][0])
     _check_shape(values.shape, len(dataset), name)
     return values

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import dask.array as da
@@ -19,6 +19,7 @@ import toolz
 
 from dask_torch_data._cluster import bounded
 from dask_torch_data._cluster.client import current_client
+from dask_torch_data._compat.graph import needs_tuning
 from dask_torch_data._graph.recipe import Lineage, Recipe, shuffles_of, starts_of
 from dask_torch_data._shipped.chunks import meta
 from dask_torch_data._shipped.chunks.slide import Placement
@@ -27,7 +28,9 @@ from dask_torch_data._sources import labelled
 from dask_torch_data._sources.inputs import is_dask_frame
 from dask_torch_data._sources.labelled import Labelled
 from dask_torch_data._sources.opener import Input
+from dask_torch_data._sources.row_reader import RowReader
 from dask_torch_data._sources.source import Source
+from dask_torch_data._sources.table import Table
 from dask_torch_data._sources.windows import Windows
 from dask_torch_data._stores.base import OnDemandBackend
 
@@ -155,6 +158,24 @@ def check_row_values(values: Any, name: str) -> None:
         f"both the dataset and {name} from the result. If that step cannot change the order, pass "
         "the values' .compute()."
     )
+
+
+def in_order_of(readers: Iterable[RowReader], values: Any, name: str) -> Any:
+    """Return a Dask collection with a value for each row, such that it has them in that order.
+
+    Dask joins small files that are read apart on demand, and a function that sorts or shuffles
+    each partition then gives another order.
+    """
+    check_row_values(values, name)
+    stored = (one.stored for reader in readers for one in reader.sources)
+    is_apart = any(
+        isinstance(one, Table) and isinstance(one.backend, OnDemandBackend) for one in stored
+    )
+    if not (is_apart and is_dask_frame(values)) or needs_tuning(values.expr):
+        return values
+    from dask_torch_data._compat.alignment import untuned  # which imports dask.dataframe
+
+    return untuned(values)
 
 
 def _will_be_shuffled(data: Any) -> bool:

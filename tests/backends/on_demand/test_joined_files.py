@@ -45,3 +45,19 @@ def test_rows_on_demand_are_those_that_dask_computes(anywhere, table, step):
 def test_partitions_of_a_given_size_keep_all_rows(table):
     """With no cluster, since Dask's measuring of them deadlocks a scheduler in this process."""
     assert_has_the_rows_that_dask_computes(table.repartition(partition_size=500)["x"])
+
+
+@pytest.mark.filterwarnings("ignore:This order takes rows from all chunks")
+@pytest.mark.parametrize("persist", [True, False])
+@pytest.mark.parametrize("step", ["reversed", "sample"])
+def test_a_mask_and_weights_go_to_their_own_rows(anywhere, table, step, persist):
+    table = table.map_partitions(lambda part: part[::-1])
+    table = STEPS["sample"](table) if step == "sample" else table
+    with dtd.DaskDataset(table["x"], persist=persist) as dataset:
+        expected = [x for x in dataset[:][0].tolist() if x % 3 == 0]
+        mask = table["x"] == table["time"] * 3
+        assert dataset[mask][0].tolist() == expected
+        assert dataset.subset(mask)[:][0].tolist() == expected
+        assert dtd.concat([dataset]).subset(mask)[:][0].tolist() == expected
+        drawn = list(dtd.DaskDistributedSampler(dataset, weights=mask.astype(float)))
+        assert set(dataset[drawn][0].tolist()) <= set(expected)
