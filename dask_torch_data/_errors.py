@@ -7,6 +7,7 @@ built from a message alone.
 from __future__ import annotations
 
 import contextlib
+import pickle
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -161,3 +162,19 @@ def _values_of(option: Any) -> Iterator[str]:
     elif isinstance(option, str):
         last_word = option.rpartition(" ")[2]  # as in "Bearer TOKEN"
         yield from _secrets_of(option) if "://" in option else (option, last_word)
+
+
+def pickled_error(error: BaseException) -> bytes:
+    """Return an error's pickle, or nothing if it has none. Send its text beside that."""
+    try:
+        return pickle.dumps(error)
+    except Exception:
+        return b""
+
+
+def unpickled_error(pickled: bytes, otherwise: BaseException) -> BaseException:
+    """Return the error, or ``otherwise`` if it had no pickle or this process lacks its class."""
+    try:
+        return pickle.loads(pickled)
+    except Exception:
+        return otherwise

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-import pickle
 import traceback
 import weakref
 from collections import deque
@@ -15,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from dask_torch_data._compat import torch
-from dask_torch_data._errors import BLAMED
+from dask_torch_data._errors import BLAMED, pickled_error, unpickled_error
 from dask_torch_data._loader.maker import BatchMaker, BatchOptions, Failure, Made, Mended, guarded
 from dask_torch_data._order.steps import Steps
 from dask_torch_data._read.batch import BatchSeeds
@@ -165,17 +163,12 @@ def _packed(batch: object) -> object:
 def _sent(error: BaseException) -> Call:
     """Let an error arrive with its row, which not every pickle keeps, and with its traceback."""
     about = {key: value for key, value in vars(error).items() if key in ("row", BLAMED)}
-    pickled = b""
-    with contextlib.suppress(Exception):
-        pickled = pickle.dumps(error)
-    return Call(_received, pickled, repr(error), about, "".join(traceback.format_exception(error)))
+    trace = "".join(traceback.format_exception(error))
+    return Call(_received, pickled_error(error), repr(error), about, trace)
 
 
 def _received(pickled: bytes, shown: str, about: dict[str, object], trace: str) -> BaseException:
-    try:
-        error = pickle.loads(pickled)
-    except Exception:
-        error = RuntimeError(shown)
+    error = unpickled_error(pickled, RuntimeError(shown))
     # Dask makes tracebacks picklable. Their new frames would refer to ours, and so to the workers.
     causes: list[BaseException | None] = [error]
     while causes:

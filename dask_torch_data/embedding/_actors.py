@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import pickle
 import threading
 import uuid
 import weakref
@@ -33,7 +32,12 @@ from dask_torch_data._cluster.endpoint import ClusterLink, Endpoint
 from dask_torch_data._cluster.session import SchedulerLost
 from dask_torch_data._compat.client import delete, put
 from dask_torch_data._context import FetchContext
-from dask_torch_data._errors import DataUnavailableError, NameExistsError, NameNotFoundError
+from dask_torch_data._errors import (
+    DataUnavailableError,
+    NameExistsError,
+    NameNotFoundError,
+    unpickled_error,
+)
 from dask_torch_data._process import DaemonExecutor, Deadline
 from dask_torch_data._shipped.chunks.sockets import TICK, MessageSocket, OnSilence
 from dask_torch_data._shipped.server import PROTOCOL
@@ -161,7 +165,8 @@ class Actors:
                     self.last_to_answer = shard
                     return value
                 if status == "raised":
-                    raise _unpickled_error(*value)
+                    pickled, text = value
+                    raise unpickled_error(pickled, OSError(text))
                 if status == "absent" or (status == "cut off" and not repeatable):
                     self._confirm(shard, place, deadline.left + TICK)  # it may only have moved
                     raise (
@@ -205,13 +210,6 @@ class Actors:
             f"Shard {shard} of table {self.name!r} was lost from worker {self._places[shard][1]}. "
             f"Restore the last save with ShardedTable.load(path, {self.name!r}, overwrite=True)."
         )
-
-
-def _unpickled_error(pickled: bytes, text: str) -> Exception:
-    try:
-        return pickle.loads(pickled)
-    except Exception:
-        return OSError(text)
 
 
 def worst_error(outcomes: Iterable[object]) -> Exception | None:

@@ -24,7 +24,7 @@ from distributed import Client, Worker
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_torch_data._errors import hiding_secrets
+from dask_torch_data._errors import hiding_secrets, pickled_error
 from dask_torch_data._shipped.chunks.protocol import Heartbeat
 from dask_torch_data._shipped.chunks.sockets import TICK
 from dask_torch_data._shipped.compat.comm import actor_on, has_stopped, run_on_loop
@@ -194,10 +194,7 @@ def respond(worker: Worker, request: dict[str, Any], heartbeat: Heartbeat) -> tu
     except Exception as error:
         if has_stopped(worker):
             raise ConnectionError("the worker has closed") from error
-        pickled = b""  # apart from its text, since the trainer may lack the storage's library
-        with contextlib.suppress(Exception):
-            pickled = pickle.dumps(error)
-        return "raised", (pickled, f"{type(error).__name__}: {error}")
+        return "raised", (pickled_error(error), f"{type(error).__name__}: {error}")
 
 
 async def _call(host: Client | Worker, key: str, worker: str, /, **request: object) -> Any:
