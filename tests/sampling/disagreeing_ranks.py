@@ -79,11 +79,11 @@ def one_rank_takes_a_longer_look(seed, first=None):
     if RANK == 0:
         list(islice(loader, 3))
     dist.barrier()
-    for turn in (1, 0):
-        if turn == RANK:
-            list(loader)
-        if turn:
-            dist.barrier()
+    if RANK == 1:
+        list(loader)
+    dist.barrier()
+    if RANK == 0:
+        list(loader)
 
 
 def numbered_epochs_after_a_look_or_a_break():
