@@ -55,14 +55,19 @@ def loader_of(dataset, batch):
 
 
 def test_a_sampler_costs_nothing_before_it_is_read(memory):
-    whole = dtd.DaskDataset(np.broadcast_to(np.int8(0), 10**6))
-    loader_of(whole, 8)  # which imports modules
-    files, held = descriptors(), memory()
-    datasets = [whole.subset(slice(start, None)) for start in range(100)]
-    samplers = [*map(dtd.DaskDistributedSampler, datasets)]
-    samplers += [dtd.PrefetchSampler(range(len(one)), one) for one in datasets]
-    assert descriptors() <= files
-    assert memory() - held < 10_000 * len(samplers)
+    """In a fork, since the threads of a cluster in this process open files now and then."""
+
+    def make_samplers():
+        whole = dtd.DaskDataset(np.broadcast_to(np.int8(0), 10**6))
+        loader_of(whole, 8)  # which imports modules
+        files, held = descriptors(), memory()
+        datasets = [whole.subset(slice(start, None)) for start in range(100)]
+        samplers = [*map(dtd.DaskDistributedSampler, datasets)]
+        samplers += [dtd.PrefetchSampler(range(len(one)), one) for one in datasets]
+        assert descriptors() <= files
+        assert memory() - held < 10_000 * len(samplers)
+
+    in_a_fork(make_samplers)
 
 
 def test_an_iterator_whose_fetch_failed_while_it_waited_is_freed(monkeypatch):
